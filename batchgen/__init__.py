@@ -1,0 +1,39 @@
+"""Run a language model over millions of prompts, each exactly once."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from batchgen.version import __version__
+
+if TYPE_CHECKING:
+    from batchgen.api import cancel, plan, read_results, retry, status, submit
+    from batchgen.errors import BatchgenError, OutputBusyError, UsageError
+    from batchgen.planning.survey import Survey
+    from batchgen.results.summary import Summary
+    from batchgen.spec.job import Job
+    from batchgen.spec.loading import load_job
+
+__all__ = [
+    "BatchgenError",
+    "Job",
+    "OutputBusyError",
+    "Summary",
+    "Survey",
+    "UsageError",
+    "__version__",
+    "cancel",
+    "load_job",
+    "plan",
+    "read_results",
+    "retry",
+    "status",
+    "submit",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Names are imported on first use, so that `batchgen --help` is instant."""
+    if name not in __all__:
+        raise AttributeError(f"module 'batchgen' has no attribute {name!r}")
+    home = "errors" if name.endswith("Error") else "api"
+    return getattr(importlib.import_module(f"batchgen.{home}"), name)

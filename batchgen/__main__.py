@@ -1,0 +1,4 @@
+from batchgen.cli.main import main
+
+if __name__ == "__main__":
+    main(prog_name="batchgen")

@@ -1,0 +1,106 @@
+"""The Python functions. Each run gets a process of its own, so they are safe in a notebook."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from batchgen.driver.cancel import cancel_run
+from batchgen.driver.run import Order
+from batchgen.errors import Failure
+from batchgen.launch.child import run_in_child
+from batchgen.launch.commands import Command
+from batchgen.planning.survey import Survey
+from batchgen.results.status import read_status
+from batchgen.results.summary import Summary
+from batchgen.spec.job import Job, OutputSpec
+from batchgen.spec.loading import Overrides, load_job
+from batchgen.spec.paths import is_local, resolve
+from batchgen.store.output import Output
+from batchgen.store.state import Selection
+
+if TYPE_CHECKING:
+    import pyarrow.dataset
+
+JobLike = Job | str | os.PathLike[str]
+
+
+def submit(
+    job: JobLike,
+    *,
+    address: str | None = None,
+    retry_failed: bool = False,
+    sync_input: bool = False,
+) -> Summary:
+    """Run a job to its end, or resume it. Raises BatchgenError unless every record has a result."""
+    order = Order(sync_input=sync_input, retry=Selection() if retry_failed else None)
+    return Summary.model_validate(_run(command_for("submit", job, address, order=order)))
+
+
+def retry(
+    job: JobLike,
+    *,
+    truncated: bool = False,
+    invalid: bool = False,
+    params: Mapping[str, Any] | None = None,
+    address: str | None = None,
+) -> Summary:
+    """Run failed records again, and on request those that were cut or that the engine refused."""
+    order = Order(add_input=False, retry=Selection(truncated, invalid, dict(params or {})))
+    return Summary.model_validate(_run(command_for("retry", job, address, order=order)))
+
+
+def plan(job: JobLike, *, address: str | None = None) -> Survey:
+    """Read all the input and report on it. Loads no weights and writes nothing."""
+    return Survey.model_validate(_run(command_for("plan", job, address)))
+
+
+def status(where: JobLike) -> Summary:
+    """`where` is a job, a job file or an output folder."""
+    return read_status(Output.open(output_of(where)))
+
+
+def cancel(where: JobLike) -> bool:
+    """Stop a running job, wherever it runs. False if it was not running."""
+    return cancel_run(Output.open(output_of(where)))
+
+
+def read_results(where: JobLike) -> "pyarrow.dataset.Dataset":
+    """The rows that have been published so far, in no order."""
+    from batchgen.results.reading import dataset
+
+    return dataset(output_of(where))
+
+
+def output_of(where: JobLike, overrides: Overrides = ()) -> OutputSpec:
+    if isinstance(where, Job):
+        return where.output
+    location = os.fspath(where)
+    names_job_file = location.endswith((".yaml", ".yml")) and not os.path.isdir(location)
+    if is_local(location) and (names_job_file or os.path.isfile(location)):
+        return load_job(location, overrides).output
+    return OutputSpec(path=resolve(location, Path.cwd()))
+
+
+def command_for(
+    name: Any, job: JobLike, address: str | None, overrides: Overrides = (), **fields: Any
+) -> Command:
+    paths = [os.getcwd(), *sys.path]
+    if not isinstance(job, Job):
+        paths.insert(0, str(Path(job).absolute().parent))
+        job = load_job(job, overrides)
+    if job.engine.is_custom:
+        fields["import_paths"] = paths
+    return Command(name=name, job=job, address=address, **fields)
+
+
+def _run(command: Command) -> dict[str, Any] | None:
+    ray = sys.modules.get("ray")
+    if command.address == "auto" and ray and ray.is_initialized():
+        command = command.changed(address=ray.get_runtime_context().gcs_address)
+    outcome = run_in_child(command)
+    if outcome.error:
+        log = f"\nLog: {outcome.log}" if outcome.log else ""
+        raise Failure(outcome.error + log, outcome.exit_code).error()
+    return outcome.result

@@ -1,0 +1,294 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is instant."""
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from batchgen.version import __version__
+
+Action = Callable[..., None]
+
+_job = click.argument("job", type=click.Path())
+_where = click.argument("where", type=click.Path())
+_set = click.option(
+    "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a key of the job file."
+)
+_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+_address = click.option(
+    "--address",
+    help="http(s)://HOST:8265 for the Ray Jobs API, or `auto` for the cluster this runs in. "
+    "Default: a private Ray on this machine.",
+)
+_detach = click.option("--detach", is_flag=True, help="Start the job and return.")
+
+
+def _explained(action: Action) -> Action:
+    """An error becomes a message and an exit code."""
+
+    @functools.wraps(action)
+    def run(**options: Any) -> None:
+        from batchgen.cli.text import plain
+        from batchgen.errors import BatchgenError
+
+        warnings.formatwarning = lambda message, *_, **__: f"Warning: {plain(str(message))}\n"
+        try:
+            action(**options)
+        except BatchgenError as error:
+            if options.get("as_json"):
+                import json
+
+                click.echo(json.dumps({"error": str(error), "exit_code": error.exit_code}))
+            click.echo(f"Error: {plain(str(error))}", err=True)
+            sys.exit(error.exit_code)
+        except KeyboardInterrupt:
+            sys.exit(130)
+
+    return run
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, message="batchgen %(version)s")
+def main() -> None:
+    """Run a language model over millions of prompts, each exactly once.
+
+    JOB is a job file. WHERE is a job file or an output folder.
+
+    \b
+    Example:
+      batchgen plan job.yaml
+      batchgen submit job.yaml
+      batchgen export job.yaml answers.csv
+    """
+
+
+@main.command()
+@_job
+@_set
+@_address
+@_detach
+@click.option("--retry-failed", is_flag=True, help="Also run failed records again.")
+@click.option("--sync-input", is_flag=True, help="Drop the rows of files that changed or are gone.")
+@_json
+@_explained
+def submit(retry_failed: bool, sync_input: bool, **options: Any) -> None:
+    """Run a job to its end, or resume it.
+
+    \b
+    Exit codes:
+      0  every record has a result     3  too many records are not ok
+      1  not finished; run it again    4  another run holds the output
+      2  a mistake; nothing changed    130, 143  stopped by a signal
+
+    \b
+    Example:
+      batchgen submit job.yaml --set engine.replicas=4
+    """
+    from batchgen.cli.running import run_command
+    from batchgen.driver.run import Order
+    from batchgen.store.state import Selection
+
+    order = Order(sync_input=sync_input, retry=Selection() if retry_failed else None)
+    run_command("submit", order=order, **options)
+
+
+@main.command()
+@_job
+@_set
+@_address
+@_detach
+@click.option("--truncated", is_flag=True, help="Also those that were cut at max_tokens.")
+@click.option("--invalid", is_flag=True, help="Also those that the engine refused.")
+@click.option(
+    "--param", "params", multiple=True, metavar="KEY=VALUE", help="A request field for this round."
+)
+@_json
+@_explained
+def retry(truncated: bool, invalid: bool, params: tuple[str, ...], **options: Any) -> None:
+    """Run failed records again.
+
+    \b
+    Example:
+      batchgen retry job.yaml --truncated --param max_tokens=1024
+    """
+    from batchgen.cli.running import run_command
+    from batchgen.driver.run import Order
+    from batchgen.spec.loading import parse_pairs
+    from batchgen.store.state import Selection
+
+    selection = Selection(truncated, invalid, parse_pairs(params, "--param"))
+    run_command("retry", order=Order(add_input=False, retry=selection), **options)
+
+
+@main.command()
+@_job
+@_set
+@_address
+@_json
+@_explained
+def plan(**options: Any) -> None:
+    """Count records and tokens, and find bad input.
+
+    Reads all the input, loads no weights and writes nothing.
+
+    \b
+    Example:
+      batchgen plan job.yaml
+    """
+    from batchgen.cli.running import run_command
+
+    run_command("plan", **options)
+
+
+@main.command()
+@_job
+@click.option("-n", "count", type=click.IntRange(1, 1000), default=3, help="Records. Default: 3.")
+@_set
+@_address
+@_json
+@_explained
+def preview(**options: Any) -> None:
+    """Print the first prompts with their answers.
+
+    \b
+    Example:
+      batchgen preview job.yaml -n 5
+    """
+    from batchgen.cli.running import run_command
+
+    run_command("preview", **options)
+
+
+@main.command()
+@click.argument("job", type=click.Path(), required=False)
+@_set
+@_address
+@_json
+@_explained
+def doctor(**options: Any) -> None:
+    """Check the machine or cluster, and a job's storage and model.
+
+    \b
+    Example:
+      batchgen doctor job.yaml --address http://head:8265
+    """
+    from batchgen.cli.running import run_command
+
+    run_command("doctor", **options)
+
+
+@main.command()
+@_where
+@_set
+@click.option("--watch", is_flag=True, help="Follow the job until it ends.")
+@_json
+@_explained
+def status(where: str, overrides: tuple[str, ...], watch: bool, as_json: bool) -> None:
+    """Show a job's summary, from storage alone.
+
+    \b
+    Example:
+      batchgen status s3://acme/answers/ --watch
+    """
+    from batchgen.api import output_of
+    from batchgen.cli.progress import watch_job
+    from batchgen.cli.text import summary_text
+    from batchgen.results.status import read_status
+    from batchgen.store.output import Output
+
+    output = Output.open(output_of(where, overrides))
+    summary = watch_job(output) if watch else read_status(output)
+    click.echo(summary.to_json() if as_json else summary_text(summary, where))
+
+
+@main.command()
+@_where
+@_set
+@_explained
+def cancel(where: str, overrides: tuple[str, ...]) -> None:
+    """Stop a running job, wherever it runs.
+
+    \b
+    Example:
+      batchgen cancel s3://acme/answers/
+    """
+    from batchgen.api import output_of
+    from batchgen.driver.cancel import cancel_run
+    from batchgen.store.output import Output
+
+    stopped = cancel_run(Output.open(output_of(where, overrides)))
+    click.echo("Cancelled. Submit the job again to resume it." if stopped else "It is not running.")
+
+
+@main.command()
+@_where
+@click.argument("dest", type=click.Path())
+@_set
+@click.option(
+    "--format",
+    "format_",
+    type=click.Choice(["jsonl", "csv", "parquet", "openai"]),
+    help="Default: by the name of DEST.",
+)
+@click.option(
+    "--status",
+    "statuses",
+    multiple=True,
+    type=click.Choice(["ok", "invalid", "failed"]),
+    help="Only rows with this status.",
+)
+@_explained
+def export(
+    where: str,
+    dest: str,
+    overrides: tuple[str, ...],
+    format_: str | None,
+    statuses: tuple[str, ...],
+) -> None:
+    """Write the results as one file, in input order.
+
+    A DEST that ends in / gets Parquet files, in no order.
+
+    \b
+    Example:
+      batchgen export job.yaml answers.csv --status ok
+    """
+    from batchgen.api import output_of
+    from batchgen.results.export import export as write
+    from batchgen.results.status import read_status
+    from batchgen.store.output import Output
+
+    spec = output_of(where, overrides)
+    if read_status(Output.open(spec)).state in ("running", "interrupted"):
+        click.echo("Warning: the job is not finished; only published rows are exported.", err=True)
+    click.echo(f"Wrote {write(spec, dest, format_, statuses):,} rows to {dest}", err=True)
+
+
+@main.command()
+@_where
+@click.argument("dest", type=click.Path(), default="report.html")
+@_set
+@_explained
+def report(where: str, dest: str, overrides: tuple[str, ...]) -> None:
+    """Write one HTML page about a job.
+
+    \b
+    Example:
+      batchgen report job.yaml report.html
+    """
+    from batchgen.api import output_of
+    from batchgen.results.report import write_report
+
+    click.echo(f"Wrote {write_report(output_of(where, overrides), dest)}")
+
+
+@main.command("run-command", hidden=True)
+@click.option("--attached", is_flag=True)
+def run_handed_over(attached: bool) -> None:
+    """What a child process or a Ray job runs."""
+    from batchgen.cli.running import run_handed_over as run
+
+    run(attached)

@@ -1,0 +1,110 @@
+"""Runs a command that needs Ray, prints its outcome, and ends the process."""
+
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn, TextIO
+
+from batchgen.api import command_for
+from batchgen.cli import text
+from batchgen.cli.progress import ProgressDisplay
+from batchgen.errors import UsageError
+from batchgen.launch import child, logs, signals
+from batchgen.launch.commands import HANDOVER_VARIABLE, OUTCOME_MARK, Command, Outcome
+from batchgen.launch.execute import execute
+from batchgen.launch.jobs_api import run_as_ray_job
+from batchgen.launch.session import Session
+
+Printer = Callable[[Outcome, TextIO, TextIO], None]
+
+
+def run_command(
+    name: Any,
+    job: str | None,
+    overrides: tuple[str, ...],
+    address: str | None,
+    as_json: bool,
+    detach: bool = False,
+    **fields: Any,
+) -> NoReturn:
+    if address and "://" in address and not address.startswith(("http://", "https://")):
+        raise UsageError("--address takes http(s)://HOST:8265, HOST:6379 or auto.")
+    if job is None:
+        command = Command(name=name, job=None, address=address)
+    else:
+        command = command_for(name, job, address, overrides, **fields)
+
+    def show(outcome: Outcome, out: TextIO, err: TextIO) -> None:
+        if as_json:
+            error = {"error": outcome.error} if outcome.error else {}
+            result = (outcome.result or {}) | error | {"exit_code": outcome.exit_code}
+            print(json.dumps(result, indent=2), file=out)
+        elif outcome.result:
+            print(text.result_text(name, outcome.result, job or "JOB"), file=out)
+        if outcome.error:
+            label = "" if outcome.exit_code > 128 else "Error: "
+            print(f"{label}{text.plain(outcome.error)}", file=err)
+        if outcome.log:
+            print(f"Log: {outcome.log}", file=err)
+
+    _run(command, show, detach)
+
+
+def run_handed_over(attached: bool) -> NoReturn:
+    def stop_with_parent() -> None:
+        os.read(0, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def show(outcome: Outcome, out: TextIO, err: TextIO) -> None:
+        print(OUTCOME_MARK + outcome.model_dump_json(), file=out)
+
+    if attached:
+        threading.Thread(target=stop_with_parent, daemon=True).start()
+    _run(Command.unpack(os.environ.pop(HANDOVER_VARIABLE)), show, False)
+
+
+def _run(command: Command, show: Printer, detach: bool) -> NoReturn:
+    signals.install()
+    out, err, log = logs.divert(command.job.name if command.job else command.name)
+    session = Session(command.address)
+    try:
+        if command.uses_jobs_api:
+            sys.path.extend(command.import_paths)
+            outcome = run_as_ray_job(command, lambda line: _say(line, err), detach=detach)
+        elif detach:
+            outcome = child.detach(command)
+        else:
+            with ProgressDisplay(err, _FIRST_WORDS[command.name]) as display:
+                outcome = execute(command, session, display.show)
+    except (Exception, KeyboardInterrupt) as error:
+        outcome = Outcome.of_error(error)
+    try:
+        signals.ignore()
+        if not log.stat().st_size:
+            log.unlink()
+        elif outcome.error and outcome.exit_code == 1:
+            outcome.log = outcome.log or str(log)
+        with suppress(OSError):  # nobody is reading; the exit code still holds
+            show(outcome, out, err)
+        session.close()
+    finally:
+        # Ray's threads would hold up a normal exit for seconds.
+        os._exit(outcome.exit_code)
+
+
+_FIRST_WORDS = {
+    "submit": "checking the job",
+    "retry": "checking the job",
+    "plan": "reading the input",
+    "preview": "starting the engine",
+    "doctor": "checking",
+}
+
+
+def _say(line: str, stream: TextIO) -> None:
+    with suppress(OSError):
+        print(text.plain(line), file=stream)

@@ -1,0 +1,167 @@
+"""What the commands print for a person."""
+
+import json
+import re
+import shlex
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+from batchgen.results.advice import REMEDIES
+
+if TYPE_CHECKING:
+    from batchgen.planning.survey import Spot, Survey
+    from batchgen.results.summary import Summary
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_MARKS = {"ok": "ok     ", "warning": "WARNING", "error": "ERROR  "}
+_MOST_REPLICAS = 16
+
+
+def plain(text: str) -> str:
+    """Users' text must not drive the terminal."""
+    return _CONTROL.sub(lambda char: char[0].encode("unicode_escape").decode(), text)
+
+
+def result_text(command: str, result: dict[str, Any], job: str) -> str:
+    from batchgen.planning.survey import Survey
+    from batchgen.results.summary import Summary
+
+    if command == "plan":
+        return plain(_survey_text(Survey.model_validate(result)))
+    if command == "preview":
+        return plain("\n\n".join(map(_preview_text, result["records"])))
+    if command == "doctor":
+        return plain("\n".join(map(_finding_text, result["findings"])))
+    if "records" not in result:
+        return f"Started. Follow it with: batchgen status {shlex.quote(job)} --watch"
+    return summary_text(Summary.model_validate(result | {"error": None}), job)
+
+
+def progress_line(summary: "Summary") -> str:
+    records, timings = summary.records, summary.timings
+    more = "" if summary.input_fully_read else "+"
+    words = [f"{records.total - records.pending:,}/{records.total:,}{more} records"]
+    if summary.rounds and summary.rounds[-1].pending:
+        words.append(f"{summary.rounds[-1].pending:,} to retry")
+    if records.invalid + records.failed:
+        words.append(f"{records.invalid + records.failed:,} not ok")
+    if timings.records_per_s:
+        words.append(f"{timings.records_per_s:,.1f} records/s")
+    if timings.tokens_per_s:
+        words.append(f"{timings.tokens_per_s:,.0f} tokens/s")
+    if timings.time_left_s is not None:
+        words.append(f"{_duration(timings.time_left_s)} left")
+    if summary.activity not in (None, "running"):
+        words.append(str(summary.activity))
+    return plain(", ".join(words))
+
+
+def summary_text(summary: "Summary", where: str = "") -> str:
+    job = shlex.quote(where) if where.endswith((".yaml", ".yml")) else "JOB"
+    records, tokens = summary.records, summary.tokens
+    state = summary.state.replace("_", " ")
+    lines = [f"{summary.name}: {state}, after {_duration(summary.timings.elapsed_s)}"]
+
+    def line(label: str, value: str) -> None:
+        lines.append(f"  {label:<10}{value}")
+
+    if summary.state == "running":
+        line("progress", progress_line(summary))
+    counts = {
+        name: getattr(records, name) for name in ("invalid", "failed", "pending", "deduplicated")
+    }
+    others = "".join(f", {count:,} {name}" for name, count in counts.items() if count)
+    line("records", f"{records.ok:,} of {records.total:,} ok{others}")
+    if tokens.prompt:
+        cached = f"{summary.cache_hit_rate or 0:.0%} from the cache"
+        line("tokens", f"{tokens.prompt:,} prompt ({cached}), {tokens.completion:,} completion")
+    if summary.gpu_hours:
+        cost = "" if summary.cost is None else f", costing {summary.cost:,.2f}"
+        line("GPU hours", f"{summary.gpu_hours:,.3f}{cost}")
+    if summary.engine_restarts:
+        line("restarts", f"{summary.engine_restarts:,}")
+    for replica in summary.replicas[:_MOST_REPLICAS]:
+        work = f"{replica.in_flight:,} in flight, {replica.records:,} done"
+        line("replica", f"{replica.id} on {replica.node}: {replica.state}, {work}")
+    if len(summary.replicas) > _MOST_REPLICAS:
+        line("", f"and {len(summary.replicas) - _MOST_REPLICAS} more")
+    line("results", f"{summary.output}/results/")
+    for code, count in summary.errors.items():
+        example = summary.error_examples[code]
+        lines.append(f"{count:,} {code}, such as row {example.row} of {example.source}:")
+        lines.append(textwrap.indent(example.message, "  "))
+        lines.append(f"  Fix: {REMEDIES[code].replace('JOB', job)}")
+    if records.truncated:
+        lines.append(f"{records.truncated:,} cut at max_tokens. To go further:")
+        lines.append(f"  batchgen retry {job} --truncated --param max_tokens=N")
+    lines += [f"Warning: {warning}" for warning in summary.warnings]
+    return plain("\n".join([*lines, *filter(None, [summary.error])]))
+
+
+def _survey_text(survey: "Survey") -> str:
+    lines = []
+
+    def line(label: str, value: str, spots: "list[Spot] | None" = None) -> None:
+        lines.append(f"{label:<20}{value}")
+        lines.extend(f"  {spot.source}:{spot.line}: {spot.message}" for spot in spots or ())
+
+    line("Files", f"{survey.files:,}")
+    line("Records", f"{survey.records:,}")
+    codes = ", ".join(f"{count:,} {code}" for code, count in survey.errors.items())
+    line(
+        "Invalid", f"{survey.invalid:,}" + (f" ({codes})" if codes else ""), survey.invalid_examples
+    )
+    line("Duplicate ids", f"{survey.duplicate_ids:,}")
+    lines += [f"  {s.source}:{s.line}: `{s.id}`, {s.message}" for s in survey.duplicate_id_examples]
+    line("Identical requests", f"{survey.identical_requests:,}")
+    if survey.prompt_tokens is not None:
+        line(
+            "Prompt tokens", f"{survey.prompt_tokens:,} (longest prompt: {survey.longest_prompt:,})"
+        )
+        peak = max((bucket.records for bucket in survey.prompt_lengths), default=1)
+        for bucket in survey.prompt_lengths:
+            bar = "█" * -(-30 * bucket.records // peak)
+            lines.append(f"  {f'{bucket.low:,}-{bucket.high:,}':>15}   {bar} {bucket.records:,}")
+        line("Shared prefixes", f"{survey.prefix_saving or 0:.0%} of prompt tokens can be saved")
+    if survey.too_long is not None:
+        over = f"{survey.too_long:,} over the limit of {survey.max_model_len:,} tokens"
+        line("Too long", over, survey.too_long_examples)
+    if survey.suggested_max_model_len:
+        line("Suggested", f"engine.args.max_model_len: {survey.suggested_max_model_len}")
+    lines += [f"Cannot be read to its end: {problem}" for problem in survey.unreadable]
+    return "\n".join([*lines, *(f"Warning: {warning}" for warning in survey.warnings)])
+
+
+def _preview_text(row: dict[str, Any]) -> str:
+    request = dict(row["request"] or {})
+    turns = [(turn["role"], turn["content"]) for turn in request.pop("messages", ())]
+    turns += [(key, request.pop(key)) for key in ("prompt", "input") if key in request]
+    turns += [("parameters", request)] if request else []
+    turns += [("reasoning", row["reasoning"])] if row["reasoning"] else []
+    if row["embedding"]:
+        first = ", ".join(f"{value:.4f}" for value in row["embedding"][:4])
+        turns.append(("embedding", f"[{first}, ...] of {len(row['embedding'])} values"))
+    elif row["response"]:
+        turns.append((f"answer, {row['finish_reason']}", row["text"] or row["response"]))
+    if row["error_code"]:
+        turns.append((f"{row['status']}, {row['error_code']}", row["error_message"]))
+    lines = [f"=== {row['id']}"]
+    for label, value in turns:
+        lines += [
+            f"[{label}]",
+            value if isinstance(value, str) else json.dumps(value, ensure_ascii=False),
+        ]
+    return "\n".join(lines)
+
+
+def _finding_text(finding: dict[str, Any]) -> str:
+    message = finding["message"].replace("\n", "\n" + " " * 23)
+    return f"{_MARKS[finding['level']]} {finding['check']:<14} {message}"
+
+
+def _duration(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    if hours:
+        return f"{hours} h {minute} min"
+    return f"{minute} min {second} s" if minute else f"{second} s"

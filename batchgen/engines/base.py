@@ -1,0 +1,82 @@
+"""What an engine is: OpenAI request bodies in, OpenAI response bodies or typed errors out."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from batchgen.errors import BatchgenError
+from batchgen.jsontext import JsonObject
+from batchgen.records import ErrorCode, Request
+from batchgen.spec.job import EngineSpec, Job, ModelSpec
+
+DEFAULT_CONCURRENCY = 64
+DEFAULT_REQUEST_TIMEOUT_S = 3600.0
+
+
+class TryAgain(Exception):
+    """This try failed and another may pass. It counts as an attempt if the engine is healthy."""
+
+    def __init__(
+        self,
+        message: str,
+        retry_after: float | None = None,
+        code: ErrorCode = ErrorCode.SERVER_ERROR,
+    ) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+        self.code = code
+
+
+class SlowDown(Exception):
+    """The engine is overloaded. It never counts as an attempt."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class EngineDied(Exception):
+    """The engine is gone. It is stopped and built anew, and its requests are suspects."""
+
+
+class Misconfigured(BatchgenError):
+    """No record could pass, as with a wrong key. The job stops, and its records stay pending."""
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    job: Job
+    model_revision: str | None = None  # the commit that the job is pinned to
+    spans_nodes: bool = False
+
+    @property
+    def model(self) -> ModelSpec:
+        return self.job.model
+
+    @property
+    def engine(self) -> EngineSpec:
+        return self.job.engine
+
+
+class Engine(ABC):
+    """One instance is started once and stopped once, all on one event loop."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+
+    async def start(self) -> None:  # noqa: B027
+        """Load the model or connect."""
+
+    @abstractmethod
+    async def send(self, request: Request) -> JsonObject:
+        """Answer, or raise InvalidRecord, TryAgain, SlowDown, EngineDied or Misconfigured."""
+
+    async def stop(self) -> None:  # noqa: B027
+        """Free everything. Also called after a death, and after a start that failed."""
+
+    def capacity(self) -> int:
+        """How many requests to keep in flight now."""
+        return self.config.engine.max_concurrency or DEFAULT_CONCURRENCY
+
+    def progress(self) -> int | None:
+        """A number that changes whenever a token is processed, or None if that cannot be seen."""
+        return None

@@ -1,0 +1,40 @@
+"""From `engine.type` to a class, imported only where it runs."""
+
+import importlib.util
+import pkgutil
+from pathlib import Path
+
+from batchgen.engines.base import Engine, EngineConfig
+from batchgen.errors import UsageError, describe
+
+_BUILT_IN = {
+    "vllm": "batchgen.engines.vllm:VllmEngine",
+    "openai": "batchgen.engines.openai:OpenAIEngine",
+    "sagemaker": "batchgen.engines.sagemaker:SageMakerEngine",
+}
+
+
+def build_engine(config: EngineConfig) -> Engine:
+    name = config.engine.type
+    try:
+        kind = pkgutil.resolve_name(_BUILT_IN.get(name, name))
+    except (ImportError, AttributeError) as error:
+        raise _not_found(name, describe(error)) from None
+    if not (isinstance(kind, type) and issubclass(kind, Engine)):
+        raise UsageError(f"The engine {name} must be a subclass of batchgen.engines.Engine.")
+    return kind(config)
+
+
+def find_module(name: str) -> Path:
+    """The top-level package or module of a user's engine, found without importing it."""
+    top = name.partition(":")[0].partition(".")[0]
+    if not (spec := importlib.util.find_spec(top) if top else None):
+        raise _not_found(name, f"there is no module `{top}`")
+    return Path(next(iter(spec.submodule_search_locations or ()), spec.origin or ""))
+
+
+def _not_found(name: str, cause: str) -> UsageError:
+    return UsageError(
+        f"Cannot load the engine {name}: {cause}.\n"
+        "Install it on every node, or put its module beside the job file."
+    )

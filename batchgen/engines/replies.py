@@ -1,0 +1,94 @@
+"""Reads an HTTP reply from vLLM, Ray Serve LLM, TGI, trtllm-serve or a hosted API.
+
+A status alone does not say whose fault an error is, so the worker checks the engine's health
+before it holds any error but a prompt's length against a record.
+"""
+
+import contextlib
+import email.utils
+import re
+import time
+from typing import Any
+
+import msgspec
+
+from batchgen import jsontext
+from batchgen.engines.base import Misconfigured, SlowDown, TryAgain
+from batchgen.jsontext import JsonObject
+from batchgen.records import ErrorCode, InvalidRecord
+
+_TOO_LONG = re.compile(
+    r"context[ _](length|window|size)|maximum model length|max_model_len|prompt is too long"
+    r"|`inputs` (tokens|must have less than)|max_(num_tokens|seq_len|input_len)"
+    r"|maximum input length",
+    re.I,
+)
+_OVERLOADED = re.compile(
+    r"overloaded|empty slots|back-?pressure|max_queued_requests|too many requests", re.I
+)
+# trtllm-serve answers 400 for nearly every exception, its own troubles included.
+_SERVER_TROUBLE = re.compile(r"CUDA|NCCL|out of memory|executor|shut(ting )?down", re.I)
+_UNKNOWN_MODEL = re.compile(r"model.{0,200}(does not exist|not found)|model_not_found", re.I)
+
+
+def read_reply(status: int, data: bytes, retry_after: str | None = None) -> JsonObject:
+    reply: Any = None
+    try:
+        reply = msgspec.json.decode(data)
+    except (ValueError, RecursionError):
+        with contextlib.suppress(ValueError):
+            reply = jsontext.parse(data.decode(errors="replace"))
+    if status == 200 and isinstance(reply, dict) and not reply.get("error"):
+        return reply
+    message, kind = _explanation(reply, data)
+    if status == 200 and isinstance(reply, dict) and isinstance(reply["error"], dict):
+        status = code if isinstance(code := reply["error"].get("code"), int) else status
+    raise classify(status, message, kind, _seconds(retry_after))
+
+
+def classify(status: int, message: str, kind: str = "", wait: float | None = None) -> Exception:
+    text, said = f"{kind} {message}", f"HTTP {status}: {message}"
+    if "insufficient_quota" in kind or status == 402:
+        return Misconfigured(f"{said}\nCheck the account's quota.")
+    if status in (429, 503, 529) or (status not in (400, 422) and _OVERLOADED.search(text)):
+        return SlowDown(said, wait)
+    if status in (401, 403, 407):
+        return Misconfigured(
+            f"{said}\nCheck the key in the variable that engine.api_key_env names."
+        )
+    if (
+        status in (404, 405)
+        or 300 <= status < 400
+        or (status == 400 and _UNKNOWN_MODEL.search(text))
+    ):
+        return Misconfigured(f"{said}\nCheck model.name, request.task and the server's address.")
+    if status == 413 or (status in (400, 422, 500) and _TOO_LONG.search(text)):
+        return InvalidRecord(message, ErrorCode.CONTEXT_LENGTH)
+    if status in (408, 504):
+        return TryAgain(said, wait, ErrorCode.TIMEOUT)
+    if "empty slots" in message:
+        return SlowDown(said, wait)
+    if status in (400, 415, 422, 501) and not _SERVER_TROUBLE.search(message):
+        return InvalidRecord(message)
+    return TryAgain(said, wait)
+
+
+def _explanation(reply: Any, data: bytes) -> tuple[str, str]:
+    if not isinstance(reply, dict):
+        text = " ".join(re.sub(r"<[^>]*>", " ", data[:4000].decode(errors="replace")).split())
+        return f"the reply is not JSON: {text[:300]}" if text else "the reply is empty", ""
+    error = reply["error"] if isinstance(reply.get("error"), dict) else reply
+    message = error.get("message") or error.get("error") or error.get("detail") or reply
+    kinds = (str(error[key]) for key in ("error_type", "type", "code") if error.get(key))
+    return jsontext.as_text(message)[:2000], " ".join(kinds)
+
+
+def _seconds(retry_after: str | None) -> float | None:
+    if retry_after:
+        with contextlib.suppress(ValueError):
+            return max(0.0, float(retry_after))
+        with contextlib.suppress(ValueError):
+            return max(
+                0.0, email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time()
+            )
+    return None

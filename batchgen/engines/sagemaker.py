@@ -1,0 +1,73 @@
+"""A SageMaker endpoint whose container takes OpenAI bodies."""
+
+from contextlib import AsyncExitStack
+
+import aiohttp
+from aiobotocore.config import AioConfig
+from aiobotocore.session import get_session
+from botocore import exceptions as boto
+
+from batchgen import jsontext
+from batchgen.engines.base import Engine, Misconfigured, SlowDown, TryAgain
+from batchgen.engines.replies import read_reply
+from batchgen.errors import UsageError, describe
+from batchgen.jsontext import JsonObject
+from batchgen.records import ErrorCode, InvalidRecord, Request
+
+_MAX_BODY_BYTES = 6 << 20
+_SOCKET_TIMEOUT_S = 70  # SageMaker gives the container 60 s
+
+
+class SageMakerEngine(Engine):
+    async def start(self) -> None:
+        spec = self.config.engine
+        self._exits = AsyncExitStack()
+        options = AioConfig(
+            read_timeout=spec.request_timeout_s or _SOCKET_TIMEOUT_S,
+            max_pool_connections=self.capacity() + 1,
+            retries={"total_max_attempts": 1},
+        )
+        try:
+            client = get_session().create_client("sagemaker-runtime", spec.region, config=options)
+            self._client = await self._exits.enter_async_context(client)
+        except boto.NoRegionError:
+            raise UsageError("SageMaker needs a region. Set engine.region.") from None
+
+    async def send(self, request: Request) -> JsonObject:
+        data = jsontext.encode(request.body)
+        if len(data) > _MAX_BODY_BYTES:
+            raise InvalidRecord("The request is over SageMaker's 6 MiB.", ErrorCode.CONTEXT_LENGTH)
+        try:
+            reply = await self._client.invoke_endpoint(
+                EndpointName=self.config.engine.endpoint_name,
+                ContentType="application/json",
+                Body=data,
+            )
+            return read_reply(200, await reply["Body"].read())
+        except boto.ClientError as error:
+            return _raise_for(error.response)
+        except boto.NoCredentialsError:
+            raise Misconfigured("No AWS credentials were found for SageMaker.") from None
+        except (boto.ReadTimeoutError, TimeoutError):
+            raise TryAgain("SageMaker did not reply in time.", code=ErrorCode.TIMEOUT) from None
+        except (boto.BotoCoreError, aiohttp.ClientError) as error:
+            raise TryAgain(f"No whole reply from SageMaker: {describe(error)}") from None
+
+    async def stop(self) -> None:
+        await self._exits.aclose()
+
+
+def _raise_for(response: JsonObject) -> JsonObject:
+    code, status = response["Error"].get("Code", ""), response["ResponseMetadata"]["HTTPStatusCode"]
+    message = f"{code}: {response['Error'].get('Message') or response.get('Message', '')}"
+    if code == "ModelError":
+        if not (original := response.get("OriginalStatusCode")):
+            raise TryAgain(message, code=ErrorCode.TIMEOUT)
+        return read_reply(original, (response.get("OriginalMessage") or message).encode())
+    if code in ("ModelNotReadyException", "ThrottlingException") or status == 429:
+        raise SlowDown(message)
+    if status >= 500 or status < 400:
+        raise TryAgain(message)
+    raise Misconfigured(
+        f"{message}\nCheck engine.endpoint_name, engine.region and the credentials."
+    )

@@ -1,0 +1,100 @@
+"""Errors that end a command. Each says what failed, what is safe, and what to do next."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from batchgen.secrets import redact
+
+
+class BatchgenError(Exception):
+    """The job could not finish. Running it again resumes it."""
+
+    exit_code = 1
+
+    def __str__(self) -> str:
+        return redact(super().__str__())
+
+
+class UsageError(BatchgenError):
+    """The command, the job file or the input location is wrong."""
+
+    exit_code = 2
+
+
+class OutputBusyError(BatchgenError):
+    """Another live run holds the output."""
+
+    exit_code = 4
+
+
+class StorageError(BatchgenError):
+    """Storage refused, or kept failing."""
+
+
+class AccessDeniedError(StorageError):
+    """Storage refused these credentials."""
+
+
+class UnreadableFileError(BatchgenError):
+    """An input file cannot be read to its end."""
+
+
+class Stopped(KeyboardInterrupt):
+    """SIGINT or SIGTERM."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.exit_code = 128 + signal_number
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception as plain data, so that any error can cross to another process."""
+
+    message: str
+    exit_code: int = 1
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, BatchgenError):
+            return cls(str(error), error.exit_code)
+        if isinstance(error, KeyboardInterrupt):
+            message = "Stopped, with finished records saved. Run the same command to resume."
+            return cls(message, getattr(error, "exit_code", 130))
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        return cls(redact(f"{describe(error)}\n{trace}"))
+
+    def error(self) -> BatchgenError:
+        kinds = {kind.exit_code: kind for kind in (UsageError, OutputBusyError)}
+        error = kinds.get(self.exit_code, BatchgenError)(self.message)
+        error.exit_code = self.exit_code
+        return error
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".rstrip(": ")
+
+
+def missing_extra(need: str, extra: str) -> UsageError:
+    return UsageError(
+        f"{need} needs batchgen's `{extra}` extra, which is not installed.\n"
+        f"In batchgen's folder, run: pip install '.[{extra}]'"
+    )
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known word, or nothing if none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean `{nearest[0]}`?" if nearest else ""
+
+
+def listed(items: Iterable[str], most: int = 10) -> str:
+    """Indented lines, cut off after `most`."""
+    lines = list(items)
+    if len(lines) > most:
+        lines[most:] = [f"and {len(lines) - most:,} more"]
+    return "\n".join(f"  {line}" for line in lines)

@@ -1,0 +1,145 @@
+"""The prompt template: sandboxed Jinja2 in which a null or absent field is an error to print."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.exceptions import SecurityError
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from batchgen import jsontext
+from batchgen.errors import UsageError, describe
+from batchgen.jsontext import JsonObject
+from batchgen.records import ErrorCode, InvalidRecord
+
+MAX_PROMPT_CHARS = 32 << 20
+# The name under which a template reaches fields that are not identifiers.
+_WHOLE_RECORD = "record"
+
+
+class MissingField(InvalidRecord):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"The field `{name}` is null or absent.", ErrorCode.MISSING_FIELD)
+        self.name = name
+
+
+class _Missing(jinja2.Undefined):
+    """False in a test, so that `{% if note %}` works."""
+
+    def _fail(self, *args: Any, **kwargs: Any) -> Any:
+        if self._undefined_exception is SecurityError:
+            raise SecurityError(self._undefined_hint)
+        raise MissingField(str(self._undefined_name))
+
+    __str__ = __iter__ = __len__ = __getitem__ = __int__ = __float__ = _fail
+    _fail_with_undefined_error = _fail
+
+    def __eq__(self, other: object) -> bool:
+        return other is None
+
+    def __hash__(self) -> int:
+        return hash(None)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # A field named `items` or `values` wins over the dictionary's method.
+        if isinstance(obj, dict) and attribute in obj:
+            return self.getitem(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        value = super().getitem(obj, argument)
+        return self.undefined(name=str(argument)) if value is None else value
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        sizes = [len(x) if isinstance(x, str | list) else x for x in (left, right)]
+        repeats = operator == "*" and sizes != [left, right]
+        if (repeats and sizes[0] * sizes[1] > MAX_PROMPT_CHARS) or (
+            operator == "**" and right > 64
+        ):
+            raise _too_long()
+        return super().call_binop(context, operator, left, right)
+
+
+def _printed(value: Any) -> str:
+    if value is None:
+        raise InvalidRecord("The template printed a null.", ErrorCode.MISSING_FIELD)
+    return value if isinstance(value, str) else jsontext.as_text(value)
+
+
+def _is_none(value: Any) -> bool:
+    return value is None or isinstance(value, _Missing)
+
+
+class Template:
+    def __init__(self, source: str) -> None:
+        sandbox = _Sandbox(undefined=_Missing, finalize=_printed, keep_trailing_newline=True)
+        sandbox.globals = {"range": sandbox.globals["range"]}
+        sandbox.tests["none"] = _is_none
+        sandbox.filters["tojson"] = jsontext.as_text
+        try:
+            tree = sandbox.parse(source)
+            self._template = sandbox.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise UsageError(
+                f"request.prompt is not a valid template (its line {error.lineno}): {error.message}"
+                "\nTo print braces, put them between {% raw %} and {% endraw %}."
+            ) from None
+        self.fields = meta.find_undeclared_variables(tree)
+        self.render: Callable[[JsonObject], str] = self._render
+        # Most templates only print fields, and that needs no interpreter.
+        self._pieces = _plain_pieces(tree)
+        if self._pieces and _WHOLE_RECORD not in self.fields:
+            self.render = self._join
+
+    def _join(self, fields: JsonObject) -> str:
+        texts = []
+        for is_field, text in self._pieces:
+            if is_field:
+                if (value := fields.get(text)) is None:
+                    raise MissingField(text)
+                text = _printed(value)
+            texts.append(text)
+        if sum(map(len, texts)) > MAX_PROMPT_CHARS:
+            raise _too_long()
+        return "".join(texts)
+
+    def _render(self, fields: JsonObject) -> str:
+        present = {name: value for name, value in fields.items() if value is not None}
+        texts, size = [], 0
+        try:
+            for text in self._template.generate({_WHOLE_RECORD: fields} | present):
+                texts.append(text)
+                if (size := size + len(text)) > MAX_PROMPT_CHARS:
+                    raise _too_long()
+        except InvalidRecord:
+            raise
+        except SecurityError as error:
+            raise UsageError(f"request.prompt does what a template may not: {error}") from None
+        except Exception as error:
+            raise InvalidRecord(f"The template failed on this record: {describe(error)}") from None
+        return "".join(texts)
+
+
+def _plain_pieces(tree: nodes.Template) -> list[tuple[bool, str]]:
+    if len(tree.body) != 1 or not isinstance(output := tree.body[0], nodes.Output):
+        return []
+    pieces = []
+    for node in output.nodes:
+        if isinstance(node, nodes.Name):
+            pieces.append((True, node.name))
+        elif isinstance(node, nodes.TemplateData):
+            pieces.append((False, node.data))
+        else:
+            return []
+    return pieces
+
+
+def _too_long() -> InvalidRecord:
+    message = f"The rendered prompt is over the limit of {MAX_PROMPT_CHARS:,} characters."
+    return InvalidRecord(message, ErrorCode.CONTEXT_LENGTH)

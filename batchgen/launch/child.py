@@ -1,0 +1,91 @@
+"""Runs a command in a process of its own, which keeps Ray out of the caller's."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import IO
+
+from batchgen.launch import logs
+from batchgen.launch.commands import HANDOVER_VARIABLE, OUTCOME_MARK, Command, Outcome
+from batchgen.results.status import stored_summary
+from batchgen.store import lease
+from batchgen.store.output import Output
+
+ENTRYPOINT = ("-m", "batchgen", "run-command")
+
+
+def run_in_child(command: Command) -> Outcome:
+    """Its progress goes to `sys.stderr`. If the caller is interrupted or dies, it stops cleanly."""
+    process = _start(command, subprocess.PIPE, subprocess.PIPE, "--attached")
+    assert process.stdin and process.stdout and process.stderr
+    relay = threading.Thread(target=_relay, args=(process.stderr,), daemon=True)
+    relay.start()
+    try:
+        return parse_outcome(process.stdout.read(), process.wait())
+    finally:
+        process.stdin.close()
+        process.stdout.read()
+        process.wait()
+        relay.join(1)
+
+
+def detach(command: Command) -> Outcome:
+    """Returns once the run holds the output, so that a mistake is still reported here."""
+    assert command.job
+    output = Output.open(command.job.output)
+    log = logs.new_log(f"{command.job.name}-progress")
+    with log.open("a") as file:
+        process = _start(command, file, file)
+    while process.poll() is None:
+        holder = lease.latest_holder(output)
+        if holder and holder.pid == process.pid and _is_under_way(output):
+            return Outcome(
+                result={"state": "running", "output": output.url, "pid": process.pid}, log=str(log)
+            )
+        time.sleep(0.2)
+    return parse_outcome(log.read_text(errors="replace"), process.returncode)
+
+
+def parse_outcome(text: str, exit_code: int) -> Outcome:
+    """The process's own exit code wins over anything that it printed."""
+    marked = [line for line in text.split("\n") if line.startswith(OUTCOME_MARK)]
+    if marked:
+        outcome = Outcome.model_validate_json(marked[-1].removeprefix(OUTCOME_MARK))
+        if outcome.exit_code == exit_code:
+            return outcome
+    message = (
+        f"The run ended with code {exit_code} and left no result. Submit the job again to resume."
+    )
+    return Outcome(exit_code=1, error=message)
+
+
+def _is_under_way(output: Output) -> bool:
+    summary = stored_summary(output)
+    return bool(summary and summary.state == "running")
+
+
+def _start(
+    command: Command, out: int | IO[str], err: int | IO[str], *flags: str
+) -> "subprocess.Popen[str]":
+    home = str(Path(__file__).parents[2])  # wherever this batchgen was imported from
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    paths += [] if "-packages" in home else [home]
+    return subprocess.Popen(
+        [sys.executable, *ENTRYPOINT, *flags],
+        env=os.environ
+        | {HANDOVER_VARIABLE: command.pack(), "PYTHONPATH": os.pathsep.join(filter(None, paths))},
+        stdin=subprocess.PIPE if flags else subprocess.DEVNULL,
+        stdout=out,
+        stderr=err,
+        encoding="utf-8",
+        errors="replace",
+        start_new_session=True,
+    )
+
+
+def _relay(stream: IO[str]) -> None:
+    for line in stream:
+        sys.stderr.write(line)

@@ -1,0 +1,55 @@
+"""A command that needs Ray, as data: it can run here, in a child process, or as a Ray job."""
+
+import base64
+import zlib
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from batchgen.driver.run import Order
+from batchgen.errors import Failure
+from batchgen.spec.job import Job
+
+# Holds a whole Command. Unlike arguments, variables do not show in `ps` or in a job's entrypoint.
+HANDOVER_VARIABLE = "BATCHGEN_COMMAND"
+# Starts the line on which a Ray job leaves its Outcome.
+OUTCOME_MARK = "batchgen outcome: "
+
+
+class Command(BaseModel):
+    name: Literal["submit", "retry", "plan", "preview", "doctor"]
+    job: Job | None
+    address: str | None = None
+    order: Order = Order()
+    count: int = 3  # records to preview
+    environment: dict[str, str] = Field(default={}, repr=False)
+    import_paths: list[str] = []
+    client_versions: dict[str, str] = {}
+
+    @property
+    def uses_jobs_api(self) -> bool:
+        return (self.address or "").startswith(("http://", "https://"))
+
+    def pack(self) -> str:
+        """Base64, since Ray expands `${...}` in a job's variables."""
+        text = self.model_dump_json(exclude_unset=True)
+        return base64.b64encode(zlib.compress(text.encode())).decode()
+
+    @classmethod
+    def unpack(cls, packed: str) -> "Command":
+        return cls.model_validate_json(zlib.decompress(base64.b64decode(packed)))
+
+    def changed(self, **fields: Any) -> "Command":
+        return self.model_copy(update=fields)
+
+
+class Outcome(BaseModel):
+    exit_code: int = 0
+    result: dict[str, Any] | None = None  # a summary, a survey, a preview or a checkup
+    error: str | None = None
+    log: str | None = None
+
+    @classmethod
+    def of_error(cls, error: BaseException) -> "Outcome":
+        failure = Failure.of(error)
+        return cls(exit_code=failure.exit_code, error=failure.message)

@@ -1,0 +1,70 @@
+"""Carries out a command in this process, which becomes the Ray driver."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+
+from batchgen.driver.run import run_job
+from batchgen.errors import Stopped
+from batchgen.inputs.listing import list_input
+from batchgen.inputs.sampling import check_fields, first_records
+from batchgen.launch import signals
+from batchgen.launch.commands import Command, Outcome
+from batchgen.launch.doctor import examine
+from batchgen.launch.session import Session
+from batchgen.results.summary import Summary
+from batchgen.store.output import Output
+
+
+def execute(command: Command, session: Session, show: Callable[[Summary], None]) -> Outcome:
+    os.environ.update(command.environment)
+    sys.path.extend(path for path in command.import_paths if path not in sys.path)
+    if command.job:
+        command.job.remember_secrets()
+    latest: list[Summary] = []
+
+    def remember(summary: Summary) -> None:
+        summary.ray_job_id = os.environ.get("BATCHGEN_RAY_JOB_ID")
+        latest[:] = [summary]
+        show(summary)
+
+    try:
+        return _execute(command, session, remember)
+    except (Exception, KeyboardInterrupt) as error:
+        # Inside a call to Ray, a signal comes back as a plain KeyboardInterrupt.
+        outcome = Outcome.of_error(Stopped(signals.received) if signals.received else error)
+        if latest and latest[0].state == "interrupted":
+            outcome.result = latest[0].model_dump(mode="json")
+        return outcome
+
+
+def _execute(command: Command, session: Session, show: Callable[[Summary], None]) -> Outcome:
+    job = command.job
+    if job is None or command.name == "doctor":
+        findings = list(dict.fromkeys(examine(job, session, command.client_versions)))
+        codes = (finding.exit_code for finding in findings if finding.level == "error")
+        result = {"findings": [asdict(finding) for finding in findings]}
+        return Outcome(exit_code=max(codes, default=0), result=result)
+    if command.name in ("submit", "retry"):
+        summary = run_job(job, command.order, Output.open(job.output), session, show)
+        return Outcome(exit_code=summary.exit_code or 0, result=summary.model_dump(mode="json"))
+    files = list_input(job.input, job.output.path)
+    check_fields(job, files)
+    if command.name == "plan":
+        from batchgen.planning.tokens import find_tokenizer
+
+        tokenizer = find_tokenizer(job)
+        context = session.context(job)
+        from batchgen.pipeline.survey import survey_input
+
+        survey = survey_input(context, files, tokenizer)
+        return Outcome(
+            exit_code=int(bool(survey.unreadable)), result=survey.model_dump(mode="json")
+        )
+    records = first_records(job, files, command.count)
+    revision = session.check(job, files, None).model_revision
+    from batchgen.pipeline.preview import preview
+
+    shown = preview(session.context(job), revision, session.placement, records)
+    return Outcome(result={"records": shown})

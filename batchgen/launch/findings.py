@@ -1,0 +1,173 @@
+"""What is known of a node, and what follows from it for a job. Plain functions over facts."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from batchgen.engines.models import ModelFacts
+from batchgen.errors import BatchgenError, Failure
+from batchgen.spec.job import EngineSpec, Job
+
+_GIB = 1 << 30
+_SHARED_MEMORY_FOR_PARALLEL = 1 << 30
+_SHRINKING_ARGS = ("quantization", "cpu_offload_gb", "dtype", "load_format", "offload_group_size")
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["ok", "warning", "error"]
+    check: str
+    message: str
+    exit_code: int = 1
+
+    @classmethod
+    def of(cls, check: str, error: BatchgenError) -> "Finding":
+        return cls("error", check, str(error), error.exit_code)
+
+    def error(self) -> BatchgenError:
+        return Failure(self.message, self.exit_code).error()
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class NodeFacts:
+    host: str
+    versions: dict[str, str]
+    shared_memory_bytes: int | None = None
+    has_nvidia_device: bool = False
+    driver_cuda: int | None = (
+        None  # the newest major version that the driver runs; None without one
+    )
+    torch_cuda: int | None = None
+    gpus: list[Gpu] = field(default_factory=list)
+    unseen_paths: list[str] = field(default_factory=list)
+
+    @property
+    def vllm_is_cpu_build(self) -> bool:
+        return self.versions.get("vllm", "").endswith("+cpu")
+
+
+def check_model(job: Job, model: ModelFacts) -> list[Finding]:
+    size, config = job.engine.tensor_parallel_size, model.config
+    heads = config.get("num_attention_heads") or config.get("n_head")
+    if isinstance(heads, int) and heads % size:
+        sizes = ", ".join(str(n) for n in range(1, min(heads, 16) + 1) if heads % n == 0)
+        message = (
+            f"{job.model.name} has {heads} attention heads, which cannot be split {size} ways. "
+            f"Set engine.tensor_parallel_size to one of {sizes}."
+        )
+        return [Finding("error", "model", message, 2)]
+    return [Finding("ok", "model", f"{job.model.name} {model.revision or ''}".strip())]
+
+
+def check_versions(
+    node: NodeFacts, own: dict[str, str], whose: str = "the driver"
+) -> list[Finding]:
+    findings = []
+    for name in ("python", "ray", "batchgen", "vllm"):
+        there, here = node.versions.get(name), own.get(name)
+        if there and here and _release(name, there) != _release(name, here):
+            message = (
+                f"{node.host} has {name} {there}, but {whose} has {here}. Install one version."
+            )
+            fatal = name == "batchgen"  # Ray itself refuses a node whose Python or Ray differs
+            findings.append(Finding("error" if fatal else "warning", "versions", message))
+    return findings
+
+
+def check_shared_paths(node: NodeFacts) -> list[Finding]:
+    return [
+        Finding(
+            "error",
+            "storage",
+            f"The node {node.host} does not see {path.partition('/.batchgen-')[0]} "
+            "as the driver does. "
+            "Use s3:// or gs://, or a folder that every node has mounted.",
+            2,
+        )
+        for path in node.unseen_paths[:1]
+    ]
+
+
+def check_vllm_node(
+    spec: EngineSpec, node: NodeFacts, model: ModelFacts, gpus: float
+) -> list[Finding]:
+    """`gpus` is what a replica reserves."""
+    problem = _vllm_problem(spec, node, model, gpus)
+    if problem:
+        return [problem]
+    findings = []
+    if gpus and node.vllm_is_cpu_build:
+        message = f"Ray lists GPUs on {node.host}, but it has none, so vLLM runs on its CPU."
+        findings.append(Finding("warning", "gpu", message))
+    shared = node.shared_memory_bytes
+    if shared is not None and shared < _SHARED_MEMORY_FOR_PARALLEL and spec.parallel_size > 1:
+        message = (
+            f"/dev/shm on {node.host} holds {shared >> 20} MiB, too little for parallel workers. "
+            "Start Docker with --shm-size=8g, or mount a memory-backed emptyDir there."
+        )
+        findings.append(Finding("error", "shared memory", message))
+    return findings
+
+
+def _vllm_problem(
+    spec: EngineSpec, node: NodeFacts, model: ModelFacts, gpus: float
+) -> Finding | None:
+    def error(message: str, exit_code: int = 1) -> Finding:
+        return Finding("error", "gpu", message, exit_code)
+
+    if "vllm" not in node.versions:
+        message = (
+            f"vLLM is not installed on {node.host}. In batchgen's folder: pip install '.[vllm]'"
+        )
+        return Finding("error", "vllm", message, 2)
+    if node.vllm_is_cpu_build:
+        if node.has_nvidia_device and spec.device != "cpu":
+            return error(
+                f"{node.host} has a GPU, but its vLLM is a CPU build. Install the GPU build "
+                "(pip install '.[vllm]'), or set engine.device: cpu if the CPU is what you want."
+            )
+        return None
+    if not gpus:
+        return error(f"The vLLM on {node.host} needs a GPU. Install a CPU build to run without.", 2)
+    if node.torch_cuda is None:  # ROCm or another platform, which vLLM checks itself
+        return None
+    if node.driver_cuda is None:
+        return error(
+            f"libcuda.so.1 cannot be loaded on {node.host}. Install the NVIDIA driver, or start "
+            "the container with GPU access (docker run --gpus all)."
+        )
+    if node.driver_cuda < node.torch_cuda:
+        return error(
+            f"The torch on {node.host} needs CUDA {node.torch_cuda}, but the driver runs only "
+            f"CUDA {node.driver_cuda}. Upgrade the driver, or install a vLLM built for it."
+        )
+    return _weights_problem(spec, node, model)
+
+
+def _weights_problem(spec: EngineSpec, node: NodeFacts, model: ModelFacts) -> Finding | None:
+    if not node.gpus or not model.weight_bytes or spec.args.keys() & _SHRINKING_ARGS:
+        return None
+    # vLLM halves float32 weights as it loads them.
+    halved = "float32" in (model.config.get("dtype"), model.config.get("torch_dtype"))
+    weights = model.weight_bytes / (2 if halved else 1)
+    usable = node.gpus[0].memory_bytes * float(spec.args.get("gpu_memory_utilization", 0.9))
+    if weights < usable * spec.parallel_size:
+        return None
+    size = 1
+    while usable * size < weights * 1.15:  # room for some cache
+        size *= 2
+    message = (
+        f"The weights take {weights / _GIB:.0f} GiB, but {spec.parallel_size} {node.gpus[0].name} "
+        f"give {usable * spec.parallel_size / _GIB:.0f} GiB. It would fit on {size}: "
+        "raise engine.tensor_parallel_size, or use a quantized model."
+    )
+    return Finding("error", "gpu memory", message, 2)
+
+
+def _release(name: str, version: str) -> str:
+    return ".".join(version.split(".")[:2]) if name == "python" else version.partition("+")[0]

@@ -1,0 +1,210 @@
+"""Runs a command through the Ray Jobs API: one job for each output."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from batchgen.engines.registry import find_module
+from batchgen.errors import BatchgenError, OutputBusyError, UsageError, describe
+from batchgen.launch import node
+from batchgen.launch.child import ENTRYPOINT, parse_outcome
+from batchgen.launch.commands import HANDOVER_VARIABLE, OUTCOME_MARK, Command, Outcome
+from batchgen.pipeline.context import credentials
+from batchgen.spec.fingerprint import fingerprint
+
+Value = TypeVar("Value")
+
+# How long the cluster may be out of reach. The job itself goes on meanwhile.
+PATIENCE_S = 600.0
+_FIRST_CONTACT_S = 10.0
+_REQUEST_TIMEOUT_S = 60
+
+
+def run_as_ray_job(
+    command: Command, say: Callable[[str], None], *, detach: bool = False
+) -> Outcome:
+    """`say` gets the job's log, line by line. An interrupt here stops the job."""
+    cluster = _Cluster(command.address or "", say)
+    name = None
+    try:
+        name = _find_or_submit(cluster, command, say)
+        if detach:
+            return Outcome(result={"state": "running", "ray_job_id": name})
+        return _follow(cluster, name, say)
+    except KeyboardInterrupt:
+        if name := name or cluster.submitting:
+            cluster.stop(name)
+        raise
+
+
+class _Cluster:
+    def __init__(self, address: str, say: Callable[[str], None]) -> None:
+        os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+        # Ray prefers these to the address that it is given.
+        os.environ.pop("RAY_ADDRESS", None)
+        os.environ.pop("RAY_API_SERVER_ADDRESS", None)
+        from ray.job_submission import JobSubmissionClient
+
+        class Client(JobSubmissionClient):  # type: ignore[misc]
+            def _do_request(self, *args: Any, **kwargs: Any) -> Any:
+                return super()._do_request(*args, **{"timeout": _REQUEST_TIMEOUT_S} | kwargs)
+
+        try:
+            headers = json.loads(os.environ.get("RAY_JOB_HEADERS") or "{}")
+        except ValueError:
+            raise UsageError('RAY_JOB_HEADERS must be JSON, such as {"Name": "value"}.') from None
+        self._address, self._say, self._patience = address, say, _FIRST_CONTACT_S
+        self.submitting: str | None = None
+        self.client = self.ask(lambda: Client(address.rstrip("/"), headers=headers))
+        self._patience = PATIENCE_S
+
+    def ask(self, question: Callable[[], Value]) -> Value:
+        began, told = time.monotonic(), False
+        while True:
+            try:
+                return question()
+            except Exception as error:
+                text = describe(error)
+                if (
+                    "Authentication" in text
+                    or "status code 401" in text
+                    or "status code 403" in text
+                ):
+                    raise BatchgenError(
+                        f"{self._address} refused the request. Set RAY_AUTH_MODE=token and "
+                        "RAY_AUTH_TOKEN, or RAY_JOB_HEADERS for a proxy."
+                    ) from None
+                if "status code 404" in text:
+                    raise BatchgenError(
+                        f"{self._address} no longer knows the job. Submit it again to resume."
+                    ) from None
+                if time.monotonic() - began > self._patience:
+                    raise BatchgenError(
+                        f"Cannot reach the Ray Jobs API at {self._address}. {text[:300]}\n"
+                        "A job that was running may still be. Submit again to attach to it."
+                    ) from None
+                if not told and self._patience == PATIENCE_S:
+                    self._say(f"Lost touch with {self._address}; reconnecting.")
+                told = True
+                time.sleep(1)
+
+    def stop(self, name: str) -> None:
+        self._patience = _FIRST_CONTACT_S
+        with suppress(BatchgenError):
+            self.ask(lambda: self.client.stop_job(name))
+            deadline = time.monotonic() + 15
+            while time.monotonic() < deadline:
+                if self.ask(lambda: self.client.get_job_status(name)).is_terminal():
+                    return
+                time.sleep(0.2)
+
+
+def _find_or_submit(cluster: _Cluster, command: Command, say: Callable[[str], None]) -> str:
+    job = command.job
+    writes = job is not None and command.name in ("submit", "retry")
+    prefix = f"batchgen-{_digest(job.output.path if job and writes else uuid.uuid4().hex)}-"
+    metadata: dict[str, str] = {"batchgen_command": command.name}
+    if job:
+        metadata["job_name"] = job.name
+        metadata["batchgen_settings"] = _digest([fingerprint(job), repr(command.order)])
+    refusal = ""
+    for _ in range(5):
+        known = [
+            j
+            for j in cluster.ask(cluster.client.list_jobs)
+            if (j.submission_id or "").startswith(prefix)
+        ]
+        # A submission whose reply was lost may have run to its end by now.
+        for found in known:
+            if found.submission_id == cluster.submitting or not found.status.is_terminal():
+                if (found.metadata or {}).get("batchgen_settings") != metadata.get(
+                    "batchgen_settings"
+                ):
+                    raise OutputBusyError(
+                        f"The Ray job {found.submission_id} holds this output, with other settings."
+                        "\nNothing was changed. Wait for it, or stop it with `batchgen cancel`."
+                    )
+                say(f"Attached to the Ray job {found.submission_id}.")
+                return str(found.submission_id)
+        number = max((int(j.submission_id.removeprefix(prefix)) for j in known), default=0) + 1
+        cluster.submitting = name = f"{prefix}{number}"
+        try:
+            _submit(cluster, command, name, metadata)
+        except (RuntimeError, OSError) as error:  # another submitter may have taken the name
+            refusal = describe(error)
+            time.sleep(1)
+        else:
+            say(f"Submitted the Ray job {name}.")
+            return name
+    raise BatchgenError(f"The cluster did not take the job. {refusal}")
+
+
+def _submit(cluster: _Cluster, command: Command, name: str, metadata: dict[str, str]) -> None:
+    job = command.job
+    modules = [Path(__file__).parents[1]]
+    if job and job.engine.is_custom:
+        with suppress(UsageError):  # then it must be installed on the cluster
+            if "-packages" not in str(module := find_module(job.engine.type)):
+                modules.append(module)
+    shipped = command.changed(
+        address="auto",
+        environment=credentials(job) if job else {},
+        import_paths=[],
+        client_versions=node.versions(),
+    )
+    # A copy, because Ray leaves out whatever a .gitignore above the originals names.
+    with tempfile.TemporaryDirectory() as folder:
+        for module in modules:
+            if module.is_dir():
+                ignored = shutil.ignore_patterns("__pycache__")
+                shutil.copytree(
+                    module, Path(folder, module.name), ignore=ignored, dirs_exist_ok=True
+                )
+            else:
+                shutil.copy(module, folder)
+        variables = {HANDOVER_VARIABLE: shipped.pack(), "BATCHGEN_RAY_JOB_ID": name}
+        cluster.client.submit_job(
+            entrypoint=f"exec python {' '.join(ENTRYPOINT)}",
+            submission_id=name,
+            runtime_env={"working_dir": folder, "env_vars": variables},
+            metadata=metadata,
+        )
+
+
+def _follow(cluster: _Cluster, name: str, say: Callable[[str], None]) -> Outcome:
+    """Only the job's status ends this. The log is read whole each time, so a gap loses nothing."""
+    shown, began, log = 0, time.monotonic(), ""
+    while True:
+        info = cluster.ask(lambda: cluster.client.get_job_info(name))
+        if info.status.is_terminal():
+            log = cluster.ask(lambda: cluster.client.get_job_logs(name))
+        else:
+            with suppress(Exception):
+                log = cluster.client.get_job_logs(name)
+        lines = log.split("\n")[:-1]
+        for line in lines[shown:]:
+            if (
+                not line.startswith((OUTCOME_MARK, "Running entrypoint"))
+                and "job_manager.py" not in line
+            ):
+                say(line)
+        shown = max(shown, len(lines))
+        if info.status.is_terminal():
+            break
+        time.sleep(min(10, 0.5 + (time.monotonic() - began) / 120))
+    if info.driver_exit_code is None:
+        what = "was stopped" if info.status == "STOPPED" else f"failed: {info.message}"
+        return Outcome(exit_code=1, error=f"The Ray job {name} {what}\nSubmit again to resume.")
+    return parse_outcome(log, info.driver_exit_code)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]

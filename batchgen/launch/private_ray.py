@@ -1,0 +1,71 @@
+"""A Ray for this process alone: on loopback, silent to the outside, and gone with it."""
+
+import os
+import secrets
+import shutil
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+# Ray reads these when it is imported.
+_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes 127.0.0.1 the node's address, on Linux too
+    "RAY_AUTH_MODE": "token",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+_OBJECT_STORE_BYTES = 200 << 20
+# A socket's whole path must fit in 107 bytes.
+_LONGEST_TEMP_FOLDER = 20
+
+
+@contextmanager
+def private_ray() -> Iterator[dict[str, str]]:
+    """Yields the variables that workers must set, to be as the user's own process is."""
+    os.environ.update(_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ.pop("RAY_ADDRESS", None)
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    import ray
+
+    base = tempfile.gettempdir()
+    folder = tempfile.mkdtemp(
+        prefix="bg", dir=base if len(base) <= _LONGEST_TEMP_FOLDER else "/tmp"
+    )
+    home = str(Path.home())
+    # Ray asks the cloud metadata addresses which provider it is on, unless it finds this at home.
+    Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    try:
+        os.environ["HOME"] = folder
+        try:
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                _temp_dir=folder,
+            )
+        finally:
+            os.environ["HOME"] = home
+        yield {"HOME": home}
+    finally:
+        _end_descendants()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _end_descendants() -> None:
+    """Quicker than ray.shutdown, and it reaches engines too. All state is in storage by now."""
+    processes = psutil.Process().children(recursive=True)
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs([p for p in processes if _is_our_child(p)], timeout=2)
+
+
+def _is_our_child(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return bool(process.ppid() == os.getpid())
+    return False

@@ -1,0 +1,81 @@
+"""This process's link to Ray, made only when something needs it."""
+
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack
+
+from batchgen.driver.runner import News, Readiness, Work
+from batchgen.errors import BatchgenError, describe
+from batchgen.launch import signals
+from batchgen.launch.preflight import Preflight
+from batchgen.launch.private_ray import private_ray
+from batchgen.pipeline.context import Context, credentials
+from batchgen.pipeline.placement import Placement
+from batchgen.spec.job import Job
+from batchgen.store.state import InputFile
+
+
+def is_ray_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+class Session(ExitStack):
+    """The driver's Runner. A process has one, and exits when it is closed."""
+
+    def __init__(self, address: str | None) -> None:
+        super().__init__()
+        self._address = address or ("auto" if is_ray_job() else None)
+        self._restore: dict[str, str] | None = None
+        self.placement = Placement(1, {})
+
+    @property
+    def is_private(self) -> bool:
+        return self._address is None
+
+    def connect(self) -> None:
+        if self._restore is not None:
+            return
+        # Under `uv run`, Ray would upload the current folder.
+        os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+        with signals.deferred():
+            try:
+                if self._address is None:
+                    self._restore = self.enter_context(private_ray())
+                else:
+                    self._join(self._address)
+                    self._restore = {}
+            except (OSError, RuntimeError, ValueError) as error:
+                where = f"reach Ray at {self._address}" if self._address else "start Ray"
+                raise BatchgenError(f"Cannot {where}. {describe(error)}") from None
+
+    def context(self, job: Job) -> Context:
+        self.connect()
+        paths = list(sys.path) if job.engine.is_custom else []
+        return Context(job, credentials(job) | (self._restore or {}), paths)
+
+    def check(self, job: Job, files: list[InputFile], model_revision: str | None) -> Readiness:
+        preflight = Preflight(self, job)
+        findings = []
+        for finding in preflight.run(files, model_revision):
+            if finding.level == "error":
+                raise finding.error()
+            findings.append(finding)
+        self.placement = preflight.placement
+        warnings = [finding.message for finding in findings if finding.level == "warning"]
+        return Readiness(preflight.model.revision, warnings, preflight.versions)
+
+    def start(self, work: Work) -> AbstractContextManager[Iterator[News]]:
+        context = self.context(work.job)
+        from batchgen.pipeline.graph import run_pipeline
+
+        return run_pipeline(context, work, self.placement)
+
+    def _join(self, address: str) -> None:
+        import ray
+
+        host, _, port = address.rpartition(":")
+        if port.isdigit():  # Ray itself would keep trying for minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address=address)

@@ -1,0 +1,1 @@
+"""The Ray Data graph, and the actors in it."""

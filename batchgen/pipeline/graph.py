@@ -1,0 +1,140 @@
+"""The Ray Data pipeline: prepare, then the engine pool. Only task descriptors flow through it."""
+
+import gc
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import ray
+
+from batchgen.driver.runner import News, Work
+from batchgen.errors import BatchgenError, Failure, describe
+from batchgen.pipeline import cluster
+from batchgen.pipeline.board import Board
+from batchgen.pipeline.context import Context
+from batchgen.pipeline.placement import Placement
+from batchgen.pipeline.replica import Replica, Setup
+from batchgen.planning.prepare import prepare_group
+from batchgen.store.ledger import OpenGroup
+from batchgen.store.output import Output
+from batchgen.store.state import TaskRef
+
+# Calls are cheap: their tasks wait on the board, for whichever replica is first to have room.
+_CALLS_PER_REPLICA = 8
+_STORED_TASKS_PER_ITEM = 2000
+_NEWS_INTERVAL_S = 0.2
+# Ray Jobs allows 3 s between SIGTERM and SIGKILL.
+_SAVE_S = 2.0
+
+
+class _Item(msgspec.Struct):
+    """One unit of work for the first stage."""
+
+    tasks: list[TaskRef] = []
+    group: OpenGroup | None = None
+
+
+@contextmanager
+def run_pipeline(context: Context, work: Work, placement: Placement) -> Iterator[Iterator[News]]:
+    options = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": cluster.on_node()}
+    board = ray.remote(Board).options(**options).remote()
+    if not work.groups:
+        placement = replace(placement, replicas=min(placement.replicas, len(work.tasks)))
+    dataset = _build(
+        Setup(context, board, work.scope, work.lease, work.model_revision, placement), work
+    )
+    errors: list[BaseException] = []
+
+    def execute() -> None:
+        try:
+            for _ in dataset.iter_internal_ref_bundles():
+                pass
+        except BaseException as error:
+            errors.append(error)
+
+    def follow() -> Iterator[News]:
+        running = True
+        while running:
+            running = thread.is_alive()
+            try:
+                news: News = ray.get(board.news.remote())
+            except ray.exceptions.RayError as error:
+                raise BatchgenError(f"The Ray cluster was lost. {describe(error)}") from None
+            if errors and not news.failure:
+                news.failure = Failure(f"The pipeline failed. {describe(errors[0])}")
+            if placement.resources:
+                news.waiting_for = f"waiting for a replica to start with {placement.wanted}"
+            yield news
+            time.sleep(_NEWS_INTERVAL_S)
+
+    thread = threading.Thread(target=execute, daemon=True)
+    thread.start()
+    try:
+        yield follow()
+    finally:
+        with suppress(ray.exceptions.RayError):
+            ray.get(board.stop.remote(_SAVE_S), timeout=_SAVE_S + 0.2)
+        # Ray Data has no public way to end an execution from another thread.
+        if executor := dataset._current_executor:
+            threading.Thread(target=executor.shutdown, args=(True,), daemon=True).start()
+        ray.kill(board)
+
+
+def configure_ray_data() -> None:
+    settings = ray.data.DataContext.get_current()
+    settings.enable_progress_bars = settings.print_on_execution_start = False
+    # One descriptor to a block, so that each is handed on as soon as it exists.
+    settings.target_max_block_size = settings.target_min_block_size = 1
+    # Waiting for nodes, or for one long task, is no hang; the replicas watch their own engines.
+    settings.execution_no_progress_timeout_s = -1
+    settings.max_consecutive_actor_init_deaths = 5
+
+
+def _build(setup: Setup, work: Work) -> Any:
+    configure_ray_data()
+    step = _STORED_TASKS_PER_ITEM
+    items = [_Item(work.tasks[n : n + step]) for n in range(0, len(work.tasks), step)]
+    items += [_Item(group=group) for group in work.groups]
+    rows = [{"item": msgspec.json.encode(item).decode()} for item in items]
+    pool = ray.data.ActorPoolStrategy(
+        size=setup.placement.replicas,
+        max_tasks_in_flight_per_actor=_CALLS_PER_REPLICA,
+        max_concurrent_calls_per_actor=_CALLS_PER_REPLICA,
+        enable_true_multi_threading=True,
+    )
+    return (
+        ray.data.from_items(rows, override_num_blocks=len(rows))
+        .map_batches(prepare, fn_args=(setup,), batch_size=1, num_cpus=0.5)
+        .map_batches(
+            Replica,
+            fn_constructor_args=(setup,),
+            batch_size=1,
+            compute=pool,
+            **cluster.reservation(setup.placement),
+        )
+    )
+
+
+def prepare(batch: dict[str, Any], setup: Setup) -> Iterator[dict[str, list[str]]]:
+    """The first stage. A stored task passes straight through."""
+    setup.context.enter()
+    gc.set_threshold(50_000)  # a window is many objects and no cycles
+    item = msgspec.json.decode(str(batch["item"][0]), type=_Item)
+    yield from map(_row, item.tasks)
+    if item.group is None:
+        return
+    job = setup.context.job
+    try:
+        for manifest in prepare_group(job, Output.open(job.output), setup.scope, item.group):
+            ray.get(setup.board.prepared.remote(manifest))
+            yield from map(_row, manifest.tasks)
+    except Exception as error:
+        ray.get(setup.board.fail.remote(Failure.of(error)))
+
+
+def _row(task: TaskRef) -> dict[str, list[str]]:
+    return {"task": [msgspec.json.encode(task).decode()]}

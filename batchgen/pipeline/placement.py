@@ -1,0 +1,113 @@
+"""How many replicas to run, and what each reserves. Plain functions over resource counts."""
+
+from dataclasses import dataclass, field
+
+from batchgen.errors import BatchgenError
+from batchgen.spec.job import EngineSpec
+
+Resources = dict[str, float]
+
+# Ray's own way to ask for a type of GPU without using any of it up.
+_ACCELERATOR_SHARE = 0.001
+
+
+@dataclass(frozen=True)
+class Capacity:
+    nodes: list[Resources]
+    # The kinds of node that an autoscaler may add, each with the most that it may run.
+    growth: list[tuple[Resources, int]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Placement:
+    replicas: int
+    resources: Resources  # of one replica
+    spans_nodes: bool = False
+    warning: str | None = None
+
+    @property
+    def gpus(self) -> float:
+        return self.resources.get("GPU", 0)
+
+    @property
+    def wanted(self) -> str:
+        return _show(self.resources)
+
+
+def place(spec: EngineSpec, capacity: Capacity, *, vllm_is_cpu_build: bool) -> Placement:
+    possible = capacity.nodes + [
+        node for node, most in capacity.growth for _ in range(min(most, 1024))
+    ]
+    need = dict(spec.resources)
+    has_gpus = any(node.get("GPU") for node in possible)
+    if spec.type == "vllm":
+        on_gpu = spec.device == "gpu" or (
+            spec.device == "auto" and (has_gpus or not vllm_is_cpu_build)
+        )
+    else:
+        on_gpu = (
+            not spec.base_url
+            and spec.type != "sagemaker"
+            and not need
+            and has_gpus
+            and ("tensor_parallel_size" in spec.model_fields_set or spec.parallel_size > 1)
+        )
+    if on_gpu:
+        need.setdefault("GPU", spec.parallel_size)
+    if spec.accelerator_type:
+        need[f"accelerator_type:{spec.accelerator_type}"] = _ACCELERATOR_SHARE
+    stages = spec.pipeline_parallel_size
+    spans = on_gpu and stages > 1 and not spec.command and not _fit(need, possible)
+    piece = need | {"GPU": spec.tensor_parallel_size} if spans else need
+    now, ever = (
+        _fit(piece, nodes) // (stages if spans else 1) for nodes in (capacity.nodes, possible)
+    )
+    if not ever and not spec.wait_for_nodes:
+        raise _no_room(spec, need, possible)
+    if spec.replicas is None:
+        uses_accelerators = need.keys() - {"CPU", "memory"}
+        return Placement(max(1, now) if uses_accelerators else 1, need, spans)
+    warning = None
+    if ever < spec.replicas.min and not spec.wait_for_nodes:
+        warning = (
+            f"The cluster has room for {ever} of {spec.replicas.min} replicas "
+            f"({_show(need)} each). "
+            "The rest start if nodes join."
+        )
+    return Placement(spec.replicas.max, need, spans, warning)
+
+
+def fits(need: Resources, node: Resources) -> bool:
+    return all(node.get(name, 0) >= amount for name, amount in need.items())
+
+
+def _fit(need: Resources, nodes: list[Resources]) -> int:
+    if not need:
+        return 1 << 30
+    return sum(min(int(node.get(name, 0) / n + 1e-9) for name, n in need.items()) for node in nodes)
+
+
+def _no_room(spec: EngineSpec, need: Resources, nodes: list[Resources]) -> BatchgenError:
+    most = {name: max((node.get(name, 0) for node in nodes), default=0) for name in need}
+    advice = (
+        "Ask for less, or add a node. If nodes will join later, set engine.wait_for_nodes: true."
+    )
+    if spec.type == "vllm" and most.get("GPU") == 0:
+        advice = (
+            "Run it where there is a GPU, or install a CPU build of vLLM. "
+            "If nodes will join later, set engine.wait_for_nodes: true."
+        )
+    elif spec.type == "vllm" and most.get("GPU", spec.parallel_size) < spec.tensor_parallel_size:
+        advice = "Lower engine.tensor_parallel_size; pipeline_parallel_size may span nodes."
+    return BatchgenError(
+        f"A replica needs {_show(need)}, but no node has more than {_show(most)}.\n{advice}"
+    )
+
+
+def _show(resources: Resources) -> str:
+    return " and ".join(
+        f"{'a' if amount else 'no'} GPU of type {name.partition(':')[2]}"
+        if name.startswith("accelerator_type:")
+        else f"{amount:g} {name}"
+        for name, amount in resources.items()
+    )

@@ -1,0 +1,87 @@
+"""Orders a window's requests for the prefix cache, and cuts them into tasks.
+
+Requests are compared as the bytes of their bodies, so this needs no tokenizer and works in any
+script. Any depth-first walk of their prefix tree suits the cache equally well; the one taken
+here visits the branch with the longest work first, so that a job does not end on it.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+# Prefixes are measured in steps of about one cache block.
+STEP_BYTES = 64
+MIN_TASK_UNITS = 16
+MAX_TASK_UNITS = 8192
+MAX_TASK_BYTES = 16 << 20
+
+
+class Place(NamedTuple):
+    item: int
+    shared: int  # steps in common with the item before it
+
+
+class _Branch(NamedTuple):
+    longest: int
+    places: list[Place]
+
+
+def order(bodies: Sequence[bytes], costs: Sequence[int]) -> list[Place]:
+    if not bodies:
+        return []
+    indexes = sorted(range(len(bodies)), key=bodies.__getitem__)
+    # The path from the root to the current request: each fork's depth, and its finished branches.
+    forks: list[tuple[int, list[_Branch]]] = []
+    for index, following in zip(indexes, [*indexes[1:], None], strict=True):
+        depth = -1 if following is None else shared_steps(bodies[index], bodies[following])
+        branch = _Branch(costs[index], [Place(index, 0)])
+        while forks and forks[-1][0] > depth:
+            fork_depth, branches = forks.pop()
+            branch = _join([*branches, branch], fork_depth)
+        if forks and forks[-1][0] == depth:
+            forks[-1][1].append(branch)
+        else:
+            forks.append((depth, [branch]))
+    return branch.places
+
+
+def _join(branches: list[_Branch], depth: int) -> _Branch:
+    branches.sort(key=lambda branch: -branch.longest)
+    for branch in branches[1:]:
+        if depth:
+            branch.places[0] = Place(branch.places[0].item, depth)
+        branches[0].places.extend(branch.places)
+    return branches[0]
+
+
+def shared_steps(a: bytes, b: bytes) -> int:
+    low, high = 0, min(len(a), len(b)) // STEP_BYTES
+    while low < high:
+        middle = (low + high + 1) // 2
+        span = slice(low * STEP_BYTES, middle * STEP_BYTES)
+        low, high = (middle, high) if a[span] == b[span] else (low, middle - 1)
+    return low
+
+
+def task_size(records: float) -> int:
+    """Small jobs spread over replicas, and huge ones leave few files."""
+    return max(MIN_TASK_UNITS, min(MAX_TASK_UNITS, math.isqrt(int(records))))
+
+
+def cut(shared: Sequence[int], sizes: Sequence[int], target: int) -> list[range]:
+    """Tasks of half to twice `target` items, each ending where the least prefix is lost."""
+    tasks, start = [], 0
+    while start < len(shared):
+        end, total = start, 0
+        while end < min(len(shared), start + 2 * target) and total < MAX_TASK_BYTES:
+            total += sizes[end]
+            end += 1
+        if len(shared) - start > target * 3 // 2 or end < len(shared):
+            ideal = start + min(target, end - start)
+            choices = range((start + ideal + 1) // 2, end + 1)
+            end = min(
+                choices, key=lambda at: (shared[at] if at < len(shared) else 0, abs(at - ideal))
+            )
+        tasks.append(range(start, end))
+        start = end
+    return tasks

@@ -1,0 +1,137 @@
+"""The few types that every part of batchgen speaks."""
+
+import time
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal, NamedTuple
+
+from batchgen.jsontext import JsonObject
+from batchgen.secrets import redact
+
+RequestKind = Literal["chat", "completion", "embedding"]
+
+ENDPOINTS: dict[RequestKind, str] = {
+    "chat": "/chat/completions",
+    "completion": "/completions",
+    "embedding": "/embeddings",
+}
+PROMPT_KEYS: dict[RequestKind, str] = {
+    "chat": "messages",
+    "completion": "prompt",
+    "embedding": "input",
+}
+LENGTH_KEYS = ("max_completion_tokens", "max_tokens")
+_MAX_MESSAGE_CHARS = 2000
+
+
+class Status(StrEnum):
+    OK = "ok"
+    INVALID = "invalid"
+    FAILED = "failed"
+
+
+class ErrorCode(StrEnum):
+    PARSE_ERROR = "parse_error"
+    MISSING_FIELD = "missing_field"
+    EMPTY_PROMPT = "empty_prompt"
+    CONTEXT_LENGTH = "context_length"
+    BAD_REQUEST = "bad_request"
+    SERVER_ERROR = "server_error"
+    RATE_LIMITED = "rate_limited"
+    TIMEOUT = "timeout"
+    ENGINE_CRASH = "engine_crash"
+    BAD_OUTPUT = "bad_output"
+
+    @property
+    def status(self) -> Status:
+        return Status.INVALID if self in _INVALID else Status.FAILED
+
+
+_INVALID = {
+    ErrorCode.PARSE_ERROR,
+    ErrorCode.MISSING_FIELD,
+    ErrorCode.EMPTY_PROMPT,
+    ErrorCode.CONTEXT_LENGTH,
+    ErrorCode.BAD_REQUEST,
+}
+
+
+class InvalidRecord(Exception):
+    """This record cannot be run as it is. Its neighbours can."""
+
+    def __init__(self, message: str, code: ErrorCode = ErrorCode.BAD_REQUEST) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """An OpenAI request body, and which endpoint it is for."""
+
+    kind: RequestKind
+    body: JsonObject
+
+
+class Record(NamedTuple):
+    """One input record, rendered. It has either a request body or an error."""
+
+    id: str
+    source: str
+    row: int
+    input: str
+    kind: RequestKind
+    body: bytes
+    error_code: str | None = None
+    error_message: str | None = None
+
+
+class Result(NamedTuple):
+    """What became of a record: its row, less the columns that come from the record."""
+
+    status: str
+    finished_at: int  # microseconds since 1970
+    text: str | None = None
+    texts: list[str | None] | None = None
+    reasoning: str | None = None
+    finish_reason: str | None = None
+    embedding: list[float] | None = None
+    error_code: str | None = None
+    error_message: str | None = None
+    attempts: int = 0
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    deduplicated: bool = False
+    prompt_truncated: bool = False
+    model: str | None = None
+    response: str | None = None
+
+    @classmethod
+    def error(cls, code: ErrorCode, message: str, attempts: int = 0) -> "Result":
+        return cls(code.status, now_micros(), attempts=attempts).with_error(code, message)
+
+    def with_error(self, code: ErrorCode, message: str) -> "Result":
+        message = redact(message)[:_MAX_MESSAGE_CHARS].encode(errors="replace").decode()
+        return self._replace(status=code.status.value, error_code=code.value, error_message=message)
+
+
+def now_micros() -> int:
+    return time.time_ns() // 1000
+
+
+def is_deterministic(kind: RequestKind, body: JsonObject) -> bool:
+    return kind == "embedding" or body.get("temperature") == 0
+
+
+def max_tokens(body: JsonObject) -> int | None:
+    for key in LENGTH_KEYS:
+        if isinstance(limit := body.get(key), int):
+            return limit
+    return None
+
+
+def overlay(base: JsonObject, winning: JsonObject) -> JsonObject:
+    """Merge request fields. The two names for the answer's length count as one field."""
+    if any(key in winning for key in LENGTH_KEYS):
+        base = {key: value for key, value in base.items() if key not in LENGTH_KEYS}
+    return base | winning

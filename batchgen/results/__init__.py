@@ -1,0 +1,1 @@
+"""Reading a job's results: the summary, exports and the report."""

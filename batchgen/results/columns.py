@@ -1,0 +1,154 @@
+"""The columns of an export: the result's own, the kept fields, and a JSON answer's properties."""
+
+import base64
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchgen import jsontext
+from batchgen.errors import BatchgenError
+from batchgen.inputs import answer_schema, streams
+from batchgen.inputs.files import named_format
+from batchgen.inputs.names import normal
+from batchgen.jsontext import JsonObject
+from batchgen.store.opening import storage_for
+from batchgen.store.state import InputFile, JobState
+from batchgen.store.tables import RESULT_SCHEMA
+
+_MOST_FIELDS = 2000
+_FIRST = ["id", "status", "text"]
+_JSON_TYPES = {"integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
+
+
+class Columns:
+    def __init__(
+        self, state: JobState, inputs: Iterable[str], declared: dict[str, pa.DataType]
+    ) -> None:
+        """`inputs` is every row's `input`: a file's header must name all the fields."""
+        kinds: dict[str, set[type]] = {}
+        for text in inputs:
+            for name, value in jsontext.parse(text).items():
+                if name in kinds or len(kinds) < _MOST_FIELDS:
+                    kinds.setdefault(name, set()).add(_kind(value))
+                else:
+                    raise BatchgenError(
+                        f"The records have over {_MOST_FIELDS:,} different fields, too many for "
+                        "columns. Export with --format openai, or read results/ directly."
+                    )
+        own = [name for name in RESULT_SCHEMA.names if name != "input"]
+        taken = set(RESULT_SCHEMA.names)
+        self._kept = {name: _free_name(name, "input_", taken, kinds) for name in kinds}
+        properties = _properties(state)
+        self._answer = {name: _free_name(name, "answer_", taken, properties) for name in properties}
+        kept = [(self._kept[n], declared.get(normal(n)) or _type_of(kinds[n])) for n in kinds]
+        answer = [(self._answer[n], _schema_type(properties[n])) for n in properties]
+        first, rest = ([RESULT_SCHEMA.field(n) for n in own if (n in _FIRST) == x] for x in (1, 0))
+        self.schema = pa.schema([first[0], *kept, *first[1:], *answer, *rest])
+
+    def rows(self, results: pa.Table) -> list[JsonObject]:
+        flat = []
+        for row in results.to_pylist():
+            fields, answer = jsontext.parse(row.pop("input")), None
+            if self._answer and row["status"] == "ok":
+                with contextlib.suppress(ValueError):
+                    answer = jsontext.parse(row["text"] or "")
+            answer = answer if isinstance(answer, dict) else {}
+            row |= {column: fields.get(name) for name, column in self._kept.items()}
+            row |= {column: answer.get(name) for name, column in self._answer.items()}
+            flat.append({name: row[name] for name in self.schema.names})
+        return flat
+
+    def table(self, results: pa.Table) -> pa.Table:
+        rows = self.rows(results)
+        arrays = [
+            results[field.name]
+            if field.name in results.column_names
+            else _array([row[field.name] for row in rows], field.type)
+            for field in self.schema
+        ]
+        return pa.table(arrays, schema=self.schema)
+
+
+def declared_types(files: list[InputFile], options: dict[str, Any]) -> dict[str, pa.DataType]:
+    """The types that the input's fields have, if all of it is Parquet and its files agree."""
+    found: dict[str, set[pa.DataType]] = {}
+    if any(named_format(file.url) not in ("parquet", None) for file in files):
+        return {}
+    for file in files[:: max(1, len(files) // 50)]:
+        # The input may be gone by now; types then follow from the values.
+        with contextlib.suppress(BatchgenError, pa.ArrowException, OSError):
+            stream, _ = streams.open_bytes(storage_for(file.url, options), file, None)
+            for field in pq.read_schema(stream):
+                kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+                found.setdefault(normal(field.name), set()).add(kind)
+    return {name: kinds.pop() for name, kinds in found.items() if len(kinds) == 1}
+
+
+def _properties(state: JobState) -> JsonObject:
+    params = {key.removeprefix("request.params."): value for key, value in state.settings.items()}
+    schema = state.settings.get("request.json_schema") or answer_schema.schema_of(params)
+    return dict(schema.get("properties") or {}) if isinstance(schema, dict) else {}
+
+
+def _free_name(name: str, prefix: str, taken: set[str], siblings: Iterable[str]) -> str:
+    """Compared without case, as DuckDB and spreadsheets do."""
+    column = name
+    while column.casefold() in taken or (column != name and column in siblings):
+        column = prefix + column
+    taken.add(column.casefold())
+    return column
+
+
+def _kind(value: Any) -> type:
+    if isinstance(value, int) and not -(2**53) <= value < 2**53:
+        return str  # it may be an id, which no float holds
+    return float if isinstance(value, float) else type(value)
+
+
+def _type_of(kinds: set[type]) -> pa.DataType:
+    kinds = kinds - {type(None)}
+    if kinds in ({int}, {bool}):
+        return pa.int64() if kinds == {int} else pa.bool_()
+    return pa.float64() if kinds and kinds <= {int, float} else pa.string()
+
+
+def _schema_type(schema: Any) -> pa.DataType:
+    named = schema.get("type") if isinstance(schema, dict) else None
+    names = [name for name in (named if isinstance(named, list) else [named]) if name != "null"]
+    if names == ["array"]:
+        return pa.list_(_schema_type(schema.get("items")))
+    return _JSON_TYPES.get(str(names[0]), pa.string()) if len(names) == 1 else pa.string()
+
+
+def _array(values: list[Any], kind: pa.DataType) -> pa.Array:
+    try:
+        return pa.array([_typed(value, kind) for value in values], kind)
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise BatchgenError(
+            f"A value does not fit its column's type, {kind} ({error}). Export as JSONL instead."
+        ) from None
+
+
+def _typed(value: Any, kind: pa.DataType) -> Any:
+    """Undoes the trip through JSON."""
+    types = pa.types
+    if value is None:
+        return None
+    if types.is_string(kind) or types.is_large_string(kind):
+        return jsontext.as_text(value)
+    if types.is_struct(kind):
+        return {field.name: _typed(value.get(field.name), field.type) for field in kind}
+    if types.is_map(kind):
+        return [(_typed(k, kind.key_type), _typed(v, kind.item_type)) for k, v in value.items()]
+    if types.is_nested(kind):
+        return [_typed(item, kind.value_type) for item in value]
+    if types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
+        return base64.b64decode(value)
+    if types.is_time(kind):
+        return pa.scalar(f"1970-01-01T{value}").cast(pa.timestamp("ns")).cast(kind).as_py()
+    if types.is_decimal(kind) or (isinstance(value, str) and types.is_primitive(kind)):
+        return pa.scalar(str(value)).cast(kind).as_py()
+    return float(value) if types.is_floating(kind) else value

@@ -1,0 +1,94 @@
+"""One self-contained HTML page about a job."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchgen.jsontext import JsonObject
+from batchgen.records import Status
+from batchgen.results import histogram, reading
+from batchgen.results.advice import REMEDIES
+from batchgen.results.export import check_destination, destination_file
+from batchgen.results.status import read_status
+from batchgen.spec.job import OutputSpec
+from batchgen.spec.paths import resolve
+from batchgen.store import parts
+from batchgen.store.ledger import Ledger
+from batchgen.store.output import Output
+
+_BARS = 60
+_SAMPLES = 12
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    bars: list[tuple[str, float]]
+
+
+def write_report(spec: OutputSpec, destination: str) -> str:
+    """Returns where the page is."""
+    output = Output.open(spec)
+    summary, ledger = read_status(output), Ledger(output)
+    url = resolve(destination, Path.cwd())
+    check_destination(output, url, [state.file.url for state in ledger.files()])
+    source = resources.files(__package__).joinpath("report.html").read_text()
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters["number"] = lambda value: (
+        f"{value:,.0f}" if value >= 10 or value % 1 == 0 else f"{value:.2f}"
+    )
+    page = environment.from_string(source).render(
+        summary=summary,
+        charts=_charts(output, ledger),
+        samples=_samples(output, ledger),
+        remedies=REMEDIES,
+    )
+    with destination_file(url, spec) as file:
+        file.write(page.encode())
+    return url
+
+
+def _charts(output: Output, ledger: Ledger) -> list[Chart]:
+    seconds: Counter[int] = Counter()
+    lengths: dict[str, Counter[int]] = {"prompt": Counter(), "completion": Counter()}
+    columns = ["finished_at", "prompt_tokens", "completion_tokens"]
+    for _, rows in reading.by_part(output, ledger, columns):
+        seconds.update(pc.divide(rows["finished_at"].cast(pa.int64()), 10**6).to_pylist())
+        for name, counts in lengths.items():
+            counts.update(map(histogram.bucket_of, rows[f"{name}_tokens"].drop_null().to_pylist()))
+    charts = [Chart("Records a second", _over_time(seconds))]
+    for name, counts in lengths.items():
+        bars = [(f"{b.low:,}-{b.high:,}", float(b.records)) for b in histogram.buckets(counts)]
+        charts.append(Chart(f"Records by {name} tokens", bars))
+    return [chart for chart in charts if chart.bars]
+
+
+def _over_time(seconds: Counter[int]) -> list[tuple[str, float]]:
+    if not seconds:
+        return []
+    start = min(seconds)
+    step = math.ceil((max(seconds) - start + 1) / _BARS)
+    totals = [0] * ((max(seconds) - start) // step + 1)
+    for second, count in seconds.items():
+        totals[(second - start) // step] += count
+    times = (datetime.fromtimestamp(start + n * step, UTC) for n in range(len(totals)))
+    return [(f"{at:%d %b %H:%M:%S}", n / step) for at, n in zip(times, totals, strict=True)]
+
+
+def _samples(output: Output, ledger: Ledger) -> list[JsonObject]:
+    names = [name for name in sorted(ledger.parts) if ledger.parts[name].tally.ok]
+    names = names[:: max(1, len(names) // _SAMPLES)][:_SAMPLES]
+    samples = []
+    for name in names:
+        rows = parts.read_rows(output, name, ["id", "status", "input", "text", "finish_reason"])
+        samples += rows.filter(parts.is_status(rows, Status.OK))[
+            : _SAMPLES // len(names)
+        ].to_pylist()
+    return samples

@@ -1,0 +1,114 @@
+"""The summary: what `summary.json` holds and `status --json` prints."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from batchgen.store.tally import Example
+
+State = Literal["running", "succeeded", "completed_with_errors", "interrupted"]
+
+
+@dataclass(frozen=True)
+class ReplicaStatus:
+    """Its counts are since the replica started."""
+
+    id: str
+    node: str = ""
+    pid: int = 0
+    gpus: float = 0
+    gpu_ids: list[str] = field(default_factory=list)
+    state: str = "starting"
+    in_flight: int = 0
+    records: int = 0
+    failures: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    restarts: int = 0
+    first_request_at: float | None = None
+    last_answer_at: float | None = None
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Records(_Part):
+    total: int = 0
+    """Grows until `input_fully_read`."""
+    ok: int = 0
+    invalid: int = 0
+    failed: int = 0
+    pending: int = 0
+    """Not in `results/` yet; while the job runs, not answered yet."""
+    truncated: int = 0
+    """`ok`, but cut at `max_tokens`."""
+    deduplicated: int = 0
+
+
+class Tokens(_Part):
+    prompt: int = 0
+    completion: int = 0
+    cached: int = 0
+
+
+class Timings(_Part):
+    started_at: datetime
+    """When the job's first run began."""
+    updated_at: datetime
+    finished_at: datetime | None = None
+    elapsed_s: float = 0
+    """Over all runs that had work to do."""
+    first_request_at: datetime | None = None
+    """In the latest run that had work to do."""
+    last_answer_at: datetime | None = None
+    records_per_s: float | None = None
+    """Of late while the job runs; afterwards, over its latest run."""
+    tokens_per_s: float | None = None
+    time_left_s: float | None = None
+
+
+class RoundSummary(_Part):
+    round: int
+    truncated: bool
+    invalid: bool
+    params: dict[str, Any]
+    records: int
+    pending: int
+
+
+class Summary(_Part):
+    """The state of a batchgen job."""
+
+    name: str
+    state: State
+    exit_code: int | None = None
+    activity: str | None = None
+    """What a running job is doing or waiting for."""
+    error: str | None = None
+    """Why the latest run did not finish."""
+    output: str
+    model: str
+    model_revision: str | None = None
+    records: Records = Records()
+    input_fully_read: bool = False
+    errors: dict[str, int] = {}
+    """A count for each error code."""
+    error_examples: dict[str, Example] = {}
+    tokens: Tokens = Tokens()
+    cache_hit_rate: float | None = None
+    warnings: list[str] = []
+    timings: Timings
+    rounds: list[RoundSummary] = []
+    replicas: list[ReplicaStatus] = []
+    engine_restarts: int = 0
+    """In the latest run that had work to do."""
+    gpu_hours: float = 0
+    cost: float | None = None
+    versions: dict[str, str] = {}
+    ray_job_id: str | None = None
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2)

@@ -1,0 +1,67 @@
+"""The settings that decide answers. They may not change once a job has results."""
+
+import json
+from typing import Any
+
+from batchgen.spec.job import Job, RequestSpec
+
+# Every other engine argument is taken to be about capacity.
+_DECIDING_ARGS = (
+    "chat_template",
+    "chat_template_content_format",
+    "code_revision",
+    "convert",
+    "default_chat_template_kwargs",
+    "dtype",
+    "enable_auto_tool_choice",
+    "generation_config",
+    "hf_config_path",
+    "hf_overrides",
+    "kv_cache_dtype",
+    "logits_processors",
+    "logprobs_mode",
+    "mm_processor_kwargs",
+    "override_generation_config",
+    "pooler_config",
+    "quantization",
+    "quantization_config",
+    "reasoning_parser",
+    "runner",
+    "seed",
+    "structured_outputs_config",
+    "tokenizer",
+    "tokenizer_mode",
+    "tokenizer_revision",
+    "tool_call_parser",
+)
+
+
+def fingerprint(job: Job) -> dict[str, Any]:
+    """Key paths and their values. Defaults are left out, so that new keys break no old job."""
+    settings: dict[str, Any] = {"model.name": job.model.name}
+    if job.model.revision not in (None, "main"):
+        settings["model.revision"] = job.model.revision
+    settings |= {f"model.adapters.{name}": path for name, path in job.model.adapters.items()}
+    for key, field in RequestSpec.model_fields.items():
+        if key != "params" and getattr(job.request, key) != field.default:
+            settings[f"request.{key}"] = getattr(job.request, key)
+    settings |= {f"request.params.{key}": value for key, value in job.request.params.items()}
+    if job.input.id_column is not None:
+        settings["input.id_column"] = job.input.id_column
+    if job.input.keep is not None:
+        settings["input.keep"] = sorted(job.input.keep)
+    args = job.engine.args
+    settings |= {f"engine.args.{key}": args[key] for key in _DECIDING_ARGS if key in args}
+    return dict(json.loads(json.dumps(settings)))
+
+
+def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    def show(settings: dict[str, Any], key: str) -> str:
+        text = json.dumps(settings[key], ensure_ascii=False) if key in settings else "not set"
+        return text if len(text) <= 100 else f"{text[:97]}..."
+
+    return [
+        f"{key}: {show(then, key)} then, {show(now, key)} now"
+        for key in sorted(then.keys() | now.keys())
+        if then.get(key, ...) != now.get(key, ...)
+    ]

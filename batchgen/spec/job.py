@@ -1,0 +1,323 @@
+"""The job file's keys. Their descriptions become the JSON Schema and the reference page."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from batchgen import secrets
+from batchgen.errors import suggest
+from batchgen.records import PROMPT_KEYS, RequestKind
+
+Format = Literal["auto", "jsonl", "json", "csv", "tsv", "parquet", "txt"]
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=1)]
+Amount = Annotated[float, Field(gt=0)]
+
+BUILT_IN_ENGINES = ("vllm", "openai", "sagemaker")
+_IMPORT_PATH = re.compile(r"[\w.]+:\w+")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,
+    )
+    # The key that a plain string in place of this section stands for.
+    short_key: ClassVar[str | None] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_short_form(cls, value: Any) -> Any:
+        if cls.short_key and isinstance(value, str | list):
+            return {cls.short_key: value}
+        return {} if value is None else value
+
+
+class CsvSpec(Section):
+    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    """The character between cells. Default: told from the file."""
+    encoding: str | None = None
+    """A Python codec name, such as `cp1251`. Applies to every text format."""
+    header_row: Annotated[int, Field(ge=0)] | None = None
+    """The line that holds the field names, from 1. With 0 they are `column_1`, `column_2`..."""
+
+    @field_validator("delimiter", mode="before")
+    @classmethod
+    def _spell_tab(cls, value: Any) -> Any:
+        return "\t" if value in ("tab", "\\t") else value
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, value: str | None) -> str | None:
+        try:
+            "a".encode(value or "utf-8")
+        except LookupError:
+            raise ValueError("is not a known encoding; try utf-8, cp1252 or shift_jis") from None
+        return value
+
+
+class InputSpec(Section):
+    short_key = "path"
+
+    path: Annotated[list[Text], Field(min_length=1)]
+    """A file, folder or glob, or a list of them: local, `s3://` or `gs://`."""
+    format: Format = "auto"
+    """`auto` goes by each file's name, then by its content."""
+    id_column: str | None = None
+    """The field that holds the id. Default: `custom_id`, else `id`, else `<source>:<row>`."""
+    keep: list[str] | None = None
+    """Fields copied to the result's `input`. Default: all."""
+    csv: CsvSpec = CsvSpec()
+    allow_removed: bool = False
+    """Files may be moved away once they have been read."""
+    media_paths: list[Text] = []
+    """Folders, buckets and URL prefixes that records may take images from."""
+    storage_options: dict[str, Any] = Field(default={}, repr=False)
+    """Passed to fsspec."""
+
+    @field_validator("path", "keep", "media_paths", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+class ModelSpec(Section):
+    short_key = "name"
+
+    name: Text
+    """A hub id, a folder, an `s3://` or `gs://` folder, or the name that a server knows."""
+    revision: str | None = None
+    """A hub branch, tag or commit. The job keeps the commit that it first resolves to."""
+    adapters: dict[str, Text] = {}
+    """LoRA adapters, name to path. A record picks one with its `model` field."""
+
+
+class RequestSpec(Section):
+    task: RequestKind = "chat"
+    """What to ask for. An OpenAI batch line's `url` wins."""
+    system: str | None = None
+    """A system message for chats that have none. Plain text."""
+    prompt: Text | None = None
+    """A sandboxed Jinja2 template over the record's fields."""
+    params: dict[str, Any] = {}
+    """Any OpenAI request field, and vLLM's extra ones. A record's own win."""
+    json_schema: dict[str, Any] | None = None
+    """A schema that answers must meet: inline, or the path of a JSON or YAML file."""
+    regex: Text | None = None
+    """A regular expression that answers must match."""
+    choices: Annotated[list[Text], Field(min_length=1)] | None = None
+    """The only answers allowed."""
+    image_field: str | None = None
+    """The field that holds an image or its path, or a list of them."""
+    on_overflow: Literal["invalid", "truncate"] = "invalid"
+    """What to do with a prompt that is too long for the model."""
+
+    @field_validator("params")
+    @classmethod
+    def _only_parameters(cls, params: dict[str, Any]) -> dict[str, Any]:
+        for key in ("model", *PROMPT_KEYS.values()):
+            if key in params:
+                raise ValueError(f"cannot hold `{key}`; the job or the record supplies it")
+        return params
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if sum(form is not None for form in (self.json_schema, self.regex, self.choices)) > 1:
+            raise ValueError("takes only one of json_schema, regex and choices")
+        if self.image_field and self.task != "chat":
+            raise ValueError("needs `task: chat` to use image_field")
+        return self
+
+    def fields(self) -> dict[str, Any]:
+        """The request fields that this section sets for every record."""
+        fields = dict(self.params)
+        if self.json_schema is not None:
+            schema = {"name": "answer", "schema": self.json_schema}
+            fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+        if self.regex:
+            fields["structured_outputs"] = {"regex": self.regex}
+        if self.choices:
+            fields["structured_outputs"] = {"choice": self.choices}
+        return fields
+
+
+class ReplicaRange(Section):
+    min: Count = 1
+    """Warn when the cluster cannot hold this many."""
+    max: Count
+    """Grow to this many as nodes join."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min > self.max:
+            raise ValueError("has a min above its max")
+        return self
+
+
+class EngineSpec(Section):
+    type: str = "vllm"
+    """`vllm`, `openai`, `sagemaker`, or your own as `package.module:Class`."""
+    replicas: ReplicaRange | None = None
+    """A number, or `{min, max}`. Default: as many as the GPUs hold, 1 with none."""
+    tensor_parallel_size: Count = 1
+    """GPUs that share each layer, inside one node."""
+    pipeline_parallel_size: Count = 1
+    """Stages of layers, which may sit on different nodes."""
+    accelerator_type: str | None = None
+    """Ray's name for the GPU to run on, such as `H100`."""
+    device: Literal["auto", "gpu", "cpu"] = "auto"
+    """Where vLLM runs. `auto` takes the CPU only where there is no GPU."""
+    wait_for_nodes: bool = False
+    """Wait for room for a replica even if Ray reports no autoscaler."""
+    args: dict[str, Any] = Field(default={}, repr=False)
+    """vLLM's arguments by vLLM's names, or your own engine's."""
+    base_url: str | None = None
+    """`openai`: the server's address, such as `http://127.0.0.1:8000/v1`."""
+    command: Annotated[list[str], Field(min_length=1)] | None = Field(default=None, repr=False)
+    """`openai`: starts a server for each replica. `{port}` stands for its port."""
+    start_timeout_s: Amount = 3600
+    """How long a `command` may take to be ready."""
+    resources: dict[str, Amount] = {}
+    """Ray resources for each replica, such as `{GPU: 2}` or `{neuron_cores: 2}`."""
+    api_key_env: str | None = None
+    """`openai`: the name of the variable that holds the key."""
+    endpoint_name: str | None = None
+    """`sagemaker`: the endpoint."""
+    region: str | None = None
+    """`sagemaker`: its region. Default: boto's."""
+    max_concurrency: Count | None = None
+    """Most requests in flight for each replica. Default: vLLM's own capacity, or 64."""
+    request_timeout_s: Amount | None = None
+    """How long a server may take over one request. Default: an hour."""
+    requests_per_minute: Amount | None = None
+    """For the whole job."""
+    tokens_per_minute: Amount | None = None
+    """For the whole job."""
+    price_per_gpu_hour: Annotated[float, Field(ge=0)] | None = None
+    """Adds a cost to the summary."""
+
+    @field_validator("replicas", mode="before")
+    @classmethod
+    def _exact_count(cls, value: Any) -> Any:
+        if value is None or isinstance(value, dict | ReplicaRange):
+            return value
+        if not str(value).isdigit() or int(value) < 1:
+            raise ValueError("must be a whole number from 1, or {min: 1, max: 8}")
+        return {"min": value, "max": value}
+
+    @field_validator("type")
+    @classmethod
+    def _known_type(cls, value: str) -> str:
+        if value not in BUILT_IN_ENGINES and not _IMPORT_PATH.fullmatch(value):
+            raise ValueError(
+                "must be vllm, openai, sagemaker or package.module:Class."
+                + suggest(value, BUILT_IN_ENGINES)
+            )
+        return value
+
+    @field_validator("base_url")
+    @classmethod
+    def _is_url(cls, value: str | None) -> str | None:
+        if value is not None and not re.match(r"https?://[^/]", value):
+            raise ValueError("must be an address such as http://127.0.0.1:8000/v1")
+        return value
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _is_variable_name(cls, value: str | None) -> str | None:
+        if value is not None and not value.isidentifier():
+            raise ValueError("takes the name of a variable, such as MY_KEY, and not the key")
+        return value
+
+    @field_validator("args")
+    @classmethod
+    def _python_names(cls, args: dict[str, Any]) -> dict[str, Any]:
+        return {name.lstrip("-").replace("-", "_"): value for name, value in args.items()}
+
+    @model_validator(mode="after")
+    def _suits_type(self) -> Self:
+        if self.type == "openai" and bool(self.base_url) == bool(self.command):
+            raise ValueError("of type openai needs either base_url or command")
+        if self.type == "sagemaker" and not self.endpoint_name:
+            raise ValueError("of type sagemaker needs endpoint_name")
+        for key, owner in _ENGINE_KEYS.items():
+            if getattr(self, key) and self.type in BUILT_IN_ENGINES and self.type != owner:
+                raise ValueError(f"has `{key}`, which needs `type: {owner}`")
+        for name, home in _MOVED_ARGS.items():
+            if self.type == "vllm" and name in self.args:
+                raise ValueError(f"has args.{name}; set {home} instead")
+        return self
+
+    @property
+    def is_custom(self) -> bool:
+        return self.type not in BUILT_IN_ENGINES
+
+    @property
+    def parallel_size(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+
+_ENGINE_KEYS = {
+    "base_url": "openai",
+    "command": "openai",
+    "endpoint_name": "sagemaker",
+    "args": "vllm",
+}
+_MOVED_ARGS = {
+    "model": "model.name",
+    "revision": "model.revision",
+    "lora_modules": "model.adapters",
+    "tensor_parallel_size": "engine.tensor_parallel_size",
+    "pipeline_parallel_size": "engine.pipeline_parallel_size",
+    "data_parallel_size": "engine.replicas",
+    "allowed_local_media_path": "input.media_paths",
+}
+
+
+class RetrySpec(Section):
+    max_attempts: Count = 3
+    """For each record, the first try included."""
+    stall_timeout_s: Amount = 300
+    """An engine that processes no token this long is restarted. Also bounds a server's outage."""
+
+
+class OptimizeSpec(Section):
+    order: bool = True
+    """Send requests that share a prefix together, and long ones first."""
+    deduplicate: bool = True
+    """Run identical deterministic requests once."""
+
+
+class OutputSpec(Section):
+    short_key = "path"
+
+    path: Text
+    """A new or empty folder: local, `s3://` or `gs://`."""
+    max_failed_fraction: Annotated[float, Field(ge=0, le=1)] = 0.01
+    """Above this share of records not `ok`, the exit code is 3."""
+    storage_options: dict[str, Any] = Field(default={}, repr=False)
+    """Passed to fsspec."""
+
+
+class Job(Section):
+    """A batchgen job."""
+
+    name: Text = "job"
+    """Shown in the summary and in Ray. Default: the job file's stem."""
+    input: InputSpec
+    model: ModelSpec
+    request: RequestSpec = RequestSpec()
+    engine: EngineSpec = EngineSpec()
+    retry: RetrySpec = RetrySpec()
+    optimize: OptimizeSpec = OptimizeSpec()
+    output: OutputSpec
+
+    def remember_secrets(self) -> None:
+        """Called once in each process that may print or store a message about this job."""
+        secrets.remember([self.input.storage_options, self.output.storage_options])
+        secrets.remember([self.engine.args, self.engine.command])
+        secrets.remember_environment(self.engine.api_key_env)

@@ -1,0 +1,36 @@
+"""Locations as users write them, made absolute."""
+
+import os
+from pathlib import Path
+
+from batchgen.errors import UsageError
+
+_SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs"}
+
+
+def is_local(location: str) -> bool:
+    return "://" not in location
+
+
+def resolve(location: str, folder: Path) -> str:
+    """An absolute path, or an `s3://` or `gs://` address, with no final slash."""
+    scheme, separator, rest = location.removeprefix("file://").partition("://")
+    if not separator:
+        return os.path.abspath(folder / os.path.expanduser(scheme))
+    if scheme.lower() not in _SCHEMES or not rest.strip("/"):
+        raise UsageError(f"{location} is not a local path, s3://bucket/... or gs://bucket/...")
+    return f"{_SCHEMES[scheme.lower()]}://{rest.rstrip('/')}"
+
+
+def resolve_model(name: str, folder: Path) -> str:
+    """Like `resolve`, but a name that is no path stays a hub id."""
+    is_path = name.startswith(("/", "./", "../", "~")) or not is_local(name)
+    return resolve(name, folder) if is_path or (folder / name).is_dir() else name
+
+
+def resolve_media(location: str, folder: Path) -> str:
+    return location if location.startswith(("http://", "https://")) else resolve(location, folder)
+
+
+def is_inside(location: str, folder: str) -> bool:
+    return f"{location}/".startswith(f"{folder.rstrip('/')}/")

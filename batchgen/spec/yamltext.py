@@ -1,0 +1,122 @@
+"""Reads YAML into plain values, noting the line of every key."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from batchgen import jsontext
+from batchgen.errors import UsageError
+
+KeyPath = tuple[str | int, ...]
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 100_000  # counted with aliases expanded
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.2's plain values: `no`, `007`, `12:30` and dates are text, and `1e-5` is a number."""
+
+    yaml_implicit_resolvers = {}  # noqa: RUF012
+
+
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*)",
+    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9][eE][-+]?[0-9]{1,2})",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
+
+
+def read_file(path: Path) -> tuple[Any, dict[KeyPath, int]]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"{path} is over 1 MiB. Is it an input file, and not a job file?")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    return read_text(text, str(path))
+
+
+def read_text(text: str, name: str) -> tuple[Any, dict[KeyPath, int]]:
+    try:
+        return _Reader(text, name).read()
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        line = text.splitlines()[mark.line : mark.line + 1] if mark else []
+        raise UsageError(
+            f"{name}:{mark.line + 1 if mark else 1}: not valid YAML: {error.problem}."
+            + _hint("".join(line))
+        ) from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        cause = "nested too deeply" if isinstance(error, RecursionError) else str(error)
+        raise UsageError(f"{name}: not valid YAML: {cause.splitlines()[0]}.") from None
+
+
+def read_value(text: str) -> Any:
+    """A value typed on the command line: YAML if it is a number, list or the like, else text."""
+    try:
+        value, _ = read_text(text, "value")
+    except UsageError:
+        return text
+    structured = text.lstrip().startswith(("{", "[", '"', "'"))
+    return text if isinstance(value, str | dict | list) and not structured else value
+
+
+def _hint(line: str) -> str:
+    if "\t" in line:
+        return " Indent with spaces, not tabs."
+    return " Check the indentation, and put quotes around text that holds `: ` or starts with `{`."
+
+
+class _Reader:
+    def __init__(self, text: str, name: str) -> None:
+        self._loader = _Loader(text)
+        self._name = name
+        self._lines: dict[KeyPath, int] = {}
+        self._values = 0
+
+    def read(self) -> tuple[Any, dict[KeyPath, int]]:
+        root = self._loader.get_single_node()
+        return (None if root is None else self._value(root, ())), self._lines
+
+    def _value(self, node: yaml.Node, path: KeyPath) -> Any:
+        self._values += 1
+        if self._values > MAX_VALUES or len(path) > jsontext.MAX_DEPTH:
+            raise self._error(node, "holds too many or too deeply nested values; check its aliases")
+        if isinstance(node, yaml.SequenceNode):
+            return [self._value(item, (*path, n)) for n, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, path)
+        return jsontext.clean(self._loader.construct_object(node))
+
+    def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise self._error(key, "put quotes around text that starts with `{{`")
+            if key.tag.endswith(":merge"):
+                for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(base, yaml.MappingNode):
+                        raise self._error(key, "`<<` needs a mapping")
+                    merged = self._value(base, path) | merged
+            elif key.value in own:
+                raise self._error(key, f"`{key.value}` is set twice; remove one")
+            else:
+                self._lines[*path, key.value] = key.start_mark.line + 1
+                own[key.value] = self._value(value, (*path, key.value))
+        return merged | own
+
+    def _error(self, node: yaml.Node, problem: str) -> UsageError:
+        return UsageError(f"{self._name}:{node.start_mark.line + 1}: {problem}.")

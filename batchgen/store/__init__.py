@@ -1,0 +1,1 @@
+"""The output folder, and the storage under it and under the input."""

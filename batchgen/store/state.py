@@ -1,0 +1,109 @@
+"""The documents under `_state/`. Their fields are the stored format: only add, with defaults."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class JobState:
+    """Written once, by the first run."""
+
+    format_version: int
+    settings: dict[str, Any]
+    model_revision: str | None
+    created_at: str
+
+
+@dataclass(frozen=True, slots=True)
+class InputFile:
+    url: str
+    size: int
+    content_tag: str
+    rank: int = 0  # which entry of `input.path` found it
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The files that one run added to the job, and those it took out."""
+
+    number: int
+    groups: list[list[InputFile]]
+    bytes: int  # of all its files once inflated, roughly; sets the size of its tasks
+    # How to read these files, frozen so that a half-read one goes on as it began.
+    format: str
+    csv: dict[str, Any]
+    # Rows of these files that came from earlier plans no longer count.
+    dropped: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Cursor:
+    """Where reading goes on in a group."""
+
+    file: int = 0
+    row: int = 0
+    line: int = 0
+    offset: int = 0  # in the file's bytes once inflated and decoded
+
+
+@dataclass(frozen=True, slots=True)
+class TaskRef:
+    """All that flows through Ray Data. A task's name is also its part's name."""
+
+    name: str
+    attempt: str  # which preparation's copy of the records is the real one
+    records: int
+
+    @property
+    def plan(self) -> int:
+        return int(self.name.partition("-")[0])
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Makes one window's tasks real. Files are named by their index in the group."""
+
+    plan: int
+    group: int
+    window: int
+    tasks: list[TaskRef]
+    records: dict[int, int]
+    next: Cursor | None  # None in a group's last manifest
+    unreadable: dict[int, str] = field(default_factory=dict)
+    # Of local files read to their end, to tell a touched file from a changed one.
+    digests: dict[int, str] = field(default_factory=dict)
+    other_models: int = 0  # records that named a model which the job does not run
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which rows a retry runs again, besides the failed ones, and with what parameters."""
+
+    truncated: bool = False
+    invalid: bool = False
+    params: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int
+    selection: Selection
+    tasks: dict[str, int]  # the number of selected rows in each
+    created_at: str
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a run knows of the job's history: all that a worker needs to bring a part up to date."""
+
+    plan: int
+    dropped: dict[str, int]  # a file's rows count only from this plan on
+    round: Round | None = None
+
+    def drops(self, source: str, plan: int) -> bool:
+        return plan < self.dropped.get(source, 0)
+
+    def reopens(self, task: str, part_round: int) -> bool:
+        return bool(self.round and task in self.round.tasks and part_round < self.round.number)

@@ -1,0 +1,78 @@
+"""The result schema, and the Arrow files that hold tasks and journal entries."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from batchgen.records import Record, Result
+
+RESULT_SCHEMA = pa.schema(
+    [
+        ("id", pa.string()),
+        ("status", pa.string()),
+        ("text", pa.string()),
+        ("texts", pa.list_(pa.string())),
+        ("reasoning", pa.string()),
+        ("finish_reason", pa.string()),
+        ("embedding", pa.list_(pa.float32())),
+        ("error_code", pa.string()),
+        ("error_message", pa.string()),
+        ("attempts", pa.int32()),
+        ("prompt_tokens", pa.int64()),
+        ("completion_tokens", pa.int64()),
+        ("cached_tokens", pa.int64()),
+        ("deduplicated", pa.bool_()),
+        ("prompt_truncated", pa.bool_()),
+        ("round", pa.int32()),
+        ("model", pa.string()),
+        ("response", pa.string()),
+        ("input", pa.string()),
+        ("source", pa.string()),
+        ("row", pa.int64()),
+        ("finished_at", pa.timestamp("us", tz="UTC")),
+    ]
+)
+_RESULT = pa.schema([RESULT_SCHEMA.field(name) for name in Result._fields])
+_OWN_TYPES = {"kind": pa.string(), "body": pa.binary()}
+_RECORD = pa.schema(
+    [(name, _OWN_TYPES.get(name) or RESULT_SCHEMA.field(name).type) for name in Record._fields]
+)
+
+
+def task_table(units: Sequence[Sequence[Record]]) -> pa.Table:
+    """A task's records in sending order. Those with one `unit` number are identical requests."""
+    table = _table([record for unit in units for record in unit], _RECORD)
+    numbers = [number for number, unit in enumerate(units) for _ in unit]
+    return table.append_column("unit", pa.array(numbers, pa.int32()))
+
+
+def results_table(results: Sequence[Result]) -> pa.Table:
+    return _table(results, _RESULT)
+
+
+def results_of(table: pa.Table) -> list[Result]:
+    columns = [
+        table[name].cast(pa.int64()) if name == "finished_at" else table[name]
+        for name in Result._fields
+    ]
+    return [Result(*row) for row in zip(*(column.to_pylist() for column in columns), strict=True)]
+
+
+def to_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+    with pa.ipc.new_file(sink, table.schema, options=options) as writer:
+        writer.write_table(table)
+    return bytes(sink.getvalue().to_pybytes())
+
+
+def from_bytes(data: bytes) -> pa.Table:
+    return pa.ipc.open_file(data, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
+
+
+def _table(rows: Sequence[tuple[Any, ...]], schema: pa.Schema) -> pa.Table:
+    if not rows:
+        return schema.empty_table()
+    columns = zip(zip(*rows, strict=True), schema, strict=True)
+    return pa.table([pa.array(values, field.type) for values, field in columns], schema=schema)

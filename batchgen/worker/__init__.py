@@ -1,0 +1,1 @@
+"""One replica's work: sending requests, retrying, isolating and publishing."""

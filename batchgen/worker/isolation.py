@@ -1,0 +1,55 @@
+"""Finds the record that kills an engine, by running the suspects in halves and then alone."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+# Quarantine takes two deaths that were seen, or three that took the whole replica with them.
+SEEN, UNSEEN, GUILTY = 3, 2, 6
+
+
+class Suspect(Protocol):
+    blame: int
+
+
+Unit = TypeVar("Unit", bound=Suspect)
+
+
+@dataclass
+class _Search:
+    smallest_fatal_batch: int
+    deaths: int = 0
+    found_culprit: bool = False
+
+
+class Isolation(Generic[Unit]):
+    """While it holds batches, each must have the engine to itself."""
+
+    def __init__(self) -> None:
+        self.batches: deque[list[Unit]] = deque()
+        self._search: _Search | None = None
+
+    def died_with(self, suspects: list[Unit], weight: int = SEEN) -> Unit | None:
+        """Queue the suspects' next trials. Returns the one that is now proven guilty, if any."""
+        if not suspects:
+            return None
+        search = self._search = self._search or _Search(len(suspects))
+        search.deaths += 1
+        search.smallest_fatal_batch = min(search.smallest_fatal_batch, len(suspects))
+        if len(suspects) > 1:
+            middle = len(suspects) // 2
+            self.batches.extendleft([suspects[middle:], suspects[:middle]])
+            return None
+        suspects[0].blame += weight
+        if suspects[0].blame < GUILTY:
+            self.batches.appendleft(suspects)
+            return None
+        search.found_culprit = True
+        return suspects[0]
+
+    def conclude(self, limit: int) -> int | None:
+        """Once every batch has run: a lower limit, if no record was to blame and load may be."""
+        search, self._search = self._search, None
+        if search is None or search.found_culprit or search.smallest_fatal_batch == 1:
+            return None
+        return (limit if search.deaths == 1 else search.smallest_fatal_batch) // 2

@@ -1,0 +1,85 @@
+"""Writing jobs, running the real command, and reading what comes out."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import yaml
+
+import batchgen
+
+ROOT = Path(__file__).parents[2]
+
+
+def write_jsonl(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def prompts(count, tag="p"):
+    return [{"id": f"{tag}{n}", "prompt": f"{tag}{n}"} for n in range(count)]
+
+
+def job_file(folder, records=None, **sections):
+    """A job that reads `folder/in` and writes `folder/out`, unless `sections` say otherwise."""
+    if records is not None:
+        write_jsonl(folder / "in" / "a.jsonl", records)
+    path = folder / "job.yaml"
+    path.write_text(yaml.safe_dump({"input": "in", "model": "m", "output": "out"} | sections))
+    return path
+
+
+def make_job(folder, records=None, **sections):
+    return batchgen.load_job(job_file(folder, records, **sections))
+
+
+def rows_of(where):
+    """In input order."""
+    rows = batchgen.read_results(where).to_table().to_pylist()
+    return sorted(rows, key=lambda row: (row["source"], row["row"]))
+
+
+def assert_each_once(where, records):
+    found = sorted((row["id"], row["status"], row["text"]) for row in rows_of(where))
+    assert found == sorted((r["id"], "ok", f"re: {r['prompt']}") for r in records)
+
+
+def start_cli(*arguments, **options):
+    command = [sys.executable, "-m", "batchgen", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, **pipes | options)
+
+
+def finish(process, code=0, timeout=500):
+    try:
+        out, err = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert process.returncode == code, f"exit code {process.returncode}\n{out}\n{err}"
+    return subprocess.CompletedProcess(process.args, code, out, err)
+
+
+def cli(*arguments, code=0, **options):
+    return finish(start_cli(*arguments, **options), code)
+
+
+def wait_for(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

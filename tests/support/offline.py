@@ -1,0 +1,61 @@
+"""Settings that keep Ray, vLLM and the storage clients from calling anything but loopback."""
+
+import atexit
+import os
+import shutil
+import site
+import tempfile
+from pathlib import Path
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COMPLETION_MODEL = "distilbert/distilgpt2"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def go_offline():
+    """Call before Ray is imported. Child processes inherit all of it."""
+    cache = os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+    os.environ.setdefault("HF_HOME", f"{cache}/huggingface")
+    os.environ.setdefault("PYENV_ROOT", str(Path.home() / ".pyenv"))
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    home = tempfile.mkdtemp(prefix="batchgen-home-")
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    # Ray asks the cloud metadata addresses for its provider unless it finds this file.
+    Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "GOOGLE_")) or name == "RAY_ADDRESS":
+            del os.environ[name]
+    os.environ.update(
+        HOME=home,
+        BATCHGEN_LOG_DIR=f"{home}/logs",
+        HF_HUB_OFFLINE="1",
+        HF_HUB_DISABLE_TELEMETRY="1",
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+        VLLM_NO_USAGE_STATS="1",
+        DO_NOT_TRACK="1",
+        VLLM_HOST_IP="127.0.0.1",
+        GLOO_SOCKET_IFNAME="lo",
+        AWS_EC2_METADATA_DISABLED="true",
+        NO_GCE_CHECK="true",
+        GCE_METADATA_HOST="127.0.0.1:9",
+        GCE_METADATA_IP="127.0.0.1:9",
+        GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+        MINIO_UPDATE="off",
+    )
+
+
+def fetch_models():
+    """The only step that needs the hub; it runs before the tests and not in them."""
+    from huggingface_hub import snapshot_download
+
+    for model in (CHAT_MODEL, COMPLETION_MODEL, EMBEDDING_MODEL, IMAGE_MODEL):
+        patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
+        snapshot_download(model, allow_patterns=patterns, ignore_patterns=["onnx/*", "coreml/*"])
+
+
+if __name__ == "__main__":
+    fetch_models()
