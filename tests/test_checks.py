@@ -1,0 +1,89 @@
+"""Placement and the checks before a job, over made-up machines."""
+
+from dataclasses import replace
+
+import pytest
+
+from batchgen.engines.models import ModelFacts
+from batchgen.errors import BatchgenError
+from batchgen.launch import findings
+from batchgen.launch.findings import Gpu, NodeFacts
+from batchgen.pipeline.placement import Capacity, place
+from batchgen.spec.job import EngineSpec, Job
+
+HEAD, EIGHT = {"CPU": 4}, {"CPU": 64, "GPU": 8, "accelerator_type:H100": 1}
+VERSIONS = {"batchgen": "0.1.0", "python": "3.12.3", "ray": "2.61.0", "vllm": "0.35.0"}
+HEALTHY = NodeFacts("node-1", VERSIONS, 8 << 30, True, 13, 13, [Gpu("H100", 80 << 30)] * 8)
+LLAMA_70B = ModelFacts(None, {"num_attention_heads": 64}, 131 << 30)
+
+
+def placed(nodes, growth=(), cpu_build=False, **spec):
+    return place(EngineSpec(**spec), Capacity(nodes, list(growth)), vllm_is_cpu_build=cpu_build)
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        ({}, (16, 1, False)),
+        ({"tensor_parallel_size": 3}, (4, 3, False)),
+        ({"tensor_parallel_size": 4, "pipeline_parallel_size": 2}, (2, 8, False)),
+        ({"tensor_parallel_size": 8, "pipeline_parallel_size": 2}, (1, 16, True)),
+        ({"replicas": {"min": 1, "max": 40}}, (40, 1, False)),
+        ({"type": "openai", "base_url": "http://host/v1"}, (1, 0, False)),
+        ({"type": "openai", "command": ["x"], "resources": {"GPU": 2}}, (8, 2, False)),
+    ],
+)
+def test_replicas_reserve_the_right_gpus(spec, expected):
+    placement = placed([HEAD, EIGHT, EIGHT], **spec)
+    assert (placement.replicas, placement.gpus, placement.spans_nodes) == expected
+
+
+def test_the_cpu_is_taken_only_with_a_cpu_build_and_no_gpu():
+    assert placed([HEAD], cpu_build=True).resources == {}
+    assert placed([HEAD, EIGHT], cpu_build=True).gpus == 1
+    with pytest.raises(BatchgenError, match="needs 1 GPU"):
+        placed([HEAD])
+
+
+def test_a_replica_that_can_never_fit_is_refused_and_one_that_may_is_waited_for():
+    with pytest.raises(BatchgenError, match="needs 16 GPU, but no node has more than 8 GPU"):
+        placed([HEAD], [(EIGHT, 4)], tensor_parallel_size=16)
+    with pytest.raises(BatchgenError, match="GPU of type A100"):
+        placed([EIGHT], accelerator_type="A100")
+    assert placed([HEAD], [(EIGHT, 4)], tensor_parallel_size=8).wanted == "8 GPU"
+    assert placed([HEAD], wait_for_nodes=True).gpus == 1
+    assert "room for 8 of 9" in placed([EIGHT], replicas=9).warning
+
+
+@pytest.mark.parametrize(
+    ("change", "size", "says"),
+    [
+        ({}, 4, None),
+        ({}, 1, "It would fit on 4"),
+        ({"driver_cuda": None}, 4, "libcuda.so.1"),
+        ({"driver_cuda": 12}, 4, "needs CUDA 13"),
+        ({"shared_memory_bytes": 64 << 20}, 4, "--shm-size"),
+        ({"versions": {"vllm": "0.32.0+cpu"}}, 4, "has a GPU, but its vLLM is a CPU build"),
+        ({"versions": {}}, 4, "pip install '.[vllm]'"),
+    ],
+)
+def test_a_node_that_cannot_run_the_model_says_what_to_do(change, size, says):
+    spec = EngineSpec(tensor_parallel_size=size)
+    found = findings.check_vllm_node(spec, replace(HEALTHY, **change), LLAMA_70B, size)
+    assert [(f.level, says in f.message) for f in found] == ([("error", True)] if says else [])
+
+
+def test_heads_must_divide():
+    job = Job(input="in", model="m", output="out", engine={"tensor_parallel_size": 3})
+    (finding,) = findings.check_model(job, LLAMA_70B)
+    assert (finding.exit_code, "one of 1, 2, 4, 8, 16" in finding.message) == (2, True)
+
+
+def test_versions_are_compared():
+    assert findings.check_versions(HEALTHY, VERSIONS | {"python": "3.12.9"}) == []
+    (finding,) = findings.check_versions(HEALTHY, VERSIONS | {"batchgen": "0.2.0"})
+    assert (finding.level, "0.1.0" in finding.message, "0.2.0" in finding.message) == (
+        "error",
+        True,
+        True,
+    )
