@@ -1,0 +1,33 @@
+FROM vllm/vllm-openai:v0.35.0
+
+# KubeRay's health probes call wget.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends "wget=1.*" \
+    && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /opt/batchgen
+COPY pyproject.toml README.md ./
+COPY requirements/gpu.txt ./requirements/
+COPY batchgen ./batchgen
+
+# The pins were resolved together with this vLLM. They are constraints, and the vllm extra is left
+# out, so the image keeps its own builds of vLLM, torch and NCCL.
+# A Ray job's entrypoint calls `python`, which the base image may lack.
+RUN uv pip install --python "$(command -v python3)" --system --no-cache --compile-bytecode \
+        --constraints requirements/gpu.txt ".[gcs,tokenizer]" \
+    && { command -v python || ln -s "$(command -v python3)" /usr/local/bin/python; } \
+    && python -m batchgen --version \
+    && ray --version
+
+ENV HOME=/home/vllm \
+    RAY_USAGE_STATS_ENABLED=0 \
+    VLLM_NO_USAGE_STATS=1 \
+    HF_HUB_DISABLE_TELEMETRY=1
+
+# The base image's `vllm` user. Kubernetes can check runAsNonRoot only against a number.
+USER 2000:0
+WORKDIR /home/vllm
+
+# The base image's entrypoint starts a server.
+ENTRYPOINT []
+CMD ["batchgen", "--help"]

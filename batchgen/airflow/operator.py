@@ -1,0 +1,111 @@
+"""Runs a job as an Airflow task. Airflow's retries resume it."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from airflow.sdk import BaseOperator, Context
+from airflow.sdk.exceptions import AirflowException, AirflowFailException
+
+from batchgen.airflow.trigger import RayJobTrigger
+from batchgen.api import command_for
+from batchgen.driver.run import Order
+from batchgen.errors import BatchgenError, Stopped, UsageError
+from batchgen.launch.child import run_in_child
+from batchgen.launch.commands import Command, Outcome
+from batchgen.launch.jobs_api import run_as_ray_job
+from batchgen.store.state import Selection
+
+_TOO_MANY_FAILED = 3
+
+
+class BatchgenOperator(BaseOperator):  # type: ignore[misc]
+    """Does what `batchgen submit` does, and returns the summary.
+
+    :param job: The job file's path (templated).
+    :param overrides: Values for keys of the job file, as `{"output.path": ...}` (templated).
+    :param address: As `--address` (templated). Default: a private Ray on the Airflow worker.
+    :param retry_failed: Also run failed records again.
+    :param sync_input: Drop the rows of input files that changed or are gone.
+    :param deferrable: Wait in the triggerer. Needs an `http(s)://` address.
+    :param poll_interval: Seconds between the triggerer's looks at the job.
+    """
+
+    template_fields: Sequence[str] = ("job", "overrides", "address")
+
+    def __init__(
+        self,
+        *,
+        job: str | os.PathLike[str],
+        overrides: Mapping[str, Any] | None = None,
+        address: str | None = None,
+        retry_failed: bool = False,
+        sync_input: bool = False,
+        deferrable: bool = False,
+        poll_interval: float = 30,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        # Airflow renders templates in text, but not in a Path.
+        self.job = os.fspath(job) if isinstance(job, os.PathLike) else job
+        self.overrides = overrides
+        self.address = address
+        self.retry_failed = retry_failed
+        self.sync_input = sync_input
+        self.deferrable = deferrable
+        self.poll_interval = poll_interval
+        self._is_waiting = False
+
+    def execute(self, context: Context) -> dict[str, Any] | None:
+        self._is_waiting = True
+        try:
+            command = self._command()
+            if self.deferrable:
+                self.defer(trigger=self._hand_over(command), method_name="execute_complete")
+            outcome = run_in_child(command)
+        except (BatchgenError, Stopped) as error:
+            outcome = Outcome.of_error(error)
+        finally:
+            self._is_waiting = False
+        return self._conclude(context, outcome)
+
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> dict[str, Any] | None:
+        return self._conclude(context, Outcome.model_validate(event))
+
+    def on_kill(self) -> None:
+        """Called from Airflow's signal handler. Unwinding `execute` is what stops the job."""
+        if self._is_waiting:
+            self._is_waiting = False
+            raise Stopped(signal.SIGTERM)
+
+    def _command(self) -> Command:
+        order = Order(sync_input=self.sync_input, retry=Selection() if self.retry_failed else None)
+        return command_for(
+            "submit", self.job, self.address or None, self.overrides or {}, order=order
+        )
+
+    def _hand_over(self, command: Command) -> RayJobTrigger:
+        if not command.address or not command.uses_jobs_api:
+            raise UsageError("deferrable=True needs the address of a Ray Jobs API: http(s)://...")
+        limit = self.execution_timeout
+        deadline = time.time() + limit.total_seconds() if limit else None
+        sys.path.extend(path for path in command.import_paths if path not in sys.path)
+        started = run_as_ray_job(command, self.log.info, detach=True).result
+        assert started
+        return RayJobTrigger(command.address, started["ray_job_id"], self.poll_interval, deadline)
+
+    def _conclude(self, context: Context, outcome: Outcome) -> dict[str, Any] | None:
+        if outcome.result and self.do_xcom_push:  # a task that fails has no return value
+            context["ti"].xcom_push(key="summary", value=outcome.result)
+        if outcome.exit_code == 0:
+            return outcome.result
+        reason = outcome.error or "\n".join((outcome.result or {}).get("warnings", []))
+        log = f"\nLog: {outcome.log}" if outcome.log else ""
+        message = f"batchgen ended with exit code {outcome.exit_code}. {reason}{log}"
+        would_repeat = outcome.exit_code == UsageError.exit_code or (
+            outcome.exit_code == _TOO_MANY_FAILED and not self.retry_failed
+        )
+        raise AirflowFailException(message) if would_repeat else AirflowException(message)

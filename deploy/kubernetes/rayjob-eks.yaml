@@ -1,0 +1,99 @@
+# A 70B model on spot H100s on EKS: four GPUs to a replica, and up to four replicas.
+# Set the image, the bucket and the IAM role.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: batchgen
+  annotations:
+    eks.amazonaws.com/role-arn: arn:aws:iam::111122223333:role/batchgen
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: batchgen-70b
+data:
+  job.yaml: |
+    name: llama-70b
+    input: s3://acme/prompts/
+    model: meta-llama/Llama-3.1-70B-Instruct
+    request:
+      params: {temperature: 0, max_tokens: 512}
+    engine:
+      replicas: {min: 1, max: 4}
+      tensor_parallel_size: 4
+      wait_for_nodes: true
+      args: {max_model_len: 8192}
+    output: s3://acme/answers/
+---
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: batchgen-70b
+spec:
+  entrypoint: python -m batchgen submit /etc/batchgen/job.yaml
+  # Each retry gets a new cluster, and resumes from the bucket.
+  backoffLimit: 2
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    headGroupSpec:
+      rayStartParams: {num-gpus: "0"}
+      template:
+        spec:
+          serviceAccountName: batchgen
+          securityContext: {runAsNonRoot: true}
+          # The driver runs here, so not on a spot node.
+          nodeSelector:
+            eks.amazonaws.com/capacityType: ON_DEMAND
+          containers:
+            - name: head
+              image: registry.example.com/batchgen:0.1.0
+              env:
+                - name: HF_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: hugging-face, key: token}
+              resources:
+                limits: {cpu: "4", memory: 16Gi}
+              volumeMounts:
+                - {name: job, mountPath: /etc/batchgen, readOnly: true}
+                - {name: shm, mountPath: /dev/shm}
+          volumes:
+            - name: job
+              configMap: {name: batchgen-70b}
+            - name: shm
+              emptyDir: {medium: Memory, sizeLimit: 6Gi}
+    workerGroupSpecs:
+      - groupName: spot-h100
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 4
+        rayStartParams: {}
+        template:
+          spec:
+            serviceAccountName: batchgen
+            securityContext: {runAsNonRoot: true}
+            nodeSelector:
+              eks.amazonaws.com/capacityType: SPOT
+              node.kubernetes.io/instance-type: p5.48xlarge
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+            containers:
+              - name: worker
+                image: registry.example.com/batchgen:0.1.0
+                env:
+                  - name: HF_TOKEN
+                    valueFrom:
+                      secretKeyRef: {name: hugging-face, key: token}
+                resources:
+                  # The weights take 141 GB of the disk.
+                  limits: {cpu: "32", memory: 256Gi, ephemeral-storage: 200Gi, nvidia.com/gpu: 4}
+                volumeMounts:
+                  - {name: shm, mountPath: /dev/shm}
+                  - {name: cache, mountPath: /home/vllm/.cache}
+            volumes:
+              # Tensor parallelism and Ray's object store need more than the default 64 MB.
+              - name: shm
+                emptyDir: {medium: Memory, sizeLimit: 96Gi}
+              - name: cache
+                emptyDir: {}

@@ -1,0 +1,90 @@
+"""The adapter against the source of the GPU release, which cannot be imported without CUDA."""
+
+import ast
+from importlib.metadata import distributions
+
+import pytest
+
+from tests.support.jobs import ROOT
+
+RELEASE = ROOT / ".tools" / "vllm-gpu"
+ADAPTER = ast.parse((ROOT / "batchgen/engines/vllm.py").read_text())
+IMPORTS = {
+    alias.name: node.module
+    for node in ast.walk(ADAPTER)
+    if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "vllm"
+    for alias in node.names
+}
+
+pytestmark = pytest.mark.skipif(not RELEASE.exists(), reason="The GPU release is not unpacked")
+
+
+def names_in(body):
+    """The statement that binds each name in one scope."""
+    found = {}
+    for node in body:
+        match node:
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                found[node.name] = node
+            case ast.Assign(targets=[ast.Name(name)]) | ast.AnnAssign(target=ast.Name(name)):
+                found[name] = node
+            case ast.ImportFrom():
+                found |= {alias.asname or alias.name: node for alias in node.names}
+            case ast.If() | ast.Try():
+                found |= names_in(node.body + node.orelse)
+    return found
+
+
+def definition(module, name):
+    path = RELEASE / module.replace(".", "/")
+    file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+    names = names_in(ast.parse(file.read_text()).body)
+    assert name in names, f"{module} has no {name}"
+    return names[name]
+
+
+def test_the_unpacked_release_is_the_pinned_one():
+    (release,) = distributions(name="vllm", path=[str(RELEASE)])
+    assert f"vllm=={release.version}" in (ROOT / "requirements/gpu.txt").read_text().split()
+
+
+def test_imported_names_exist():
+    assert "AsyncLLM" in IMPORTS
+    for name, module in IMPORTS.items():
+        definition(module, name)
+
+
+def test_the_engine_takes_the_keywords_that_it_is_given():
+    (call,) = [
+        node
+        for node in ast.walk(ADAPTER)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "AsyncLLM.from_vllm_config"
+    ]
+    method = names_in(definition(IMPORTS["AsyncLLM"], "AsyncLLM").body)["from_vllm_config"]
+    accepted = {argument.arg for argument in method.args.args + method.args.kwonlyargs}
+    assert {keyword.arg for keyword in call.keywords} <= accepted
+
+
+@pytest.mark.parametrize(
+    ("module", "owner", "members"),
+    [
+        ("vllm.v1.engine.async_llm", "AsyncLLM", {"errored", "get_supported_tasks", "shutdown"}),
+        ("vllm.v1.metrics.stats", "SchedulerStats", {"kv_cache_usage", "num_running_reqs"}),
+        ("vllm.engine.arg_utils", "EngineArgs", {"from_cli_args", "create_engine_config"}),
+        ("vllm.usage.usage_lib", "UsageContext", {"LLM_CLASS"}),
+    ],
+)
+def test_members_exist(module, owner, members):
+    assert members <= names_in(definition(module, owner).body).keys()
+
+
+def test_the_handlers_keep_their_names():
+    """The adapter reads them with getattr, so a new name would pass for a missing task."""
+    wanted = {
+        node.args[1].value
+        for node in ast.walk(ADAPTER)
+        if isinstance(node, ast.Call) and ast.unparse(node).startswith("getattr(state, ")
+    }
+    source = "".join(file.read_text() for file in (RELEASE / "vllm/entrypoints").rglob("*.py"))
+    assert wanted
+    assert [name for name in wanted if f"state.{name} = " not in source] == []
