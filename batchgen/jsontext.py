@@ -25,6 +25,8 @@ class WrittenFloat(float):
 
 
 def _encode_other(value: object) -> object:
+    if isinstance(value, bytes):  # a subclass; plain bytes become base64
+        return bytes(value)
     return msgspec.Raw(value.text.encode()) if isinstance(value, WrittenFloat) else str(value)
 
 

@@ -29,6 +29,7 @@ class _Layout:
     header_end: int  # the header's last line
     known_names: int = 0
     agreement: float = 0  # the share of later rows that are as wide as the header
+    spaced: bool = False  # typed with a space after every delimiter
 
 
 def read_csv(
@@ -43,7 +44,7 @@ def read_csv(
     for _ in itertools.islice(lines, layout.header_end):
         pass
     lines.skip_to(start.offset, start.line)
-    for line, text, cells, problem in _rows(lines, layout.delimiter):
+    for line, text, cells, problem in _rows(lines, layout):
         if problem:
             yield unparsed(text, problem, line)
             continue
@@ -63,7 +64,13 @@ def looks_like_table(head: bytes, wanted: set[str]) -> bool:
     return bool(layout and layout.known_names)
 
 
-def _rows(lines: Lines, delimiter: str) -> Iterator[tuple[int, str, list[str], str | None]]:
+def is_spreadsheet_text(head: bytes, wanted: set[str]) -> bool:
+    """Spreadsheets save their tab-separated formats as `.txt`."""
+    layout = _layout(head.decode(errors="replace"), "\t", None, 0, wanted)
+    return bool(layout and layout.known_names and len(layout.header) > 1)
+
+
+def _rows(lines: Lines, layout: _Layout) -> Iterator[tuple[int, str, list[str], str | None]]:
     held: list[str] = []
     problems: list[str] = []
 
@@ -80,7 +87,9 @@ def _rows(lines: Lines, delimiter: str) -> Iterator[tuple[int, str, list[str], s
         if held:
             raise UnreadableFileError(f"a quote opened on line {first} is never closed")
 
-    reader = csv.reader(feed(), delimiter=delimiter, strict=True)
+    reader = csv.reader(
+        feed(), delimiter=layout.delimiter, skipinitialspace=layout.spaced, strict=True
+    )
     while True:
         first = lines.line + 1
         held.clear()
@@ -94,7 +103,7 @@ def _rows(lines: Lines, delimiter: str) -> Iterator[tuple[int, str, list[str], s
                 raise UnreadableFileError(
                     f"the quotes in lines {first} to {lines.line} do not pair up"
                 ) from None
-            if delimiter == "\t":  # many TSV files quote nothing
+            if layout.delimiter == "\t":  # many TSV files quote nothing
                 cells = held[0].rstrip("\r\n").split("\t")
             else:
                 cells = []
@@ -135,9 +144,14 @@ def _find_layout(head: bytes, spec: CsvSpec, is_tsv: bool, wanted: set[str]) -> 
 
 
 def _layout(
-    text: str, delimiter: str, header_row: int | None, skip: int, wanted: set[str]
+    text: str,
+    delimiter: str,
+    header_row: int | None,
+    skip: int,
+    wanted: set[str],
+    spaced: bool = False,
 ) -> _Layout | None:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=spaced)
     first_line = max(header_row or 0, skip + 1)
     filled = (
         (reader.line_num, cells)
@@ -152,9 +166,18 @@ def _layout(
     else:
         at = 0 if header_row else _header_index([cells for _, cells in rows], wanted)
         end, header = rows[at]
+    if not spaced and _is_spaced(header, [cells for _, cells in rows[at + 1 :]]):
+        return _layout(text, delimiter, header_row, skip, wanted, spaced=True)
     below = [len(cells) == len(header) for _, cells in rows[at + 1 :]]
     agreement = sum(below) / len(below) if below else 1
-    return _Layout(delimiter, header, end, _known(header, wanted), agreement)
+    return _Layout(delimiter, header, end, _known(header, wanted), agreement, spaced)
+
+
+def _is_spaced(header: list[str], rows: list[list[str]]) -> bool:
+    """The header and most rows must agree: otherwise a leading space is part of its value."""
+    spaced_rows = sum(any(cell.startswith(" ") for cell in cells[1:]) for cells in rows)
+    in_header = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+    return in_header and spaced_rows > len(rows) / 2
 
 
 def _header_index(rows: list[list[str]], wanted: set[str]) -> int:

@@ -65,6 +65,9 @@ class FileReader:
             return read_parquet(stream, self._start.row)
         lines = streams.Lines(stream, head, self._spec.csv.encoding)
         format_ = format_ or self._format_by_content(lines.head)
+        named_txt = format_ == "txt" and self._spec.format == "auto"
+        if named_txt and csv_files.is_spreadsheet_text(lines.head, self._wanted):
+            format_ = "tsv"
         if format_ in ("json", "jsonl") and not json_files.is_line_by_line(lines.head):
             return itertools.islice(json_files.read_values(lines), self._start.row, None)
         self._lines = lines

@@ -11,6 +11,7 @@ from batchgen.inputs.raw import RawRecord, unparsed
 from batchgen.inputs.streams import HEAD_BYTES, MAX_RECORD_BYTES, Lines
 
 _SPACE = re.compile(r"\s*")
+_OPENING_LINE = re.compile(rb'^[ \t]*(\{|\[[ \t\r]*($|[]{"[])).*', re.M)
 _BLANK = " \t\r\n\ufeff\x1a"
 
 
@@ -36,11 +37,15 @@ def read_jsonl(lines: Lines) -> Iterator[RawRecord]:
 
 def is_line_by_line(head: bytes) -> bool:
     """Tells JSON Lines from an array or from indented objects, whatever the file is called."""
-    first, _, rest = head.strip().partition(b"\n")
-    first = first.strip()
+    if not (opening := _OPENING_LINE.search(head)):
+        return True
+    first, rest = opening[0].strip(), head[opening.end() :].strip()
     if first.startswith(b"["):
-        return bool(rest) and not re.match(rb'\[\s*($|[{"\[].*[,{]$|\{.*\}$)', first)
-    return first != b"{"
+        return first.endswith(b"]") and bool(rest)
+    if first.endswith(b"}") or not rest:
+        return True
+    # An object that goes on below, as against a first line that is merely broken.
+    return not (rest.startswith(b'"') or first.endswith(b"["))
 
 
 def read_values(lines: Lines) -> Iterator[RawRecord]:
@@ -99,11 +104,12 @@ class _Buffer:
                 raise UnreadableFileError(f"line {self.line} is nested too deeply") from None
             except json.JSONDecodeError as error:
                 line = self.line + self._text.count("\n", self._at, error.pos)
-                if len(self._text) - self._at > MAX_RECORD_BYTES or not self._fill():
-                    raise UnreadableFileError(
-                        f"line {line} is not valid JSON ({error.msg}), "
-                        f"or a record is over {MAX_RECORD_BYTES >> 20} MiB"
-                    ) from None
+                problem = f"line {line} is not valid JSON ({error.msg})"
+                if len(self._text) - self._at > MAX_RECORD_BYTES:
+                    limit = f"a record is over {MAX_RECORD_BYTES >> 20} MiB"
+                    raise UnreadableFileError(f"{problem}, or {limit}") from None
+                if not self._fill():
+                    raise UnreadableFileError(problem) from None
             else:
                 # A number at the buffer's edge may go on.
                 if end < len(self._text) or not self._fill():

@@ -1,14 +1,16 @@
 """Images and other media in chats. A record reaches only the places that the job allows."""
 
 import base64
+import http.client
 import mimetypes
 import os
 import posixpath
+import string
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from batchgen.errors import AccessDeniedError
 from batchgen.jsontext import JsonObject
@@ -93,13 +95,7 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 def _fetch(url: str, spec: InputSpec) -> bytes:
     """Raises OSError where trying again may help."""
     if url.startswith(("http://", "https://")):
-        try:
-            with urllib.request.build_opener(_NoRedirects).open(url, timeout=60) as reply:
-                return bytes(reply.read(MAX_MEDIA_BYTES + 1))
-        except urllib.error.HTTPError as error:
-            if error.code >= 500 or error.code == 429:
-                raise
-            raise InvalidRecord(f"{url} answered HTTP {error.code}.") from None
+        return _download(url)
     storage = storage_for(url, spec.storage_options)
     try:
         entry = storage.stat(url)
@@ -109,6 +105,22 @@ def _fetch(url: str, spec: InputSpec) -> bytes:
     if not data:
         raise InvalidRecord(f"{url} does not exist, or is empty.")
     return data
+
+
+def _download(url: str) -> bytes:
+    opener = urllib.request.build_opener(_NoRedirects)
+    try:
+        with opener.open(quote(url, safe=string.punctuation), timeout=60) as reply:
+            data = bytes(reply.read(MAX_MEDIA_BYTES + 1))
+            if reply.length and len(data) <= MAX_MEDIA_BYTES:
+                raise OSError(f"{url} was cut off")
+            return data
+    except urllib.error.HTTPError as error:
+        if error.code >= 500 or error.code == 429:
+            raise
+        raise InvalidRecord(f"{url} answered HTTP {error.code}.") from None
+    except http.client.HTTPException as error:
+        raise OSError(f"{url} could not be fetched: {error!r}") from None
 
 
 def _data_url(data: bytes, name: str) -> str:

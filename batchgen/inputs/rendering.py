@@ -124,7 +124,8 @@ class Renderer:
         if self._job.model.adapters:
             aside.add("model")
         others = [name for name in fields if name not in aside]
-        if len(others) != 1:
+        # A list of objects is a whole data set under one key, or a chat in another layout.
+        if len(others) != 1 or _is_list_of_objects(fields[others[0]]):
             raise MissingField("prompt")
         return others[0]
 
@@ -194,7 +195,20 @@ def _chat(messages: Any) -> list[JsonObject]:
         isinstance(message, dict) and isinstance(message.get("role"), str) for message in messages
     ):
         raise InvalidRecord('`messages` must be a list of {"role": ..., "content": ...} objects.')
-    return [{"role": m["role"], "content": m.get("content")} | _without_nulls(m) for m in messages]
+    return [{"role": m["role"], "content": m.get("content")} | _pruned(m) for m in messages]
+
+
+def _pruned(value: Any) -> Any:
+    """A message from Parquet: without its nulls, and with text for strings stored as bytes."""
+    if isinstance(value, bytes):
+        return str(value)
+    if isinstance(value, dict):
+        return {key: _pruned(item) for key, item in _without_nulls(value).items()}
+    return [_pruned(item) for item in value] if isinstance(value, list) else value
+
+
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict) for item in value)
 
 
 def _says_something(message: JsonObject) -> bool:

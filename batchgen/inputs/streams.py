@@ -99,6 +99,8 @@ class Lines:
         self._stream, self.head = stream, head
         self.line = self.offset = 0
         named = encoding and codecs.lookup(encoding).name
+        if head.startswith(codecs.BOM_UTF8):
+            named = "utf-8"
         source = _wide_encoding(head) or named or "utf-8"
         if not source.startswith("utf-8"):
             self._stream, self.head = _with_head(_transcoded(stream, source))
@@ -175,6 +177,8 @@ def _wide_encoding(head: bytes) -> str | None:
         if head.startswith(mark):
             return encoding
     even, odd = head[0:200:2], head[1:200:2]
+    if head.count(0, 0, 200) < 4:  # too few to tell from a stray NUL
+        return None
     if odd.count(0) > len(odd) / 2 and even.count(0) < len(even) / 8:
         return "utf-16-le"
     if even.count(0) > len(even) / 2 and odd.count(0) < len(odd) / 8:

@@ -1,10 +1,11 @@
 """The prompt template: sandboxed Jinja2 in which a null or absent field is an error to print."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jinja2
-from jinja2 import meta, nodes
+import msgspec
+from jinja2 import filters, meta, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -34,7 +35,9 @@ class _Missing(jinja2.Undefined):
         raise MissingField(str(self._undefined_name))
 
     __str__ = __iter__ = __len__ = __getitem__ = __int__ = __float__ = _fail
-    _fail_with_undefined_error = _fail
+    _fail_with_undefined_error = __call__ = __lt__ = __le__ = __gt__ = __ge__ = _fail
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _fail
+    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _fail
 
     def __eq__(self, other: object) -> bool:
         return other is None
@@ -72,6 +75,20 @@ def _printed(value: Any) -> str:
     return value if isinstance(value, str) else jsontext.as_text(value)
 
 
+def _to_json(value: Any, indent: int = 0) -> str:
+    return msgspec.json.format(jsontext.dumps(value), indent=indent)
+
+
+@jinja2.pass_environment
+def _joined(
+    sandbox: jinja2.Environment, items: Iterable[Any], d: str = "", attribute: str | None = None
+) -> str:
+    """Jinja's own would print a null as `None`."""
+    if attribute is not None:
+        items = map(filters.make_attrgetter(sandbox, attribute), items)
+    return d.join(map(_printed, items))
+
+
 def _is_none(value: Any) -> bool:
     return value is None or isinstance(value, _Missing)
 
@@ -81,7 +98,7 @@ class Template:
         sandbox = _Sandbox(undefined=_Missing, finalize=_printed, keep_trailing_newline=True)
         sandbox.globals = {"range": sandbox.globals["range"]}
         sandbox.tests["none"] = _is_none
-        sandbox.filters["tojson"] = jsontext.as_text
+        sandbox.filters.update(tojson=_to_json, join=_joined)
         try:
             tree = sandbox.parse(source)
             self._template = sandbox.from_string(source)
@@ -90,7 +107,9 @@ class Template:
                 f"request.prompt is not a valid template (its line {error.lineno}): {error.message}"
                 "\nTo print braces, put them between {% raw %} and {% endraw %}."
             ) from None
-        self.fields = meta.find_undeclared_variables(tree)
+        if any(tree.find_all((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends))):
+            raise UsageError("request.prompt cannot read other files. Put their text in it.")
+        self.fields = meta.find_undeclared_variables(tree) | _subscripts(tree)
         self.render: Callable[[JsonObject], str] = self._render
         # Most templates only print fields, and that needs no interpreter.
         self._pieces = _plain_pieces(tree)
@@ -124,6 +143,17 @@ class Template:
         except Exception as error:
             raise InvalidRecord(f"The template failed on this record: {describe(error)}") from None
         return "".join(texts)
+
+
+def _subscripts(tree: nodes.Template) -> set[str]:
+    """The names in `record["..."]`."""
+    return {
+        str(node.arg.value)
+        for node in tree.find_all(nodes.Getitem)
+        if isinstance(node.node, nodes.Name)
+        and node.node.name == _WHOLE_RECORD
+        and isinstance(node.arg, nodes.Const)
+    }
 
 
 def _plain_pieces(tree: nodes.Template) -> list[tuple[bool, str]]:
