@@ -22,6 +22,22 @@ _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _SHORT_KEYS = {"input": "path", "model": "name", "output": "path"}
 # Values that are text whatever they look like.
 _TEXT_KEYS = {"request.prompt", "request.system", "request.regex", "model.revision"}
+# Request fields have no declared types, so these would reach the engine as text when quoted.
+_NUMBERS = {
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "n",
+    "seed",
+    "max_tokens",
+    "min_tokens",
+    "max_completion_tokens",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+}
+_SWITCHES = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 
 
 class JobFileWarning(UserWarning):
@@ -83,11 +99,14 @@ class _Draft:
         self._change(("input", "media_paths"), paths.resolve_media)
         self._change(("output", "path"), paths.resolve)
         self._change(("request", "json_schema"), _read_schema)
+        for name in _NUMBERS:
+            self._change(("request", "params", name), _read_number)
         engine = self._data.get("engine")
         if not isinstance(engine, dict) or engine.get("type", "vllm") == "vllm":
             self._change(("model", "name"), paths.resolve_model)
             self._change(("model", "adapters", "*"), paths.resolve_model)
             self._change(("engine", "args", "chat_template"), _read_chat_template)
+            self._change(("engine", "args", "*"), _read_switch)
         try:
             job = Job.model_validate(self._data)
         except ValidationError as error:
@@ -152,6 +171,8 @@ class _Draft:
             return f"{self._place(path)} is not a known key.{_nearest_key(path)}"
         if problem["type"] == "missing":
             return f"{self._place(path)} is missing; add it."
+        if problem["input"] is None:
+            return f"{self._place(path)} has no value; give it one, or remove it."
         if problem["type"] in ("model_type", "dict_type"):
             return f"{self._place(path)} should hold `key: value` pairs."
         message = re.sub(r"^(Value error,|Input|String|List|Value) ", "", problem["msg"])
@@ -193,6 +214,17 @@ def _nearest_key(path: KeyPath) -> str:
     homes = [home for home, section in all_sections.items() if key in section.model_fields]
     elsewhere = f" Did you mean `{'.'.join(map(str, (*homes[0], key)))}`?" if homes else ""
     return suggest(key.lower(), siblings) or elsewhere or f" Known here: {', '.join(siblings)}."
+
+
+def _read_number(text: str, _folder: Path) -> Any:
+    if type(number := yamltext.read_value(text)) not in (int, float):
+        raise UsageError(f"`{text}` is not a number. Write it like 256 or 0.5.")
+    return number
+
+
+def _read_switch(text: str, _folder: Path) -> Any:
+    """As text, `no` would count as true."""
+    return _SWITCHES.get(text.lower(), text)
 
 
 def _read_schema(location: str, folder: Path) -> Any:

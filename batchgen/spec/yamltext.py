@@ -1,6 +1,8 @@
 """Reads YAML into plain values, noting the line of every key."""
 
 import codecs
+import contextlib
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -45,6 +47,9 @@ def read_file(path: Path) -> tuple[Any, dict[KeyPath, int]]:
         text = data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
+    with contextlib.suppress(ValueError, RecursionError):
+        json.loads(text)
+        text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
     return read_text(text, str(path))
 
 
@@ -53,7 +58,8 @@ def read_text(text: str, name: str) -> tuple[Any, dict[KeyPath, int]]:
         return _Reader(text, name).read()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
-        line = text.splitlines()[mark.line : mark.line + 1] if mark else []
+        # The cause is often on the line before the one where the parser gives up.
+        line = text.split("\n")[max(0, mark.line - 1) : mark.line + 1] if mark else []
         raise UsageError(
             f"{name}:{mark.line + 1 if mark else 1}: not valid YAML: {error.problem}."
             + _hint("".join(line))
@@ -74,6 +80,10 @@ def read_value(text: str) -> Any:
 
 
 def _hint(line: str) -> str:
+    if "\xa0" in line:
+        return " There is a no-break space here or just above; type an ordinary one."
+    if "```" in line:
+        return " Remove the ``` lines."
     if "\t" in line:
         return " Indent with spaces, not tabs."
     return " Check the indentation, and put quotes around text that holds `: ` or starts with `{`."
@@ -98,7 +108,10 @@ class _Reader:
             return [self._value(item, (*path, n)) for n, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path)
-        return jsontext.clean(self._loader.construct_object(node))
+        value = self._loader.construct_object(node)
+        if isinstance(value, str):  # JSON writes an emoji as two escapes, which YAML leaves apart
+            return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return value
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
         merged: dict[str, Any] = {}
