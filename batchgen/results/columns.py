@@ -83,6 +83,8 @@ def declared_types(files: list[InputFile], options: dict[str, Any]) -> dict[str,
             stream, _ = streams.open_bytes(storage_for(file.url, options), file, None)
             for field in pq.read_schema(stream):
                 kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+                if isinstance(kind, pa.BaseExtensionType):  # such as a UUID, which is text by now
+                    continue
                 found.setdefault(normal(field.name), set()).add(kind)
     return {name: kinds.pop() for name, kinds in found.items() if len(kinds) == 1}
 
@@ -148,7 +150,9 @@ def _typed(value: Any, kind: pa.DataType) -> Any:
     if types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
         return base64.b64decode(value)
     if types.is_time(kind):
-        return pa.scalar(f"1970-01-01T{value}").cast(pa.timestamp("ns")).cast(kind).as_py()
+        return pa.scalar(f"1970-01-01T{value}").cast(pa.timestamp("ns")).cast(kind)
     if types.is_decimal(kind) or (isinstance(value, str) and types.is_primitive(kind)):
-        return pa.scalar(str(value)).cast(kind).as_py()
+        return pa.scalar(str(value)).cast(kind)
+    if types.is_integer(kind) and isinstance(value, float) and value.is_integer():
+        return int(value)  # to a JSON schema, 3.0 is an integer
     return float(value) if types.is_floating(kind) else value

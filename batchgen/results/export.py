@@ -47,6 +47,8 @@ def export(
             f"Cannot tell how to write {destination}. Name a .jsonl, .csv or .parquet file, or "
             "pass --format; a folder takes Parquet only."
         )
+    if url.endswith((".zst", ".zstd", ".bz2", ".gzip")):
+        raise UsageError(f"Cannot compress {destination}. End its name in .gz.")
     ledger = Ledger(output)
     files = [known.file for known in ledger.files()]
     check_destination(output, url, [file.url for file in files])

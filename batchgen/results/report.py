@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from importlib import resources
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import jinja2
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from batchgen import jsontext
 from batchgen.jsontext import JsonObject
 from batchgen.records import Status
 from batchgen.results import histogram, reading
@@ -25,12 +26,14 @@ from batchgen.store.output import Output
 
 _BARS = 60
 _SAMPLES = 12
+_FIELDS = 12
 
 
 @dataclass(frozen=True)
 class Chart:
     title: str
     bars: list[tuple[str, float]]
+    ticks: list[str]  # spread evenly under the bars
 
 
 def write_report(spec: OutputSpec, destination: str) -> str:
@@ -39,11 +42,14 @@ def write_report(spec: OutputSpec, destination: str) -> str:
     summary, ledger = read_status(output), Ledger(output)
     url = resolve(destination, Path.cwd())
     check_destination(output, url, [state.file.url for state in ledger.files()])
-    source = resources.files(__package__).joinpath("report.html").read_text()
+    source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["number"] = lambda value: (
         f"{value:,.0f}" if value >= 10 or value % 1 == 0 else f"{value:.2f}"
     )
+    environment.filters["duration"] = lambda seconds: timedelta(seconds=round(seconds))
+    environment.filters["as_text"] = jsontext.as_text
+    environment.filters["fields"] = lambda text: list(jsontext.parse(text).items())[:_FIELDS]
     page = environment.from_string(source).render(
         summary=summary,
         charts=_charts(output, ledger),
@@ -63,10 +69,14 @@ def _charts(output: Output, ledger: Ledger) -> list[Chart]:
         seconds.update(pc.divide(rows["finished_at"].cast(pa.int64()), 10**6).to_pylist())
         for name, counts in lengths.items():
             counts.update(map(histogram.bucket_of, rows[f"{name}_tokens"].drop_null().to_pylist()))
-    charts = [Chart("Records a second", _over_time(seconds))]
+    bars = _over_time(seconds)
+    charts = [Chart("Records a second", bars, [label for label, _ in bars[:1] + bars[-1:]])]
     for name, counts in lengths.items():
-        bars = [(f"{b.low:,}-{b.high:,}", float(b.records)) for b in histogram.buckets(counts)]
-        charts.append(Chart(f"Records by {name} tokens", bars))
+        buckets = histogram.buckets(counts)
+        bars = [(f"{b.low:,}-{b.high:,}", float(b.records)) for b in buckets]
+        edges = [b.low for b in buckets[:1]] + [b.high + 1 for b in buckets]
+        ticks = [str(edge) if edge < 1024 else f"{edge >> 10}k" for edge in edges]
+        charts.append(Chart(f"Records by {name} tokens", bars, ticks))
     return [chart for chart in charts if chart.bars]
 
 
