@@ -19,7 +19,9 @@ RUN uv pip install --python "$(command -v python3)" --system --no-cache --compil
     && python -m batchgen --version \
     && ray --version
 
+# torch asks for the name of the user, which an id given with --user does not have.
 ENV HOME=/home/vllm \
+    USER=vllm \
     RAY_USAGE_STATS_ENABLED=0 \
     VLLM_NO_USAGE_STATS=1 \
     HF_HUB_DISABLE_TELEMETRY=1
