@@ -4,18 +4,24 @@ import os
 import secrets
 import shutil
 import site
+import subprocess
+import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+from batchgen.launch import reaper
+
 # Ray reads these when it is imported.
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes 127.0.0.1 the node's address, on Linux too
     "RAY_AUTH_MODE": "token",
+    "RAY_worker_niceness": "0",  # the engine is the work, and should not yield to the driver
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
@@ -39,6 +45,11 @@ def private_ray() -> Iterator[dict[str, str]]:
     home = str(Path.home())
     # Ray asks the cloud metadata addresses which provider it is on, unless it finds this at home.
     Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    watcher = subprocess.Popen(
+        [sys.executable, "-P", reaper.__file__, str(os.getpid()), folder],
+        stdin=subprocess.PIPE,
+        start_new_session=True,
+    )
     try:
         os.environ["HOME"] = folder
         try:
@@ -52,20 +63,18 @@ def private_ray() -> Iterator[dict[str, str]]:
             os.environ["HOME"] = home
         yield {"HOME": home}
     finally:
-        _end_descendants()
+        # Quicker than ray.shutdown, and it reaches engines too. All state is in storage by now.
+        family = psutil.Process().children(recursive=True)
+        reaper.kill_all(family)
+        watcher.wait()
+        _wait_until_dead(family)
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _end_descendants() -> None:
-    """Quicker than ray.shutdown, and it reaches engines too. All state is in storage by now."""
-    processes = psutil.Process().children(recursive=True)
+def _wait_until_dead(processes: list[psutil.Process]) -> None:
+    """So that the next job finds the GPUs free. A dead orphan may stay a zombie for a while."""
+    deadline = time.monotonic() + 10
     for process in processes:
         with suppress(psutil.Error):
-            process.kill()
-    psutil.wait_procs([p for p in processes if _is_our_child(p)], timeout=2)
-
-
-def _is_our_child(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return bool(process.ppid() == os.getpid())
-    return False
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)

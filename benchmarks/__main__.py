@@ -1,0 +1,65 @@
+"""Each benchmark runs its contestants one after another, and prints ratios."""
+
+import tempfile
+from pathlib import Path
+
+import click
+
+from benchmarks import chaos, engine, overhead, pool, scale, workloads
+from tests.support.offline import CHAT_MODEL, go_offline
+
+
+@click.group()
+@click.pass_context
+def main(context):
+    go_offline()
+    context.obj = Path(context.with_resource(tempfile.TemporaryDirectory(prefix="bench-")))
+
+
+@main.command("engine")
+@click.argument("workload", default="docqa")
+@click.option("--model", default=CHAT_MODEL, help="It must be in the local cache.")
+@click.option("--kv-cache-bytes", type=int, help="Default: 8,704 tokens of the default model.")
+@click.option("--against", multiple=True, type=click.Choice(engine.OTHERS), default=engine.OTHERS)
+@click.pass_obj
+def compare_engines(folder, workload, model, kv_cache_bytes, against):
+    """Real vLLM. WORKLOAD is an OpenAI batch file, or `docqa` or `plain` for a generated one."""
+    path = workloads.generate(workload, folder) if workload in workloads.SHAPES else Path(workload)
+    engine.compare(folder, path.absolute(), model, kv_cache_bytes, against)
+
+
+@main.command("overhead")
+@click.option("--records", default=1_000_000)
+@click.pass_obj
+def measure_overhead(folder, records):
+    """An engine that answers at once, against a bare Ray Data pipeline."""
+    overhead.compare(folder, records)
+
+
+@main.command("pool")
+@click.option("--seconds", default=180)
+@click.pass_obj
+def simulate_pool(folder, seconds):
+    """Eight simulated replicas, against handing each record to the first free slot."""
+    pool.compare(folder, seconds)
+
+
+@main.command("scale")
+@click.option("--records", default=500_000, help="The smaller size; the larger is ten times it.")
+@click.pass_obj
+def measure_scale(folder, records):
+    """Memory and time at two sizes, as many files and as one gzip file."""
+    scale.compare(folder, records)
+
+
+@main.command("chaos")
+@click.option("--records", default=100_000)
+@click.option("--kills", default=20)
+@click.pass_obj
+def run_chaos(folder, records, kills):
+    """Random SIGKILLs of the driver and of actors."""
+    chaos.run(folder, records, kills)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""Runs a whole process, and notes its time and its memory."""
+
+import json
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+
+import psutil
+
+from tests.support.jobs import ROOT
+
+
+@dataclass
+class Run:
+    began: float
+    seconds: float = 0
+    output: str = ""
+    log: list = field(default_factory=list)  # (time, line)
+    driver_bytes: int = 0
+    worker_bytes: int = 0
+
+    @property
+    def summary(self):
+        return json.loads(self.output)
+
+    def time_of(self, timing):
+        return datetime.fromisoformat(self.summary["timings"][timing]).timestamp()
+
+
+def python(*arguments, watch_memory=False):
+    run = Run(time.time())
+    command = [sys.executable, *map(str, arguments)]
+    process = subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, cwd=ROOT
+    )
+
+    def follow(stream, lines):
+        lines.extend((time.time(), line) for line in stream)
+
+    printed = []
+    streams = ((process.stdout, printed), (process.stderr, run.log))
+    readers = [threading.Thread(target=follow, args=pair, daemon=True) for pair in streams]
+    for reader in readers:
+        reader.start()
+    while watch_memory and process.poll() is None:
+        _note_peaks(process.pid, run)
+        time.sleep(0.5)
+    code = process.wait()
+    run.seconds = time.time() - run.began
+    for reader in readers:
+        reader.join(2)
+    run.output, run.log = "".join(line for _, line in printed), sorted(run.log + printed)
+    if code:
+        sys.exit(f"{' '.join(command)} failed:\n" + "".join(line for _, line in run.log[-40:]))
+    return run
+
+
+def submit(job, **options):
+    return python("-m", "batchgen", "submit", job, "--json", **options)
+
+
+def _note_peaks(pid, run):
+    def peak(process):
+        with open(f"/proc/{process.pid}/status") as status:
+            return sum(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
+
+    with suppress(psutil.Error, OSError):
+        driver = psutil.Process(pid)
+        run.driver_bytes = max(run.driver_bytes, peak(driver))
+        for child in driver.children(recursive=True):
+            if "MapBatches" in " ".join(child.cmdline()) or "MapWorker" in " ".join(
+                child.cmdline()
+            ):
+                run.worker_bytes = max(run.worker_bytes, peak(child))
