@@ -24,6 +24,7 @@ def api_key(spec: EngineSpec) -> str | None:
 class OpenAIEngine(Engine):
     _session: aiohttp.ClientSession | None = None
     _server: Server | None = None
+    _can_count: bool | None = None  # whether it is vLLM's server, once we have asked
 
     async def start(self) -> None:
         spec = self.config.engine
@@ -43,11 +44,16 @@ class OpenAIEngine(Engine):
         base = urlsplit(self._server.url if self._server else spec.base_url or "")
         root = base.path.rstrip("/") or "/v1"
         self._urls = {k: base._replace(path=root + path).geturl() for k, path in ENDPOINTS.items()}
+        self._models_url = base._replace(path=f"{root}/models").geturl()
+        self._tokenize_url = base._replace(path=root.removesuffix("/v1") + "/tokenize").geturl()
 
     async def send(self, request: Request) -> JsonObject:
         assert self._session
-        url, data = self._urls[request.kind], jsontext.encode(request.body)
+        url, body = self._urls[request.kind], request.body
         try:
+            if request.kind == "completion" and body.get("max_tokens") is None:
+                body = body | {"max_tokens": await self._room_after_prompt(body)}
+            data = jsontext.encode(body)
             async with self._session.post(url, data=data, allow_redirects=False) as reply:
                 return read_reply(
                     reply.status, await reply.read(), reply.headers.get("Retry-After")
@@ -65,3 +71,27 @@ class OpenAIEngine(Engine):
             await self._session.close()
         if self._server:
             await self._server.stop()
+
+    async def _room_after_prompt(self, body: JsonObject) -> int | None:
+        """vLLM's server reads a null max_tokens as 16, and refuses one that does not fit."""
+        assert self._session
+        if self._can_count is None:
+            async with self._session.get(self._models_url, allow_redirects=False) as reply:
+                self._can_count = reply.status == 200 and b'"max_model_len"' in await reply.read()
+        if not self._can_count:
+            return None
+        prompts = body["prompt"] if isinstance(body["prompt"], list) else [body["prompt"]]
+        if isinstance(prompts[0], int):
+            prompts = [prompts]
+        rooms = []
+        for prompt in prompts:
+            is_text = isinstance(prompt, str)  # else it is tokens already
+            asked = {"model": body["model"], "prompt": prompt if is_text else ""}
+            async with self._session.post(
+                self._tokenize_url, data=jsontext.encode(asked), allow_redirects=False
+            ) as reply:
+                if reply.status in (404, 405):  # a gateway that passes only /v1
+                    return None
+                counted = read_reply(reply.status, await reply.read())
+            rooms.append(counted["max_model_len"] - (counted["count"] if is_text else len(prompt)))
+        return max(1, int(min(rooms)))

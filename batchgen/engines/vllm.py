@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import dataclasses
 import json
 import os
 from typing import Any, NoReturn
@@ -36,6 +37,13 @@ _REQUEST_TYPES = {
     "completion": pydantic.TypeAdapter(CompletionRequest),
     "embedding": pydantic.TypeAdapter(EmbeddingRequest),
 }
+
+
+class _OpenEndedCompletion(CompletionRequest):  # type: ignore[misc]
+    """Its `max_tokens` is a ceiling, which a long prompt may eat into."""
+
+    def build_tok_params(self, model_config: Any) -> Any:
+        return dataclasses.replace(super().build_tok_params(model_config), max_output_tokens=0)
 
 
 class _Activity(StatLoggerBase):  # type: ignore[misc]
@@ -92,7 +100,7 @@ class VllmEngine(Engine):
             able = " or ".join(kind for kind, found in self._handlers.items() if found)
             raise InvalidRecord(f"This model cannot do the {request.kind} task, only {able}.")
         try:
-            reply = await handler(_REQUEST_TYPES[request.kind].validate_python(request.body))
+            reply = await handler(self._validate(request))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             raise InvalidRecord(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
@@ -120,6 +128,13 @@ class VllmEngine(Engine):
     def progress(self) -> int:
         return self._activity.steps
 
+    def _validate(self, request: Request) -> Any:
+        if request.kind == "completion" and request.body.get("max_tokens") is None:
+            # vLLM would read even a null as 16.
+            ceiling = {"max_tokens": self._llm.model_config.max_model_len}
+            return _OpenEndedCompletion.model_validate(request.body | ceiling)
+        return _REQUEST_TYPES[request.kind].validate_python(request.body)
+
     def _load(self) -> argparse.Namespace:
         job = self.config.job
         if devices := os.environ.get("CUDA_VISIBLE_DEVICES"):
@@ -131,6 +146,9 @@ class VllmEngine(Engine):
             args = _parse(
                 vllm_settings.engine_arguments(self.config, model, current_platform.is_cpu())
             )
+            if current_platform.is_cpu() and args.enforce_eager:
+                # Else the first sampled request stops the engine while it compiles C++.
+                os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
             args.lora_modules = [
                 LoRAModulePath(name, models.local_copy(path, job))
                 for name, path in job.model.adapters.items()
