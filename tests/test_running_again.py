@@ -97,8 +97,10 @@ def test_a_changed_or_missing_file_is_refused_until_synced(tmp_path):
     kept = [row for row in rows_of(job) if row["id"].startswith("c")]
     write_jsonl(tmp_path / "in" / "a.jsonl", prompts(20, "z"))
     (tmp_path / "in" / "b.jsonl").unlink()
+    before = snapshot(tmp_path / "out")
     with pytest.raises(UsageError, match=r"(?s)a\.jsonl: changed.*b\.jsonl: gone.*--sync-input"):
         submit(job)
+    assert snapshot(tmp_path / "out") == before
     assert submit(job, sync_input=True).records.total == 40
     assert_each_once(job, prompts(20, "z") + prompts(20, "c"))
     assert rows_of(job)[20:] == kept
@@ -212,6 +214,17 @@ def test_a_retry_never_trades_an_answer_for_an_error(tmp_path):
     cut = rows_of(job)[2]
     retry(job, engine_that(refuse), truncated=True)
     assert rows_of(job)[2] == cut
+
+
+def test_a_round_with_a_bad_parameter_ends_and_can_be_made_good(tmp_path):
+    def picky(prompt, body):
+        if body.get("top_p") == 7:
+            raise InvalidRecord("top_p is too high")
+
+    job = mixed_job(tmp_path)
+    assert retry(job, engine_that(picky), params={"top_p": 7}).rounds[0].pending == 0
+    retry(job, engine_that(picky), invalid=True)
+    assert (rows_of(job)[1]["status"], rows_of(job)[1]["round"]) == ("ok", 2)
 
 
 def test_a_retry_with_nothing_to_do_starts_no_engine(tmp_path):

@@ -15,7 +15,7 @@ from batchgen.driver.runner import News, Readiness, Runner, Work
 from batchgen.errors import BatchgenError, Failure, OutputBusyError, UnreadableFileError, listed
 from batchgen.inputs.listing import list_input
 from batchgen.inputs.sampling import check_fields
-from batchgen.planning.plans import next_plan
+from batchgen.planning.plans import next_plan, refuse_changes
 from batchgen.results.status import first_summary, stored_summary
 from batchgen.results.summary import Summary
 from batchgen.spec.job import Job
@@ -57,6 +57,8 @@ def run_job(
         if files or not job.input.allow_removed:
             check_fields(job, files)
         readiness = runner.check(job, files, None)
+    elif order.add_input and not order.sync_input:
+        refuse_changes(output, files, job.input)
     held = Lease.acquire(output)
     with Heartbeat(output, held) as heartbeat:
         if readiness:
@@ -194,7 +196,7 @@ class _Run:
                     return
                 now = time.monotonic()
                 if now - written_at > SUMMARY_INTERVAL_S and (writing is None or writing.done()):
-                    writing, written_at = writer.submit(self._store, summary), now
+                    writing, written_at = writer.submit(self._store_if_held, summary), now
                 if now - cached_at > _TALLIES_INTERVAL_S:
                     ledger.save_tallies()
                     cached_at = now
@@ -253,6 +255,11 @@ class _Run:
     def _write(self, summary: Summary) -> None:
         self._show(summary)
         self._store(summary)
+
+    def _store_if_held(self, summary: Summary) -> None:
+        """A driver that wakes from a freeze must not write over its successor's summary."""
+        if not self._heartbeat.is_superseded():
+            self._store(summary)
 
     def _store(self, summary: Summary) -> None:
         self._output.storage.put(self._output.summary, summary.to_json().encode())

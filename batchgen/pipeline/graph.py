@@ -24,7 +24,7 @@ from batchgen.store.output import Output
 from batchgen.store.state import TaskRef
 
 # Calls are cheap: their tasks wait on the board, for whichever replica is first to have room.
-_CALLS_PER_REPLICA = 8
+_CALLS_PER_REPLICA = 4
 _STORED_TASKS_PER_ITEM = 2000
 _NEWS_INTERVAL_S = 0.2
 # Ray Jobs allows 3 s between SIGTERM and SIGKILL.

@@ -72,7 +72,8 @@ class Replica:
         self._has_call = asyncio.Event()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        # Ray Data sends nothing here until the model is loaded.
+        # This does not wait for the model: once it has handed out its last task, Ray Data drops
+        # actors that are still starting, however much work is left on the board.
         asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -102,6 +103,9 @@ class Replica:
         )
         await self._board.join.remote(self._actor_id, self._identity)
         self._life = asyncio.create_task(self._live())
+        self._loading = asyncio.create_task(self._announce_load())
+
+    async def _announce_load(self) -> None:
         await self._worker.supervisor.loaded.wait()
         await self._board.loaded.remote(self._actor_id)
 

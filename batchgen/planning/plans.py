@@ -6,6 +6,7 @@ from batchgen.errors import UsageError, listed
 from batchgen.planning.windows import digest
 from batchgen.spec.job import InputSpec
 from batchgen.store.ledger import FileState, Ledger
+from batchgen.store.output import Output
 from batchgen.store.state import InputFile, Plan
 
 GROUP_BYTES = 256 << 20
@@ -42,6 +43,16 @@ def next_plan(ledger: Ledger, found: list[InputFile], spec: InputSpec, sync: boo
     size = sum(map(_weight, new))
     number = len(ledger.plans) + 1
     return Plan(number, group_files(new), size, spec.format, spec.csv.model_dump(), dropped)
+
+
+def refuse_changes(output: Output, found: list[InputFile], spec: InputSpec) -> None:
+    """Raises as `next_plan` would, and writes nothing. Usually it reads only the plans."""
+    tags = {file.url: file.content_tag for file in found}
+    planned = (
+        file for plan in output.read_all(output.plans, Plan) for g in plan.groups for file in g
+    )
+    if any(tags.get(file.url) != file.content_tag for file in planned):
+        next_plan(Ledger(output), found, spec, sync=False)
 
 
 def group_files(files: list[InputFile]) -> list[list[InputFile]]:

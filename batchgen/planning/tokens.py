@@ -25,14 +25,14 @@ class TokenizerSource:
 
 def find_tokenizer(job: Job) -> TokenizerSource:
     """A server's model may well be one that only the server knows."""
+    if importlib.util.find_spec("transformers") is None:
+        return TokenizerSource(None, why_not=str(missing_extra("Counting tokens", "tokenizer")))
     try:
-        if importlib.util.find_spec("transformers") is None:
-            raise missing_extra("Counting tokens", "tokenizer")
         if job.engine.type != "vllm" and "/" not in job.model.name:
             raise BatchgenError(f"{job.model.name} is not a hub id or a folder.")
         facts = models.look_up(job)
     except BatchgenError as error:
-        if job.engine.type == "vllm" and "extra" not in str(error):
+        if job.engine.type == "vllm":
             raise
         return TokenizerSource(None, why_not=f"Tokens were not counted. {error}")
     written = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", str(job.engine.args.get("max_model_len")))

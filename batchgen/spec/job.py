@@ -265,7 +265,6 @@ _ENGINE_KEYS = {
     "base_url": "openai",
     "command": "openai",
     "endpoint_name": "sagemaker",
-    "args": "vllm",
 }
 _MOVED_ARGS = {
     "model": "model.name",

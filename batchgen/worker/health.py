@@ -42,12 +42,14 @@ class Health:
         self.answered_at = time.monotonic()
         self.latest_answered_send = max(self.latest_answered_send, sent_at)
 
-    async def warm_up(self, kind: RequestKind, params: JsonObject, *, first: bool) -> None:
+    async def warm_up(self, kind: RequestKind, *, first: bool) -> None:
         """Also tries the job's own parameters, so that a bad one spoils no record."""
         prompt = [{"role": "user", "content": "Hi"}] if kind == "chat" else "Hi"
         bare = {"model": self._job.model.name, PROMPT_KEYS[kind]: prompt}
         limits = [{}] if kind == "embedding" else [{"max_tokens": 1}, {"max_completion_tokens": 16}]
         patience = min(FIRST_CONTACT_S, self._stall_s) if first else self._stall_s
+        # A round's parameters are left out: a round that was refused here could never end.
+        params = self._job.request.fields()
         skipped = {*LENGTH_KEYS, "min_tokens", "stream", "stream_options"}
         if "tools" not in params:  # the records may bring them
             skipped.add("tool_choice")

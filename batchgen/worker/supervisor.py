@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from batchgen.engines.base import Engine, EngineDied
 from batchgen.errors import BatchgenError
-from batchgen.jsontext import JsonObject
 from batchgen.spec.job import Job
 from batchgen.worker.health import Health
 from batchgen.worker.limits import Pacer
@@ -25,12 +24,11 @@ class Supervisor:
     def __init__(
         self,
         job: Job,
-        params: JsonObject,
         build: Callable[[], Engine],
         sender: Sender,
         pacer: Pacer,
     ) -> None:
-        self._job, self._params, self._build = job, params, build
+        self._job, self._build = job, build
         self._sender, self._pacer = sender, pacer
         self._has_answered = False
         self._failed_starts = 0
@@ -61,7 +59,7 @@ class Supervisor:
                 self.state = "waiting for input"
             kind = await self._sender.first_kind()
             self.state = "waiting for the engine to answer"
-            await health.warm_up(kind, self._params, first=not self._has_answered)
+            await health.warm_up(kind, first=not self._has_answered)
             self._has_answered, self._failed_starts, self.state = True, 0, "running"
             self.first_request_at = self.first_request_at or time.time()
             watchdog = asyncio.create_task(self._watch(engine, health))

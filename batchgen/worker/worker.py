@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from batchgen.engines.base import Engine
-from batchgen.records import ErrorCode, Result, overlay
+from batchgen.records import ErrorCode, Result
 from batchgen.results.summary import ReplicaStatus
 from batchgen.spec.job import Job
 from batchgen.store.output import Output
@@ -50,11 +50,10 @@ class Worker:
     ) -> None:
         self._output, self._scope, self._source = output, scope, source
         pacer = Pacer(job.engine, replicas)
-        params = overlay(job.request.fields(), scope.round.selection.params if scope.round else {})
         self._sender = Sender(job, pacer, self._finish, self.save)
-        self.supervisor = Supervisor(job, params, build_engine, self._sender, pacer)
+        self.supervisor = Supervisor(job, build_engine, self._sender, pacer)
         self._open: dict[OpenTask, Tally] = {}  # with what each has finished so far
-        self._complete: asyncio.Queue[OpenTask] = asyncio.Queue(0)
+        self._complete: asyncio.Queue[OpenTask] = asyncio.Queue()
         self._saving: dict[OpenTask, asyncio.Lock] = {}
         self._finished = Tally()  # by this worker
         self._last_answer_at: float | None = None
