@@ -1,0 +1,91 @@
+"""The small chat model, given what larger ones have: thinking, tools, a start token, an adapter."""
+
+import json
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+from tests.support.jobs import make_job
+from tests.support.offline import CHAT_MODEL
+from tests.support.shared_engine import SMALL, running
+
+START_TOKEN = 1
+_NEW_TOKENS = {
+    "<gh_stars>": "<think>",
+    "<issue_start>": "</think>",
+    "<issue_comment>": "<tool_call>",
+    "<issue_closed>": "</tool_call>",
+}
+_TEMPLATE = """\
+{% if persona or tools %}<|im_start|>system
+{{ persona }}{{ tools | tojson if tools }}<|im_end|>
+{% endif %}{% for message in messages %}<|im_start|>{{ message.role }}
+{{ message.content }}<|im_end|>
+{% endfor %}<|im_start|>assistant
+{% if enable_thinking %}<think>{% endif %}"""
+
+
+def running_chat_model(folder):
+    args = SMALL | {
+        "tokenizer": str(_write_tokenizer(folder / "tokenizer")),
+        "reasoning_parser": "qwen3",
+        "default_chat_template_kwargs": {"enable_thinking": False},
+        "structured_outputs_config": {"enable_in_reasoning": True},
+        "enable_auto_tool_choice": True,
+        "tool_call_parser": "hermes",
+        "max_num_batched_tokens": 256,
+        "max_num_seqs": 16,
+    }
+    model = {"name": CHAT_MODEL, "adapters": {"support": str(_write_adapter(folder / "adapter"))}}
+    return running(make_job(folder, model=model, engine={"args": args}))
+
+
+def _read(name):
+    return Path(hf_hub_download(CHAT_MODEL, name)).read_text()
+
+
+def _write_tokenizer(folder):
+    """Like Llama's, both it and its chat template put a start token first."""
+    from tokenizers import Tokenizer, processors
+
+    text = _read("tokenizer.json")
+    for old, new in _NEW_TOKENS.items():
+        text = text.replace(old, new)
+    data = json.loads(text)
+    for token in data["added_tokens"]:
+        token["special"] &= token["content"] not in _NEW_TOKENS.values()
+    tokenizer = Tokenizer.from_str(json.dumps(data))
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<|im_start|> $A", special_tokens=[("<|im_start|>", START_TOKEN)]
+    )
+    folder.mkdir()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<|im_start|>",
+        "eos_token": "<|im_end|>",
+        "chat_template": _TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def _write_adapter(folder):
+    """Random weights, large enough to change any answer."""
+    import numpy
+    from safetensors.numpy import save_file
+
+    config, random = json.loads(_read("config.json")), numpy.random.default_rng(0)
+    width, rank = config["hidden_size"], 8
+    weights = {
+        f"base_model.model.model.layers.{layer}.self_attn.o_proj.lora_{half}.weight": (
+            random.normal(0, 0.3, shape).astype("float32")
+        )
+        for layer in range(config["num_hidden_layers"])
+        for half, shape in (("A", (rank, width)), ("B", (width, rank)))
+    }
+    folder.mkdir()
+    save_file(weights, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return folder

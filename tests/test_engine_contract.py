@@ -1,0 +1,122 @@
+"""What every engine must do. The vLLM tests hold their engines to `Contract` as well."""
+
+import asyncio
+import json
+import sys
+
+import pytest
+
+from batchgen.engines import Engine, ErrorCode, InvalidRecord
+from batchgen.records import Request
+from tests.support import dialects
+from tests.support.jobs import make_job
+from tests.support.offline import CHAT_MODEL
+from tests.support.server import answer, prompt_of
+from tests.support.shared_engine import running
+
+GREEDY = {"temperature": 0, "max_tokens": 3}
+QUESTION = {"prompt": "Name three rivers of Europe."}
+
+
+class Answers:
+    """Needs an `engine` fixture."""
+
+    @pytest.mark.parametrize("task", ["chat", "completion"])
+    def test_an_answer_has_its_text_usage_and_whole_response(self, engine, tmp_path, task):
+        [row] = engine.answer(tmp_path, [QUESTION], task=task, params=GREEDY)
+        assert (row["status"], row["attempts"], row["finish_reason"]) == ("ok", 1, "length")
+        assert row["prompt_tokens"] >= 5 and row["completion_tokens"] == 3
+        [choice] = json.loads(row["response"])["choices"]
+        said = choice["message"]["content"] if task == "chat" else choice["text"]
+        assert row["text"] and row["text"] == said
+
+    def test_requests_in_flight_together_get_their_own_answers(self, engine, tmp_path):
+        records = [QUESTION | {"params": {"max_tokens": count}} for count in (4, 1, 3, 2)]
+        rows = engine.answer(tmp_path, records, params=GREEDY)
+        assert [row["completion_tokens"] for row in rows] == [4, 1, 3, 2]
+        assert all(rows[0]["text"].startswith(row["text"]) for row in rows)
+
+    def test_a_cancelled_request_leaves_it_working(self, engine, tmp_path):
+        async def cancel():
+            body = {"model": engine.config.model.name} | QUESTION | GREEDY
+            sending = asyncio.create_task(engine.send(Request("completion", body)))
+            await asyncio.sleep(0.001)
+            sending.cancel()
+            await asyncio.wait([sending])
+
+        asyncio.run(cancel())
+        assert engine.answer(tmp_path, [QUESTION], params=GREEDY)[0]["status"] == "ok"
+
+
+class Contract(Answers):
+    """For an engine that checks its requests, with a context of 256 tokens."""
+
+    def test_bad_records_are_invalid_and_spare_their_neighbours(self, engine, tmp_path):
+        records = [{"prompt": "word " * 300}, QUESTION | {"params": {"temperature": -1}}, QUESTION]
+        rows = engine.answer(tmp_path, records, params=GREEDY)
+        assert [(row["status"], row["error_code"], row["attempts"]) for row in rows] == [
+            ("invalid", "context_length", 1),
+            ("invalid", "bad_request", 1),
+            ("ok", None, 1),
+        ]
+        assert "temperature" in rows[1]["error_message"]
+
+    def test_a_long_prompt_is_cut_to_fit_on_request(self, engine, tmp_path):
+        records = [{"prompt": "word " * 300}, QUESTION]
+        cut, whole = engine.answer(tmp_path, records, params=GREEDY, on_overflow="truncate")
+        assert (cut["status"], cut["prompt_truncated"], cut["attempts"]) == ("ok", True, 1)
+        assert 220 < cut["prompt_tokens"] <= 256
+        assert (whole["status"], whole["prompt_truncated"]) == ("ok", False)
+
+
+class VllmContract(Contract):
+    def test_a_completion_with_no_max_tokens_runs_to_the_context_limit(self, engine, tmp_path):
+        prompts = ["word " * 234, "word " * 248, [100] * 250, "word " * 300]
+        records, params = [{"prompt": prompt} for prompt in prompts], {"ignore_eos": True}
+        *rows, long = engine.answer(tmp_path, records, task="completion", params=params)
+        assert [row["prompt_tokens"] + row["completion_tokens"] for row in rows] == [256] * 3
+        assert rows[0]["completion_tokens"] > 16
+        assert long["error_code"] == "context_length"
+
+
+class TestDocumentedServers(Contract):
+    @pytest.fixture(params=["Tgi", "TensorRt", "RayServe", "SageMaker"])
+    def engine(self, request, server, monkeypatch, tmp_path):
+        section = dialects.engine_for(getattr(dialects, request.param)(), server, monkeypatch)
+        with running(make_job(tmp_path, engine=section)) as engine:
+            yield engine
+
+
+class Parrot(Engine):
+    async def send(self, request):
+        words = prompt_of(request.body).split()
+        if len(words) > self.config.engine.args["context"]:
+            raise InvalidRecord("Too many words.", ErrorCode.CONTEXT_LENGTH)
+        if request.body.get("temperature", 0) < 0:
+            raise InvalidRecord("The temperature is negative.")
+        said = words[: request.body["max_tokens"]]
+        usage = {"prompt_tokens": len(words), "completion_tokens": len(said)}
+        return answer(request.body, " ".join(said), "length") | {"usage": usage}
+
+
+class TestOwnEngine(Contract):
+    @pytest.fixture
+    def engine(self, tmp_path):
+        section = {"type": f"{__name__}:Parrot", "args": {"context": 256}}
+        with running(make_job(tmp_path, engine=section)) as engine:
+            yield engine
+
+
+@pytest.mark.slow
+class TestTransformersServe(Answers):
+    """A second real server. Refusals are left out: the test sets no context limit on it."""
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def engine(tmp_path_factory):
+        command = [sys.executable, "-m", "transformers.cli.transformers", "serve", CHAT_MODEL]
+        command += ["--host", "127.0.0.1", "--port", "{port}", "--dtype", "float32"]
+        section = {"type": "openai", "command": command}
+        job = make_job(tmp_path_factory.mktemp("serve"), model=CHAT_MODEL, engine=section)
+        with running(job) as engine:
+            yield engine
