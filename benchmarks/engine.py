@@ -38,7 +38,8 @@ def compare(folder, workload, model, kv_cache_bytes, others):
         line["body"]["model"] = model
     print(f"{workload.name}: {len(lines)} requests, {model}, {settings}")
     print(
-        f"{'':18}{'whole':>9}{'ratio':>7}{'generating':>12}{'ratio':>7}{'same':>6}{'same start':>12}"
+        f"{'':18}{'whole':>9}{'ratio':>7}{'generating':>12}{'ratio':>7}"
+        f"{'same':>6}{'same start':>12}"
     )
     ours, agreed = None, True
     for number, name in enumerate(("batchgen", *others)):

@@ -38,7 +38,5 @@ def compare(folder, seconds):
     for latency in latencies:
         heapq.heapreplace(free_at, free_at[0] + latency)
     ideal, ours = max(free_at) - min(starts), run.began + run.seconds - min(starts)
-    print(
-        f"{len(records):,} records. From the first start to the end: {ours:.1f} s"
-    )
+    print(f"{len(records):,} records. From the first start to the end: {ours:.1f} s")
     print(f"First free slot: {ideal:.1f} s. Ratio: {ours / ideal:.3f}")

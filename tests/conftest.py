@@ -7,7 +7,7 @@ import fsspec
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.jobs import ROOT, free_port, is_listening, wait_for
+from tests.support.jobs import ROOT, free_port, is_listening, started, wait_for
 from tests.support.offline import go_offline
 from tests.support.server import Server
 
@@ -29,6 +29,13 @@ def pytest_runtest_makereport(item, call):
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"A skip is a failure in CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def no_run_left_behind():
+    yield
+    while started:
+        started.pop().kill()
 
 
 @pytest.fixture

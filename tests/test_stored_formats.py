@@ -59,5 +59,9 @@ def test_a_finished_job_is_read_exported_and_retried(tmp_path):
     before = rows_of(job)
     assert [r.records for r in submit(job).rounds] == [2]
     retry(job, truncated=True)
-    changed = [(new["id"], new["round"]) for old, new in zip(before, rows_of(job), strict=True) if old != new]
+    changed = [
+        (new["id"], new["round"])
+        for old, new in zip(before, rows_of(job), strict=True)
+        if old != new
+    ]
     assert changed == [("p1", 2)]

@@ -1,6 +1,7 @@
 """The Ray Data pipeline: prepare, then the engine pool. Only task descriptors flow through it."""
 
 import gc
+import queue
 import threading
 import time
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ from batchgen.pipeline.replica import Replica, Setup
 from batchgen.planning.prepare import prepare_group
 from batchgen.store.ledger import OpenGroup
 from batchgen.store.output import Output
-from batchgen.store.state import TaskRef
+from batchgen.store.state import Manifest, TaskRef
 
 # Calls are cheap: their tasks wait on the board, for whichever replica is first to have room.
 _CALLS_PER_REPLICA = 4
@@ -89,6 +90,7 @@ def configure_ray_data() -> None:
     settings.enable_progress_bars = settings.print_on_execution_start = False
     # One descriptor to a block, so that each is handed on as soon as it exists.
     settings.target_max_block_size = settings.target_min_block_size = 1
+    settings._max_num_blocks_in_streaming_gen_buffer = 64
     # Waiting for nodes, or for one long task, is no hang; the replicas watch their own engines.
     settings.execution_no_progress_timeout_s = -1
     settings.max_consecutive_actor_init_deaths = 5
@@ -127,13 +129,29 @@ def prepare(batch: dict[str, Any], setup: Setup) -> Iterator[dict[str, list[str]
     yield from map(_row, item.tasks)
     if item.group is None:
         return
+    # Ray Data pauses a generator whose rows are not wanted yet. The next window must not wait
+    # for that, or the engines would wait for it.
+    manifests: queue.SimpleQueue[Manifest | None] = queue.SimpleQueue()
+    threading.Thread(
+        target=_store_windows, args=(setup, item.group, manifests), daemon=True
+    ).start()
+    while manifest := manifests.get():
+        yield from map(_row, manifest.tasks)
+
+
+def _store_windows(
+    setup: Setup, group: OpenGroup, manifests: "queue.SimpleQueue[Manifest | None]"
+) -> None:
     job = setup.context.job
     try:
-        for manifest in prepare_group(job, Output.open(job.output), setup.scope, item.group):
+        for manifest in prepare_group(job, Output.open(job.output), setup.scope, group):
             ray.get(setup.board.prepared.remote(manifest))
-            yield from map(_row, manifest.tasks)
+            manifests.put(manifest)
     except Exception as error:
-        ray.get(setup.board.fail.remote(Failure.of(error)))
+        with suppress(ray.exceptions.RayError):  # the run is over already
+            ray.get(setup.board.fail.remote(Failure.of(error)))
+    finally:
+        manifests.put(None)
 
 
 def _row(task: TaskRef) -> dict[str, list[str]]:

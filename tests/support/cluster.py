@@ -65,12 +65,24 @@ class Cluster:
         node.wait()
         self._nodes.remove(node)
 
+    def shrink_to(self, nodes):
+        for node in self._nodes[nodes:]:
+            self.remove_node(node)
+        wait_for(lambda: self.live_nodes() == nodes)
+
     def get(self, path):
+        return json.loads(self._read(self.url + path))
+
+    def metrics(self):
+        """Of the newest node."""
+        with suppress(OSError):
+            return self._read(f"http://127.0.0.1:{self.metrics_port}/metrics")
+        return ""
+
+    def _read(self, url):
         headers = {"Authorization": f"Bearer {self.environment['RAY_AUTH_TOKEN']}"}
-        with urllib.request.urlopen(
-            urllib.request.Request(self.url + path, headers=headers)
-        ) as reply:
-            return json.load(reply)
+        with urllib.request.urlopen(urllib.request.Request(url, headers=headers)) as reply:
+            return reply.read().decode()
 
     def live_nodes(self):
         with suppress(OSError):

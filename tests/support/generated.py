@@ -19,13 +19,17 @@ def job_schema():
     types = {name: part["properties"] for name, part in schema["$defs"].items()}
 
     def allow(properties, key, *others):
-        about = {k: properties[key].pop(k) for k in ("description", "default") if k in properties[key]}
+        about = {
+            k: properties[key].pop(k) for k in ("description", "default") if k in properties[key]
+        }
         properties[key] = about | {"anyOf": [properties[key], *others]}
 
     for name, properties in types.items():
         for key, kind in list(properties.items()):
             kinds = {option.get("type") for option in kind.get("anyOf", [kind])}
-            if name != "RequestSpec" and (kinds & {"integer", "number", "boolean"} or "enum" in kind):
+            if name != "RequestSpec" and (
+                kinds & {"integer", "number", "boolean"} or "enum" in kind
+            ):
                 allow(properties, key, {"type": "string", "pattern": r"\$\{"})
     allow(schema["properties"], "input", TEXT, {"type": "array", "items": TEXT})
     for key in ("model", "output"):
@@ -40,11 +44,19 @@ def job_schema():
 def reference_page():
     lines = [(ROOT / "docs/job-file.md").read_text().partition(TABLE_MARK)[0] + TABLE_MARK]
     for path, section in sections().items():
-        lines += [f"## {'.'.join(path) or 'Top level'}\n", "| Key | Default | Meaning |", "|---|---|---|"]
+        lines += [
+            f"## {'.'.join(path) or 'Top level'}\n",
+            "| Key | Default | Meaning |",
+            "|---|---|---|",
+        ]
         for key, field in section.model_fields.items():
             if field.description:
                 default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
-                shown = "" if field.default in (None, {}, []) or "Default:" in field.description else default
+                shown = (
+                    ""
+                    if field.default in (None, {}, []) or "Default:" in field.description
+                    else default
+                )
                 lines.append(f"| `{key}` | {shown} | {field.description} |")
         lines.append("")
     return "\n".join(lines)
@@ -56,7 +68,9 @@ def generated_files():
         "summary.json": DIALECT | Summary.model_json_schema(mode="serialization"),
         "results.json": [{"name": field.name, "type": str(field.type)} for field in RESULT_SCHEMA],
     }
-    files = {f"schemas/{name}": json.dumps(value, indent=2) + "\n" for name, value in documents.items()}
+    files = {
+        f"schemas/{name}": json.dumps(value, indent=2) + "\n" for name, value in documents.items()
+    }
     return files | {"docs/job-file.md": reference_page()}
 
 

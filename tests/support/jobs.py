@@ -12,6 +12,7 @@ import yaml
 import batchgen
 
 ROOT = Path(__file__).parents[2]
+started = []  # so that a test which fails leaves no run behind
 
 
 def write_jsonl(path, records):
@@ -50,7 +51,8 @@ def assert_each_once(where, records):
 def start_cli(*arguments, **options):
     command = [sys.executable, "-m", "batchgen", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, **pipes | options)
+    started.append(subprocess.Popen(command, **pipes | options))
+    return started[-1]
 
 
 def finish(process, code=0, timeout=500):

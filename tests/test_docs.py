@@ -1,0 +1,100 @@
+"""The manual and the schemas say what the code does."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import click
+import jsonschema
+import pytest
+import yaml
+
+import batchgen
+from batchgen.cli.main import main
+from tests.support.generated import generated_files
+from tests.support.in_process import submit
+from tests.support.jobs import ROOT, job_file, make_job, prompts
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(language, pages=PAGES):
+    return [
+        text
+        for page in pages
+        for text in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+    ]
+
+
+def schema(name):
+    return json.loads((ROOT / "schemas" / name).read_text())
+
+
+def test_generated_files_are_current():
+    for name, text in generated_files().items():
+        assert (ROOT / name).read_text() == text, "run `make schemas`"
+
+
+def test_a_summary_meets_its_schema(tmp_path):
+    submit(make_job(tmp_path, [*prompts(2), {"prompt": ""}]))
+    jsonschema.validate(
+        json.loads((tmp_path / "out/summary.json").read_text()), schema("summary.json")
+    )
+
+
+def test_example_jobs_meet_the_schema_and_a_misspelt_key_does_not():
+    for path in ROOT.glob("jobs/*.yaml"):
+        jsonschema.validate(yaml.safe_load(path.read_text()), schema("job.json"))
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(
+            {"input": "a", "model": "b", "output": {"paht": "c"}}, schema("job.json")
+        )
+
+
+def test_the_job_files_in_the_docs_load(tmp_path, monkeypatch):
+    texts = [text for text in blocks("yaml") if "apiVersion" not in text]
+    assert len(texts) > 3
+    for text in texts:
+        for name in re.findall(r"\$\{(\w+)\}", text):
+            monkeypatch.setenv(name, "x")
+        for sections in yaml.safe_load_all(text):
+            for name in re.findall(r"json_schema: (\S+\.json)", text):
+                (tmp_path / name).parent.mkdir(exist_ok=True)
+                (tmp_path / name).write_text("{}")
+            batchgen.load_job(job_file(tmp_path, **sections))
+
+
+def test_the_commands_in_the_docs_parse():
+    lines = [
+        line for text in blocks("sh") for line in text.splitlines() if line.startswith("batchgen ")
+    ]
+    assert len(lines) > 5
+    for line in lines:
+        _, name, *arguments = shlex.split(line, comments=True)
+        main.commands[name].make_context(name, arguments, click.Context(main))
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_troubleshooting_quotes_real_messages():
+    source = "".join(path.read_text() for path in ROOT.glob("batchgen/**/*.py"))
+    for message in re.findall(
+        r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M
+    ):
+        assert message in source
+
+
+@pytest.mark.slow
+def test_the_python_in_the_docs_runs(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    job_file(tmp_path, prompts(3), engine={"type": "openai", "base_url": server.url})
+    examples = blocks("python", [ROOT / "docs/python.md", ROOT / "docs/results.md"])
+    assert all(any(word in text for text in examples) for word in ("pandas", "duckdb", "ray.data"))
+    for text in examples:
+        subprocess.run([sys.executable, "-c", text], cwd=tmp_path, check=True)
