@@ -86,7 +86,7 @@ def _run(name, folder, lines, settings):
     )
     began, ended = (
         next(at for at, line in run.log if mark in line)
-        for mark in ("Reading batch from", f"| {len(lines)}/{len(lines)} ")
+        for mark in (f"| 0/{len(lines)} ", f"| {len(lines)}/{len(lines)} ")
     )
     with destination.open() as file:
         answers = [json.loads(line) for line in file]

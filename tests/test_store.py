@@ -3,9 +3,11 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from batchgen.engines.models import local_copy
 from batchgen.errors import AccessDeniedError, OutputBusyError, StorageError, UsageError
 from batchgen.spec.job import OutputSpec
 from batchgen.store import bucket as bucket_module
@@ -104,3 +106,16 @@ def test_over_a_thousand_files_through_storage_that_fails_one_request_in_ten(
         make_job(tmp_path, output={"path": f"{bucket}/out", "storage_options": minio}), records
     )
     proxy.shutdown()
+
+
+@pytest.mark.slow
+def test_replicas_that_start_together_fetch_a_model_once(tmp_path, minio, bucket, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    storage, reads = storage_for(bucket, minio), []
+    storage.put(f"{bucket}/model/model.safetensors", b"weights")
+    read = storage.read
+    monkeypatch.setattr(storage, "read", lambda *span: reads.append(span) or read(*span))
+    job = make_job(tmp_path, input={"path": "in", "storage_options": minio})
+    with ThreadPoolExecutor(4) as pool:
+        (folder,) = set(pool.map(lambda _: local_copy(f"{bucket}/model", job), range(4)))
+    assert (Path(folder, "model.safetensors").read_bytes(), len(reads)) == (b"weights", 1)

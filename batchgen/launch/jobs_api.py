@@ -170,11 +170,13 @@ def _submit(cluster: _Cluster, command: Command, name: str, metadata: dict[str, 
                 )
             else:
                 shutil.copy(module, folder)
+        # Not a working_dir, which each node unpacks anew, even over one that is in use.
+        copies = [str(path) for path in Path(folder).iterdir()]
         variables = {HANDOVER_VARIABLE: shipped.pack(), "BATCHGEN_RAY_JOB_ID": name}
         cluster.client.submit_job(
-            entrypoint=f"exec python {' '.join(ENTRYPOINT)}",
+            entrypoint=f"exec python -P {' '.join(ENTRYPOINT)}",
             submission_id=name,
-            runtime_env={"working_dir": folder, "env_vars": variables},
+            runtime_env={"py_modules": copies, "env_vars": variables},
             metadata=metadata,
         )
 
