@@ -35,6 +35,8 @@ def private_ray() -> Iterator[dict[str, str]]:
     """Yields the variables that workers must set, to be as the user's own process is."""
     os.environ.update(_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ.pop("RAY_ADDRESS", None)
+    # A worker reads these as it starts, before it is given the user's real home back.
+    os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     import ray
 
