@@ -79,6 +79,17 @@ def test_heads_must_divide():
     assert (finding.exit_code, "one of 1, 2, 4, 8, 16" in finding.message) == (2, True)
 
 
+def test_an_answer_as_long_as_the_context_is_a_mistake():
+    sections = {
+        "request": {"params": {"max_tokens": 512}},
+        "engine": {"args": {"max_model_len": 512}},
+    }
+    (finding,) = findings.check_model(
+        Job(input="in", model="m", output="out", **sections), LLAMA_70B
+    )
+    assert (finding.exit_code, "no room for a prompt" in finding.message) == (2, True)
+
+
 def test_versions_are_compared():
     assert findings.check_versions(HEALTHY, VERSIONS | {"python": "3.12.9"}) == []
     (finding,) = findings.check_versions(HEALTHY, VERSIONS | {"batchgen": "0.2.0"})

@@ -8,7 +8,7 @@ import batchgen
 from batchgen.engines import Engine, InvalidRecord, Misconfigured, TryAgain
 from batchgen.errors import BatchgenError, UsageError
 from batchgen.planning import windows
-from tests.support.in_process import Echo, retry, submit
+from tests.support.in_process import Echo, ThreadRunner, retry, submit
 from tests.support.jobs import assert_each_once, make_job, prompts, rows_of, write_jsonl
 from tests.support.server import answer, prompt_of
 
@@ -58,6 +58,20 @@ def test_what_decides_answers_may_not_change(tmp_path, key, value):
     with pytest.raises(UsageError, match=key):
         submit(batchgen.load_job(tmp_path / "job.yaml", {key: value}))
     assert snapshot(tmp_path / "out") == before
+
+
+def test_a_failed_check_leaves_a_finished_job_finished(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise UsageError("the key is not set")
+
+    job = make_job(tmp_path, prompts(3))
+    finished = submit(job)
+    write_jsonl(tmp_path / "in" / "b.jsonl", prompts(1))
+    monkeypatch.setattr(ThreadRunner, "check", refuse)
+    with pytest.raises(UsageError):
+        submit(job)
+    assert batchgen.status(job) == finished
+    assert (tmp_path / "out" / "_SUCCESS").exists()
 
 
 def test_capacity_may_change(tmp_path):

@@ -16,7 +16,7 @@ from batchgen.store.output import Output
 from batchgen.worker import attempt, health, worker
 from tests.support import server as server_program
 from tests.support.in_process import submit
-from tests.support.jobs import assert_each_once, make_job, prompts, rows_of
+from tests.support.jobs import assert_each_once, free_port, make_job, prompts, rows_of
 from tests.support.server import answer, error, prompt_of
 
 
@@ -203,6 +203,40 @@ def test_a_server_that_goes_away_is_waited_for(tmp_path, server):
     job = served(tmp_path, server, prompts(400))
     assert submit(job, None).engine_restarts == 1
     assert outcomes(job) == {("ok", None, 1): 400}
+
+
+def test_a_passing_404_is_retried(tmp_path, server):
+    server.script = lambda body, tries: error(404, "rolling deploy") if tries == 1 else None
+    job = served(tmp_path, server, prompts(3))
+    submit(job, None)
+    assert outcomes(job) == {("ok", None, 2): 3}
+
+
+def test_a_rate_limit_on_the_probe_is_no_death(tmp_path, server):
+    refusals = []
+
+    def script(body, tries):
+        if tries == 1:
+            refusals.extend([429] * 6)
+            return error(500, "oops")
+        return error(refusals.pop(), "later") if refusals else None
+
+    server.script = script
+    assert submit(served(tmp_path, server, prompts(1)), None).engine_restarts == 0
+
+
+def test_records_of_a_kind_that_the_engine_lacks_do_not_block_the_job(tmp_path, server):
+    server.script = lambda body, _: error(404, "no such route") if "input" in body else None
+    job = served(tmp_path, server, [{"url": "/v1/embeddings", "body": {"input": "x"}}])
+    submit(job, None)
+    assert outcomes(job) == {("invalid", "bad_request", 3): 1}
+
+
+def test_a_key_in_the_address_stays_out_of_errors(tmp_path):
+    engine = {"type": "openai", "base_url": f"http://127.0.0.1:{free_port()}/v1?api-key=in-the-url"}
+    with pytest.raises(BatchgenError, match="has not answered") as raised:
+        submit(make_job(tmp_path, prompts(1), engine=engine), None)
+    assert "in-the-url" not in str(raised.value) + batchgen.status(tmp_path / "out").to_json()
 
 
 def test_a_bad_parameter_in_the_job_spoils_no_record(tmp_path, server):

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -97,6 +97,8 @@ class _Run:
             self._progress.learn([_NO_CONDITIONS])
         try:
             if plan:
+                if plan.groups:
+                    self._get_ready([file for group in plan.groups for file in group])
                 self._reopen()
                 if self._output.add_plan(plan) != plan:
                     raise superseded(self._output)
@@ -112,10 +114,19 @@ class _Run:
                 self._interrupt(Failure.of(error))
             raise
 
+    def _get_ready(self, new_files: Sequence[InputFile] = ()) -> None:
+        """Comes before any change, so that a mistake leaves the job as it was."""
+        if self._readiness is None:
+            unread = [file for g in self._ledger.open_groups() for file in g.files[g.cursor.file :]]
+            revision = self._state.model_revision
+            self._readiness = self._runner.check(self._job, [*new_files, *unread], revision)
+        self._progress.learn(self._readiness.warnings, self._readiness.versions)
+
     def _reopen(self) -> None:
         if not self._is_open:
-            self._output.storage.delete(self._output.success)
             self._is_open = True
+            self._output.storage.delete(self._output.success)
+            self._write(self._progress.running(self._ledger, News(waiting_for="starting")))
 
     def _open_round(self, selection: Selection) -> None:
         if self._ledger.left_in_round():
@@ -128,6 +139,7 @@ class _Run:
         if not tasks:
             self._progress.learn(["There was nothing to retry."])
             return
+        self._get_ready()
         self._reopen()
         round_ = Round(
             len(self._ledger.rounds) + 1, selection, tasks, datetime.now(UTC).isoformat()
@@ -142,6 +154,7 @@ class _Run:
         self._drop_stale_rows()
         while self._ledger.has_work:
             before = self._left()
+            self._get_ready()
             self._reopen()
             self._one_pass()
             self._ledger.save_tallies()
@@ -169,14 +182,6 @@ class _Run:
     def _one_pass(self) -> None:
         ledger, revision = self._ledger, self._state.model_revision
         groups = ledger.open_groups()
-        self._write(self._progress.running(ledger, News(waiting_for="starting")))
-        unread = [
-            group.files[group.cursor.file]
-            for group in groups
-            if group.cursor.file < len(group.files)
-        ]
-        self._readiness = self._readiness or self._runner.check(self._job, unread, revision)
-        self._progress.learn(self._readiness.warnings, self._readiness.versions)
         tasks = list(ledger.pending.values())
         work = Work(self._job, revision, self._lease.number, ledger.scope, tasks, groups)
         written_at = cached_at = time.monotonic()
@@ -208,6 +213,7 @@ class _Run:
         if self._is_open or not output.storage.stat(output.success):
             self._sweep()
         if unreadable := [f"{s.file.url}: {s.unreadable}." for s in ledger.files() if s.unreadable]:
+            self._reopen()
             raise UnreadableFileError(
                 f"Some input could not be read to its end.\n{listed(unreadable)}\n"
                 "All other files are done. Mend or remove these, and submit the job again."
@@ -233,10 +239,10 @@ class _Run:
         return summary
 
     def _interrupt(self, failure: Failure) -> None:
-        if self._heartbeat.is_superseded():
+        if not self._is_open or self._heartbeat.is_superseded():
             return
         self._ledger.catch_up()
-        self._reopen()
+        self._output.storage.delete(self._output.success)
         self._write(self._progress.ended(self._ledger, failure.exit_code, failure.message))
 
     def _sweep(self) -> None:

@@ -61,7 +61,9 @@ class OpenAIEngine(Engine):
         except aiohttp.ClientError as error:
             if self._server:
                 await self._server.check_alive()
-            raise TryAgain(f"No whole reply from {url}: {describe(error)}") from None
+            raise TryAgain(
+                f"No whole reply from {url.partition('?')[0]}: {describe(error)}"
+            ) from None
         except TimeoutError:
             message = f"No reply in {self._timeout_s:g} s (engine.request_timeout_s)."
             raise TryAgain(message, code=ErrorCode.TIMEOUT) from None

@@ -101,6 +101,10 @@ def _fetch(url: str, spec: InputSpec) -> bytes:
         entry = storage.stat(url)
         data = entry and entry.size and storage.read(url, 0, min(entry.size, MAX_MEDIA_BYTES + 1))
     except AccessDeniedError as error:
+        # If the whole place is denied, the credentials are at fault: that ends the run.
+        for place in spec.media_paths:
+            if is_inside(url, place):
+                storage.files(place, prefix=".batchgen-probe")
         raise InvalidRecord(str(error)) from None
     if not data:
         raise InvalidRecord(f"{url} does not exist, or is empty.")

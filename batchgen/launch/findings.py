@@ -5,6 +5,7 @@ from typing import Literal
 
 from batchgen.engines.models import ModelFacts
 from batchgen.errors import BatchgenError, Failure
+from batchgen.records import max_tokens
 from batchgen.spec.job import EngineSpec, Job
 
 _GIB = 1 << 30
@@ -59,6 +60,16 @@ def check_model(job: Job, model: ModelFacts) -> list[Finding]:
         message = (
             f"{job.model.name} has {heads} attention heads, which cannot be split {size} ways. "
             f"Set engine.tensor_parallel_size to one of {sizes}."
+        )
+        return [Finding("error", "model", message, 2)]
+    limit = job.engine.args.get("max_model_len")
+    if limit is None and not (config.get("rope_scaling") or config.get("rope_parameters")):
+        limit = model.max_length
+    answer = max_tokens(job.request.params)
+    if answer and isinstance(limit, int) and 0 < limit <= answer:
+        message = (
+            f"max_tokens is {answer}, which leaves no room for a prompt in a context of {limit}. "
+            "Lower it, or raise engine.args.max_model_len."
         )
         return [Finding("error", "model", message, 2)]
     return [Finding("ok", "model", f"{job.model.name} {model.revision or ''}".strip())]

@@ -25,7 +25,8 @@ def next_plan(ledger: Ledger, found: list[InputFile], spec: InputSpec, sync: boo
         url = state.file.url
         change = _change(state, now.get(url), spec.allow_removed)
         # A file that could not be read is tried again once it is mended, or if that costs nothing.
-        if (state.unreadable and (change == "changed" or not state.windows)) or (change and sync):
+        retried = state.unreadable and (change == "changed" or not state.windows or sync)
+        if retried or (change and sync):
             dropped.append(url)
         elif change:
             conflicts.append(f"{url}: {change}")

@@ -29,7 +29,7 @@ def read_status(output: Output) -> Summary:
         return summary
     ledger = Ledger(output)
     summary = with_counts(summary, ledger)
-    if summary.state != "running" and not ledger.has_work:
+    if summary.state != "running" and not (ledger.has_work or ledger.stale):
         return summary
     timings = summary.timings.model_copy(update={"time_left_s": None})
     error = "The run ended without a word. Submit the job again to resume it."

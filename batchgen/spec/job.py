@@ -2,6 +2,7 @@
 
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
+from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -319,4 +320,5 @@ class Job(Section):
         """Called once in each process that may print or store a message about this job."""
         secrets.remember([self.input.storage_options, self.output.storage_options])
         secrets.remember([self.engine.args, self.engine.command])
+        secrets.remember(dict(parse_qsl(urlsplit(self.engine.base_url or "").query)))
         secrets.remember_environment(self.engine.api_key_env)

@@ -53,13 +53,19 @@ class Attempts:
         except TryAgain as error:
             await self._health.confirm()
             return self._failed_try(unit, error)
-        except (InvalidRecord, Misconfigured) as error:
-            code = error.code if isinstance(error, InvalidRecord) else ErrorCode.BAD_REQUEST
-            if code is not ErrorCode.CONTEXT_LENGTH:
+        except Misconfigured as error:
+            # With the engine answering others, this either passes or is about this record.
+            await self._health.confirm()
+            outcome = self._failed_try(unit, TryAgain(str(error), code=ErrorCode.BAD_REQUEST))
+            if isinstance(outcome, Result) and request.body["model"] in self._job.model.adapters:
+                raise
+            return outcome
+        except InvalidRecord as error:
+            if error.code is not ErrorCode.CONTEXT_LENGTH:
                 await self._health.confirm()
             elif self._job.request.on_overflow == "truncate" and self._shorten(unit):
                 return Later(0)
-            return Result.error(code, str(error), unit.attempts + 1)
+            return Result.error(error.code, str(error), unit.attempts + 1)
         unit.attempts += 1
         may_differ = result.error_code and not is_deterministic(unit.kind, request.body)
         return Later(0) if may_differ and unit.attempts < self._job.retry.max_attempts else result

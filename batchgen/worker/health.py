@@ -43,6 +43,15 @@ class Health:
         self.latest_answered_send = max(self.latest_answered_send, sent_at)
 
     async def warm_up(self, kind: RequestKind, *, first: bool) -> None:
+        """A kind that only some records ask for is not one that the engine must know."""
+        try:
+            await self._warm_up(kind, first)
+        except Misconfigured:
+            if kind == self._job.request.task:
+                raise
+            await self._warm_up(self._job.request.task, first)
+
+    async def _warm_up(self, kind: RequestKind, first: bool) -> None:
         """Also tries the job's own parameters, so that a bad one spoils no record."""
         prompt = [{"role": "user", "content": "Hi"}] if kind == "chat" else "Hi"
         bare = {"model": self._job.model.name, PROMPT_KEYS[kind]: prompt}
@@ -82,8 +91,11 @@ class Health:
     async def _confirm(self) -> None:
         began = time.monotonic()
         problem: Exception | None = None
-        for tries in range(_PROBES):
-            await asyncio.sleep(0.03 * 2**tries)
+        tries = failures = 0
+        while failures < _PROBES:
+            tries += 1
+            asked = problem.retry_after if isinstance(problem, SlowDown) else None
+            await asyncio.sleep(min(backoff(min(tries, 8), 0.04, asked), self._stall_s))
             if self.latest_answered_send > began:  # a real request has shown it
                 return
             try:
@@ -91,6 +103,7 @@ class Health:
                 return
             except (TryAgain, SlowDown, InvalidRecord) as error:
                 problem = error
+                failures += not isinstance(error, SlowDown)  # a busy engine is not a dead one
                 if time.monotonic() - began > self._stall_s:
                     break
         if self.latest_answered_send <= began:

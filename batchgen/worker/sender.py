@@ -17,6 +17,8 @@ from batchgen.worker.tasks import OpenTask, Unit
 
 # No new unit is admitted while this many times the capacity are backing off.
 _MOST_BACKING_OFF = 8
+# A task that has lost this many replicas may hold a record that kills them.
+_SUSPICIOUS_LOSSES = 2
 
 
 class Sender:
@@ -50,14 +52,18 @@ class Sender:
     def in_flight(self) -> int:
         return len(self._in_flight)
 
-    def add(self, task: OpenTask, *, may_kill_replica: bool) -> None:
+    def add(self, task: OpenTask, losses: int) -> None:
         marked = set(task.notes.suspects)
         suspects = [unit for unit in task.units if unit.positions[0] in marked] if marked else []
         others = [unit for unit in task.units if unit.positions[0] not in marked]
-        if may_kill_replica:
+        if losses >= _SUSPICIOUS_LOSSES:
             # Its death would go unseen, so each batch is named in the journal before it is sent.
             self._convict(suspects, UNSEEN, "The replica's process died.")
+            # Batches leave the engine underused, so only a task's next few are run that way.
             size = self._capacity
+            careful = size * 2**losses
+            others, rest = others[:careful], others[careful:]
+            self._ready.extend(rest)
             self._isolation.batches.extend(
                 others[n : n + size] for n in range(0, len(others), size)
             )

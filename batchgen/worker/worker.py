@@ -19,8 +19,6 @@ from batchgen.worker.supervisor import Supervisor
 from batchgen.worker.tasks import OpenTask, Unit, open_task
 
 JOURNAL_INTERVAL_S = 2.0
-# A task that has lost this many replicas may hold a record that kills them.
-_SUSPICIOUS_LOSSES = 2
 # Finished tasks wait in memory for storage; past this many, no new one is taken.
 _MOST_PUBLISHING = 8
 
@@ -102,7 +100,7 @@ class Worker:
             for result in task.results:
                 _count(self._open[task], result, 1)
             if task.left:
-                self._sender.add(task, may_kill_replica=given.losses >= _SUSPICIOUS_LOSSES)
+                self._sender.add(task, given.losses)
             else:
                 self._complete.put_nowait(task)
 
