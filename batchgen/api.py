@@ -16,6 +16,7 @@ from batchgen.results.status import read_status
 from batchgen.results.summary import Summary
 from batchgen.spec.job import Job, OutputSpec
 from batchgen.spec.loading import Overrides, load_job
+from batchgen.spec.params import round_params
 from batchgen.spec.paths import is_local, resolve
 from batchgen.store.output import Output
 from batchgen.store.state import Selection
@@ -47,7 +48,7 @@ def retry(
     address: str | None = None,
 ) -> Summary:
     """Run failed records again, and on request those that were cut or that the engine refused."""
-    order = Order(add_input=False, retry=Selection(truncated, invalid, dict(params or {})))
+    order = Order(add_input=False, retry=Selection(truncated, invalid, round_params(params or {})))
     return Summary.model_validate(_run(command_for("retry", job, address, order=order)))
 
 

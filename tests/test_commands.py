@@ -66,6 +66,17 @@ def test_a_mistake_is_one_message_and_changes_nothing(tmp_path, change, says):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_retry_with_a_senseless_parameter_opens_no_round(tmp_path):
+    submit(make_job(tmp_path, prompts(2)))
+    job = str(tmp_path / "job.yaml")
+    done = CliRunner().invoke(main, ["retry", job, "--truncated", "--param", "max_tokens=N"])
+    assert done.exit_code == 2
+    assert "--param max_tokens: `N` is not a number" in done.output
+    with pytest.raises(batchgen.UsageError, match="--param top_p: `7` is out of range"):
+        batchgen.retry(job, params={"top_p": 7})
+    assert batchgen.status(job).rounds == []
+
+
 def test_python_functions_raise_what_the_command_would_print(tmp_path):
     with pytest.raises(batchgen.UsageError, match="No input files"):
         batchgen.submit(job_file(tmp_path))

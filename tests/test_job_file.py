@@ -4,6 +4,7 @@ import pytest
 
 from batchgen.errors import UsageError
 from batchgen.spec.loading import JobFileWarning, load_job
+from batchgen.spec.params import round_params
 
 SHORTEST = "input: in\nmodel: acme/m\noutput: out\n"
 
@@ -62,6 +63,25 @@ def test_values_mean_what_people_take_them_to(load):
     assert job.engine.args == {"enforce_eager": False}
 
 
+@pytest.mark.parametrize("name", ["max_token", "max_new_tokens", "maxTokens", "MAX_TOKENS"])
+def test_a_parameter_that_looks_misspelt_is_kept_with_a_warning(load, name):
+    with pytest.warns(JobFileWarning, match=f":4: request.params.{name} .*`max_tokens`"):
+        assert load(SHORTEST + f"request: {{params: {{{name}: 9}}}}").request.params == {name: 9}
+
+
+@pytest.mark.filterwarnings("error")
+def test_other_parameters_pass_in_silence(load):
+    names = ["min_tokens", "prompt_logprobs", "stop_token_ids", "bad_words", "length_penalty"]
+    job = load(SHORTEST, *(f"request.params.{name}=1" for name in names))
+    assert job.request.params == dict.fromkeys(names, 1)
+
+
+def test_a_dot_in_a_retrys_parameter_leads_into_an_object():
+    given = {"chat_template_kwargs.enable_thinking": False, "max_tokens": "64"}
+    wanted = {"chat_template_kwargs": {"enable_thinking": False}, "max_tokens": 64}
+    assert round_params(given) == wanted
+
+
 def test_a_schema_may_be_a_file_beside_the_job(load, tmp_path):
     (tmp_path / "schema.json").write_text('{\n\t"title": "\\ud83d\\ude42"\n}')
     job = load(SHORTEST + "request: {json_schema: schema.json}")
@@ -79,6 +99,10 @@ def test_a_schema_may_be_a_file_beside_the_job(load, tmp_path):
         ("engine:\n  type: openai", "4: engine of type openai needs either base_url or command"),
         ("request:\n  task: chatting", "5: request.task should be 'chat', 'completion' or"),
         ("request:\n  params:\n    top_p: 0,5", "6: request.params.top_p: `0,5` is not a number"),
+        ("request:\n  params: {temperature: -1}", "5: request.params.temperature: `-1` is out of"),
+        ("request:\n  params: {max_tokens: 2.5}", "`2.5` is not a whole number"),
+        ("request:\n  params: {seed: true}", "`True` is not a number"),
+        ("request:\n  params: {model: x}", "5: request.params.model: this is not a parameter"),
         ("request:\n  prompt: {{ a }}", "5: put quotes around text that starts with `{{`"),
         ("request:\n  json_schema: none.json", "5: request.json_schema: Cannot read"),
         ("retry: 3", "4: retry should hold `key: value` pairs"),

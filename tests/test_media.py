@@ -8,9 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from batchgen.errors import AccessDeniedError
 from batchgen.inputs import media
 from batchgen.records import InvalidRecord
 from batchgen.spec.job import InputSpec
+from batchgen.store.disk import Disk
 from tests.support.in_process import Echo, submit
 from tests.support.jobs import make_job, rows_of
 from tests.support.server import answer
@@ -126,6 +128,21 @@ def test_redirects_are_refused_and_passing_trouble_is_left_to_be_retried(site, n
     with pytest.raises(error):
         inlined(f"{site.url}/{name}", site.url)
     assert site.asked == [f"/public/{name}"]
+
+
+@pytest.mark.parametrize(
+    ("denied", "error"), [(["stat"], InvalidRecord), (["stat", "files"], AccessDeniedError)]
+)
+def test_a_denied_image_is_the_records_fault_unless_its_whole_place_is_denied(
+    pictures, monkeypatch, denied, error
+):
+    def deny(*arguments, **options):
+        raise AccessDeniedError("denied")
+
+    for operation in denied:
+        monkeypatch.setattr(Disk, operation, deny)
+    with pytest.raises(error, match="denied"):
+        inlined(f"{pictures}/cat.png", str(pictures))
 
 
 def test_an_image_over_the_limit_is_refused(pictures, monkeypatch):

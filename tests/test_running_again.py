@@ -150,6 +150,21 @@ def test_a_cut_file_is_named_after_the_others_and_runs_once_mended(tmp_path, mon
     assert_each_once(job, prompts(5) + long)
 
 
+def test_a_cut_file_may_be_removed_in_place_of_being_mended(tmp_path, monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW_RECORDS", 500)
+    job, long = make_job(tmp_path, prompts(5)), [r | {"pad": "x" * 500} for r in prompts(2000, "g")]
+    whole = gzip.compress("".join(json.dumps(record) + "\n" for record in long).encode())
+    (tmp_path / "in" / "0.jsonl.gz").write_bytes(whole[:-100])
+    with pytest.raises(BatchgenError, match="cut off"):
+        submit(job)
+    assert len(rows_of(job)) > 5
+    (tmp_path / "in" / "0.jsonl.gz").unlink()
+    with pytest.raises(UsageError, match="--sync-input"):
+        submit(job)
+    assert submit(job, no_engine, sync_input=True).exit_code == 0
+    assert_each_once(job, prompts(5))
+
+
 def test_a_file_that_changes_while_it_is_read_gives_no_rows(tmp_path, monkeypatch):
     job, digest = make_job(tmp_path, prompts(5)), windows.digest
     monkeypatch.setattr(windows, "digest", lambda path: os.utime(path, (1, 1)) or digest(path))

@@ -240,9 +240,9 @@ def test_a_key_in_the_address_stays_out_of_errors(tmp_path):
 
 
 def test_a_bad_parameter_in_the_job_spoils_no_record(tmp_path, server):
-    server.script = lambda body, _: error(400, "top_p is too high") if "top_p" in body else None
-    job = served(tmp_path, server, prompts(5), request={"params": {"top_p": 7}})
-    with pytest.raises(UsageError, match="top_p is too high"):
+    server.script = lambda body, _: error(400, "top_k is too high") if "top_k" in body else None
+    job = served(tmp_path, server, prompts(5), request={"params": {"top_k": 7}})
+    with pytest.raises(UsageError, match="top_k is too high"):
         submit(job, None)
     assert rows_of(job) == []
 

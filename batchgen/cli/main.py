@@ -117,9 +117,10 @@ def retry(truncated: bool, invalid: bool, params: tuple[str, ...], **options: An
     from batchgen.cli.running import run_command
     from batchgen.driver.run import Order
     from batchgen.spec.loading import parse_pairs
+    from batchgen.spec.params import round_params
     from batchgen.store.state import Selection
 
-    selection = Selection(truncated, invalid, parse_pairs(params, "--param"))
+    selection = Selection(truncated, invalid, round_params(parse_pairs(params, "--param")))
     run_command("retry", order=Order(add_input=False, retry=selection), **options)
 
 

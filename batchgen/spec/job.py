@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from batchgen import secrets
 from batchgen.errors import suggest
-from batchgen.records import PROMPT_KEYS, RequestKind
+from batchgen.records import RequestKind
 
 Format = Literal["auto", "jsonl", "json", "csv", "tsv", "parquet", "txt"]
 Text = Annotated[str, Field(min_length=1)]
@@ -116,14 +116,6 @@ class RequestSpec(Section):
     """The field that holds an image or its path, or a list of them."""
     on_overflow: Literal["invalid", "truncate"] = "invalid"
     """What to do with a prompt that is too long for the model."""
-
-    @field_validator("params")
-    @classmethod
-    def _only_parameters(cls, params: dict[str, Any]) -> dict[str, Any]:
-        for key in ("model", *PROMPT_KEYS.values()):
-            if key in params:
-                raise ValueError(f"cannot hold `{key}`; the job or the record supplies it")
-        return params
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

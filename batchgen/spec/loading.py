@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from batchgen.errors import UsageError, suggest
-from batchgen.spec import paths, yamltext
+from batchgen.spec import params, paths, yamltext
 from batchgen.spec.job import Job, Section
 from batchgen.spec.yamltext import KeyPath
 
@@ -22,21 +22,6 @@ _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _SHORT_KEYS = {"input": "path", "model": "name", "output": "path"}
 # Values that are text whatever they look like.
 _TEXT_KEYS = {"request.prompt", "request.system", "request.regex", "model.revision"}
-# Request fields have no declared types, so these would reach the engine as text when quoted.
-_NUMBERS = {
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "n",
-    "seed",
-    "max_tokens",
-    "min_tokens",
-    "max_completion_tokens",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-}
 _SWITCHES = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 
 
@@ -85,11 +70,7 @@ class _Draft:
         if key in _SHORT_KEYS and not isinstance(value, dict):
             key = f"{key}.{_SHORT_KEYS[key]}"
         *parents, last = key.split(".")
-        section = self._data
-        for parent in parents:
-            if not isinstance(section.get(parent), dict):
-                section[parent] = {}
-            section = section[parent]
+        section = yamltext.section_at(self._data, parents)
         section[last] = os.fspath(value) if isinstance(value, os.PathLike) else value
         self._overridden.append((*parents, last))
 
@@ -99,8 +80,7 @@ class _Draft:
         self._change(("input", "media_paths"), paths.resolve_media)
         self._change(("output", "path"), paths.resolve)
         self._change(("request", "json_schema"), _read_schema)
-        for name in _NUMBERS:
-            self._change(("request", "params", name), _read_number)
+        self._read_params()
         engine = self._data.get("engine")
         if not isinstance(engine, dict) or engine.get("type", "vllm") == "vllm":
             self._change(("model", "name"), paths.resolve_model)
@@ -117,6 +97,20 @@ class _Draft:
         if "{{" in (job.request.system or ""):
             self._warn(("request", "system"), "is plain text; only request.prompt is a template")
         return job
+
+    def _read_params(self) -> None:
+        request = self._data.get("request")
+        given = request.get("params") if isinstance(request, dict) else None
+        if not isinstance(given, dict):
+            return
+        for name, value in given.items():
+            here = ("request", "params", name)
+            try:
+                given[name] = params.read_param(name, value)
+            except UsageError as error:
+                raise UsageError(f"{self._place(here)}: {error}") from None
+            if problem := params.misspelling(str(name)):
+                self._warn(here, problem)
 
     def _expand(self, value: Any, path: KeyPath) -> Any:
         if isinstance(value, dict):
@@ -214,12 +208,6 @@ def _nearest_key(path: KeyPath) -> str:
     homes = [home for home, section in all_sections.items() if key in section.model_fields]
     elsewhere = f" Did you mean `{'.'.join(map(str, (*homes[0], key)))}`?" if homes else ""
     return suggest(key.lower(), siblings) or elsewhere or f" Known here: {', '.join(siblings)}."
-
-
-def _read_number(text: str, _folder: Path) -> Any:
-    if type(number := yamltext.read_value(text)) not in (int, float):
-        raise UsageError(f"`{text}` is not a number. Write it like 256 or 0.5.")
-    return number
 
 
 def _read_switch(text: str, _folder: Path) -> Any:

@@ -79,6 +79,15 @@ def read_value(text: str) -> Any:
     return text if isinstance(value, str | dict | list) and not structured else value
 
 
+def section_at(data: dict[str, Any], keys: list[str]) -> dict[str, Any]:
+    """The mapping that `keys` lead to, made where there is none."""
+    for key in keys:
+        if not isinstance(data.get(key), dict):
+            data[key] = {}
+        data = data[key]
+    return data
+
+
 def _hint(line: str) -> str:
     if "\xa0" in line:
         return " There is a no-break space here or just above; type an ordinary one."
