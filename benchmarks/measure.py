@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -13,6 +14,8 @@ import psutil
 
 from tests.support.jobs import ROOT
 
+_TITLES = {"reader": "MapBatches(prepare)", "replica": "MapBatches(Replica)"}
+
 
 @dataclass
 class Run:
@@ -20,8 +23,7 @@ class Run:
     seconds: float = 0
     output: str = ""
     log: list = field(default_factory=list)  # (time, line)
-    driver_bytes: int = 0
-    worker_bytes: int = 0
+    peaks: Counter = field(default_factory=Counter)  # bytes, by the kind of process
 
     @property
     def summary(self):
@@ -70,9 +72,7 @@ def _note_peaks(pid, run):
 
     with suppress(psutil.Error, OSError):
         driver = psutil.Process(pid)
-        run.driver_bytes = max(run.driver_bytes, peak(driver))
+        run.peaks |= {"driver": peak(driver)}
         for child in driver.children(recursive=True):
-            if "MapBatches" in " ".join(child.cmdline()) or "MapWorker" in " ".join(
-                child.cmdline()
-            ):
-                run.worker_bytes = max(run.worker_bytes, peak(child))
+            title = " ".join(child.cmdline())
+            run.peaks |= {kind: peak(child) for kind, mark in _TITLES.items() if mark in title}

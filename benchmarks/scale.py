@@ -5,6 +5,8 @@ import shutil
 from benchmarks import measure, workloads
 from tests.support.jobs import job_file
 
+_PROCESSES = ("driver", "reader", "replica")
+
 
 def compare(folder, records):
     tiny = _run(folder / "tiny", 100)
@@ -17,7 +19,7 @@ def compare(folder, records):
         print(f"{shape}, {records:,}: {_show(small)}\n{shape}, {10 * records:,}: {_show(large)}")
         ratios = (
             f"{key} {(large[key] - tiny[key]) / (small[key] - tiny[key]):.2f}"
-            for key in ("seconds", "driver MiB", "worker MiB")
+            for key in ("seconds", *(f"{kind} MiB" for kind in _PROCESSES))
         )
         print(f"  ratios, less the tiny job: {', '.join(ratios)}", flush=True)
 
@@ -33,8 +35,7 @@ def _run(folder, count, **options):
     shutil.rmtree(folder)
     return {
         "seconds": run.seconds,
-        "driver MiB": run.driver_bytes / 2**20,
-        "worker MiB": run.worker_bytes / 2**20,
+        **{f"{kind} MiB": run.peaks[kind] / 2**20 for kind in _PROCESSES},
         "s to first request": run.time_of("first_request_at") - run.began,
         "s to first request at 99%": resumed.time_of("first_request_at") - resumed.began,
     }

@@ -101,11 +101,12 @@ def _store_tasks(
     refs = [
         TaskRef(f"{name}-{n:04}", attempt, sum(map(len, units))) for n, units in enumerate(tasks)
     ]
-
-    def store(n: int) -> None:
-        output.storage.put(output.task_url(refs[n]), tables.to_bytes(tables.task_table(tasks[n])))
-
-    in_parallel(store, range(len(tasks)))
+    # Encoded in this thread: Arrow's allocator keeps memory for each thread that has used it.
+    encoded = {
+        output.task_url(ref): tables.to_bytes(tables.task_table(units))
+        for ref, units in zip(refs, tasks, strict=True)
+    }
+    in_parallel(lambda url: output.storage.put(url, encoded[url]), encoded)
     return Manifest(
         group.plan,
         group.group,

@@ -90,6 +90,10 @@ class OpenTask:
             self._journal.sweep()
         return info
 
+    def close(self) -> None:
+        """Units point back at their task, which would keep it in memory until a full sweep."""
+        self.units = []
+
     def _units(self, params: jsontext.JsonObject) -> list[Unit]:
         names = ("unit", "kind", "body", "error_code", "error_message")
         numbers, kinds, bodies, codes, messages = (self._records[n].to_pylist() for n in names)

@@ -122,6 +122,7 @@ class Worker:
             async with self._saving[task]:
                 part = await asyncio.to_thread(task.publish)
                 del self._open[task], self._saving[task]
+            task.close()
             await self._source.done(task.ref, part)
             self._complete.task_done()
 
