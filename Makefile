@@ -36,7 +36,7 @@ test: lint wheel-check .venv-airflow/.done .tools/vllm-gpu/.done .tools/minio/.d
 	$(BIN)/pytest --durations 10
 
 test-fast: .venv/.dev
-	$(BIN)/pytest -q -m "not slow"
+	$(BIN)/pytest -q -m "not slow" -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check
