@@ -5,7 +5,9 @@ from importlib.metadata import distributions
 
 import pytest
 
-from tests.support.jobs import ROOT
+from batchgen.engines import EngineConfig
+from batchgen.engines.vllm_settings import engine_arguments
+from tests.support.jobs import ROOT, make_job
 
 RELEASE = ROOT / ".tools" / "vllm-gpu"
 ADAPTER = ast.parse((ROOT / "batchgen/engines/vllm.py").read_text())
@@ -88,3 +90,12 @@ def test_the_handlers_keep_their_names():
     source = "".join(file.read_text() for file in (RELEASE / "vllm/entrypoints").rglob("*.py"))
     assert wanted
     assert [name for name in wanted if f"state.{name} = " not in source] == []
+
+
+def test_the_arguments_that_batchgen_sets_exist_and_the_jobs_own_win(tmp_path):
+    engine = {"tensor_parallel_size": 2, "args": {"watermark": 0}}
+    job = make_job(tmp_path, engine=engine, model={"name": "a/m", "adapters": {"x": "a/x"}})
+    arguments = engine_arguments(EngineConfig(job), "a/m", on_cpu=True)
+    known = names_in(definition("vllm.engine.arg_utils", "EngineArgs").body)
+    assert arguments.keys() - known.keys() == {"enable_prompt_tokens_details"}  # the server's
+    assert (arguments["watermark"], arguments["enforce_eager"]) == (0, True)

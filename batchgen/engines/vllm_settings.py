@@ -10,6 +10,9 @@ import psutil
 
 from batchgen.engines.base import EngineConfig
 
+# The share of the cache that new requests leave for running ones to grow into. A request that
+# finds no room is preempted and computed again, which costs a CPU more than a smaller batch does.
+CPU_WATERMARK = 0.1
 _CPU_CACHE_BYTES = 2 << 30
 _ADVICE = {
     r"max(imum)? (seq|model) ?len|max_model_len|KV cache": (
@@ -56,7 +59,7 @@ def engine_arguments(config: EngineConfig, model: str, on_cpu: bool) -> dict[str
     if config.model.adapters:
         arguments |= {"enable_lora": True, "max_loras": min(len(config.model.adapters), 4)}
     if on_cpu:
-        arguments |= {"dtype": cpu_dtype(), "enforce_eager": True}
+        arguments |= {"dtype": cpu_dtype(), "enforce_eager": True, "watermark": CPU_WATERMARK}
         if "gpu_memory_utilization" not in spec.args:
             spare = psutil.virtual_memory().available // 4
             arguments["kv_cache_memory_bytes"] = min(_CPU_CACHE_BYTES, spare)

@@ -33,6 +33,7 @@ _DECIDING_ARGS = (
     "tokenizer_mode",
     "tokenizer_revision",
     "tool_call_parser",
+    "watermark_config",
 )
 
 
