@@ -1,15 +1,19 @@
 """Placement and the checks before a job, over made-up machines."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from batchgen.engines.models import ModelFacts
 from batchgen.errors import BatchgenError
+from batchgen.inputs.listing import list_input
 from batchgen.launch import findings
 from batchgen.launch.findings import Gpu, NodeFacts
+from batchgen.launch.preflight import Preflight
 from batchgen.pipeline.placement import Capacity, place
 from batchgen.spec.job import EngineSpec, Job
+from tests.support.jobs import make_job
 
 HEAD, EIGHT = {"CPU": 4}, {"CPU": 64, "GPU": 8, "accelerator_type:H100": 1}
 VERSIONS = {"batchgen": "0.1.0", "python": "3.12.3", "ray": "2.61.0", "vllm": "0.35.0"}
@@ -98,3 +102,20 @@ def test_versions_are_compared():
         True,
         True,
     )
+
+
+@pytest.mark.parametrize(
+    ("task", "record", "is_refused"),
+    [
+        ("chat", {"prompt": "a"}, True),
+        ("embedding", {"prompt": "a"}, False),
+        ("chat", {"url": "/v1/embeddings", "body": {"input": "a"}}, False),
+    ],
+)
+def test_an_encoder_that_is_asked_for_text_is_refused(tmp_path, task, record, is_refused):
+    (tmp_path / "bert").mkdir()
+    (tmp_path / "bert" / "config.json").write_text('{"model_type": "bert"}')
+    job = make_job(tmp_path, [record], model="./bert", request={"task": task})
+    no_ray = mock.Mock(is_private=True, **{"connect.side_effect": BatchgenError("no Ray")})
+    found = Preflight(no_ray, job).run(list_input(job.input, job.output.path), None)
+    assert any("request.task: embedding" in finding.message for finding in found) == is_refused

@@ -18,6 +18,7 @@ from batchgen.store.opening import storage_for
 from batchgen.store.storage import Entry, in_parallel
 
 _BLOCK_BYTES = 32 << 20
+_ENCODERS = ("bert", "modernbert", "nomic_bert", "roberta", "xlm-roberta")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx")
 
 
@@ -31,6 +32,11 @@ class ModelFacts:
     def max_length(self) -> int | None:
         keys = ("max_position_embeddings", "n_positions", "seq_length")
         return next((self.config[key] for key in keys if key in self.config), None)
+
+    @property
+    def only_embeds(self) -> bool:
+        """A decoder may be an embedding model too, but only vLLM can tell."""
+        return self.config.get("model_type") in _ENCODERS and not self.config.get("is_decoder")
 
 
 def cache_folder() -> Path:

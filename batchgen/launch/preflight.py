@@ -12,6 +12,7 @@ from typing import Protocol
 from batchgen.engines import models
 from batchgen.engines.registry import find_module
 from batchgen.errors import BatchgenError, StorageError, UsageError
+from batchgen.inputs.sampling import first_records
 from batchgen.launch import findings, node
 from batchgen.launch.findings import Finding, NodeFacts
 from batchgen.pipeline.placement import Placement, Resources, fits, place
@@ -21,6 +22,7 @@ from batchgen.store.output import Output
 from batchgen.store.state import InputFile
 
 _NODE_TIMEOUT_S = 180
+_SAMPLE_RECORDS = 1000
 
 
 class Link(Protocol):
@@ -45,6 +47,7 @@ class Preflight:
             if is_vllm:
                 self.model = models.look_up(job, model_revision)
                 yield from findings.check_model(job, self.model)
+                _check_task(job, self.model, files)
         except BatchgenError as error:
             yield Finding.of("model" if is_vllm else "engine", error)
         if is_vllm and self._link.is_private and "vllm" not in self.versions:
@@ -114,6 +117,18 @@ def check_writable(output: Output) -> None:
     probe = f"{output.url}/.batchgen-{uuid.uuid4().hex}"
     output.storage.put(probe, b"")
     output.storage.delete(probe)
+
+
+def _check_task(job: Job, model: models.ModelFacts, files: list[InputFile]) -> None:
+    if not model.only_embeds or job.request.task == "embedding":
+        return
+    # Batch lines name their own task.
+    kinds = {record.kind for record in first_records(job, files, _SAMPLE_RECORDS) if record.body}
+    if kinds and "embedding" not in kinds:
+        raise UsageError(
+            f"{job.model.name} is an embedding model, and cannot write text. "
+            "Set request.task: embedding, or choose another model."
+        )
 
 
 def _check_server_settings(job: Job, runs_here: bool) -> None:
