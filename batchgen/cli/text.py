@@ -72,6 +72,8 @@ def summary_text(summary: "Summary", where: str = "") -> str:
     }
     others = "".join(f", {count:,} {name}" for name, count in counts.items() if count)
     line("records", f"{records.ok:,} of {records.total:,} ok{others}")
+    if summary.state == "interrupted" and records.pending and summary.timings.last_answer_at:
+        line("", "pending includes answers saved in the journal; those are not run again")
     if tokens.prompt:
         cached = f"{summary.cache_hit_rate or 0:.0%} from the cache"
         line("tokens", f"{tokens.prompt:,} prompt ({cached}), {tokens.completion:,} completion")
