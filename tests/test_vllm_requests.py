@@ -77,7 +77,7 @@ def test_a_records_own_bad_schema_is_one_invalid_row(engine, tmp_path):
     [
         {"json_schema": {"$ref": "#/$defs/absent"}},
         {"regex": "(unclosed"},
-        {"params": {"temperature": -1}},
+        {"params": {"presence_penalty": 9}},
     ],
 )
 def test_a_jobs_bad_setting_is_a_usage_error(engine, tmp_path, settings):
