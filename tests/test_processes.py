@@ -37,10 +37,10 @@ def output(request):
     return {"path": request.getfixturevalue("bucket") + "/out", "storage_options": options}
 
 
-def slow_job(tmp_path, server, output="out"):
+def slow_job(tmp_path, server, output="out", records=RECORDS):
     server.delay = 0.25
     engine = {"type": "openai", "base_url": server.url, "max_concurrency": IN_FLIGHT}
-    return job_file(tmp_path, RECORDS, engine=engine, output=output)
+    return job_file(tmp_path, records, engine=engine, output=output)
 
 
 def until_more_answers(server, count=60):
@@ -67,7 +67,8 @@ def assert_gone(processes):
 def test_killing_the_driver_and_then_an_actor_repeats_only_seconds_of_work(
     tmp_path, server, output
 ):
-    job, kills = slow_job(tmp_path, server, output), []
+    records = prompts(6400)  # enough for tasks to share Ray Data rows, on resuming too
+    job, kills = slow_job(tmp_path, server, output, records), []
     driver = start_cli("submit", job)
     until_more_answers(server, 450)
     family = psutil.Process(driver.pid).children(recursive=True)
@@ -84,7 +85,7 @@ def test_killing_the_driver_and_then_an_actor_repeats_only_seconds_of_work(
     server.delay = 0
     summary = json.loads(finish(driver).stdout)
     assert (summary["state"], summary["engine_restarts"]) == ("succeeded", 1)
-    assert_each_once(job, RECORDS)
+    assert_each_once(job, records)
     recent = {prompt for at, prompt in server.answered if any(-1 < kill - at < 5 for kill in kills)}
     repeated = {prompt for prompt, count in server.seen.items() if count > 1}
     assert len(repeated - recent) <= IN_FLIGHT * len(kills)

@@ -31,7 +31,8 @@ class _Replica:
 
 
 class Board:
-    def __init__(self) -> None:
+    def __init__(self, stored_tasks: int) -> None:
+        self._backlog = stored_tasks
         self._dispatch = Dispatch()
         self._changed = asyncio.Condition()
         self._replicas: dict[str, _Replica] = {}
@@ -45,8 +46,11 @@ class Board:
 
     # For the stages.
 
-    async def prepared(self, manifest: Manifest) -> None:
+    async def prepared(self, manifest: Manifest) -> int:
+        """Returns about how many tasks are unfinished."""
         self._news.manifests.append(manifest)
+        self._backlog += len(manifest.tasks)
+        return self._backlog
 
     async def fail(self, failure: Failure) -> None:
         self._news.failure = self._news.failure or failure
@@ -79,11 +83,12 @@ class Board:
                 self._fruitless_deaths = 0
             self._replicas[status.id] = _Replica(status, time.monotonic(), unpublished)
 
-    async def offer(self, task: TaskRef) -> None:
-        """Returns when some replica has taken the task."""
-        self._dispatch.offer(task)
+    async def offer(self, tasks: list[TaskRef]) -> None:
+        """Returns when some replica has taken each of them."""
+        for task in tasks:
+            self._dispatch.offer(task)
         await self._notify()
-        await self._until(lambda: not self._dispatch.is_waiting(task), None)
+        await self._until(lambda: not any(map(self._dispatch.is_waiting, tasks)), None)
 
     async def take(self, replica: str, wait_s: float) -> Assignment | None:
         taken: list[Assignment] = []
@@ -99,6 +104,7 @@ class Board:
 
     async def done(self, name: str, part: PartInfo, status: ReplicaStatus) -> None:
         self._dispatch.done(name)
+        self._backlog -= 1
         self._news.parts[name] = part
         known = self._replicas.get(status.id)
         await self.report(status, known.unpublished if known else {})

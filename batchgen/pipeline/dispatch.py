@@ -5,6 +5,18 @@ from collections import Counter
 from batchgen.store.state import TaskRef
 from batchgen.worker.worker import Assignment
 
+_ROWS_PER_REPLICA = 32
+
+
+def bundle(tasks: list[TaskRef], backlog: int, replicas: int) -> list[list[TaskRef]]:
+    """The tasks as Ray Data rows, each of which costs the driver several kilobytes.
+
+    A replica works only while it has a row, so tasks share one only when the `backlog` of
+    unfinished tasks leaves plenty for every replica.
+    """
+    size = max(1, backlog // (_ROWS_PER_REPLICA * replicas))
+    return [tasks[n : n + size] for n in range(0, len(tasks), size)]
+
 
 class Dispatch:
     """Any replica may take any offered task, so none waits behind a busy or a dead one."""

@@ -17,16 +17,17 @@ from batchgen.errors import BatchgenError, Failure, describe
 from batchgen.pipeline import cluster
 from batchgen.pipeline.board import Board
 from batchgen.pipeline.context import Context
+from batchgen.pipeline.dispatch import bundle
 from batchgen.pipeline.placement import Placement
 from batchgen.pipeline.replica import Replica, Setup
 from batchgen.planning.prepare import prepare_group
 from batchgen.store.ledger import OpenGroup
 from batchgen.store.output import Output
-from batchgen.store.state import Manifest, TaskRef
+from batchgen.store.state import TaskRef
 
 # Calls are cheap: their tasks wait on the board, for whichever replica is first to have room.
 _CALLS_PER_REPLICA = 4
-_STORED_TASKS_PER_ITEM = 2000
+_STORED_BUNDLES_PER_ITEM = 256
 _NEWS_INTERVAL_S = 0.2
 # Ray Jobs allows 3 s between SIGTERM and SIGKILL.
 _SAVE_S = 2.0
@@ -35,14 +36,14 @@ _SAVE_S = 2.0
 class _Item(msgspec.Struct):
     """One unit of work for the first stage."""
 
-    tasks: list[TaskRef] = []
+    bundles: list[list[TaskRef]] = []
     group: OpenGroup | None = None
 
 
 @contextmanager
 def run_pipeline(context: Context, work: Work, placement: Placement) -> Iterator[Iterator[News]]:
     options = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": cluster.on_node()}
-    board = ray.remote(Board).options(**options).remote()
+    board = ray.remote(Board).options(**options).remote(len(work.tasks))
     if not work.groups:
         placement = replace(placement, replicas=min(placement.replicas, len(work.tasks)))
     dataset = _build(
@@ -88,7 +89,7 @@ def run_pipeline(context: Context, work: Work, placement: Placement) -> Iterator
 def configure_ray_data() -> None:
     settings = ray.data.DataContext.get_current()
     settings.enable_progress_bars = settings.print_on_execution_start = False
-    # One descriptor to a block, so that each is handed on as soon as it exists.
+    # One row to a block, so that each is handed on as soon as it exists.
     settings.target_max_block_size = settings.target_min_block_size = 1
     settings._max_num_blocks_in_streaming_gen_buffer = 64
     # Waiting for nodes, or for one long task, is no hang; the replicas watch their own engines.
@@ -98,8 +99,9 @@ def configure_ray_data() -> None:
 
 def _build(setup: Setup, work: Work) -> Any:
     configure_ray_data()
-    step = _STORED_TASKS_PER_ITEM
-    items = [_Item(work.tasks[n : n + step]) for n in range(0, len(work.tasks), step)]
+    stored = bundle(work.tasks, len(work.tasks), setup.placement.replicas)
+    step = _STORED_BUNDLES_PER_ITEM
+    items = [_Item(stored[n : n + step]) for n in range(0, len(stored), step)]
     items += [_Item(group=group) for group in work.groups]
     rows = [{"item": msgspec.json.encode(item).decode()} for item in items]
     pool = ray.data.ActorPoolStrategy(
@@ -126,33 +128,32 @@ def prepare(batch: dict[str, Any], setup: Setup) -> Iterator[dict[str, list[str]
     setup.context.enter()
     gc.set_threshold(50_000)  # a window is many objects and no cycles
     item = msgspec.json.decode(str(batch["item"][0]), type=_Item)
-    yield from map(_row, item.tasks)
+    yield from map(_row, item.bundles)
     if item.group is None:
         return
     # Ray Data pauses a generator whose rows are not wanted yet. The next window must not wait
     # for that, or the engines would wait for it.
-    manifests: queue.SimpleQueue[Manifest | None] = queue.SimpleQueue()
-    threading.Thread(
-        target=_store_windows, args=(setup, item.group, manifests), daemon=True
-    ).start()
-    while manifest := manifests.get():
-        yield from map(_row, manifest.tasks)
+    bundles: queue.SimpleQueue[list[TaskRef] | None] = queue.SimpleQueue()
+    threading.Thread(target=_store_windows, args=(setup, item.group, bundles), daemon=True).start()
+    while tasks := bundles.get():
+        yield _row(tasks)
 
 
 def _store_windows(
-    setup: Setup, group: OpenGroup, manifests: "queue.SimpleQueue[Manifest | None]"
+    setup: Setup, group: OpenGroup, bundles: "queue.SimpleQueue[list[TaskRef] | None]"
 ) -> None:
     job = setup.context.job
     try:
         for manifest in prepare_group(job, Output.open(job.output), setup.scope, group):
-            ray.get(setup.board.prepared.remote(manifest))
-            manifests.put(manifest)
+            backlog = ray.get(setup.board.prepared.remote(manifest))
+            for tasks in bundle(manifest.tasks, backlog, setup.placement.replicas):
+                bundles.put(tasks)
     except Exception as error:
         with suppress(ray.exceptions.RayError):  # the run is over already
             ray.get(setup.board.fail.remote(Failure.of(error)))
     finally:
-        manifests.put(None)
+        bundles.put(None)
 
 
-def _row(task: TaskRef) -> dict[str, list[str]]:
-    return {"task": [msgspec.json.encode(task).decode()]}
+def _row(tasks: list[TaskRef]) -> dict[str, list[str]]:
+    return {"tasks": [msgspec.json.encode(tasks).decode()]}

@@ -46,8 +46,8 @@ class Setup:
 class Replica:
     """Ray Data keeps an actor only while it has a call, so the newest call waits for everything.
 
-    Every other call returns as soon as its task has been taken. A slow answer therefore holds up
-    one part, and never the tasks behind it.
+    Every other call returns as soon as its tasks have been taken. A slow answer therefore holds
+    up one part, and never the tasks behind it.
     """
 
     def __init__(self, setup: Setup) -> None:
@@ -77,8 +77,8 @@ class Replica:
         asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-        task = msgspec.json.decode(str(batch["task"][0]), type=TaskRef)
-        asyncio.run_coroutine_threadsafe(self._carry(task), self._loop).result()
+        tasks = msgspec.json.decode(str(batch["tasks"][0]), type=list[TaskRef])
+        asyncio.run_coroutine_threadsafe(self._carry(tasks), self._loop).result()
         return batch
 
     async def take(self) -> Assignment:
@@ -109,13 +109,13 @@ class Replica:
         await self._worker.supervisor.loaded.wait()
         await self._board.loaded.remote(self._actor_id)
 
-    async def _carry(self, task: TaskRef) -> None:
+    async def _carry(self, tasks: list[TaskRef]) -> None:
         if self._newest and not self._newest.done():
             self._newest.set_result(None)
         self._newest = replaced = self._loop.create_future()
         self._calls += 1
         self._has_call.set()
-        await self._board.offer.remote(task)
+        await self._board.offer.remote(tasks)
         while not replaced.done():
             idle = asyncio.ensure_future(self._board.until_idle.remote(self._identity.id, _POLL_S))
             await asyncio.wait([idle, replaced], return_when=asyncio.FIRST_COMPLETED)
