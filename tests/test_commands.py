@@ -66,6 +66,13 @@ def test_a_mistake_is_one_message_and_changes_nothing(tmp_path, change, says):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_key_that_looks_like_a_variables_name_is_not_echoed(tmp_path):
+    engine = {"type": "openai", "base_url": "http://127.0.0.1:9/v1", "api_key_env": "hf_hush"}
+    done = cli("submit", job_file(tmp_path, prompts(1), engine=engine), code=2)
+    assert "engine.api_key_env names is not set" in done.stderr
+    assert "hush" not in done.stderr
+
+
 def test_a_retry_with_a_senseless_parameter_opens_no_round(tmp_path):
     submit(make_job(tmp_path, prompts(2)))
     job = str(tmp_path / "job.yaml")

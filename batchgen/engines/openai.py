@@ -16,6 +16,7 @@ from batchgen.spec.job import EngineSpec
 
 
 def api_key(spec: EngineSpec) -> str | None:
+    """The error leaves the name out: a key such as `hf_abc`, typed in its place, looks like one."""
     if spec.api_key_env and not os.environ.get(spec.api_key_env, "").strip():
         raise UsageError("The variable that engine.api_key_env names is not set. Export it.")
     return os.environ[spec.api_key_env].strip() if spec.api_key_env else None

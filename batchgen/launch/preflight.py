@@ -1,6 +1,5 @@
 """The checks that run before every job, and that `doctor` shows. No weights are fetched."""
 
-import os
 import shutil
 import tempfile
 import uuid
@@ -134,8 +133,9 @@ def _check_task(job: Job, model: models.ModelFacts, files: list[InputFile]) -> N
 def _check_server_settings(job: Job, runs_here: bool) -> None:
     spec = job.engine
     if spec.type == "openai" and runs_here:
-        if spec.api_key_env and not os.environ.get(spec.api_key_env, "").strip():
-            raise UsageError(f"The variable {spec.api_key_env} (engine.api_key_env) is not set.")
+        from batchgen.engines.openai import api_key
+
+        api_key(spec)
         if spec.command and not shutil.which(spec.command[0]):
             raise UsageError(f"engine.command starts {spec.command[0]}, which cannot be found.")
     if spec.is_custom and runs_here:
