@@ -1,6 +1,7 @@
 """The few types that every part of batchgen speaks."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, NamedTuple
@@ -94,7 +95,7 @@ class Result(NamedTuple):
     texts: list[str | None] | None = None
     reasoning: str | None = None
     finish_reason: str | None = None
-    embedding: list[float] | None = None
+    embedding: Iterable[float] | None = None  # as an array, it takes an eighth of a list's memory
     error_code: str | None = None
     error_message: str | None = None
     attempts: int = 0

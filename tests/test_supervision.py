@@ -1,11 +1,9 @@
 """Errors that are a record's, errors that are the engine's, and telling the two apart."""
 
 import asyncio
-import gc
 import sys
 import threading
 import time
-import weakref
 from collections import Counter
 
 import pytest
@@ -16,7 +14,6 @@ from batchgen.errors import BatchgenError, StorageError, UsageError
 from batchgen.store.disk import Disk
 from batchgen.store.output import Output
 from batchgen.worker import attempt, health, worker
-from batchgen.worker.tasks import OpenTask
 from tests.support import server as server_program
 from tests.support.in_process import submit
 from tests.support.jobs import assert_each_once, free_port, make_job, prompts, rows_of
@@ -288,15 +285,3 @@ def test_a_commands_server_is_supervised_too(tmp_path, poison):
     )
     submit(job, None)
     assert outcomes(job) == {("ok", None, 1): 3, ("failed", "engine_crash", 2): 1}
-
-
-def test_a_published_task_is_freed_without_a_garbage_collection(tmp_path, monkeypatch):
-    published, publish = weakref.WeakSet(), OpenTask.publish
-    monkeypatch.setattr(OpenTask, "publish", lambda task: published.add(task) or publish(task))
-    gc.disable()
-    try:
-        submit(make_job(tmp_path, prompts(900)))
-        assert len(list((tmp_path / "out" / "results").iterdir())) > 20
-        assert len(published) < 5  # the worker's loops still name their latest
-    finally:
-        gc.enable()

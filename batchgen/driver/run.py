@@ -102,7 +102,7 @@ class _Run:
                 self._reopen()
                 if self._output.add_plan(plan) != plan:
                     raise superseded(self._output)
-                self._ledger = Ledger(self._output)
+                self._reload()
             if order.retry:
                 self._open_round(order.retry)
             self._work()
@@ -146,7 +146,7 @@ class _Run:
         )
         if self._output.add_round(round_) != round_:
             raise superseded(self._output)
-        self._ledger = Ledger(self._output)
+        self._reload()
 
     def _work(self) -> None:
         """Passes over what is left. One is usually enough; storage alone says when it is."""
@@ -158,11 +158,14 @@ class _Run:
             self._reopen()
             self._one_pass()
             self._ledger.save_tallies()
-            self._ledger = Ledger(self._output)
+            self._reload()
             self._drop_stale_rows()
             fruitless = fruitless + 1 if self._left() == before else 0
             if fruitless == 2:
                 raise BatchgenError("The pipeline keeps ending with work left. See the log.")
+
+    def _reload(self) -> None:
+        self._ledger = Ledger(self._output, self._ledger.parts)
 
     def _left(self) -> tuple[set[str], int]:
         return set(self._ledger.pending), sum(1 for _ in self._ledger.windows())
@@ -177,7 +180,7 @@ class _Run:
                 ),
                 ledger.stale.values(),
             )
-            self._ledger = Ledger(self._output)
+            self._reload()
 
     def _one_pass(self) -> None:
         ledger, revision = self._ledger, self._state.model_revision

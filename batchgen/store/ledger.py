@@ -43,13 +43,14 @@ class OpenGroup:
 class Ledger:
     """Its memory grows with files and tasks, never with records."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: Output, known: dict[str, PartInfo] | None = None) -> None:
+        """`known` parts are not read again, unless they have changed."""
         self._output = output
         self.plans = output.read_all(output.plans, Plan)
         self.rounds = output.read_all(output.rounds, Round)
         dropped = {url: plan.number for plan in self.plans for url in plan.dropped}
         self.scope = Scope(len(self.plans), dropped, self.rounds[-1] if self.rounds else None)
-        self.parts = self._read_parts(self._cached_parts())
+        self.parts = self._read_parts(known or self._cached_parts())
         self.manifests: dict[tuple[int, int], dict[int, Manifest]] = {}
         self.pending: dict[str, TaskRef] = {}
         self.stale: dict[str, TaskRef] = {}  # parts that hold rows of dropped files

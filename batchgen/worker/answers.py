@@ -4,6 +4,8 @@ import array
 import base64
 from typing import Any
 
+import numpy as np
+
 from batchgen import jsontext
 from batchgen.engines.base import TryAgain
 from batchgen.inputs import answer_schema
@@ -45,7 +47,7 @@ def _with_embedding(result: Result, response: JsonObject) -> Result:
         return result._replace(response=jsontext.dumps(response))
     rest = {key: value for key, value in first.items() if key != "embedding"}
     without = jsontext.dumps(response | {"data": [rest]})
-    return result._replace(embedding=values.tolist(), response=without)
+    return result._replace(embedding=np.frombuffer(values, np.float32), response=without)
 
 
 def _with_choices(result: Result, request: Request, response: JsonObject) -> Result:

@@ -15,6 +15,8 @@ from batchgen.store.output import Output
 from batchgen.store.state import Scope, Selection, TaskRef
 from batchgen.store.tally import PartInfo
 
+_RECORD_COLUMNS = ["id", "source", "row", "input"]
+
 
 @dataclass(slots=True, eq=False)
 class Unit:
@@ -53,6 +55,7 @@ class OpenTask:
         self._positions = [position for position, is_wanted in enumerate(wanted) if is_wanted]
         self.units = self._units(params)
         self.left = len(self.units)
+        self._records = self._records.select(_RECORD_COLUMNS)  # the units have the requests
 
     @property
     def results(self) -> list[Result]:
@@ -76,23 +79,26 @@ class OpenTask:
         self._journal.append(results, notes)
 
     def publish(self) -> PartInfo:
-        rows = tables.results_table(self.results)
-        records = self._records.take(pa.array(self._positions, pa.int32()))
-        for name in ("id", "source", "row", "input"):
-            rows = rows.append_column(name, records[name])
-        rows = rows.append_column("round", pa.array([self.round] * rows.num_rows, pa.int32()))
-        rows = rows.select(tables.RESULT_SCHEMA.names)
-        if self._old:
-            rows = _merged(self._old_rows, rows)
-        over = self._old.version if self._old else None
-        info = parts.publish(self._output, self.ref.name, rows, self._scope.plan, self.round, over)
+        name, over = self.ref.name, self._old.version if self._old else None
+        info = parts.publish(self._output, name, self._rows(), self._scope.plan, self.round, over)
         if info.round >= self.round:
             self._journal.sweep()
+        # Arrow's allocator would keep a task's worth of memory for each thread that has published.
+        pa.default_memory_pool().release_unused()
         return info
 
     def close(self) -> None:
         """Units point back at their task, which would keep it in memory until a full sweep."""
         self.units = []
+
+    def _rows(self) -> pa.Table:
+        rows = tables.results_table(self.results)
+        positions = pa.array(self._positions, pa.int32())
+        for name in _RECORD_COLUMNS:
+            rows = rows.append_column(name, self._records[name].take(positions))
+        rows = rows.append_column("round", pa.array([self.round] * rows.num_rows, pa.int32()))
+        rows = rows.select(tables.RESULT_SCHEMA.names)
+        return _merged(self._old_rows, rows) if self._old else rows
 
     def _units(self, params: jsontext.JsonObject) -> list[Unit]:
         names = ("unit", "kind", "body", "error_code", "error_message")

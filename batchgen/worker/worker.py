@@ -19,8 +19,10 @@ from batchgen.worker.supervisor import Supervisor
 from batchgen.worker.tasks import OpenTask, Unit, open_task
 
 JOURNAL_INTERVAL_S = 2.0
-# Finished tasks wait in memory for storage; past this many, no new one is taken.
+# Finished tasks wait in memory for storage. No new task is taken while this many are waiting, or
+# while any is waiting and another task would bring the worker past this many records.
 _MOST_PUBLISHING = 8
+_MOST_RECORDS = 8192
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Worker:
         await self.supervisor.loaded.wait()
         while True:
             await self._sender.hungry.wait()
-            if self._complete.qsize() >= _MOST_PUBLISHING:
+            if self._is_full():
                 await self._complete.join()
             given = await self._source.take()
             task = await asyncio.to_thread(open_task, self._output, given.task, self._scope)
@@ -103,6 +105,12 @@ class Worker:
                 self._sender.add(task, given.losses)
             else:
                 self._complete.put_nowait(task)
+
+    def _is_full(self) -> bool:
+        finished = sum(not task.left for task in self._open)
+        sizes = [task.ref.records for task in self._open]
+        crowded = sum(sizes) + max(sizes, default=0) > _MOST_RECORDS
+        return finished >= (1 if crowded else _MOST_PUBLISHING)
 
     def _finish(self, unit: Unit, result: Result) -> None:
         task = unit.task
@@ -118,13 +126,15 @@ class Worker:
 
     async def _publish_tasks(self) -> None:
         while True:
-            task = await self._complete.get()
-            async with self._saving[task]:
-                part = await asyncio.to_thread(task.publish)
-                del self._open[task], self._saving[task]
-            task.close()
-            await self._source.done(task.ref, part)
+            await self._publish(await self._complete.get())
             self._complete.task_done()
+
+    async def _publish(self, task: OpenTask) -> None:
+        async with self._saving[task]:
+            part = await asyncio.to_thread(task.publish)
+            del self._open[task], self._saving[task]
+        task.close()
+        await self._source.done(task.ref, part)
 
     async def _keep_journal(self) -> None:
         while True:
