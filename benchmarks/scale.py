@@ -1,6 +1,7 @@
 """Ten times the records should take the same memory, and start and resume as soon."""
 
 import shutil
+import statistics
 
 from benchmarks import measure, workloads
 from tests.support.jobs import job_file
@@ -9,7 +10,9 @@ _PROCESSES = ("driver", "reader", "replica")
 
 
 def compare(folder, records):
-    tiny = _run(folder / "tiny", 100)
+    # Its memory varies by as much as the driver's grows, and every ratio rests on it.
+    tries = [_run(folder / "tiny", 100) for _ in range(3)]
+    tiny = {key: statistics.median(figures[key] for figures in tries) for key in tries[0]}
     print(f"tiny job: {_show(tiny)}")
     for shape, options in (
         ("many files", {}),
