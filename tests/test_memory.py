@@ -33,11 +33,11 @@ def test_a_published_task_is_freed_without_a_garbage_collection(tmp_path, monkey
         gc.enable()
 
 
-@pytest.mark.parametrize("task_size", [100, 300])
-def test_slow_storage_leaves_the_same_records_in_memory_whatever_the_task_size(
-    tmp_path, monkeypatch, task_size
+@pytest.mark.parametrize(("task_size", "most_held"), [(100, 800), (300, 600)])
+def test_slow_storage_leaves_no_more_in_memory_when_tasks_are_larger(
+    tmp_path, monkeypatch, task_size, most_held
 ):
-    monkeypatch.setattr(worker, "_MOST_RECORDS", 600)
+    monkeypatch.setattr(worker, "_MOST_RECORDS", 900)
     monkeypatch.setattr(ordering, "task_size", lambda records: task_size)
     sent, held, first = [], [], threading.Lock()
 
@@ -51,14 +51,14 @@ def test_slow_storage_leaves_the_same_records_in_memory_whatever_the_task_size(
             if "/results/" in url:
                 with first:
                     if not held:
-                        wait_for(lambda: len(sent) > 600, 20)
+                        wait_for(lambda: len(sent) > most_held, 20)
                         time.sleep(0.5)  # for the worker to take more, if it would
                         held.append(len(sent))
             return super().create(url, data)
 
     job = make_job(tmp_path, prompts(3000))
     submit(job, Counting, Output(job.output.path, Stalling()))
-    assert held[0] - 1 == 600  # less the warm-up
+    assert held[0] - 1 == most_held  # less the warm-up
     assert_each_once(job, prompts(3000))
 
 

@@ -31,6 +31,8 @@ _STORED_BUNDLES_PER_ITEM = 256
 _NEWS_INTERVAL_S = 0.2
 # Ray Jobs allows 3 s between SIGTERM and SIGKILL.
 _SAVE_S = 2.0
+# Arrow reads this as it loads. Its own allocator keeps megabytes for each thread that has used it.
+_REPLICA_ENVIRONMENT = {"ARROW_DEFAULT_MEMORY_POOL": "system"}
 
 
 class _Item(msgspec.Struct):
@@ -118,6 +120,7 @@ def _build(setup: Setup, work: Work) -> Any:
             fn_constructor_args=(setup,),
             batch_size=1,
             compute=pool,
+            runtime_env={"env_vars": _REPLICA_ENVIRONMENT},
             **cluster.reservation(setup.placement),
         )
     )

@@ -83,7 +83,7 @@ class OpenTask:
         info = parts.publish(self._output, name, self._rows(), self._scope.plan, self.round, over)
         if info.round >= self.round:
             self._journal.sweep()
-        # Arrow's allocator would keep a task's worth of memory for each thread that has published.
+        # The allocator would keep a task's worth of memory for each thread that has published.
         pa.default_memory_pool().release_unused()
         return info
 

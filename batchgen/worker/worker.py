@@ -20,7 +20,7 @@ from batchgen.worker.tasks import OpenTask, Unit, open_task
 
 JOURNAL_INTERVAL_S = 2.0
 # Finished tasks wait in memory for storage. No new task is taken while this many are waiting, or
-# while any is waiting and another task would bring the worker past this many records.
+# while any is waiting and the worker has no room for one within this many records.
 _MOST_PUBLISHING = 8
 _MOST_RECORDS = 8192
 
@@ -109,7 +109,8 @@ class Worker:
     def _is_full(self) -> bool:
         finished = sum(not task.left for task in self._open)
         sizes = [task.ref.records for task in self._open]
-        crowded = sum(sizes) + max(sizes, default=0) > _MOST_RECORDS
+        # A task needs room twice: publishing makes a copy of it.
+        crowded = sum(sizes) + 2 * max(sizes, default=0) > _MOST_RECORDS
         return finished >= (1 if crowded else _MOST_PUBLISHING)
 
     def _finish(self, unit: Unit, result: Result) -> None:
