@@ -42,8 +42,8 @@ class OpenTask:
         self._results, self.notes = self._journal.replay()
         self._unsaved: dict[int, Result] = {}
         self._saved_notes = self.notes
-        self._records = _read_records(output, ref)
-        wanted = _kept(self._records, scope, ref.plan).to_pylist()
+        records = _read_records(output, ref)
+        wanted = _kept(records, scope, ref.plan).to_pylist()
         params: jsontext.JsonObject = {}
         if old and scope.round:
             params = scope.round.selection.params
@@ -51,11 +51,11 @@ class OpenTask:
             chosen = set(
                 _keys(self._old_rows.filter(_selected(self._old_rows, scope.round.selection)))
             )
-            wanted = [key in chosen for key in _keys(self._records)]
+            wanted = [key in chosen for key in _keys(records)]
         self._positions = [position for position, is_wanted in enumerate(wanted) if is_wanted]
-        self.units = self._units(params)
+        self.units = self._units(records, params)
         self.left = len(self.units)
-        self._records = self._records.select(_RECORD_COLUMNS)  # the units have the requests
+        self._records = records.select(_RECORD_COLUMNS)  # the units have the requests
 
     @property
     def results(self) -> list[Result]:
@@ -100,9 +100,9 @@ class OpenTask:
         rows = rows.select(tables.RESULT_SCHEMA.names)
         return _merged(self._old_rows, rows) if self._old else rows
 
-    def _units(self, params: jsontext.JsonObject) -> list[Unit]:
+    def _units(self, records: pa.Table, params: jsontext.JsonObject) -> list[Unit]:
         names = ("unit", "kind", "body", "error_code", "error_message")
-        numbers, kinds, bodies, codes, messages = (self._records[n].to_pylist() for n in names)
+        numbers, kinds, bodies, codes, messages = (records[n].to_pylist() for n in names)
         units: list[Unit] = []
         joinable = None
         for at in self._positions:
