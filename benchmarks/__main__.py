@@ -5,8 +5,14 @@ from pathlib import Path
 
 import click
 
+from batchgen.launch.node import inspect_node
 from benchmarks import chaos, engine, overhead, pool, scale, workloads
-from tests.support.offline import CHAT_MODEL, go_offline
+from benchmarks.gpu import compare as gpu
+from benchmarks.gpu.contestants import PEERS, YARDSTICK
+from benchmarks.gpu.works import WORKS
+from tests.support.offline import CHAT_MODEL, EMBEDDING_MODEL, go_offline
+
+_RIVALS = (*PEERS, YARDSTICK)
 
 
 @click.group()
@@ -26,6 +32,32 @@ def compare_engines(folder, workload, model, kv_cache_bytes, against):
     """Real vLLM. WORKLOAD is an OpenAI batch file, or `docqa` or `plain` for a generated one."""
     path = workloads.generate(workload, folder) if workload in workloads.SHAPES else Path(workload)
     engine.compare(folder, path.absolute(), model, kv_cache_bytes, against)
+
+
+@main.command("gpu")
+@click.argument("works", nargs=-1, type=click.Choice(WORKS))
+@click.option("--simulated/--real", default=None, help="Default: real if there is a GPU.")
+@click.option("--chat-model", default=CHAT_MODEL, help="Simulated, only its tokenizer is used.")
+@click.option("--embedding-model", default=EMBEDDING_MODEL)
+@click.option(
+    "--inputs",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A folder with classify.jsonl, embed.jsonl and generate.jsonl. Default: generated.",
+)
+@click.option("--records", type=click.IntRange(1), help="Use only the first so many.")
+@click.option("--runs", default=3, type=click.IntRange(1))
+@click.option("--against", multiple=True, type=click.Choice(_RIVALS), default=_RIVALS)
+@click.option(
+    "--far-behind",
+    default=0.0,
+    help="Run only once a peer below this share of the best one's rate.",
+)
+@click.pass_obj
+def compare_at_gpu_rates(folder, works, simulated, **options):
+    """Real vLLM on a GPU, or on a simulated H100. The models must be in the local cache."""
+    if simulated is None:
+        simulated = not inspect_node([]).gpus
+    gpu.compare(folder, works or list(WORKS), gpu.Options(simulated, **options))
 
 
 @main.command("overhead")

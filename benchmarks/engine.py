@@ -11,8 +11,8 @@ from tests.support.jobs import job_file, rows_of, write_jsonl
 OTHERS = ("batchgen, 8 files", "batchgen, headroom", "run_batch", "ray.data.llm", "LLM.chat")
 # Batching changes rounding, and one flipped token changes the rest of an answer. So
 # answers are compared by their start, and one beside the wrong id would still stand out.
-_COMPARED_CHARS = 20
-_LEAST_AGREEMENT = 0.8
+COMPARED_CHARS = 20
+LEAST_AGREEMENT = 0.8
 
 
 @dataclass
@@ -49,9 +49,9 @@ def compare(folder, workload, model, kv_cache_bytes, others):
         same, start = (
             sum(score.texts[id_][:chars] == text[:chars] for id_, text in ours.texts.items())
             / len(lines)
-            for chars in (None, _COMPARED_CHARS)
+            for chars in (None, COMPARED_CHARS)
         )
-        agreed &= start >= _LEAST_AGREEMENT
+        agreed &= start >= LEAST_AGREEMENT
         print(
             f"{name:20}{score.whole_s:7.1f} s{score.whole_s / ours.whole_s:7.2f}"
             f"{score.generating_s:10.1f} s{score.generating_s / ours.generating_s:7.2f}"
@@ -81,9 +81,7 @@ def _run(name, folder, lines, settings):
             "-m", "benchmarks.peers", name, source, destination, json.dumps(settings)
         )
         return Score(run.seconds, *json.loads(destination.read_text()))
-    flags = [
-        f"--{key.replace('_', '-')}" + ("" if v is True else f"={v}") for key, v in settings.items()
-    ]
+    flags = measure.vllm_flags(settings)
     run = measure.python(
         "-m", "vllm.entrypoints.launchers.run_batch", "-i", source, "-o", destination, *flags
     )

@@ -65,6 +65,16 @@ def submit(job, **options):
     return python("-m", "batchgen", "submit", job, "--json", **options)
 
 
+def vllm_flags(settings):
+    def value(setting):
+        return json.dumps(setting) if isinstance(setting, dict) else setting
+
+    return [
+        f"--{key.replace('_', '-')}" + ("" if setting is True else f"={value(setting)}")
+        for key, setting in settings.items()
+    ]
+
+
 def _note_peaks(pid, run):
     def peak(process):
         with open(f"/proc/{process.pid}/status") as status:

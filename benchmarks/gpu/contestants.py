@@ -1,0 +1,87 @@
+"""Runs one contestant as a process of its own, and reads its answers and the device's steps.
+
+As a program, this is that process: `python -m benchmarks.gpu.contestants NAME IN OUT SETTINGS`.
+"""
+
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import batchgen
+from benchmarks import measure
+from benchmarks.gpu import direct_feed, peers
+from tests.support.jobs import job_file
+
+OURS, YARDSTICK = "batchgen", "direct feed"
+PEERS = ("LLM", "run_batch", "ray.data.llm")
+_PROGRAMS = {"LLM": peers.bare_llm, "ray.data.llm": peers.ray_data_llm, YARDSTICK: direct_feed.run}
+
+
+@dataclass(frozen=True)
+class Score:
+    rate: float  # records a second, from the device's first step to its last
+    tokens_per_step: float
+    busy: float  # the share of that time in which the simulated device worked
+    first_step_s: float
+    answers: peers.Answers
+
+
+def run(name: str, source: Path, folder: Path, settings: dict[str, Any]) -> Score:
+    """`settings` are vLLM's arguments, which name the log of steps."""
+    folder.mkdir(exist_ok=True)
+    runner = {OURS: _batchgen, "run_batch": _run_batch}.get(name, _program)
+    began, answers = runner(name, source, folder, settings)
+    with open(settings["additional_config"]["step_log"]) as log:
+        starts, lengths, tokens = zip(*map(json.loads, log), strict=True)
+    span = starts[-1] + lengths[-1] - starts[0]
+    per_step = sum(tokens) / len(tokens)
+    return Score(len(answers) / span, per_step, sum(lengths) / span, starts[0] - began, answers)
+
+
+def _batchgen(
+    _: str, source: Path, folder: Path, settings: dict[str, Any]
+) -> tuple[float, peers.Answers]:
+    arguments = dict(settings)
+    model = arguments.pop("model")
+    engine = {"replicas": 1, "args": arguments}
+    job = job_file(folder, input=str(source), model=model, engine=engine)
+    began = measure.submit(job).began
+    rows = batchgen.read_results(job).to_table(["id", "text", "embedding"])
+    found = rows["text"].to_pylist()
+    if not rows["embedding"].null_count:
+        found = [peers.vector_digest(vector.values) for vector in rows["embedding"]]
+    return began, dict(zip(rows["id"].to_pylist(), found, strict=True))
+
+
+def _run_batch(
+    _: str, source: Path, folder: Path, settings: dict[str, Any]
+) -> tuple[float, peers.Answers]:
+    files = ("-i", source, "-o", folder / "answers")
+    flags = [*measure.vllm_flags(settings), "--disable-log-stats"]
+    began = measure.python("-m", "vllm.entrypoints.launchers.run_batch", *files, *flags).began
+    answers = {}
+    with (folder / "answers").open() as file:
+        for line in map(json.loads, file):
+            body = line["response"]["body"]
+            answers[line["custom_id"]] = (
+                peers.vector_digest(body["data"][0]["embedding"])
+                if "data" in body
+                else body["choices"][0]["message"]["content"]
+            )
+    return began, answers
+
+
+def _program(
+    name: str, source: Path, folder: Path, settings: dict[str, Any]
+) -> tuple[float, peers.Answers]:
+    run = measure.python("-m", __name__, name, source, folder / "answers", json.dumps(settings))
+    return run.began, json.loads((folder / "answers").read_text())
+
+
+if __name__ == "__main__":
+    name, source, destination, settings = sys.argv[1:]
+    with open(source) as file:
+        lines = [json.loads(line) for line in file]
+    Path(destination).write_text(json.dumps(_PROGRAMS[name](lines, json.loads(settings))))

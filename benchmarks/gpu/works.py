@@ -1,0 +1,76 @@
+"""The kinds of work that are compared, and input of their shapes for any clone."""
+
+import json
+import random
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+
+from tests.support.offline import CHAT_MODEL
+
+_LABELS = ["billing", "delivery", "account", "other"]
+_SCHEMA = {
+    "type": "object",
+    "properties": {"label": {"enum": _LABELS}},
+    "required": ["label"],
+    "additionalProperties": False,
+}
+_JSON = {"type": "json_schema", "json_schema": {"name": "answer", "schema": _SCHEMA}}
+
+
+@dataclass(frozen=True)
+class Work:
+    input: str
+    size: str  # of the simulated model
+    params: dict[str, Any] = field(default_factory=dict)  # set on every request
+
+
+WORKS = {
+    "classify": Work("classify", "1B"),
+    "embed": Work("embed", "110M"),
+    "generate": Work("generate", "1B"),
+    "generate-8b": Work("generate", "8B"),
+    "choices": Work("classify", "1B", {"structured_outputs": {"choice": _LABELS}, "max_tokens": 9}),
+    "schema": Work("classify", "1B", {"response_format": _JSON, "max_tokens": 24}),
+}
+
+
+def requests(work: Work, model: str, inputs: Path | None) -> list[dict[str, Any]]:
+    """The work's batch lines, from `inputs/<its input>.jsonl` if there is such a folder."""
+    if inputs:
+        with (inputs / f"{work.input}.jsonl").open() as file:
+            bodies = [json.loads(line)["body"] for line in file]
+    else:
+        bodies = _generated(work.input)
+    url = "/v1/embeddings" if work.input == "embed" else "/v1/chat/completions"
+    changes = work.params | {"model": model}
+    return [
+        {"custom_id": str(number), "method": "POST", "url": url, "body": body | changes}
+        for number, body in enumerate(bodies)
+    ]
+
+
+def _generated(shape: str) -> list[dict[str, Any]]:
+    """Texts of common English words, which are taken from a tokenizer's vocabulary."""
+    vocabulary = json.loads(Path(hf_hub_download(CHAT_MODEL, "vocab.json")).read_text())
+    words = [t[1:] for t, rank in vocabulary.items() if rank < 9000 and t[0] == "Ġ" and t.isalpha()]
+    dice = random.Random(0)
+
+    def text(length: int) -> str:
+        return " ".join(dice.choices(words, k=length))
+
+    def question() -> str:
+        return f"{dice.randrange(10**9)} {text(dice.randint(25, 85))}?"
+
+    def chat(limit: int, *system: dict[str, str]) -> dict[str, Any]:
+        messages = [*system, {"role": "user", "content": question()}]
+        return {"messages": messages, "temperature": 0, "max_tokens": limit}
+
+    if shape == "embed":
+        return [{"input": question()} for _ in range(20_000)]
+    if shape == "generate":
+        return [chat(dice.choice([64, 128, 256, 512])) for _ in range(3000)]
+    system = {"role": "system", "content": f"You label support tickets. {text(280)}."}
+    return [chat(4, system) for _ in range(20_000)]
