@@ -2,6 +2,7 @@
 
 import ast
 from importlib.metadata import distributions
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +11,7 @@ from batchgen.engines.vllm_settings import engine_arguments
 from tests.support.jobs import ROOT, make_job
 
 RELEASE = ROOT / ".tools" / "vllm-gpu"
-ADAPTER = ast.parse((ROOT / "batchgen/engines/vllm.py").read_text())
+ADAPTER = ast.parse("".join(map(Path.read_text, (ROOT / "batchgen/engines").rglob("*.py"))))
 IMPORTS = {
     alias.name: node.module
     for node in ast.walk(ADAPTER)

@@ -42,6 +42,10 @@ class Misconfigured(BatchgenError):
     """No record could pass, as with a wrong key. The job stops, and its records stay pending."""
 
 
+class DirectResponse(JsonObject):
+    """A response that came by vLLM's direct path. The summary counts these."""
+
+
 @dataclass(frozen=True)
 class EngineConfig:
     job: Job
@@ -79,4 +83,8 @@ class Engine(ABC):
 
     def progress(self) -> int | None:
         """A number that changes whenever a token is processed, or None if that cannot be seen."""
+        return None
+
+    def queued(self) -> int | None:
+        """How many requests wait for their turn inside the engine, or None if that is unknown."""
         return None

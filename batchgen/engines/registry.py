@@ -4,6 +4,7 @@ import importlib.util
 import pkgutil
 from pathlib import Path
 
+from batchgen.engines import vllm_launch
 from batchgen.engines.base import Engine, EngineConfig
 from batchgen.errors import UsageError, describe
 
@@ -16,6 +17,8 @@ _BUILT_IN = {
 
 def build_engine(config: EngineConfig) -> Engine:
     name = config.engine.type
+    if name == "vllm":
+        vllm_launch.begin_import(config)
     try:
         kind = pkgutil.resolve_name(_BUILT_IN.get(name, name))
     except (ImportError, AttributeError) as error:

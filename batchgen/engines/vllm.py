@@ -1,56 +1,42 @@
-"""vLLM in this process: its own OpenAI serving objects, over one AsyncLLM."""
+"""vLLM in this process: one AsyncLLM, fed by the direct path or by vLLM's own serving code."""
 
 import argparse
 import asyncio
-import dataclasses
 import json
+import logging
 import os
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-import msgspec
-import pydantic
 from starlette.datastructures import State
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.run_batch import make_arg_parser
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.models.protocol import LoRAModulePath
-from vllm.entrypoints.pooling.embed.protocol import EmbeddingRequest
-from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from batchgen.engines import models, vllm_settings
+from batchgen.engines import models, vllm_launch, vllm_settings
 from batchgen.engines.base import Engine, EngineConfig, EngineDied, Misconfigured
 from batchgen.engines.processes import OutputTail
-from batchgen.engines.replies import classify
+from batchgen.engines.vllm_serving import Serving
 from batchgen.errors import BatchgenError, UsageError, describe, suggest
 from batchgen.jsontext import JsonObject
-from batchgen.records import InvalidRecord, Request
+from batchgen.records import Request
 
-_REQUEST_TYPES = {
-    "chat": pydantic.TypeAdapter(ChatCompletionRequest),
-    "completion": pydantic.TypeAdapter(CompletionRequest),
-    "embedding": pydantic.TypeAdapter(EmbeddingRequest),
-}
+if TYPE_CHECKING:
+    from batchgen.engines.direct.path import DirectPath
 
-
-class _OpenEndedCompletion(CompletionRequest):  # type: ignore[misc]
-    """Its `max_tokens` is a ceiling, which a long prompt may eat into."""
-
-    def build_tok_params(self, model_config: Any) -> Any:
-        return dataclasses.replace(super().build_tok_params(model_config), max_output_tokens=0)
+log = logging.getLogger(__name__)
 
 
 class _Activity(StatLoggerBase):  # type: ignore[misc]
     """Hears of every engine step."""
 
     def __init__(self) -> None:
-        self.steps = self.running = 0
+        self.steps = self.running = self.waiting = 0
         self._cache_usage = 0.0
 
     def record(self, scheduler_stats: Any, iteration_stats: Any, *args: Any, **kwargs: Any) -> None:
@@ -60,6 +46,7 @@ class _Activity(StatLoggerBase):  # type: ignore[misc]
         self._cache_usage = usage
         if scheduler_stats:
             self.running = scheduler_stats.num_running_reqs
+            self.waiting = scheduler_stats.num_waiting_reqs
 
     def log_engine_initialized(self) -> None:
         pass
@@ -71,6 +58,7 @@ class VllmEngine(Engine):
         self._llm: Any = None
         self._activity = _Activity()
         self._output = OutputTail()
+        self._direct: DirectPath | None = None
 
     async def start(self) -> None:
         state = State()
@@ -87,61 +75,51 @@ class VllmEngine(Engine):
             # Two replicas on one node picked the same port; the next try picks anew.
             kind = EngineDied if "address already in use" in cause.lower() else Misconfigured
             raise kind(f"vLLM did not start:{cause}\n{vllm_settings.advice(cause)}") from None
-        chat = getattr(state, "openai_serving_chat", None)
-        completion = getattr(state, "openai_serving_completion", None)
-        self._handlers = {
-            "chat": chat and chat.create_chat_completion,
-            "completion": completion and completion.create_completion,
-            "embedding": getattr(state, "serving_embedding", None),
-        }
+        self._batch = int(self._llm.scheduler_config.max_num_seqs)
+        self._serving = Serving(state, self._llm.model_config.max_model_len)
+        if self.config.job.optimize.direct and vllm_settings.is_known_release():
+            from batchgen.engines.direct import path  # it needs names that only these releases have
+
+            if reason := path.obstacle(self._llm):
+                log.warning("Every request goes through vLLM's serving code: %s.", reason)
+            else:
+                self._direct = path.DirectPath(self._llm, self._serving)
 
     async def send(self, request: Request) -> JsonObject:
-        if not (handler := self._handlers[request.kind]):
-            able = " or ".join(kind for kind, found in self._handlers.items() if found)
-            raise InvalidRecord(f"This model cannot do the {request.kind} task, only {able}.")
         try:
-            reply = await handler(self._validate(request))
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            raise InvalidRecord(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-        except Exception as error:
-            reply = create_error_response(error)
-        if problem := getattr(reply, "error", None):
+            response = await self._direct.send(request) if self._direct else None
+            return response or await self._serving.send(request)
+        except Exception:
             if self._llm.errored:
-                raise EngineDied(f"vLLM's engine died.{self._output.cause()}")
-            raise classify(problem.code, problem.message, problem.type)
-        if isinstance(reply, pydantic.BaseModel):
-            return reply.model_dump(mode="json")
-        if not hasattr(reply, "body"):
-            raise InvalidRecord("Answers that are streamed as bytes are not supported.")
-        return dict(msgspec.json.decode(reply.body))
+                raise EngineDied(f"vLLM's engine died.{self._output.cause()}") from None
+            raise
 
     async def stop(self) -> None:
+        if self._direct:
+            self._direct.close()
         if self._llm:
             await asyncio.to_thread(self._llm.shutdown, 0)
 
     def capacity(self) -> int:
         """Whatever runs now, and a full batch waiting behind it."""
-        wanted = self._activity.running + int(self._llm.scheduler_config.max_num_seqs)
+        wanted = self._activity.running + self._batch
         return min(wanted, self.config.engine.max_concurrency or wanted)
 
     def progress(self) -> int:
-        return self._activity.steps
+        return self._activity.steps + (self._direct.feed.steps if self._direct else 0)
 
-    def _validate(self, request: Request) -> Any:
-        if request.kind == "completion" and request.body.get("max_tokens") is None:
-            # vLLM would read even a null as 16.
-            ceiling = {"max_tokens": self._llm.model_config.max_model_len}
-            return _OpenEndedCompletion.model_validate(request.body | ceiling)
-        return _REQUEST_TYPES[request.kind].validate_python(request.body)
+    def queued(self) -> int | None:
+        """An empty queue shows nothing while `max_concurrency` holds requests back."""
+        is_held_back = self.capacity() == self.config.engine.max_concurrency
+        return self._activity.waiting or (None if is_held_back else 0)
 
     def _load(self) -> argparse.Namespace:
         job = self.config.job
-        if devices := os.environ.get("CUDA_VISIBLE_DEVICES"):
-            # Replicas that compile into one folder at the same time spoil each other's files.
-            root = models.cache_folder() / f"vllm-gpu-{devices.partition(',')[0]}"
-            os.environ.setdefault("VLLM_CACHE_ROOT", str(root))
-        with self._output.inherited():
+        with (
+            vllm_launch.turn_on_gpu(job.engine),
+            self._output.inherited(),
+            vllm_launch.forked_core(self.config),
+        ):
             model = models.local_copy(job.model.name, job)
             args = _parse(
                 vllm_settings.engine_arguments(self.config, model, current_platform.is_cpu())

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from batchgen.engines.models import ModelFacts
+from batchgen.engines.vllm_settings import gpu_memory_share
 from batchgen.errors import BatchgenError, Failure
 from batchgen.records import max_tokens
 from batchgen.spec.job import EngineSpec, Job
@@ -166,9 +167,16 @@ def _weights_problem(spec: EngineSpec, node: NodeFacts, model: ModelFacts) -> Fi
     # vLLM halves float32 weights as it loads them.
     halved = "float32" in (model.config.get("dtype"), model.config.get("torch_dtype"))
     weights = model.weight_bytes / (2 if halved else 1)
-    usable = node.gpus[0].memory_bytes * float(spec.args.get("gpu_memory_utilization", 0.9))
+    usable = node.gpus[0].memory_bytes * gpu_memory_share(spec)
     if weights < usable * spec.parallel_size:
         return None
+    if spec.replicas_per_gpu > 1:
+        message = (
+            f"The weights take {weights / _GIB:.1f} GiB, but each of {spec.replicas_per_gpu} "
+            f"replicas gets {usable / _GIB:.1f} GiB of a {node.gpus[0].name}. "
+            "Lower engine.replicas_per_gpu."
+        )
+        return Finding("error", "gpu memory", message, 2)
     size = 1
     while usable * size < weights * 1.15:  # room for some cache
         size *= 2

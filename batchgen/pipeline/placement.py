@@ -9,6 +9,8 @@ Resources = dict[str, float]
 
 # Ray's own way to ask for a type of GPU without using any of it up.
 _ACCELERATOR_SHARE = 0.001
+# Ray counts a GPU in this many steps.
+_GPU_STEPS = 10_000
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ def place(spec: EngineSpec, capacity: Capacity, *, vllm_is_cpu_build: bool) -> P
             and ("tensor_parallel_size" in spec.model_fields_set or spec.parallel_size > 1)
         )
     if on_gpu:
-        need.setdefault("GPU", spec.parallel_size)
+        share = spec.parallel_size * _GPU_STEPS // spec.replicas_per_gpu / _GPU_STEPS
+        need.setdefault("GPU", share)
     if spec.accelerator_type:
         need[f"accelerator_type:{spec.accelerator_type}"] = _ACCELERATOR_SHARE
     stages = spec.pipeline_parallel_size
@@ -84,7 +87,14 @@ def fits(need: Resources, node: Resources) -> bool:
 def _fit(need: Resources, nodes: list[Resources]) -> int:
     if not need:
         return 1 << 30
-    return sum(min(int(node.get(name, 0) / n + 1e-9) for name, n in need.items()) for node in nodes)
+    return sum(min(_times(name, n, node) for name, n in need.items()) for node in nodes)
+
+
+def _times(name: str, amount: float, node: Resources) -> int:
+    """A part of a GPU must fit inside one GPU."""
+    if name == "GPU" and amount < 1:
+        return int(node.get(name, 0)) * int(1 / amount + 1e-9)
+    return int(node.get(name, 0) / amount + 1e-9)
 
 
 def _no_room(spec: EngineSpec, need: Resources, nodes: list[Resources]) -> BatchgenError:

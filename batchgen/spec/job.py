@@ -156,6 +156,8 @@ class EngineSpec(Section):
     """`vllm`, `openai`, `sagemaker`, or your own as `package.module:Class`."""
     replicas: ReplicaRange | None = None
     """A number, or `{min, max}`. Default: as many as the GPUs hold, 1 with none."""
+    replicas_per_gpu: Annotated[int, Field(ge=1, le=64)] = 1
+    """`vllm`: replicas that share one GPU and its memory, for a small model."""
     tensor_parallel_size: Count = 1
     """GPUs that share each layer, inside one node."""
     pipeline_parallel_size: Count = 1
@@ -240,10 +242,24 @@ class EngineSpec(Section):
         for key, owner in _ENGINE_KEYS.items():
             if getattr(self, key) and self.type in BUILT_IN_ENGINES and self.type != owner:
                 raise ValueError(f"has `{key}`, which needs `type: {owner}`")
+        if self.replicas_per_gpu > 1:
+            self._check_sharing()
         for name, home in _MOVED_ARGS.items():
             if self.type == "vllm" and name in self.args:
                 raise ValueError(f"has args.{name}; set {home} instead")
         return self
+
+    def _check_sharing(self) -> None:
+        if self.type != "vllm":
+            raise ValueError(
+                "has `replicas_per_gpu`, which needs `type: vllm`; "
+                "other engines share a GPU through `resources`, such as {GPU: 0.25}"
+            )
+        if self.parallel_size > 1 or "GPU" in self.resources:
+            raise ValueError(
+                "has `replicas_per_gpu`, which gives a replica part of one GPU; remove it, or "
+                "remove tensor_parallel_size, pipeline_parallel_size and resources.GPU"
+            )
 
     @property
     def is_custom(self) -> bool:
@@ -282,6 +298,8 @@ class OptimizeSpec(Section):
     """Send requests that share a prefix together, and long ones first."""
     deduplicate: bool = True
     """Run identical deterministic requests once."""
+    direct: bool = True
+    """`vllm`: feed the engine token ids. With `false`, everything takes vLLM's serving code."""
 
 
 class OutputSpec(Section):

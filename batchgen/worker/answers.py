@@ -40,14 +40,16 @@ def read_answer(request: Request, response: JsonObject, attempts: int, truncated
 def _with_embedding(result: Result, response: JsonObject) -> Result:
     first, *others = response["data"]
     vector = first["embedding"]
-    values = array.array("f", base64.b64decode(vector) if isinstance(vector, str) else vector)
-    if not values:
+    if not isinstance(vector, np.ndarray):
+        values = array.array("f", base64.b64decode(vector) if isinstance(vector, str) else vector)
+        vector = np.frombuffer(values, np.float32)
+    if not vector.size:
         raise ValueError
     if others:
         return result._replace(response=jsontext.dumps(response))
     rest = {key: value for key, value in first.items() if key != "embedding"}
     without = jsontext.dumps(response | {"data": [rest]})
-    return result._replace(embedding=np.frombuffer(values, np.float32), response=without)
+    return result._replace(embedding=vector, response=without)
 
 
 def _with_choices(result: Result, request: Request, response: JsonObject) -> Result:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from batchgen import jsontext
-from batchgen.engines.base import Engine, Misconfigured, SlowDown, TryAgain
+from batchgen.engines.base import DirectResponse, Engine, Misconfigured, SlowDown, TryAgain
 from batchgen.errors import describe
 from batchgen.inputs import media
 from batchgen.records import ErrorCode, InvalidRecord, Request, Result, is_deterministic
@@ -75,6 +75,7 @@ class Attempts:
         sent_at = time.monotonic()
         response = await send(self._engine, request)
         result = read_answer(request, response, unit.attempts + 1, unit.prompt_truncated)
+        unit.direct = isinstance(response, DirectResponse)
         self._health.answered(sent_at)
         if guess and result.prompt_tokens:
             self._pacer.settle(guess, result.prompt_tokens + (result.completion_tokens or 0))

@@ -31,6 +31,7 @@ class Unit:
     refusals: int = 0
     first_refused_at: float = 0.0
     prompt_truncated: bool = False
+    direct: bool = False  # its latest answer came by vLLM's direct path
 
 
 class OpenTask:

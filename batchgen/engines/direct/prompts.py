@@ -1,0 +1,87 @@
+"""Turns prompts into token ids in batches, on a thread beside the event loop."""
+
+import asyncio
+import copy
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from batchgen.engines.direct.tokenizing import PrefixTokenizer
+
+# The engine starts on one batch while the next is being made.
+_BATCH = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    """Says how the prompts of one shape become token ids."""
+
+    render: Callable[[list[Any]], list[str]]
+    add_special_tokens: bool
+    most_chars: int
+    most_tokens: int
+
+
+class _Order(NamedTuple):
+    format: Format
+    prompt: Any
+    ids: "asyncio.Future[list[int] | None]"
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Any) -> None:
+        """Takes a `transformers` tokenizer, whose settings it neither shares nor changes."""
+        backend = copy.deepcopy(tokenizer.backend_tokenizer)
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = tokenizer.split_special_tokens
+        self._tokenizer = PrefixTokenizer(backend)
+        self._thread = ThreadPoolExecutor(1, "prompts")
+        self._orders: deque[_Order] = deque()
+        self._working: asyncio.Task[None] | None = None
+
+    def encode(self, format_: Format, prompt: Any) -> "asyncio.Future[list[int] | None]":
+        """The result is None for a prompt that is too long, or that the template refuses."""
+        ids: asyncio.Future[list[int] | None] = asyncio.get_running_loop().create_future()
+        self._orders.append(_Order(format_, prompt, ids))
+        if self._working is None or self._working.done():
+            self._working = asyncio.create_task(self._work())
+        return ids
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+    async def _work(self) -> None:
+        loop = asyncio.get_running_loop()
+        while self._orders:
+            orders = [self._orders.popleft() for _ in range(min(_BATCH, len(self._orders)))]
+            encoded = await loop.run_in_executor(self._thread, self._encode_all, orders)
+            for order, ids in zip(orders, encoded, strict=True):
+                if not order.ids.done():
+                    order.ids.set_result(ids)
+
+    def _encode_all(self, orders: Sequence[_Order]) -> list[list[int] | None]:
+        """A prompt that makes a batch fail is found by halving, and vLLM then explains it."""
+        try:
+            return self._encode(orders)
+        except Exception:
+            if len(orders) == 1:
+                return [None]
+            middle = len(orders) // 2
+            return self._encode_all(orders[:middle]) + self._encode_all(orders[middle:])
+
+    def _encode(self, orders: Sequence[_Order]) -> list[list[int] | None]:
+        texts: list[str] = []
+        for format_, alike in groupby(orders, lambda order: order.format):
+            rendered = format_.render([order.prompt for order in alike])
+            texts += [text if len(text) <= format_.most_chars else "" for text in rendered]
+        tokenizer = self._tokenizer
+        encoded: list[list[int] | None] = []
+        for order, ids in zip(orders, tokenizer.encode(texts), strict=True):
+            if ids and order.format.add_special_tokens:
+                ids = tokenizer.before + ids + tokenizer.after
+            encoded.append(ids if 0 < len(ids) <= order.format.most_tokens else None)
+        return encoded

@@ -1,0 +1,102 @@
+"""Decides whether a request may take the direct path, and parts it from what it shares with others.
+
+A request's shape is all of it but its text, its seed and its `max_tokens`. Most jobs have one.
+"""
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from batchgen import jsontext
+from batchgen.jsontext import JsonObject
+from batchgen.records import LENGTH_KEYS, PROMPT_KEYS, Request, RequestKind
+
+# The direct path reads answers with these parameters itself.
+_PLAIN = {
+    *("model", "user", "add_special_tokens", "temperature", "top_p", "top_k", "min_p"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "bad_words"),
+    *("allowed_token_ids", "min_tokens", "ignore_eos", "stop", "stop_token_ids"),
+    *("include_stop_str_in_output", "skip_special_tokens", "response_format", "structured_outputs"),
+}
+_PLAIN_CHAT = {"chat_template_kwargs", "add_generation_prompt", "reasoning_effort"}
+# With these it makes the token ids, and leaves the answer to vLLM's own code.
+_RICH = {"n", "logprobs", "return_token_ids", "return_tokens_as_token_ids"}
+_RICH_CHAT = {"top_logprobs", "include_reasoning", "tools", "tool_choice", "parallel_tool_calls"}
+_EMBEDDING = {
+    *("model", "user", "add_special_tokens", "dimensions", "use_activation"),
+    *("truncate_prompt_tokens", "encoding_format"),
+}
+_KNOWN = {
+    "chat": _PLAIN | _PLAIN_CHAT | _RICH | _RICH_CHAT,
+    "completion": _PLAIN | _RICH,
+    "embedding": _EMBEDDING,
+}
+_LENGTH_KEYS = {"chat": LENGTH_KEYS, "completion": ("max_tokens",), "embedding": ()}
+_ROLES = ("system", "user", "assistant")
+_SEEDS = range(1 << 63)
+# What stands for a record's text when a shape is tried out. Its ends show any trimming.
+_SAMPLE_TEXT = " Café 12,\n"
+
+
+class Shape(NamedTuple):
+    kind: RequestKind
+    roles: tuple[str, ...]
+    params: bytes  # a JSON object
+
+    def fields(self) -> JsonObject:
+        return dict(msgspec.json.decode(self.params))
+
+    def sample_prompt(self) -> Any:
+        if self.kind != "chat":
+            return _SAMPLE_TEXT
+        return [{"role": role, "content": _SAMPLE_TEXT} for role in self.roles]
+
+
+class Parts(NamedTuple):
+    shape: Shape
+    prompt: Any  # a text, or a chat's messages
+    max_tokens: int | None
+    seed: int | None
+
+
+def split(request: Request) -> Parts | None:
+    """Returns None for a request that only vLLM's serving code can serve, or refuse, exactly."""
+    kind, params = request.kind, dict(request.body)
+    prompt = params.pop(PROMPT_KEYS[kind], None)
+    roles = _roles(prompt) if kind == "chat" else ()
+    if roles is None or (kind != "chat" and not _is_text(prompt)):
+        return None
+    limit = None
+    for key in _LENGTH_KEYS[kind]:
+        if (value := params.pop(key, None)) is not None:
+            if type(value) is not int or value < 1 or limit is not None:
+                return None
+            limit = value
+    seed = None if kind == "embedding" else params.pop("seed", None)
+    if seed is not None and (type(seed) is not int or seed not in _SEEDS):
+        return None
+    if not params.keys() <= _KNOWN[kind] or params.get("encoding_format", "float") != "float":
+        return None
+    return Parts(Shape(kind, roles, jsontext.encode(params)), prompt, limit, seed)
+
+
+def has_plain_answer(fields: JsonObject) -> bool:
+    """Tells whether the answer is one text or vector, with nothing beside it."""
+    rich = fields.keys() & (_RICH | _RICH_CHAT)
+    return not rich or (rich == {"n"} and fields["n"] == 1)
+
+
+def _roles(messages: Any) -> tuple[str, ...] | None:
+    """Returns None unless every message is plain text in one of the usual roles."""
+    if type(messages) is not list:
+        return None
+    for message in messages:
+        if type(message) is not dict or len(message) != 2:
+            return None
+        if message.get("role") not in _ROLES or not _is_text(message.get("content")):
+            return None
+    return tuple([message["role"] for message in messages])
+
+
+def _is_text(value: Any) -> bool:
+    return type(value) is str and value != ""
