@@ -15,6 +15,12 @@ if TYPE_CHECKING:
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MARKS = {"ok": "ok     ", "warning": "WARNING", "error": "ERROR  "}
 _MOST_REPLICAS = 16
+_CAUSES = {
+    "engine": "the engine",
+    "host_cpu": "the host's CPU",
+    "reading": "reading the input",
+    "storage": "storage",
+}
 
 
 def plain(text: str) -> str:
@@ -77,6 +83,11 @@ def summary_text(summary: "Summary", where: str = "") -> str:
     if tokens.prompt:
         cached = f"{summary.cache_hit_rate or 0:.0%} from the cache"
         line("tokens", f"{tokens.prompt:,} prompt ({cached}), {tokens.completion:,} completion")
+    if (paths := summary.paths) and paths.direct + paths.serving:
+        line("path", f"{paths.direct:,} direct, {paths.serving:,} through vLLM's serving code")
+    if limit := summary.bottleneck:
+        line("limit", f"{_CAUSES[limit.cause]}, {limit.share:.0%} of the time")
+        line("", limit.advice)
     if summary.gpu_hours:
         cost = "" if summary.cost is None else f", costing {summary.cost:,.2f}"
         line("GPU hours", f"{summary.gpu_hours:,.3f}{cost}")

@@ -4,9 +4,10 @@ import time
 from collections import Counter, deque
 from datetime import UTC, datetime
 
+from batchgen.driver.bottleneck import Bottlenecks
 from batchgen.driver.runner import News
 from batchgen.results.status import with_counts
-from batchgen.results.summary import ReplicaStatus, Summary
+from batchgen.results.summary import Cause, Paths, ReplicaStatus, Summary
 from batchgen.spec.job import Job
 from batchgen.store.ledger import Ledger
 from batchgen.store.tally import Tally
@@ -22,6 +23,7 @@ class Progress:
         self._elapsed_before = earlier.timings.elapsed_s
         self._seen: dict[str, ReplicaStatus] = {}  # every replica of this run, gone ones too
         self._samples: deque[tuple[float, int, int]] = deque()
+        self._bottlenecks = Bottlenecks(job)
         self._worked = False
 
     def learn(self, warnings: list[str], versions: dict[str, str] | None = None) -> None:
@@ -32,6 +34,7 @@ class Progress:
         now = time.monotonic()
         self._worked = True
         self._summary.gpu_hours += sum(r.gpus for r in news.replicas) * (now - self._ticked) / 3600
+        self._bottlenecks.add(news.replicas, now - self._ticked, _wait_for_task(ledger, news))
         self._ticked = now
         self._seen |= {replica.id: replica for replica in news.replicas}
         self._summary.engine_restarts = news.restarts + sum(r.restarts for r in self._seen.values())
@@ -44,6 +47,7 @@ class Progress:
         summary = self._current(ledger, fresh)
         summary.state, summary.exit_code, summary.error = "running", None, None
         summary.replicas, summary.activity = news.replicas, _activity(news)
+        summary.bottleneck = self._bottlenecks.recent()
         left = summary.records.pending
         if summary.rounds:
             summary.rounds[-1].pending = max(0, summary.rounds[-1].pending - again.records)
@@ -85,6 +89,8 @@ class Progress:
             lasts = [r.last_answer_at for r in self._seen.values() if r.last_answer_at]
             timings.first_request_at = datetime.fromtimestamp(min(firsts), UTC) if firsts else None
             timings.last_answer_at = datetime.fromtimestamp(max(lasts), UTC) if lasts else None
+            summary.bottleneck = self._bottlenecks.whole()
+            summary.paths = self._paths()
         price = self._job.engine.price_per_gpu_hour
         summary.cost = None if price is None else summary.gpu_hours * price
         if others := sum(manifest.other_models for manifest in ledger.windows()):
@@ -92,6 +98,14 @@ class Progress:
                 f"{others:,} records name another model; {self._job.model.name} was used instead."
             )
         return summary
+
+    def _paths(self) -> Paths | None:
+        if self._job.engine.type != "vllm":
+            return None
+        replicas = self._seen.values()
+        return Paths(
+            direct=sum(r.direct for r in replicas), serving=sum(r.served for r in replicas)
+        )
 
     def _done(self) -> tuple[int, int]:
         tokens = sum(r.prompt_tokens + r.completion_tokens for r in self._seen.values())
@@ -107,6 +121,13 @@ class Progress:
             b - a for a, b in zip(self._samples[0], self._samples[-1], strict=True)
         )
         return (records / span, tokens / span) if span > 1 and records else (None, None)
+
+
+def _wait_for_task(ledger: Ledger, news: News) -> Cause:
+    """Says why a replica that waits for a task has none."""
+    if len(ledger.pending) > len(news.unpublished) + len(news.replicas):
+        return "host_cpu"  # tasks are ready, and are handed out too slowly
+    return "reading" if ledger.open_groups() else "engine"  # which has the job's last records
 
 
 def _activity(news: News) -> str:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from batchgen.store.tally import Example
 
 State = Literal["running", "succeeded", "completed_with_errors", "interrupted"]
+Cause = Literal["engine", "host_cpu", "reading", "storage"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class ReplicaStatus:
     restarts: int = 0
     first_request_at: float | None = None
     last_answer_at: float | None = None
+    direct: int = 0
+    served: int = 0
+    limited_s: dict[Cause, float] = field(default_factory=dict)
 
 
 class _Part(BaseModel):
@@ -52,6 +56,23 @@ class Tokens(_Part):
     prompt: int = 0
     completion: int = 0
     cached: int = 0
+
+
+class Paths(_Part):
+    """How many records reached vLLM each way, in the latest run that had work to do."""
+
+    direct: int = 0
+    serving: int = 0
+    """Through vLLM's serving code."""
+
+
+class Bottleneck(_Part):
+    """What limits the job: of late while it runs, and afterwards over its latest run."""
+
+    cause: Cause
+    share: float
+    """Of the replicas' time."""
+    advice: str
 
 
 class Timings(_Part):
@@ -99,6 +120,8 @@ class Summary(_Part):
     error_examples: dict[str, Example] = {}
     tokens: Tokens = Tokens()
     cache_hit_rate: float | None = None
+    paths: Paths | None = None
+    bottleneck: Bottleneck | None = None
     warnings: list[str] = []
     timings: Timings
     rounds: list[RoundSummary] = []

@@ -52,6 +52,12 @@ class Sender:
     def in_flight(self) -> int:
         return len(self._in_flight)
 
+    @property
+    def has_room(self) -> bool:
+        """Whether the engine would be sent more requests, if there were any."""
+        holds_some = self._ready or self._waiting or self._isolation.batches
+        return not holds_some and len(self._in_flight) < self._limit.within(self._capacity)
+
     def add(self, task: OpenTask, losses: int) -> None:
         marked = set(task.notes.suspects)
         suspects = [unit for unit in task.units if unit.positions[0] in marked] if marked else []

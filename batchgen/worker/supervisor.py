@@ -11,6 +11,7 @@ from batchgen.errors import BatchgenError
 from batchgen.spec.job import Job
 from batchgen.worker.health import Health
 from batchgen.worker.limits import Pacer
+from batchgen.worker.meter import Meter
 from batchgen.worker.sender import Sender
 
 # Enough to search the largest batch for a few killers, with no answer in between.
@@ -35,6 +36,7 @@ class Supervisor:
         self.fruitless_restarts = 0  # its owner resets this when a record finishes
         self.restarts = 0
         self.state = "loading the model" if not job.engine.base_url else "connecting"
+        self.meter = Meter()
         self.loaded = asyncio.Event()
         self.first_request_at: float | None = None
 
@@ -86,10 +88,14 @@ class Supervisor:
     async def _watch(self, engine: Engine, health: Health) -> None:
         stall_s = self._job.retry.stall_timeout_s
         progress, moved_at = engine.progress(), time.monotonic()
+        self.meter.restart()
         try:
             while True:
                 await asyncio.sleep(min(0.25, stall_s / 4))
                 self._sender.tick()
+                # A limit on the rate holds requests back, so the engine's queue shows nothing.
+                queued = None if self._pacer.is_on else engine.queued()
+                self.meter.look(queued, self._sender.has_room)
                 if engine.progress() != progress or not self._sender.in_flight:
                     progress, moved_at = engine.progress(), time.monotonic()
                 if time.monotonic() - max(moved_at, health.answered_at) < stall_s:

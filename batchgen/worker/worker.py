@@ -56,6 +56,7 @@ class Worker:
         self._complete: asyncio.Queue[OpenTask] = asyncio.Queue()
         self._saving: dict[OpenTask, asyncio.Lock] = {}
         self._finished = Tally()  # by this worker
+        self._direct = self._served = 0
         self._last_answer_at: float | None = None
 
     async def run(self) -> None:
@@ -84,16 +85,23 @@ class Worker:
             restarts=self.supervisor.restarts,
             first_request_at=self.supervisor.first_request_at,
             last_answer_at=self._last_answer_at,
+            direct=self._direct,
+            served=self._served,
+            limited_s=dict(self.supervisor.meter.seconds),
         )
         return status, {task.ref.name: replace(tally) for task, tally in self._open.items()}
 
     async def _take_tasks(self) -> None:
         await self.supervisor.loaded.wait()
+        meter = self.supervisor.meter
         while True:
             await self._sender.hungry.wait()
             if self._is_full():
+                meter.intake = "storage"
                 await self._complete.join()
+            meter.intake = "reading"
             given = await self._source.take()
+            meter.intake = "storage"
             task = await asyncio.to_thread(open_task, self._output, given.task, self._scope)
             if isinstance(task, PartInfo):
                 await self._source.done(given.task, task)
@@ -118,6 +126,10 @@ class Worker:
         task.finish(unit, result)
         _count(self._open[task], result, len(unit.positions))
         _count(self._finished, result, len(unit.positions))
+        if unit.direct:
+            self._direct += len(unit.positions)
+        else:
+            self._served += len(unit.positions)
         self._last_answer_at = time.time()
         # An engine that dies on every record must end the job, not quarantine them all.
         if result.error_code != ErrorCode.ENGINE_CRASH or task.round:
