@@ -34,8 +34,10 @@ class _Process(ForkServerProcess):
             super().start()
 
     def run(self) -> None:
-        os.environ.clear()
-        os.environ.update(self._environment)
+        # Only what differs is touched: vLLM finds the process's title by where the variables lie.
+        for name in os.environ.keys() - self._environment.keys():
+            del os.environ[name]
+        os.environ.update(self._environment.items() - os.environ.items())
         with self._output:
             for stream in (1, 2):
                 os.dup2(self._output.fileno(), stream)

@@ -145,11 +145,11 @@ def prepare(batch: dict[str, Any], setup: Setup) -> Iterator[dict[str, list[str]
 def _store_windows(
     setup: Setup, group: OpenGroup, bundles: "queue.SimpleQueue[list[TaskRef] | None]"
 ) -> None:
-    job = setup.context.job
+    job, replicas = setup.context.job, setup.placement.replicas
     try:
-        for manifest in prepare_group(job, Output.open(job.output), setup.scope, group):
+        for manifest in prepare_group(job, Output.open(job.output), setup.scope, group, replicas):
             backlog = ray.get(setup.board.prepared.remote(manifest))
-            for tasks in bundle(manifest.tasks, backlog, setup.placement.replicas):
+            for tasks in bundle(manifest.tasks, backlog, replicas):
                 bundles.put(tasks)
     except Exception as error:
         with suppress(ray.exceptions.RayError):  # the run is over already

@@ -14,6 +14,9 @@ STEP_BYTES = 64
 MIN_TASK_UNITS = 16
 MAX_TASK_UNITS = 8192
 MAX_TASK_BYTES = 16 << 20
+# A GPU answers this many short requests in under a second, and a task costs the host some 50 ms.
+_FULL_BATCH = 1024
+_LEAST_TASKS_PER_REPLICA = 8
 
 
 class Place(NamedTuple):
@@ -66,6 +69,11 @@ def shared_steps(a: bytes, b: bytes) -> int:
 def task_size(records: float) -> int:
     """Small jobs spread over replicas, and huge ones leave few files."""
     return max(MIN_TASK_UNITS, min(MAX_TASK_UNITS, math.isqrt(int(records))))
+
+
+def batch_task_size(records: float, replicas: int) -> int:
+    """Returns a task size of up to one of vLLM's batches, as far as every replica gets several."""
+    return min(_FULL_BATCH, int(records) // (_LEAST_TASKS_PER_REPLICA * replicas))
 
 
 def cut(shared: Sequence[int], sizes: Sequence[int], target: int) -> list[range]:

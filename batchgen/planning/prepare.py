@@ -33,7 +33,9 @@ class _Params(msgspec.Struct):
 _read_params = msgspec.json.Decoder(_Params).decode
 
 
-def prepare_group(job: Job, output: Output, scope: Scope, group: OpenGroup) -> Iterator[Manifest]:
+def prepare_group(
+    job: Job, output: Output, scope: Scope, group: OpenGroup, replicas: int | None = None
+) -> Iterator[Manifest]:
     """Yields each window's stored manifest. If another attempt stored one first, it is adopted."""
     reading = {"format": group.format, "csv": CsvSpec(**group.csv)}
     job = job.model_copy(update={"input": job.input.model_copy(update=reading)})
@@ -46,7 +48,7 @@ def prepare_group(job: Job, output: Output, scope: Scope, group: OpenGroup) -> I
         mine = None
         if stored is None:
             windows = windows or read_windows(job, group.files, cursor, dropped)
-            mine = _store_tasks(job, output, group, number, next(windows))
+            mine = _store_tasks(job, output, group, number, next(windows), replicas)
             stored = output.add_manifest(mine)
         if stored != mine:
             windows = None
@@ -92,11 +94,14 @@ def _sort_key(body: bytes) -> bytes:
 
 
 def _store_tasks(
-    job: Job, output: Output, group: OpenGroup, number: int, window: Window
+    job: Job, output: Output, group: OpenGroup, number: int, window: Window, replicas: int | None
 ) -> Manifest:
     records = window.all_records()
     in_plan = len(records) * max(1, group.plan_bytes / max(1, window.input_bytes))
-    tasks = cut_tasks(records, job.optimize, ordering.task_size(in_plan))
+    size = ordering.task_size(in_plan)
+    if replicas and job.engine.type == "vllm":
+        size = max(size, ordering.batch_task_size(in_plan, replicas))
+    tasks = cut_tasks(records, job.optimize, size)
     name, attempt = window_name(group.plan, group.group, number), uuid.uuid4().hex[:8]
     refs = [
         TaskRef(f"{name}-{n:04}", attempt, sum(map(len, units))) for n, units in enumerate(tasks)
