@@ -62,7 +62,7 @@ def _applies(config: EngineConfig) -> bool:
 def begin_import(config: EngineConfig) -> None:
     """Returns at once. The server goes on importing, and ends with this process."""
     if _applies(config):
-        forkserver.set_forkserver_preload(["vllm.v1.engine.core", __name__])
+        forkserver.set_forkserver_preload(["batchgen.engines.vllm_preload"])
         forkserver.ensure_running()
 
 

@@ -39,7 +39,7 @@ class Sender:
         self._trial: list[Unit] | None = None
         self._noted: set[OpenTask] = set()
         self._limit = Limit()
-        self._paused = False
+        self._paused = self._is_pump_due = False
         self._serving: tuple[Engine, Attempts] | None = None
         self._trouble: asyncio.Future[None] | None = None
         self._added = asyncio.Event()
@@ -168,6 +168,15 @@ class Sender:
             else:
                 self._limit.answered()
                 self._finish(unit, outcome)
+            if not self._is_pump_due:  # once for all the answers of this turn of the loop
+                self._is_pump_due = True
+                asyncio.get_running_loop().call_soon(self._pump_after_answers)
+        except Exception as error:
+            self.fail(error)
+
+    def _pump_after_answers(self) -> None:
+        self._is_pump_due = False
+        try:
             self._pump()
         except Exception as error:
             self.fail(error)

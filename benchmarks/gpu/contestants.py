@@ -3,7 +3,9 @@
 As a program, this is that process: `python -m benchmarks.gpu.contestants NAME IN OUT SETTINGS`.
 """
 
+import atexit
 import json
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,3 +87,6 @@ if __name__ == "__main__":
     with open(source) as file:
         lines = [json.loads(line) for line in file]
     Path(destination).write_text(json.dumps(_PROGRAMS[name](lines, json.loads(settings))))
+    # vLLM's threads sometimes abort the interpreter as it takes itself apart.
+    atexit._run_exitfuncs()
+    os._exit(0)

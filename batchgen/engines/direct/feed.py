@@ -5,9 +5,16 @@ This is the only code that goes below AsyncLLM's own methods. Other requests pas
 
 import asyncio
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
-from vllm.v1.engine import FinishReason
+import numpy as np
+import torch
+import zmq
+from vllm.v1.engine import EngineCoreRequestType, FinishReason
+from vllm.v1.engine.core_client import AsyncMPClient
+
+_MORE = int(zmq.SNDMORE)
 
 
 @dataclass(slots=True)
@@ -20,7 +27,7 @@ class Sequence:
     prefill: Any = None
     finish_reason: Any = None
     stop_reason: int | str | None = None
-    vector: Any = None
+    vector: Any = None  # a NumPy array, unless the engine's output is not one finite vector
 
 
 class Feed:
@@ -28,6 +35,10 @@ class Feed:
         self._llm, self._core = llm, llm.engine_core
         self._running: dict[str, Sequence] = {}
         self.steps = 0
+        # The socket's queue has no bound, so a send never waits, and needs no future around it.
+        # A client of several cores has a choice to make, and is left to send for itself.
+        has_one_core = type(self._core) is AsyncMPClient
+        self._socket = zmq.Socket.shadow(self._core.input_socket) if has_one_core else None
         self._next_outputs = self._core.get_output_async
         self._core.get_output_async = self._take_own_outputs
         llm._run_output_handler()
@@ -40,15 +51,29 @@ class Feed:
         sequence = Sequence(asyncio.get_running_loop().create_future(), watcher)
         self._running[request.request_id] = sequence
         try:
-            await self._core.add_request_async(request)
+            if self._socket:
+                self._send(self._socket, request)
+            else:
+                await self._core.add_request_async(request)
             return sequence if await sequence.ended else None
         finally:
             if self._running.pop(request.request_id, None):
                 await self._core.abort_requests_async([request.request_id])
 
+    def close(self) -> None:
+        """Comes before vLLM closes the socket, and spares the log an error about the core's end."""
+        self._socket = None
+        self._llm.output_handler.cancel()
+
+    def _send(self, socket: Any, request: Any) -> None:
+        (body,) = self._core.encoder.encode(request)
+        socket.send(self._core.core_engine, _MORE)
+        socket.send(EngineCoreRequestType.ADD.value, _MORE)
+        socket.send(body)
+
     async def _take_own_outputs(self) -> Any:
         step = await self._next_outputs()
-        running, others, stopped = self._running, [], []
+        running, others, stopped, pooled = self._running, [], [], []
         for output in step.outputs:
             if (sequence := running.get(output.request_id)) is None:
                 others.append(output)
@@ -64,9 +89,11 @@ class Feed:
             if reason is not None:
                 del running[output.request_id]
                 sequence.finish_reason, sequence.stop_reason = reason, stop
-                sequence.vector = output.pooling_output
+                if output.pooling_output is not None:
+                    pooled.append((sequence, output.pooling_output))
                 if not sequence.ended.done():
                     sequence.ended.set_result(reason <= FinishReason.LENGTH)
+        _set_vectors(pooled)
         self.steps += len(others) < len(step.outputs)
         step.outputs = others
         await self._core.abort_requests_async(stopped)
@@ -77,3 +104,13 @@ class Feed:
             _, sequence = self._running.popitem()
             if not sequence.ended.done():
                 sequence.ended.set_result(False)
+
+
+def _set_vectors(pooled: list[tuple[Sequence, Any]]) -> None:
+    """Converts and checks a step's tensors together."""
+    for shape, alike in groupby(pooled, lambda pair: pair[1].shape):
+        if len(shape) == 1:
+            sequences, tensors = zip(*alike, strict=True)
+            rows = torch.stack(tensors).float().numpy()
+            for at in np.isfinite(rows).all(axis=1).nonzero()[0].tolist():
+                sequences[at].vector = rows[at]

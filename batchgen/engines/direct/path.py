@@ -8,7 +8,6 @@ import os
 import time
 from typing import Any
 
-import numpy as np
 from msgspec.structs import replace
 from transformers import TokenizersBackend
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
@@ -80,6 +79,7 @@ class DirectPath:
 
     def close(self) -> None:
         self._prompts.close()
+        self.feed.close()
 
     def _learn(self, shape: Shape) -> "asyncio.Task[Recipe | None]":
         if len(self._recipes) >= _MOST_SHAPES:
@@ -101,12 +101,10 @@ class DirectPath:
         return None
 
     async def _embed(self, request: Any, pattern: JsonObject) -> JsonObject | None:
-        if (sequence := await self.feed.run(request)) is None:
+        sequence = await self.feed.run(request)
+        if sequence is None or sequence.vector is None:
             return None
-        vector = sequence.vector.float().numpy()
-        if vector.ndim != 1 or not np.isfinite(vector).all():
-            return None
-        return responses.with_vector(pattern, vector, len(request.prompt_token_ids))
+        return responses.with_vector(pattern, sequence.vector, len(request.prompt_token_ids))
 
     async def _generate(self, request: Any, pattern: JsonObject, parts: Parts) -> JsonObject | None:
         length = len(request.prompt_token_ids)

@@ -41,27 +41,32 @@ class PromptEncoder:
         self._tokenizer = PrefixTokenizer(backend)
         self._thread = ThreadPoolExecutor(1, "prompts")
         self._orders: deque[_Order] = deque()
-        self._working: asyncio.Task[None] | None = None
+        self._loop = asyncio.get_running_loop()
+        self._is_due = False
 
     def encode(self, format_: Format, prompt: Any) -> "asyncio.Future[list[int] | None]":
         """The result is None for a prompt that is too long, or that the template refuses."""
-        ids: asyncio.Future[list[int] | None] = asyncio.get_running_loop().create_future()
+        ids: asyncio.Future[list[int] | None] = self._loop.create_future()
         self._orders.append(_Order(format_, prompt, ids))
-        if self._working is None or self._working.done():
-            self._working = asyncio.create_task(self._work())
+        if not self._is_due:  # the others of this turn of the loop join the batch
+            self._is_due = True
+            self._loop.call_soon(self._wake)
         return ids
 
     def close(self) -> None:
+        self._orders.clear()
         self._thread.shutdown(wait=False)
 
-    async def _work(self) -> None:
-        loop = asyncio.get_running_loop()
-        while self._orders:
-            orders = [self._orders.popleft() for _ in range(min(_BATCH, len(self._orders)))]
-            encoded = await loop.run_in_executor(self._thread, self._encode_all, orders)
-            for order, ids in zip(orders, encoded, strict=True):
-                if not order.ids.done():
-                    order.ids.set_result(ids)
+    def _wake(self) -> None:
+        self._is_due = False
+        if self._orders:
+            self._thread.submit(self._work)
+
+    def _work(self) -> None:
+        """Goes from one batch to the next without waiting for the loop, which may be busy."""
+        while count := min(_BATCH, len(self._orders)):
+            orders = [self._orders.popleft() for _ in range(count)]
+            self._loop.call_soon_threadsafe(_deliver, orders, self._encode_all(orders))
 
     def _encode_all(self, orders: Sequence[_Order]) -> list[list[int] | None]:
         """A prompt that makes a batch fail is found by halving, and vLLM then explains it."""
@@ -85,3 +90,9 @@ class PromptEncoder:
                 ids = tokenizer.before + ids + tokenizer.after
             encoded.append(ids if 0 < len(ids) <= order.format.most_tokens else None)
         return encoded
+
+
+def _deliver(orders: Sequence[_Order], encoded: Sequence[list[int] | None]) -> None:
+    for order, ids in zip(orders, encoded, strict=True):
+        if not order.ids.done():
+            order.ids.set_result(ids)

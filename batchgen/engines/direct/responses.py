@@ -1,12 +1,13 @@
 """Fills one record's answer into the response that vLLM built for its shape's sample."""
 
-import os
+import random
 import time
 from typing import Any
 
 from batchgen.engines.base import DirectResponse
 from batchgen.jsontext import JsonObject
 
+_random_bits = random.Random().getrandbits
 _CACHE_COUNTS = {
     "cached_tokens": "num_cached_tokens",
     "created_cache_tokens": "num_cache_creation_tokens",
@@ -48,5 +49,5 @@ def with_text(
 
 
 def _fresh(pattern: JsonObject) -> JsonObject:
-    id_ = f"{pattern['id'].partition('-')[0]}-{os.urandom(8).hex()}"
+    id_ = f"{pattern['id'].partition('-')[0]}-{_random_bits(64):016x}"
     return DirectResponse(pattern, id=id_, created=int(time.time()))
