@@ -29,6 +29,9 @@ from batchgen.records import Request
 if TYPE_CHECKING:
     from batchgen.engines.direct.path import DirectPath
 
+# How long a dead process's last lines may take to be read.
+_LAST_LINES_S = 0.2
+
 log = logging.getLogger(__name__)
 
 
@@ -68,7 +71,7 @@ class VllmEngine(Engine):
         except BatchgenError:
             raise
         except Exception as error:
-            await asyncio.sleep(0.2)  # for its processes' last lines to be read
+            await asyncio.sleep(_LAST_LINES_S)
             cause = f"\n  {describe(error)}"
             if "root cause" in cause:
                 cause = self._output.cause() or cause
@@ -91,6 +94,7 @@ class VllmEngine(Engine):
             return response or await self._serving.send(request)
         except Exception:
             if self._llm.errored:
+                await asyncio.sleep(_LAST_LINES_S)
                 raise EngineDied(f"vLLM's engine died.{self._output.cause()}") from None
             raise
 

@@ -92,9 +92,11 @@ class Simulated(Executor):
         if grammars:
             ids = grammars.structured_output_request_ids
             masks = dict(zip(ids, grammars.grammar_bitmask, strict=False))
-        output = self._empty_output()
+        output, every = self._empty_output(), range(self._vocabulary)
         output.sampled_token_ids = [
-            [] if seed is None else [answers.token(seed, self._vocabulary, masks.get(id_))]
+            []
+            if seed is None
+            else [answers.token(seed, self._requests[id_].allowed or every, masks.get(id_))]
             for id_, seed in self._due.items()
         ]
         if any(self._requests[id_].wants_logprobs for id_ in self._due):
@@ -127,7 +129,10 @@ class Simulated(Executor):
         self._log.add(start, seconds, tokens)
 
     def _empty_output(self) -> Any:
-        return ModelRunnerOutput(list(self._due), {id_: n for n, id_ in enumerate(self._due)})
+        ids = list(self._due)
+        if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # vLLM 0.32
+            return ModelRunnerOutput(ids, {id_: n for n, id_ in enumerate(ids)})
+        return ModelRunnerOutput(ids)
 
     def _cache_layer(self, asked: str) -> Any:
         shape = {"num_kv_heads": 1, "head_size": 64, "dtype": torch.bfloat16}

@@ -5,6 +5,7 @@ runners therefore agree only if they tokenize, set parameters and detokenize ali
 """
 
 import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ class Request(NamedTuple):
     length: int
     seed: int
     wants_logprobs: bool
+    allowed: list[int] | None
 
     @classmethod
     def of(cls, new: Any) -> "Request":
@@ -30,7 +32,6 @@ class Request(NamedTuple):
                 *(sampling.presence_penalty, sampling.frequency_penalty),
                 *(sampling.repetition_penalty, sampling.min_tokens, sampling.seed or 0),
                 tuple((sampling.logit_bias or {}).items()),
-                tuple(sampling.allowed_token_ids or ()),
                 tuple(map(tuple, sampling.bad_words_token_ids or ())),
             )
         else:
@@ -38,18 +39,19 @@ class Request(NamedTuple):
             settings += (pooling.dimensions or 0, bool(pooling.use_activation))
         ids = new.prompt_token_ids
         wants_logprobs = sampling is not None and sampling.logprobs is not None
-        return cls(len(ids), hash((tuple(ids), settings)), wants_logprobs)
+        allowed = sampling and sampling.allowed_token_ids
+        return cls(len(ids), hash((tuple(ids), settings)), wants_logprobs, allowed)
 
 
-def token(seed: int, vocabulary: int, mask: np.ndarray | None) -> int:
-    """Picks any token, or one of those that a grammar's bit mask allows."""
+def token(seed: int, choices: Sequence[int], mask: np.ndarray | None) -> int:
+    """Picks any of the choices, or one of those that a grammar's bit mask allows."""
     if mask is None:
-        return seed % vocabulary
+        return choices[seed % len(choices)]
     words = mask.nonzero()[0]
     word = int(words[seed % len(words)])
     bits = int(mask[word])
     allowed = [bit for bit in range(32) if bits >> bit & 1]
-    return min(32 * word + allowed[seed // len(words) % len(allowed)], vocabulary - 1)
+    return min(32 * word + allowed[seed // len(words) % len(allowed)], choices[-1])
 
 
 def logprobs(sampled: list[list[int]], vocabulary: int) -> Any:

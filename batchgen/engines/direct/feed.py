@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import zmq
-from vllm.v1.engine import EngineCoreRequestType, FinishReason
-from vllm.v1.engine.core_client import AsyncMPClient
+from vllm.v1.engine import FinishReason
 
 _MORE = int(zmq.SNDMORE)
 
@@ -35,10 +34,10 @@ class Feed:
         self._llm, self._core = llm, llm.engine_core
         self._running: dict[str, Sequence] = {}
         self.steps = 0
-        # The socket's queue has no bound, so a send never waits, and needs no future around it.
-        # A client of several cores has a choice to make, and is left to send for itself.
-        has_one_core = type(self._core) is AsyncMPClient
-        self._socket = zmq.Socket.shadow(self._core.input_socket) if has_one_core else None
+        self._socket = zmq.Socket.shadow(self._core.input_socket)
+        self._sent: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._sent.set_result(None)
+        self._core._send_input_message = self._send
         self._next_outputs = self._core.get_output_async
         self._core.get_output_async = self._take_own_outputs
         llm._run_output_handler()
@@ -51,25 +50,23 @@ class Feed:
         sequence = Sequence(asyncio.get_running_loop().create_future(), watcher)
         self._running[request.request_id] = sequence
         try:
-            if self._socket:
-                self._send(self._socket, request)
-            else:
-                await self._core.add_request_async(request)
+            await self._core.add_request_async(request)
             return sequence if await sequence.ended else None
         finally:
             if self._running.pop(request.request_id, None):
                 await self._core.abort_requests_async([request.request_id])
 
     def close(self) -> None:
-        """Comes before vLLM closes the socket, and spares the log an error about the core's end."""
-        self._socket = None
+        """Spares the log an error about the core's end."""
         self._llm.output_handler.cancel()
 
-    def _send(self, socket: Any, request: Any) -> None:
-        (body,) = self._core.encoder.encode(request)
-        socket.send(self._core.core_engine, _MORE)
-        socket.send(EngineCoreRequestType.ADD.value, _MORE)
-        socket.send(body)
+    def _send(self, frames: tuple[Any, ...], engine: bytes) -> "asyncio.Future[None]":
+        """The socket's queue has no bound, so a send never waits, and needs no new future."""
+        self._core.ensure_alive()
+        for frame in (engine, *frames[:-1]):
+            self._socket.send(frame, _MORE)
+        self._socket.send(frames[-1])
+        return self._sent
 
     async def _take_own_outputs(self) -> Any:
         step = await self._next_outputs()

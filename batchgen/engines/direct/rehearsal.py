@@ -5,6 +5,7 @@ record of the shape. So vLLM checks and interprets the parameters once, and batc
 """
 
 import copy
+import inspect
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +48,7 @@ async def rehearse(llm: Any, serving: Serving, shape: Shape) -> Recipe:
         handler.online_renderer.renderer = renderer
     response = await serving.call(shape.kind, handler, request)
     render = _chat_renderer(llm, renderer.chat_params) if shape.kind == "chat" else list
-    format_ = _format(llm, render, request.build_tok_params(llm.model_config))
+    format_ = _format(llm, render, _token_limits(llm, request))
     is_plain = shape.kind == "embedding" or (
         has_plain_answer(fields) and _adds_nothing(llm, handler)
     )
@@ -64,6 +65,13 @@ def _adds_nothing(llm: Any, handler: Any) -> bool:
         or handler.enable_per_request_metrics
         or getattr(handler, "parser_cls", None)
     )
+
+
+def _token_limits(llm: Any, request: Any) -> Any:
+    """In vLLM 0.35, an embedding request starts from the renderer's defaults."""
+    if "default_tok_params" in inspect.signature(request.build_tok_params).parameters:
+        return request.build_tok_params(llm.model_config, llm.renderer.default_cmpl_tok_params)
+    return request.build_tok_params(llm.model_config)
 
 
 def _format(llm: Any, render: Callable[[list[Any]], list[str]], limits: Any) -> Format:
