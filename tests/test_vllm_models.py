@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from tests.support import both_paths
 from tests.support.jobs import ROOT
 from tests.support.offline import EMBEDDING_MODEL
 from tests.support.shared_engine import SMALL, example, running
@@ -21,7 +22,7 @@ def reference_embedding(text):
     return pytest.approx((mean / mean.norm()).tolist(), abs=1e-4)
 
 
-def test_embeddings_equal_the_reference_models(tmp_path):
+def test_embeddings_equal_the_reference_models_on_both_paths(tmp_path):
     job = example("embeddings", tmp_path, engine={"args": SMALL})
     long = {"prompt": "word " * 300}
     records = [
@@ -34,6 +35,12 @@ def test_embeddings_equal_the_reference_models(tmp_path):
         rows = engine.run(job)
         packed, several, *bad = engine.answer(tmp_path / "forms", records, task="embedding")
         [cut] = engine.answer(tmp_path / "cut", [long], task="embedding", on_overflow="truncate")
+        texts = [{"prompt": text[-200:]} for text in both_paths.texts(["[SEP]"])[::6]]
+        direct, served, left = both_paths.answer(engine, tmp_path, texts, task="embedding")
+    for ours, theirs in zip(direct, served, strict=True):
+        # The last digits depend on what else is in a step.
+        assert ours == theirs | {"embedding": pytest.approx(theirs["embedding"], abs=1e-6)}
+    assert left == 0
     assert len(rows) == 2
     for row in rows:
         assert row["embedding"] == reference_embedding(json.loads(row["input"])["body"])

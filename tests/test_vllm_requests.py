@@ -1,12 +1,14 @@
 """Every kind of text request, on one real vLLM."""
 
+import asyncio
 import json
 import re
 
 import pytest
 
 from batchgen.errors import UsageError
-from tests.support import chat_model
+from batchgen.records import Request
+from tests.support import both_paths, chat_model
 from tests.support.offline import CHAT_MODEL
 from tests.support.shared_engine import example
 from tests.test_engine_contract import GREEDY, QUESTION, VllmContract
@@ -157,7 +159,42 @@ def test_a_cut_prompt_keeps_its_ends_and_the_chat_template(engine, tmp_path):
     assert len(cut) > 220 and (cut[:8], cut[-12:]) == (whole[:8], whole[-12:])
 
 
-def test_a_record_picks_its_adapter(engine, tmp_path, monkeypatch):
+def test_a_record_picks_its_adapter(engine):
+    """Its answer is the one that it gets alone, though it shares every step with all the others."""
+
+    async def ask(model):
+        body = {"model": model, "prompt": "Where is my parcel?", "ignore_eos": True} | GREEDY
+        return (await engine.engine.send(Request("completion", body)))["choices"][0]["text"]
+
+    async def together():
+        await llm.pause_generation(mode="keep", clear_cache=False)
+        asking = asyncio.gather(*map(ask, models))
+        while len(feed._running) < len(models):
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.5)  # for the last to reach the core
+        await llm.resume_generation()
+        return await asking
+
+    llm, feed = engine.engine._llm, engine.engine._direct.feed
+    models = [*chat_model.ADAPTERS, CHAT_MODEL]
+    alone = [engine.call(ask(model)) for model in models]
+    assert len(set(alone)) == len(models)
+    engine.call(llm.reset_prefix_cache())
+    assert engine.call(together()) == alone
+
+
+def test_both_paths_give_the_same_greedy_answers(engine, tmp_path):
+    texts = ["Name a river.", "Wie heißt 東京都?", f"{'Say yes. ' * 30}1", f"{'Say yes. ' * 30}12"]
+    records = [{"prompt": text} for text in texts] + [QUESTION | {"model": "sales"}]
+    for task in ("chat", "completion"):
+        direct, served, left = both_paths.answer(
+            engine, tmp_path / task, records, task=task, params=GREEDY | {"max_tokens": 6}
+        )
+        assert direct == served and left == 0
+        assert all(row["status"] == "ok" and row["text"] for row in direct)
+
+
+def test_the_adapter_example(engine, tmp_path, monkeypatch):
     monkeypatch.setenv("ADAPTER", engine.config.model.adapters["support"])
     adapted, plain = engine.run(example("lora", tmp_path))
     assert [(row["status"], row["model"]) for row in (adapted, plain)] == [

@@ -1,4 +1,4 @@
-"""The small chat model, given what larger ones have: thinking, tools, a start token, an adapter."""
+"""The small chat model, given what larger ones have: thinking, tools, a start token, adapters."""
 
 import json
 from pathlib import Path
@@ -10,6 +10,7 @@ from tests.support.offline import CHAT_MODEL
 from tests.support.shared_engine import SMALL, running
 
 START_TOKEN = 1
+ADAPTERS = ["support", "sales", "legal", "travel", "sport"]
 _NEW_TOKENS = {
     "<gh_stars>": "<think>",
     "<issue_start>": "</think>",
@@ -36,7 +37,8 @@ def running_chat_model(folder):
         "max_num_batched_tokens": 256,
         "max_num_seqs": 16,
     }
-    model = {"name": CHAT_MODEL, "adapters": {"support": str(_write_adapter(folder / "adapter"))}}
+    adapters = {name: str(write_adapter(folder / name, seed)) for seed, name in enumerate(ADAPTERS)}
+    model = {"name": CHAT_MODEL, "adapters": adapters}
     return running(make_job(folder, model=model, engine={"args": args}))
 
 
@@ -70,12 +72,12 @@ def _write_tokenizer(folder):
     return folder
 
 
-def _write_adapter(folder):
+def write_adapter(folder, seed=0):
     """Random weights, large enough to change any answer."""
     import numpy
     from safetensors.numpy import save_file
 
-    config, random = json.loads(_read("config.json")), numpy.random.default_rng(0)
+    config, random = json.loads(_read("config.json")), numpy.random.default_rng(seed)
     width, rank = config["hidden_size"], 8
     weights = {
         f"base_model.model.model.layers.{layer}.self_attn.o_proj.lora_{half}.weight": (

@@ -51,8 +51,17 @@ class ThreadRunner:
     async def done(self, task, part):
         with self._lock:
             self._news.parts[task.name] = part
-            self._news.replicas = [self._worker.status(ReplicaStatus("only"))[0]]
+            self._news.replicas = self._replicas()
         self._changed.set()
+
+    def _replicas(self):
+        return [self._worker.status(ReplicaStatus("only"))[0]]
+
+    async def _report(self):
+        while True:
+            await asyncio.sleep(0.25)
+            with self._lock:
+                self._news.replicas = self._replicas()
 
     def _follow(self):
         while True:
@@ -68,7 +77,7 @@ class ThreadRunner:
 
     async def _main(self, work):
         stages = [self._reporting(self._worker.run()), self._reporting(self._prepare(work))]
-        tasks = [asyncio.create_task(stage) for stage in stages]
+        tasks = [asyncio.create_task(stage) for stage in (*stages, self._report())]
         await self._stop.wait()
         for task in tasks:
             task.cancel()

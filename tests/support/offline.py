@@ -11,6 +11,7 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMPLETION_MODEL = "distilbert/distilgpt2"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SENTENCEPIECE_MODEL = "google-t5/t5-small"  # only its tokenizer is used
 
 
 def go_offline():
@@ -55,6 +56,7 @@ def fetch_models():
     for model in (CHAT_MODEL, COMPLETION_MODEL, EMBEDDING_MODEL, IMAGE_MODEL):
         patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
         snapshot_download(model, allow_patterns=patterns, ignore_patterns=["onnx/*", "coreml/*"])
+    snapshot_download(SENTENCEPIECE_MODEL, allow_patterns=["tokenizer.json"])
 
 
 if __name__ == "__main__":

@@ -35,6 +35,10 @@ class Shared(Engine):
     def progress(self):
         return self.engine.progress()
 
+    def call(self, coroutine):
+        """Runs it on the engine's own loop."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
     def run(self, job):
         submit(job, lambda config: self)
         return rows_of(job)

@@ -1,0 +1,86 @@
+"""Records for holding the direct path against vLLM's serving code, and the means to compare."""
+
+import json
+from unittest import mock
+
+import batchgen
+from tests.support import awkward
+
+_SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+_PARAMS = [
+    {"temperature": 0},
+    {"temperature": 0, "max_tokens": 60, "skip_special_tokens": False},
+    {"temperature": 0.7, "top_p": 0.9, "top_k": 20, "min_p": 0.05, "seed": 7},
+    {"temperature": 0.7, "top_p": 0.9, "top_k": 20, "min_p": 0.05, "seed": 8},
+    {"presence_penalty": 0.5, "frequency_penalty": 0.25, "repetition_penalty": 1.1},
+    {"logit_bias": {"500": 5}, "bad_words": ["parcel"], "add_special_tokens": True},
+    # The first tokens of a vocabulary are special, or are parts of characters.
+    {"allowed_token_ids": list(range(280)), "add_special_tokens": False, "max_tokens": 40},
+    {"stop": ["in", "s "], "max_tokens": 40},
+    {"stop": "er", "include_stop_str_in_output": True, "min_tokens": 6, "max_tokens": 40},
+    {"allowed_token_ids": [500, 600, 700, 800], "stop_token_ids": [600]},
+    {"n": 3, "seed": 1},
+    {"structured_outputs": {"choice": ["Zürich 東京都 🙂", "Привет, мир", "no"]}, "max_tokens": 60},
+    {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": _SCHEMA}}},
+    {"model": "support"},
+]
+_OWN_PARAMS = {
+    "chat": [{"logprobs": True, "top_logprobs": 2}, {"chat_template_kwargs": {"persona": "Terse"}}],
+    "completion": [{"logprobs": 2}, {"max_tokens": None, "stop": "e"}],
+}
+# The serving code must refuse or serve each of these.
+_LEFT_TO_SERVING = [
+    {"prompt": "word " * 3000},
+    {"prompt": "Rhine", "params": {"temperature": -1}},
+    {"prompt": "Rhine", "params": {"max_tokens": 5000}},
+    {"prompt": "Rhine", "params": {"max_tokens": 2, "min_tokens": 3}},
+    {"prompt": "Rhine", "params": {"structured_outputs": {"regex": "(unclosed"}}},
+    {"prompt": "Rhine", "params": {"truncate_prompt_tokens": 2}},
+]
+LEFT_TO_SERVING = len(_LEFT_TO_SERVING)
+
+
+def texts(specials):
+    return [text for family in awkward.families(1, specials) for text in family]
+
+
+def records(task, specials, grammars=True):
+    """Each text gets plain parameters, and one other set."""
+    params = [
+        one
+        for one in _PARAMS + _OWN_PARAMS[task]
+        if grammars or not one.keys() & {"structured_outputs", "response_format"}
+    ]
+    found = []
+    for number, text in enumerate(texts(specials)):
+        for own in ({}, params[number % len(params)]):
+            own = {"max_tokens": 12, "temperature": 0.5} | own
+            model = {"model": own.pop("model")} if "model" in own else {}
+            found.append({"prompt": text, "params": own} | model)
+    if task == "chat":
+        turns = zip(("system", "user", "assistant", "user"), texts(specials), strict=False)
+        messages = [{"role": role, "content": text} for role, text in turns]
+        found += [{"messages": messages[:end], "params": {"max_tokens": 4}} for end in (2, 4)]
+    return found + _LEFT_TO_SERVING
+
+
+def comparable(row):
+    """Leaves out what differs between any two runs: times, ids, and what was in the cache."""
+    response = json.loads(row["response"] or "{}")
+    for key in response.keys() & {"id", "created"}:
+        response[key] = len(str(response[key]).partition("-")[0])
+    details = response.get("usage", {}).get("prompt_tokens_details") or {}
+    details |= {key: type(count) for key, count in details.items()}
+    unsteady = dict.fromkeys(["id", "source", "finished_at"])  # an id is the place in a source
+    unsteady["cached_tokens"] = type(row["cached_tokens"])
+    return row | unsteady | {"response": response}
+
+
+def answer(engine, folder, records, **request):
+    """Returns the rows of each path, and how many records the direct path left to the other."""
+    direct = engine.answer(folder / "direct", records, **request)
+    with mock.patch.object(engine.engine, "_direct", None):
+        served = engine.answer(folder / "served", records, **request)
+    assert batchgen.status(folder / "served" / "out").paths.direct == 0
+    left = batchgen.status(folder / "direct" / "out").paths.serving
+    return [*map(comparable, direct)], [*map(comparable, served)], left

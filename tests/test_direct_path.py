@@ -1,0 +1,120 @@
+"""The direct path against vLLM's serving code, over an accelerator that answers from token ids."""
+
+import asyncio
+import json
+import os
+from collections import Counter
+from unittest import mock
+
+import pytest
+
+from batchgen.engines import vllm_settings
+from batchgen.records import Request
+from tests.support import both_paths, simulated
+from tests.support.in_process import submit
+from tests.support.jobs import make_job, prompts, rows_of, wait_for
+from tests.support.offline import CHAT_MODEL, EMBEDDING_MODEL
+from tests.support.shared_engine import running
+
+pytestmark = [pytest.mark.slow, pytest.mark.vllm]
+
+
+@pytest.fixture(autouse=True)
+def _restore_environment():
+    with mock.patch.dict(os.environ):  # vLLM sets variables, which later tests must not see
+        yield
+
+
+class TestEachTokenizer:
+    @pytest.fixture(scope="class", params=simulated.TOKENIZERS)
+    @staticmethod
+    def kind(request):
+        return request.param
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def engine(kind, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("simulated")
+        model, section = simulated.model_section(folder, kind), simulated.engine_section(folder)
+        with running(make_job(folder, model=model, engine=section)) as engine:
+            yield engine
+
+    @pytest.mark.parametrize("task", ["chat", "completion"])
+    def test_both_paths_give_the_same_rows(self, engine, kind, tmp_path, task):
+        # Only the byte-level vocabulary can spell everything that the grammars ask for.
+        records = both_paths.records(task, simulated.TOKENIZERS[kind][1], "BPE" in kind)
+        direct, served, left = both_paths.answer(engine, tmp_path, records, task=task)
+        for record, ours, theirs in zip(records, direct, served, strict=True):
+            assert ours == theirs, record
+        assert left == both_paths.LEFT_TO_SERVING
+        endings = Counter(row["finish_reason"] for row in direct if row["status"] == "ok")
+        assert endings["stop"] > 8 and endings["length"] > 64
+        assert len({row["text"] for row in direct}) > 100
+
+    def test_cached_tokens_are_counted_alike(self, engine, tmp_path):
+        record = {"prompt": "The parcel is late. " * 20, "params": {"max_tokens": 1}}
+        [cold], [warm] = (engine.answer(tmp_path / name, [record]) for name in "ab")
+        with mock.patch.object(engine.engine, "_direct", None):
+            [served] = engine.answer(tmp_path / "c", [record])
+        assert cold["cached_tokens"] < 64 < warm["cached_tokens"] == served["cached_tokens"]
+
+    def test_a_cancelled_request_leaves_the_engine(self, engine):
+        async def cancel():
+            body = {"model": engine.config.model.name, "prompt": "Rhine", "ignore_eos": True}
+            sending = asyncio.create_task(engine.send(Request("completion", body)))
+            await asyncio.to_thread(wait_for, lambda: feed.steps > before)
+            sending.cancel()
+
+        feed, log = engine.engine._direct.feed, engine.config.engine.args["additional_config"]
+        with open(log["step_log"]) as steps:
+            before, _ = feed.steps, steps.read()
+            asyncio.run(cancel())
+            wait_for(lambda: not engine.engine._activity.running)
+            assert 0 < len(steps.readlines()) < 1500  # its whole answer would take 2,000
+
+
+def test_both_paths_give_the_same_vectors(tmp_path):
+    texts = [text[-250:] for text in both_paths.texts(["[SEP]"])]
+    params = [{}, {"add_special_tokens": False}, {"use_activation": False}]
+    records = [{"prompt": text, "params": params[n % 3]} for n, text in enumerate(texts)]
+    records += [{"prompt": f"{'the parcel ' * 40}{text[-30:]}"} for text in texts]
+    left_to_serving = [
+        {"prompt": "word " * 300},
+        {"prompt": "word " * 300, "params": {"truncate_prompt_tokens": 9}},
+        {"prompt": "Rhine", "params": {"encoding_format": "base64"}},
+        {"prompt": "Rhine", "params": {"dimensions": 3}},
+        {"prompt": ["Po", "Elbe"]},
+    ]
+    section = simulated.engine_section(tmp_path, "110M")
+    with running(make_job(tmp_path, model=EMBEDDING_MODEL, engine=section)) as engine:
+        direct, served, left = both_paths.answer(
+            engine, tmp_path, records + left_to_serving, task="embedding"
+        )
+    assert direct == served and left == len(left_to_serving)
+    assert len({json.dumps(row["embedding"]) for row in direct}) > len(texts)
+
+
+def test_a_record_that_kills_or_hangs_the_engine_is_found_on_the_direct_path(tmp_path):
+    from tests.support.fragile_accelerator import HANGS, KILLS, Fragile
+
+    fatal = [{"prompt": "Rhine", "params": {"seed": seed}} for seed in (KILLS, HANGS)]
+    executor = f"{Fragile.__module__}.Fragile"
+    job = make_job(
+        tmp_path,
+        prompts(2) + fatal,
+        model=CHAT_MODEL,
+        request={"params": {"max_tokens": 2}},
+        engine=simulated.engine_section(tmp_path, distributed_executor_backend=executor),
+        retry={"stall_timeout_s": 3},
+    )
+    summary = submit(job, engine=None)
+    assert [row["error_code"] for row in rows_of(job)] == [None] * 2 + ["engine_crash"] * 2
+    assert summary.paths.direct == 2
+
+
+def test_a_release_that_is_not_known_takes_the_serving_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(vllm_settings, "installed_version", lambda: "0.34.1+cpu")
+    sections = {"request": {"params": {"max_tokens": 2}}, "model": CHAT_MODEL}
+    job = make_job(tmp_path, prompts(3), engine=simulated.engine_section(tmp_path), **sections)
+    summary = submit(job, engine=None)
+    assert (summary.records.ok, summary.paths.direct, summary.paths.serving) == (3, 0, 3)
