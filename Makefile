@@ -79,9 +79,9 @@ $(UV):
 		$(shell grep '^ray==' requirements/constraints.txt)
 	@touch $@
 
-# Only read, to check the names that the adapter uses.
+# The tests run its Python code over a simulated accelerator, and check the names that it has.
 .tools/vllm-gpu/.done: requirements/gpu.txt | .venv/.vllm
-	UV_COMPILE_BYTECODE=0 $(UV) pip install -q --python .venv --no-deps --python-version 3.12 \
+	$(UV) pip install -q --python .venv --no-deps --python-version 3.12 \
 		--python-platform x86_64-manylinux_2_35 --only-binary :all: --target $(@D) vllm==$(GPU_VLLM)
 	@touch $@
 
