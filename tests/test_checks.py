@@ -5,7 +5,9 @@ from unittest import mock
 
 import pytest
 
+from batchgen.engines import EngineConfig
 from batchgen.engines.models import ModelFacts
+from batchgen.engines.vllm_settings import engine_arguments
 from batchgen.errors import BatchgenError
 from batchgen.inputs.listing import list_input
 from batchgen.launch import findings
@@ -33,6 +35,8 @@ def placed(nodes, growth=(), cpu_build=False, **spec):
         ({"tensor_parallel_size": 4, "pipeline_parallel_size": 2}, (2, 8, False)),
         ({"tensor_parallel_size": 8, "pipeline_parallel_size": 2}, (1, 16, True)),
         ({"replicas": {"min": 1, "max": 40}}, (40, 1, False)),
+        ({"replicas_per_gpu": 4}, (64, 0.25, False)),
+        ({"replicas_per_gpu": 3}, (48, 0.3333, False)),
         ({"type": "openai", "base_url": "http://host/v1"}, (1, 0, False)),
         ({"type": "openai", "command": ["x"], "resources": {"GPU": 2}}, (8, 2, False)),
     ],
@@ -75,6 +79,42 @@ def test_a_node_that_cannot_run_the_model_says_what_to_do(change, size, says):
     spec = EngineSpec(tensor_parallel_size=size)
     found = findings.check_vllm_node(spec, replace(HEALTHY, **change), LLAMA_70B, size)
     assert [(f.level, says in f.message) for f in found] == ([("error", True)] if says else [])
+
+
+def test_replicas_that_share_a_gpu_share_its_memory():
+    def share(**engine):
+        config = EngineConfig(Job(input="in", model="m", output="out", engine=engine))
+        return engine_arguments(config, "m", on_cpu=False).get("gpu_memory_utilization")
+
+    assert share() is None and share(replicas_per_gpu=3) == pytest.approx(0.3)
+    assert share(replicas_per_gpu=2, args={"gpu_memory_utilization": 0.8}) == 0.4
+    model = ModelFacts(None, {}, 30 << 30)
+    assert findings.check_vllm_node(EngineSpec(replicas_per_gpu=2), HEALTHY, model, 0.5) == []
+    (finding,) = findings.check_vllm_node(EngineSpec(replicas_per_gpu=4), HEALTHY, model, 0.25)
+    assert "18.0 GiB" in finding.message and "Lower engine.replicas_per_gpu" in finding.message
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"tensor_parallel_size": 2},
+        {"resources": {"GPU": 1}},
+        {"type": "openai", "base_url": "http://host/v1"},
+    ],
+)
+def test_only_a_vllm_replica_on_one_gpu_can_share_it(tmp_path, other):
+    with pytest.raises(BatchgenError, match="has `replicas_per_gpu`"):
+        make_job(tmp_path, engine={"replicas_per_gpu": 2} | other)
+
+
+@pytest.mark.parametrize("count", [1, 4, 9])
+@pytest.mark.parametrize("args", [{}, {"max_loras": 1}, {"max_cpu_loras": 1}])
+def test_on_a_cpu_one_adapter_slot_stays_empty(count, args):
+    model = {"name": "m", "adapters": {f"a{number}": "a/x" for number in range(count)}}
+    config = EngineConfig(Job(input="in", model=model, output="out", engine={"args": args}))
+    arguments = engine_arguments(config, "m", on_cpu=True)
+    assert arguments["max_cpu_loras"] >= arguments["max_loras"] > count
+    assert engine_arguments(config, "m", on_cpu=False)["max_loras"] <= count
 
 
 def test_heads_must_divide():

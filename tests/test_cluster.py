@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import batchgen
 from batchgen.engines.models import local_copy
 from batchgen.store.opening import storage_for
 from tests.support import server as server_program
+from tests.support import simulated
 from tests.support.cluster import Cluster
 from tests.support.faults import FlakyProxy
 from tests.support.jobs import (
@@ -27,7 +29,7 @@ from tests.support.jobs import (
     start_cli,
     wait_for,
 )
-from tests.support.offline import COMPLETION_MODEL
+from tests.support.offline import CHAT_MODEL, COMPLETION_MODEL
 
 pytestmark = pytest.mark.slow
 
@@ -214,3 +216,17 @@ def test_real_vllm_through_the_jobs_api_with_its_model_in_a_bucket(
     cli("submit", job, "--address", cluster.url, env=cluster.environment)
     assert [row["text"] for row in rows_of(job)] == [" five"]
     shutil.rmtree(local_copy(f"{bucket}/model", batchgen.load_job(job)))
+
+
+@pytest.mark.vllm
+def test_replicas_of_real_vllm_share_one_gpu(tmp_path, cluster):
+    engine = simulated.engine_section(tmp_path) | {"replicas": 2, "replicas_per_gpu": 2}
+    sections = {"model": CHAT_MODEL, "request": {"params": {"max_tokens": 500}}}
+    job = job_file(tmp_path, prompts(1000), engine=engine | {"max_concurrency": 4}, **sections)
+    process = start_cli("submit", job, "--address", cluster.address, env=cluster.environment)
+    wait_for(lambda: time.sleep(1) or process.poll() or len(running_replicas(job)) == 2, 400)
+    first, second = running_replicas(job)
+    assert (first.gpus, second.gpus, first.gpu_ids) == (0.5, 0.5, second.gpu_ids)
+    assert first.direct and second.direct and cluster.gpus_in_use() == 1
+    process.terminate()
+    finish(process, code=143)

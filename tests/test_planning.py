@@ -57,6 +57,11 @@ def test_adapters_are_not_interleaved():
     assert len(list(itertools.groupby(order))) == 2
 
 
+@pytest.mark.parametrize(("replicas", "size"), [(1, 1024), (8, 312), (64, 39)])
+def test_vllms_tasks_hold_a_batch_as_far_as_each_replica_gets_several(replicas, size):
+    assert ordering.batch_task_size(20_000, replicas) == size
+
+
 def test_a_huge_job_leaves_few_files():
     assert 100_000_000 / ordering.task_size(100_000_000) < 20_000
 
