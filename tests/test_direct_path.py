@@ -51,6 +51,29 @@ class TestEachTokenizer:
         assert endings["stop"] > 8 and endings["length"] > 64
         assert len({row["text"] for row in direct}) > 100
 
+    @pytest.mark.parametrize("task", ["chat", "completion"])
+    def test_both_paths_agree_at_the_edge_of_the_context(self, engine, tmp_path, task):
+        records = [
+            {"prompt": " ".join(["the"] * words), "params": {"max_tokens": limit}}
+            for words in range(2026, 2051)
+            for limit in (6, None)
+        ]
+        direct, served, left = both_paths.answer(engine, tmp_path, records, task=task)
+        assert direct == served and 0 < left < len(records)
+        assert {row["error_code"] for row in direct} >= {None, "context_length"}
+
+    def test_once_there_are_many_shapes_only_those_that_recur_are_learnt(self, engine, tmp_path):
+        heats = [0.11, 0.12, 0.13, 0.13, 0.13]
+        records = [{"prompt": f"{n}", "params": {"temperature": t}} for n, t in enumerate(heats)]
+        engine.answer(tmp_path / "first", prompts(1), params={"max_tokens": 1})
+        with mock.patch(
+            "batchgen.engines.direct.path._MOST_SHAPES", len(engine.engine._direct._recipes)
+        ):
+            direct, served, left = both_paths.answer(
+                engine, tmp_path, records, params={"max_tokens": 1}
+            )
+        assert direct == served and left == 3
+
     def test_cached_tokens_are_counted_alike(self, engine, tmp_path):
         record = {"prompt": "The parcel is late. " * 20, "params": {"max_tokens": 1}}
         [cold], [warm] = (engine.answer(tmp_path / name, [record]) for name in "ab")

@@ -61,6 +61,8 @@ def records(task, specials, grammars=True):
         turns = zip(("system", "user", "assistant", "user"), texts(specials), strict=False)
         messages = [{"role": role, "content": text} for role, text in turns]
         found += [{"messages": messages[:end], "params": {"max_tokens": 4}} for end in (2, 4)]
+    # Its answer meets the end of the context.
+    found.append({"prompt": " ".join(["the"] * 2020), "params": {"max_tokens": 99}})
     return found + _LEFT_TO_SERVING
 
 

@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import time
+from collections import deque
 from typing import Any
 
 from msgspec.structs import replace
@@ -52,6 +53,7 @@ class DirectPath:
         self._prompts = PromptEncoder(llm.renderer.tokenizer)
         self._detokenizer = Detokenizer(llm.renderer.tokenizer)
         self._recipes: dict[Shape, asyncio.Task[Recipe | None]] = {}
+        self._seen_once: deque[Shape] = deque(maxlen=_MOST_SHAPES)
         self._numbers, self._declined = itertools.count(), itertools.count()
         self.feed = Feed(llm)
 
@@ -59,7 +61,8 @@ class DirectPath:
         """Returns None for a request that it cannot serve exactly, or that vLLM would refuse."""
         if (parts := split(request)) is None or (parts.max_tokens or 0) > self._max_length:
             return None
-        learning = self._recipes.get(parts.shape) or self._learn(parts.shape)
+        if (learning := self._recipes.get(parts.shape) or self._learn(parts.shape)) is None:
+            return None
         recipe = learning.result() if learning.done() else await asyncio.shield(learning)
         if recipe is None:
             return None
@@ -81,8 +84,12 @@ class DirectPath:
         self._prompts.close()
         self.feed.close()
 
-    def _learn(self, shape: Shape) -> "asyncio.Task[Recipe | None]":
+    def _learn(self, shape: Shape) -> "asyncio.Task[Recipe | None] | None":
+        """Learning costs more than serving, so among many shapes, one must come twice."""
         if len(self._recipes) >= _MOST_SHAPES:
+            if shape not in self._seen_once:
+                self._seen_once.append(shape)
+                return None
             del self._recipes[next(iter(self._recipes))]
         self._recipes[shape] = learning = asyncio.create_task(self._checked_recipe(shape))
         return learning
