@@ -34,7 +34,7 @@ class Feed:
         self._llm, self._core = llm, llm.engine_core
         self._running: dict[str, Sequence] = {}
         self.steps = 0
-        self._socket = zmq.Socket.shadow(self._core.input_socket)
+        self._socket: Any = zmq.Socket.shadow(self._core.input_socket)
         self._sent: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._sent.set_result(None)
         self._core._send_input_message = self._send
