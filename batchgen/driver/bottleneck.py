@@ -27,9 +27,10 @@ class Bottlenecks:
             counted = self._counted.get(replica.id, {})
             self._counted[replica.id] = replica.limited_s
             for cause, seconds in replica.limited_s.items():
-                for totals in (self._whole, self._recent):
-                    real = wait_for_task if cause == "reading" else cause
-                    totals[real] += seconds - counted.get(cause, 0)
+                real = wait_for_task if cause == "reading" else cause
+                added = seconds - counted.get(cause, 0)
+                self._whole[real] += added
+                self._recent[real] += added
 
     def recent(self) -> Bottleneck | None:
         return self._largest(self._recent)

@@ -40,9 +40,8 @@ def installed_version() -> str | None:
     return None
 
 
-def is_known_release(version: str | None = None) -> bool:
-    """Without a version, this is about the vLLM that is installed."""
-    return ".".join((version or installed_version() or "").split(".")[:2]) in KNOWN_RELEASES
+def is_known_release() -> bool:
+    return ".".join((installed_version() or "").split(".")[:2]) in KNOWN_RELEASES
 
 
 def cpu_dtype() -> str:
