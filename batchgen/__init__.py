@@ -7,8 +7,8 @@ from batchgen.version import __version__
 
 if TYPE_CHECKING:
     from batchgen.api import cancel, plan, read_results, retry, status, submit
+    from batchgen.checks.plan_report import Survey
     from batchgen.errors import BatchgenError, OutputBusyError, UsageError
-    from batchgen.planning.survey import Survey
     from batchgen.results.summary import Summary
     from batchgen.spec.job import Job
     from batchgen.spec.loading import load_job

@@ -6,20 +6,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from batchgen.driver.cancel import cancel_run
-from batchgen.driver.run import Order
+from batchgen.checks.plan_report import Survey
 from batchgen.errors import Failure
 from batchgen.launch.child import run_in_child
 from batchgen.launch.commands import Command
-from batchgen.planning.survey import Survey
 from batchgen.results.status import read_status
 from batchgen.results.summary import Summary
+from batchgen.run.cancel import cancel_run
+from batchgen.run.run import Order
 from batchgen.spec.job import Job, OutputSpec
 from batchgen.spec.loading import Overrides, load_job
 from batchgen.spec.params import round_params
 from batchgen.spec.paths import is_local, resolve
-from batchgen.store.output import Output
-from batchgen.store.state import Selection
+from batchgen.state.documents import Selection
+from batchgen.state.output import Output
 
 if TYPE_CHECKING:
     import pyarrow.dataset

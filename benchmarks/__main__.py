@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from batchgen.launch.node import inspect_node
+from batchgen.checks.node import inspect_node
 from benchmarks import chaos, engine, overhead, pool, scale, workloads
 from benchmarks.gpu import compare as gpu
 from benchmarks.gpu.contestants import PEERS, YARDSTICK

@@ -12,12 +12,12 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException
 
 from batchgen.airflow.trigger import RayJobTrigger
 from batchgen.api import command_for
-from batchgen.driver.run import Order
 from batchgen.errors import BatchgenError, Stopped, UsageError
 from batchgen.launch.child import run_in_child
 from batchgen.launch.commands import Command, Outcome
 from batchgen.launch.jobs_api import run_as_ray_job
-from batchgen.store.state import Selection
+from batchgen.run.run import Order
+from batchgen.state.documents import Selection
 
 _TOO_MANY_FAILED = 3
 

@@ -88,8 +88,8 @@ def submit(retry_failed: bool, sync_input: bool, **options: Any) -> None:
       batchgen submit job.yaml --set engine.replicas=4
     """
     from batchgen.cli.running import run_command
-    from batchgen.driver.run import Order
-    from batchgen.store.state import Selection
+    from batchgen.run.run import Order
+    from batchgen.state.documents import Selection
 
     order = Order(sync_input=sync_input, retry=Selection() if retry_failed else None)
     run_command("submit", order=order, **options)
@@ -115,10 +115,10 @@ def retry(truncated: bool, invalid: bool, params: tuple[str, ...], **options: An
       batchgen retry job.yaml --truncated --param max_tokens=1024
     """
     from batchgen.cli.running import run_command
-    from batchgen.driver.run import Order
+    from batchgen.run.run import Order
     from batchgen.spec.loading import parse_pairs
     from batchgen.spec.params import round_params
-    from batchgen.store.state import Selection
+    from batchgen.state.documents import Selection
 
     selection = Selection(truncated, invalid, round_params(parse_pairs(params, "--param")))
     run_command("retry", order=Order(add_input=False, retry=selection), **options)
@@ -198,7 +198,7 @@ def status(where: str, overrides: tuple[str, ...], watch: bool, as_json: bool) -
     from batchgen.cli.progress import watch_job
     from batchgen.cli.text import summary_text
     from batchgen.results.status import read_status
-    from batchgen.store.output import Output
+    from batchgen.state.output import Output
 
     output = Output.open(output_of(where, overrides))
     summary = watch_job(output) if watch else read_status(output)
@@ -217,8 +217,8 @@ def cancel(where: str, overrides: tuple[str, ...]) -> None:
       batchgen cancel s3://acme/answers/
     """
     from batchgen.api import output_of
-    from batchgen.driver.cancel import cancel_run
-    from batchgen.store.output import Output
+    from batchgen.run.cancel import cancel_run
+    from batchgen.state.output import Output
 
     stopped = cancel_run(Output.open(output_of(where, overrides)))
     click.echo("Cancelled. Submit the job again to resume it." if stopped else "It is not running.")
@@ -260,7 +260,7 @@ def export(
     from batchgen.api import output_of
     from batchgen.results.export import export as write
     from batchgen.results.status import read_status
-    from batchgen.store.output import Output
+    from batchgen.state.output import Output
 
     spec = output_of(where, overrides)
     if read_status(Output.open(spec)).state in ("running", "interrupted"):

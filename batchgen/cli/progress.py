@@ -13,7 +13,7 @@ from rich.text import Text
 from batchgen.cli.text import progress_line, summary_text
 from batchgen.results.status import read_status
 from batchgen.results.summary import Summary
-from batchgen.store.output import Output
+from batchgen.state.output import Output
 
 _BAR_WIDTH = 20
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from batchgen.results.advice import REMEDIES
 
 if TYPE_CHECKING:
-    from batchgen.planning.survey import Spot, Survey
+    from batchgen.checks.plan_report import Spot, Survey
     from batchgen.results.summary import Summary
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -29,7 +29,7 @@ def plain(text: str) -> str:
 
 
 def result_text(command: str, result: dict[str, Any], job: str) -> str:
-    from batchgen.planning.survey import Survey
+    from batchgen.checks.plan_report import Survey
     from batchgen.results.summary import Summary
 
     if command == "plan":

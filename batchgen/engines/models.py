@@ -14,8 +14,8 @@ from batchgen.errors import BatchgenError, UsageError, describe
 from batchgen.jsontext import JsonObject
 from batchgen.spec.job import Job
 from batchgen.spec.paths import is_local
-from batchgen.store.opening import storage_for
-from batchgen.store.storage import Entry, in_parallel
+from batchgen.storage.base import Entry, in_parallel
+from batchgen.storage.opening import storage_for
 
 _BLOCK_BYTES = 32 << 20
 _ENCODERS = ("bert", "modernbert", "nomic_bert", "roberta", "xlm-roberta")

@@ -1,1 +1,1 @@
-"""Starting a command: on a private Ray, on a cluster, or through the Jobs API."""
+"""Starts a command on a private Ray, on a cluster, or through the Jobs API."""

@@ -11,8 +11,8 @@ from typing import IO
 from batchgen.launch import logs
 from batchgen.launch.commands import HANDOVER_VARIABLE, OUTCOME_MARK, Command, Outcome
 from batchgen.results.status import stored_summary
-from batchgen.store import lease
-from batchgen.store.output import Output
+from batchgen.state import lease
+from batchgen.state.output import Output
 
 ENTRYPOINT = ("-m", "batchgen", "run-command")
 

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from batchgen.driver.run import Order
 from batchgen.errors import Failure
+from batchgen.run.run import Order
 from batchgen.spec.job import Job
 
 # Holds a whole Command. Unlike arguments, variables do not show in `ps` or in a job's entrypoint.

@@ -5,16 +5,16 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict
 
-from batchgen.driver.run import run_job
+from batchgen.checks.doctor import examine
 from batchgen.errors import Stopped
-from batchgen.inputs.listing import list_input
-from batchgen.inputs.sampling import check_fields, first_records
 from batchgen.launch import signals
 from batchgen.launch.commands import Command, Outcome
-from batchgen.launch.doctor import examine
 from batchgen.launch.session import Session
+from batchgen.prepare.sampling import check_fields, first_records
 from batchgen.results.summary import Summary
-from batchgen.store.output import Output
+from batchgen.run.run import run_job
+from batchgen.sources.listing import list_input
+from batchgen.state.output import Output
 
 
 def execute(command: Command, session: Session, show: Callable[[Summary], None]) -> Outcome:
@@ -52,11 +52,11 @@ def _execute(command: Command, session: Session, show: Callable[[Summary], None]
     files = list_input(job.input, job.output.path)
     check_fields(job, files)
     if command.name == "plan":
-        from batchgen.planning.tokens import find_tokenizer
+        from batchgen.checks.tokens import find_tokenizer
 
         tokenizer = find_tokenizer(job)
         context = session.context(job)
-        from batchgen.pipeline.survey import survey_input
+        from batchgen.checks.plan import survey_input
 
         survey = survey_input(context, files, tokenizer)
         return Outcome(
@@ -64,7 +64,7 @@ def _execute(command: Command, session: Session, show: Callable[[Summary], None]
         )
     records = first_records(job, files, command.count)
     revision = session.check(job, files, None).model_revision
-    from batchgen.pipeline.preview import preview
+    from batchgen.checks.preview import preview
 
     shown = preview(session.context(job), revision, session.placement, records)
     return Outcome(result={"records": shown})

@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from batchgen.checks import node
 from batchgen.engines.registry import find_module
 from batchgen.errors import BatchgenError, OutputBusyError, UsageError, describe
-from batchgen.launch import node
 from batchgen.launch.child import ENTRYPOINT, parse_outcome
 from batchgen.launch.commands import HANDOVER_VARIABLE, OUTCOME_MARK, Command, Outcome
 from batchgen.pipeline.context import credentials

@@ -6,15 +6,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 
-from batchgen.driver.runner import News, Readiness, Work
+from batchgen.checks.preflight import Preflight
 from batchgen.errors import BatchgenError, describe
 from batchgen.launch import signals
-from batchgen.launch.preflight import Preflight
 from batchgen.launch.private_ray import private_ray
 from batchgen.pipeline.context import Context, credentials
 from batchgen.pipeline.placement import Placement
+from batchgen.run.runner import News, Readiness, Work
 from batchgen.spec.job import Job
-from batchgen.store.state import InputFile
+from batchgen.state.documents import InputFile
 
 
 def is_ray_job() -> bool:

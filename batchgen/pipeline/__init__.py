@@ -1,1 +1,1 @@
-"""The Ray Data graph, and the actors in it."""
+"""Runs the readers and the pool of replicas on Ray Data."""

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from batchgen.driver.runner import News
 from batchgen.errors import Failure
 from batchgen.pipeline.dispatch import Dispatch
+from batchgen.replica.replica import Assignment
+from batchgen.replica.supervisor import MOST_FAILED_STARTS, MOST_FRUITLESS_RESTARTS
 from batchgen.results.summary import ReplicaStatus
-from batchgen.store.state import Manifest, TaskRef
-from batchgen.store.tally import PartInfo, Tally
-from batchgen.worker.supervisor import MOST_FAILED_STARTS, MOST_FRUITLESS_RESTARTS
-from batchgen.worker.worker import Assignment
+from batchgen.run.runner import News
+from batchgen.state.documents import Manifest, TaskRef
+from batchgen.state.tally import PartInfo, Tally
 
 # Taking a live replica for dead only repeats some work.
 SILENCE_S = 10.0

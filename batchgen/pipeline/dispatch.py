@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from batchgen.store.state import TaskRef
-from batchgen.worker.worker import Assignment
+from batchgen.replica.replica import Assignment
+from batchgen.state.documents import TaskRef
 
 _ROWS_PER_REPLICA = 32
 

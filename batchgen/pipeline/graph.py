@@ -12,18 +12,18 @@ from typing import Any
 import msgspec
 import ray
 
-from batchgen.driver.runner import News, Work
 from batchgen.errors import BatchgenError, Failure, describe
 from batchgen.pipeline import cluster
+from batchgen.pipeline.actor import Replica, Setup
 from batchgen.pipeline.board import Board
 from batchgen.pipeline.context import Context
 from batchgen.pipeline.dispatch import bundle
 from batchgen.pipeline.placement import Placement
-from batchgen.pipeline.replica import Replica, Setup
-from batchgen.planning.prepare import prepare_group
-from batchgen.store.ledger import OpenGroup
-from batchgen.store.output import Output
-from batchgen.store.state import TaskRef
+from batchgen.prepare.tasks import prepare_group
+from batchgen.run.runner import News, Work
+from batchgen.state.documents import TaskRef
+from batchgen.state.ledger import OpenGroup
+from batchgen.state.output import Output
 
 # Calls are cheap: their tasks wait on the board, for whichever replica is first to have room.
 _CALLS_PER_REPLICA = 4

@@ -10,13 +10,14 @@ import pyarrow.parquet as pq
 
 from batchgen import jsontext
 from batchgen.errors import BatchgenError
-from batchgen.inputs import answer_schema, streams
-from batchgen.inputs.files import named_format
-from batchgen.inputs.names import normal
 from batchgen.jsontext import JsonObject
-from batchgen.store.opening import storage_for
-from batchgen.store.state import InputFile, JobState
-from batchgen.store.tables import RESULT_SCHEMA
+from batchgen.requests import answer_schema
+from batchgen.sources import streams
+from batchgen.sources.files import named_format
+from batchgen.sources.names import normal
+from batchgen.state.documents import InputFile, JobState
+from batchgen.state.tables import RESULT_SCHEMA
+from batchgen.storage.opening import storage_for
 
 _MOST_FIELDS = 2000
 _FIRST = ["id", "status", "text"]

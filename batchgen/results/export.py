@@ -17,16 +17,16 @@ import pyarrow.parquet as pq
 
 from batchgen import jsontext
 from batchgen.errors import UsageError
-from batchgen.inputs.files import named_format
 from batchgen.jsontext import JsonObject
 from batchgen.results import reading
 from batchgen.results.columns import Columns, declared_types
+from batchgen.sources.files import named_format
 from batchgen.spec.job import OutputSpec
 from batchgen.spec.paths import is_inside, resolve
-from batchgen.store.ledger import Ledger
-from batchgen.store.opening import storage_for
-from batchgen.store.output import Output
-from batchgen.store.tables import RESULT_SCHEMA
+from batchgen.state.ledger import Ledger
+from batchgen.state.output import Output
+from batchgen.state.tables import RESULT_SCHEMA
+from batchgen.storage.opening import storage_for
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?")

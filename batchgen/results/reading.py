@@ -10,11 +10,11 @@ import pyarrow.dataset as ds
 
 from batchgen.spec.job import OutputSpec
 from batchgen.spec.paths import is_local
-from batchgen.store import parts
-from batchgen.store.ledger import Ledger
-from batchgen.store.output import Output
-from batchgen.store.storage import in_parallel
-from batchgen.store.tables import RESULT_SCHEMA
+from batchgen.state import parts
+from batchgen.state.ledger import Ledger
+from batchgen.state.output import Output
+from batchgen.state.tables import RESULT_SCHEMA
+from batchgen.storage.base import in_parallel
 
 _BATCH_ROWS = 2000
 

@@ -20,9 +20,9 @@ from batchgen.results.export import check_destination, destination_file
 from batchgen.results.status import read_status
 from batchgen.spec.job import OutputSpec
 from batchgen.spec.paths import resolve
-from batchgen.store import parts
-from batchgen.store.ledger import Ledger
-from batchgen.store.output import Output
+from batchgen.state import parts
+from batchgen.state.ledger import Ledger
+from batchgen.state.output import Output
 
 _BARS = 60
 _SAMPLES = 12

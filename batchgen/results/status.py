@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 import pydantic
 
 from batchgen.results.summary import Records, RoundSummary, Summary, Timings, Tokens
-from batchgen.store import lease
-from batchgen.store.ledger import Ledger
-from batchgen.store.output import Output
-from batchgen.store.state import JobState
-from batchgen.store.tally import Tally
+from batchgen.state import lease
+from batchgen.state.documents import JobState
+from batchgen.state.ledger import Ledger
+from batchgen.state.output import Output
+from batchgen.state.tally import Tally
 
 # Only for display, so comparing two machines' clocks does no harm.
 _PRESUMED_DEAD_S = 30

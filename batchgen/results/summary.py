@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from batchgen.store.tally import Example
+from batchgen.state.tally import Example
 
 State = Literal["running", "succeeded", "completed_with_errors", "interrupted"]
 Cause = Literal["engine", "host_cpu", "reading", "storage"]

@@ -8,7 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from batchgen.errors import StorageError
-from batchgen.store.storage import Entry
+from batchgen.storage.base import Entry
 
 
 class Memory:

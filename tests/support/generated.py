@@ -5,7 +5,7 @@ import json
 from batchgen.results.summary import Summary
 from batchgen.spec.job import Job
 from batchgen.spec.loading import sections
-from batchgen.store.tables import RESULT_SCHEMA
+from batchgen.state.tables import RESULT_SCHEMA
 from tests.support.jobs import ROOT
 
 DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}

@@ -4,16 +4,16 @@ import asyncio
 import threading
 from contextlib import contextmanager
 
-from batchgen.driver.run import Order, run_job
-from batchgen.driver.runner import News, Readiness
 from batchgen.engines import Engine, EngineConfig
 from batchgen.engines.registry import build_engine
 from batchgen.errors import Failure
-from batchgen.planning.prepare import prepare_group
+from batchgen.prepare.tasks import prepare_group
+from batchgen.replica.replica import Assignment, Worker
 from batchgen.results.summary import ReplicaStatus
-from batchgen.store.output import Output
-from batchgen.store.state import Selection
-from batchgen.worker.worker import Assignment, Worker
+from batchgen.run.run import Order, run_job
+from batchgen.run.runner import News, Readiness
+from batchgen.state.documents import Selection
+from batchgen.state.output import Output
 from tests.support.server import answer
 
 

@@ -1,0 +1,1 @@
+"""Finds mistakes before a job runs: the preflight, `doctor`, `plan` and `preview`."""

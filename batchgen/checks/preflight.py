@@ -1,0 +1,158 @@
+"""The checks that run before every job, and that `doctor` shows. No weights are fetched."""
+
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Protocol
+
+from batchgen.checks import findings, node
+from batchgen.checks.findings import Finding, NodeFacts
+from batchgen.engines import models
+from batchgen.engines.registry import find_module
+from batchgen.errors import BatchgenError, StorageError, UsageError
+from batchgen.pipeline.placement import Placement, Resources, fits, place
+from batchgen.prepare.sampling import first_records
+from batchgen.spec.job import Job
+from batchgen.spec.paths import is_local
+from batchgen.state.documents import InputFile
+from batchgen.state.output import Output
+
+_NODE_TIMEOUT_S = 180
+_SAMPLE_RECORDS = 1000
+
+
+class Link(Protocol):
+    @property
+    def is_private(self) -> bool: ...
+
+    def connect(self) -> None: ...
+
+
+class Preflight:
+    def __init__(self, link: Link, job: Job) -> None:
+        self._link, self._job = link, job
+        self.model = models.ModelFacts()
+        self.placement = Placement(1, {})
+        self.versions = node.versions()
+
+    def run(self, files: list[InputFile], model_revision: str | None) -> Iterator[Finding]:
+        """The quickest checks come first, and Ray is started last."""
+        job, is_vllm = self._job, self._job.engine.type == "vllm"
+        try:
+            _check_server_settings(job, self._link.is_private)
+            if is_vllm:
+                self.model = models.look_up(job, model_revision)
+                yield from findings.check_model(job, self.model)
+                _check_task(job, self.model, files)
+        except BatchgenError as error:
+            yield Finding.of("model" if is_vllm else "engine", error)
+        if is_vllm and self._link.is_private and "vllm" not in self.versions:
+            yield from findings.check_vllm_node(job.engine, node.inspect_node([]), self.model, 0)
+            return
+        try:
+            yield from self._check_cluster(files)
+        except BatchgenError as error:
+            yield Finding.of("cluster", error)
+
+    def _check_cluster(self, files: list[InputFile]) -> Iterator[Finding]:
+        job = self._job
+        with ExitStack() as cleanup:
+            shared = [] if self._link.is_private else _local_paths(job, files, cleanup)
+            nodes = inspect_nodes(self._link, shared)
+        from batchgen.pipeline import cluster
+
+        with_vllm = [facts for _, facts in nodes if "vllm" in facts.versions]
+        on_cpu = bool(with_vllm) and all(facts.vllm_is_cpu_build for facts in with_vllm)
+        for _, facts in nodes:
+            yield from findings.check_versions(facts, self.versions)
+            yield from findings.check_shared_paths(facts)
+            if job.engine.type == "vllm" and facts.has_nvidia_device and not facts.driver_cuda:
+                yield from findings.check_vllm_node(job.engine, facts, self.model, 1)
+        self.placement = placement = place(job.engine, cluster.capacity(), vllm_is_cpu_build=on_cpu)
+        each = f", each with {placement.wanted}" if placement.resources else ""
+        room = placement.warning or f"Replicas: {placement.replicas}{each}"
+        yield Finding("warning" if placement.warning else "ok", "cluster", room)
+        if job.engine.type != "vllm":
+            self.versions.pop("vllm", None)
+            return
+        one_gpu = placement.resources | ({"GPU": 1} if placement.gpus else {})
+        for resources, facts in nodes:
+            if fits(one_gpu, resources):
+                self.versions |= facts.versions
+                yield from findings.check_vllm_node(job.engine, facts, self.model, placement.gpus)
+
+
+def inspect_nodes(link: Link, paths: list[str]) -> list[tuple[Resources, NodeFacts]]:
+    link.connect()
+    from batchgen.pipeline import cluster
+
+    nodes = cluster.live_nodes()
+    if link.is_private:
+        return [(resources, node.inspect_node([])) for resources in nodes.values()]
+    pending = {
+        name: cluster.submit(
+            node.inspect_node, paths, num_cpus=0, scheduling_strategy=cluster.on_node(name)
+        )
+        for name in nodes
+    }
+    inspected = []
+    for name, facts in pending.items():
+        try:
+            inspected.append((nodes[name], cluster.result(facts, _NODE_TIMEOUT_S)))
+        except BatchgenError:
+            if name in cluster.live_nodes():  # one that has just vanished is no mistake
+                raise
+    return inspected
+
+
+def check_writable(output: Output) -> None:
+    """A run learns this from taking the lease; `doctor` must leave nothing behind."""
+    if is_local(output.url):
+        with _witness(output.url):
+            return
+    probe = f"{output.url}/.batchgen-{uuid.uuid4().hex}"
+    output.storage.put(probe, b"")
+    output.storage.delete(probe)
+
+
+def _check_task(job: Job, model: models.ModelFacts, files: list[InputFile]) -> None:
+    if not model.only_embeds or job.request.task == "embedding":
+        return
+    # Batch lines name their own task.
+    kinds = {record.kind for record in first_records(job, files, _SAMPLE_RECORDS) if record.body}
+    if kinds and "embedding" not in kinds:
+        raise UsageError(
+            f"{job.model.name} is an embedding model, and cannot write text. "
+            "Set request.task: embedding, or choose another model."
+        )
+
+
+def _check_server_settings(job: Job, runs_here: bool) -> None:
+    spec = job.engine
+    if spec.type == "openai" and runs_here:
+        from batchgen.engines.openai import api_key
+
+        api_key(spec)
+        if spec.command and not shutil.which(spec.command[0]):
+            raise UsageError(f"engine.command starts {spec.command[0]}, which cannot be found.")
+    if spec.is_custom and runs_here:
+        find_module(spec.type)
+
+
+def _local_paths(job: Job, files: list[InputFile], cleanup: ExitStack) -> list[str]:
+    paths = [file.url for file in files if is_local(file.url)][:3]
+    if is_local(job.output.path):
+        paths.append(cleanup.enter_context(_witness(job.output.path)))
+    return paths
+
+
+def _witness(path: str) -> "tempfile.TemporaryDirectory[str]":
+    """Something new and short-lived at or above `path`. A node that sees it shares that disk."""
+    folder = next(place for place in (Path(path), *Path(path).parents) if place.exists())
+    try:
+        return tempfile.TemporaryDirectory(prefix=".batchgen-", dir=folder)
+    except OSError as error:
+        raise StorageError(f"Cannot write in {folder}: {error.strerror}.") from None

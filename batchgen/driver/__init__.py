@@ -1,1 +1,0 @@
-"""One run of a job, from the lease to the summary."""

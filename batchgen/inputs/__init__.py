@@ -1,1 +1,0 @@
-"""From input files to records."""

@@ -1,0 +1,94 @@
+"""A look at the first records, for mistakes that would spoil every one."""
+
+import itertools
+from collections.abc import Iterator
+
+from batchgen.errors import UnreadableFileError, UsageError, listed, suggest
+from batchgen.prepare.rendering import Renderer
+from batchgen.prepare.template import MissingField
+from batchgen.records import InvalidRecord, Record
+from batchgen.sources.files import FileReader
+from batchgen.sources.raw import RawRecord
+from batchgen.spec.job import Job
+from batchgen.state.documents import Cursor, InputFile
+
+_MOST_RECORDS = 200_000
+_MOST_FILES = 200
+
+
+def first_records(job: Job, files: list[InputFile], count: int) -> list[Record]:
+    renderer = Renderer(job)
+    found = itertools.islice(_scan(job, renderer, files, count, []), count)
+    return [renderer.render(raw, source, row) for raw, source, row in found]
+
+
+def check_fields(job: Job, files: list[InputFile]) -> None:
+    """Reads until it has seen every field that the job needs, which is usually one record."""
+    renderer = Renderer(job)
+    named = dict.fromkeys(job.input.keep or (), "input.keep")
+    if job.input.id_column:
+        named[job.input.id_column] = "input.id_column"
+    seen: dict[str, None] = {}
+    missing: set[str] = set()
+    unreadable: list[str] = []
+    renders = False
+    spread = files[:: max(1, len(files) // _MOST_FILES)]
+    records = 0
+    for raw, source, _ in _scan(
+        job, renderer, spread, _MOST_RECORDS // len(spread or [0]), unreadable
+    ):
+        records += 1
+        if raw.problem:
+            continue
+        fields = renderer.fields(raw, source)
+        seen.update(dict.fromkeys(itertools.islice(fields, max(0, 10_000 - len(seen)))))
+        try:
+            renderer.request(fields, source)
+            renders = True
+        except MissingField as error:
+            missing.add(error.name)
+        except InvalidRecord:
+            renders = True
+        if renders and named.keys() <= seen.keys():
+            return
+    if not records:
+        _refuse_empty(job, unreadable, len(spread) == len(files))
+    absent = sorted(name for name in missing - seen.keys() if not name.startswith("body."))
+    if absent and not renders:
+        if not job.request.prompt and absent[0] == "prompt":
+            raise UsageError(
+                "The records have no `prompt`, `messages` or `body`. Their fields are: "
+                f'{_names(seen)}.\nAdd a template, such as request.prompt: "{{{{ field }}}}".'
+            )
+        is_image = absent[0] == job.request.image_field
+        named = {absent[0]: "request.image_field" if is_image else "request.prompt"}
+    for name, key in named.items():
+        if seen and name not in seen:
+            raise UsageError(
+                f"{key} uses the field `{name}`, which none of the {records:,} records looked at "
+                f"has.{suggest(name, seen)}\nTheir fields are: {_names(seen)}."
+            )
+
+
+def _refuse_empty(job: Job, unreadable: list[str], saw_all: bool) -> None:
+    if unreadable and saw_all:
+        raise UnreadableFileError(f"No record could be read:\n{listed(unreadable)}")
+    if saw_all:
+        raise UsageError(f"There are no records in {', '.join(job.input.path)}. Check input.path.")
+
+
+def _scan(
+    job: Job, renderer: Renderer, files: list[InputFile], per_file: int, unreadable: list[str]
+) -> Iterator[tuple[RawRecord, str, int]]:
+    for file in files:
+        reader = FileReader(file, job.input, renderer.names.normal_forms, Cursor())
+        try:
+            for row, raw in enumerate(itertools.islice(reader, per_file)):
+                yield raw, file.url, row
+        except UnreadableFileError as error:
+            unreadable.append(f"{file.url}: {error}.")
+
+
+def _names(fields: dict[str, None]) -> str:
+    shown = ", ".join(name[:60] for name in itertools.islice(fields, 40))
+    return shown + (", ..." if len(fields) > 40 else "")

@@ -1,0 +1,81 @@
+"""Compares the input as it is now with the files that the job already holds."""
+
+import re
+
+from batchgen.errors import UsageError, listed
+from batchgen.prepare.windows import digest
+from batchgen.spec.job import InputSpec
+from batchgen.state.documents import InputFile, Plan
+from batchgen.state.ledger import FileState, Ledger
+from batchgen.state.output import Output
+
+GROUP_BYTES = 256 << 20
+GROUP_FILES = 2000
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|parquet|pq)$", re.I)
+_USUAL_COMPRESSION = 4
+
+
+def next_plan(ledger: Ledger, found: list[InputFile], spec: InputSpec, sync: bool) -> Plan | None:
+    """The plan that brings the job up to date with `found`, or None if it already is."""
+    now = {file.url: file for file in found}
+    kept: set[str] = set()
+    dropped: list[str] = []
+    conflicts: list[str] = []
+    for state in ledger.files():
+        url = state.file.url
+        change = _change(state, now.get(url), spec.allow_removed)
+        # A file that could not be read is tried again once it is mended, or if that costs nothing.
+        retried = state.unreadable and (change == "changed" or not state.windows or sync)
+        if retried or (change and sync):
+            dropped.append(url)
+        elif change:
+            conflicts.append(f"{url}: {change}")
+        else:
+            kept.add(url)
+    if conflicts:
+        raise UsageError(
+            f"The input is not what this job started with.\n{listed(conflicts)}\n"
+            "Nothing was changed. Restore the files, or pass --sync-input to drop their rows and "
+            "run what is there now."
+        )
+    new = [file for file in found if file.url not in kept]
+    if not new and not dropped:
+        return None
+    size = sum(map(_weight, new))
+    number = len(ledger.plans) + 1
+    return Plan(number, group_files(new), size, spec.format, spec.csv.model_dump(), dropped)
+
+
+def refuse_changes(output: Output, found: list[InputFile], spec: InputSpec) -> None:
+    """Raises as `next_plan` would, and writes nothing. Usually it reads only the plans."""
+    tags = {file.url: file.content_tag for file in found}
+    planned = (
+        file for plan in output.read_all(output.plans, Plan) for g in plan.groups for file in g
+    )
+    if any(tags.get(file.url) != file.content_tag for file in planned):
+        next_plan(Ledger(output), found, spec, sync=False)
+
+
+def group_files(files: list[InputFile]) -> list[list[InputFile]]:
+    groups: list[list[InputFile]] = []
+    size = 0
+    for file in files:
+        size += _weight(file)
+        if not groups or size > GROUP_BYTES or len(groups[-1]) >= GROUP_FILES:
+            groups.append([])
+            size = _weight(file)
+        groups[-1].append(file)
+    return groups
+
+
+def _change(state: FileState, now: InputFile | None, allow_removed: bool) -> str | None:
+    if now is None:
+        return None if allow_removed and state.fully_read else "gone"
+    if now.content_tag == state.file.content_tag:
+        return None
+    only_touched = now.size == state.file.size and state.digest and state.digest == digest(now.url)
+    return None if only_touched else "changed"
+
+
+def _weight(file: InputFile) -> int:
+    return file.size * (_USUAL_COMPRESSION if _COMPRESSED.search(file.url) else 1)

@@ -1,0 +1,125 @@
+"""Turns a group of files into stored tasks, one window at a time."""
+
+import uuid
+from collections.abc import Iterator
+
+import msgspec
+
+from batchgen.prepare import ordering
+from batchgen.prepare.windows import Window, read_windows
+from batchgen.records import Record, is_deterministic, max_tokens
+from batchgen.spec.job import CsvSpec, Job, OptimizeSpec
+from batchgen.state import tables
+from batchgen.state.documents import Cursor, Manifest, Scope, TaskRef
+from batchgen.state.ledger import OpenGroup
+from batchgen.state.output import Output, window_name
+from batchgen.storage.base import in_parallel
+
+Unit = list[Record]  # identical requests, which are sent once
+
+# An answer's token takes far longer than a prompt's byte.
+_COST_OF_ANSWER_TOKEN = 100
+_UNLIMITED_TOKENS = 1 << 20
+
+
+class _Params(msgspec.Struct):
+    """The few fields of a body that planning reads."""
+
+    temperature: object = None
+    max_tokens: object = None
+    max_completion_tokens: object = None
+
+
+_read_params = msgspec.json.Decoder(_Params).decode
+
+
+def prepare_group(
+    job: Job, output: Output, scope: Scope, group: OpenGroup, replicas: int | None = None
+) -> Iterator[Manifest]:
+    """Yields each window's stored manifest. If another attempt stored one first, it is adopted."""
+    reading = {"format": group.format, "csv": CsvSpec(**group.csv)}
+    job = job.model_copy(update={"input": job.input.model_copy(update=reading)})
+    dropped = frozenset(file.url for file in group.files if scope.drops(file.url, group.plan))
+    number = group.window
+    cursor: Cursor | None = group.cursor
+    windows: Iterator[Window] | None = None
+    while cursor is not None:
+        stored = output.read(output.manifest_url(group.plan, group.group, number), Manifest)
+        mine = None
+        if stored is None:
+            windows = windows or read_windows(job, group.files, cursor, dropped)
+            mine = _store_tasks(job, output, group, number, next(windows), replicas)
+            stored = output.add_manifest(mine)
+        if stored != mine:
+            windows = None
+        yield stored
+        cursor, number = stored.next, number + 1
+
+
+def units_of(records: list[Record], deduplicate: bool) -> tuple[list[Unit], list[int]]:
+    """The records as units, and a rough cost for each."""
+    units: list[Unit] = []
+    costs: list[int] = []
+    shared: dict[bytes, Unit] = {}
+    for record in records:
+        if (unit := shared.get(record.body)) is not None:
+            unit.append(record)
+            continue
+        units.append([record])
+        if not record.body:
+            costs.append(0)
+            continue
+        params = msgspec.structs.asdict(_read_params(record.body))
+        tokens = 0 if record.kind == "embedding" else max_tokens(params) or _UNLIMITED_TOKENS
+        costs.append(tokens * _COST_OF_ANSWER_TOKEN + len(record.body))
+        if deduplicate and is_deterministic(record.kind, params):
+            shared[record.body] = units[-1]
+    return units, costs
+
+
+def cut_tasks(records: list[Record], optimize: OptimizeSpec, size: int) -> list[list[Unit]]:
+    units, costs = units_of(records, optimize.deduplicate)
+    shared = [0] * len(units)
+    if optimize.order:
+        # Padding makes the model's name a whole step, so that each adapter is a branch.
+        places = ordering.order([_sort_key(unit[0].body) for unit in units], costs)
+        units, shared = [units[place.item] for place in places], [place.shared for place in places]
+    sizes = [len(unit[0].body) + len(unit[0].input) for unit in units]
+    return [units[task.start : task.stop] for task in ordering.cut(shared, sizes, size)]
+
+
+def _sort_key(body: bytes) -> bytes:
+    model, _, rest = body.partition(b'","')
+    return model.ljust(-(-len(model) // ordering.STEP_BYTES) * ordering.STEP_BYTES) + rest
+
+
+def _store_tasks(
+    job: Job, output: Output, group: OpenGroup, number: int, window: Window, replicas: int | None
+) -> Manifest:
+    records = window.all_records()
+    in_plan = len(records) * max(1, group.plan_bytes / max(1, window.input_bytes))
+    size = ordering.task_size(in_plan)
+    if replicas and job.engine.type == "vllm":
+        size = max(size, ordering.batch_task_size(in_plan, replicas))
+    tasks = cut_tasks(records, job.optimize, size)
+    name, attempt = window_name(group.plan, group.group, number), uuid.uuid4().hex[:8]
+    refs = [
+        TaskRef(f"{name}-{n:04}", attempt, sum(map(len, units))) for n, units in enumerate(tasks)
+    ]
+    # Encoded in this thread: Arrow's allocator keeps memory for each thread that has used it.
+    encoded = {
+        output.task_url(ref): tables.to_bytes(tables.task_table(units))
+        for ref, units in zip(refs, tasks, strict=True)
+    }
+    in_parallel(lambda url: output.storage.put(url, encoded[url]), encoded)
+    return Manifest(
+        group.plan,
+        group.group,
+        number,
+        refs,
+        {index: len(found) for index, found in window.records.items() if found},
+        window.next,
+        window.unreadable,
+        window.digests,
+        window.other_models,
+    )

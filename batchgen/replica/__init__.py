@@ -1,0 +1,1 @@
+"""Does one engine's work: sending requests, retrying, isolating and publishing."""

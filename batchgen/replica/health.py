@@ -1,0 +1,142 @@
+"""Tells a record's trouble from the engine's, with a tiny request that is known to be good."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from batchgen.engines.base import Engine, EngineDied, Misconfigured, SlowDown, TryAgain
+from batchgen.errors import BatchgenError, UsageError, describe
+from batchgen.jsontext import JsonObject
+from batchgen.records import LENGTH_KEYS, PROMPT_KEYS, InvalidRecord, Request, RequestKind
+from batchgen.replica.answers import read_answer
+from batchgen.replica.limits import Pacer, backoff
+from batchgen.spec.job import Job
+
+# An engine that has never answered is more likely a wrong address than an outage.
+FIRST_CONTACT_S = 20.0
+_PROBES = 5
+
+
+async def send(engine: Engine, request: Request) -> JsonObject:
+    """An exception outside the protocol is one failed try."""
+    try:
+        return await engine.send(request)
+    except (InvalidRecord, TryAgain, SlowDown, EngineDied, BatchgenError):
+        raise
+    except Exception as error:
+        raise TryAgain(describe(error)) from error
+
+
+class Health:
+    """Of one engine, from its start to its death."""
+
+    def __init__(self, engine: Engine, job: Job, pacer: Pacer) -> None:
+        self._engine, self._job, self._pacer = engine, job, pacer
+        self._stall_s = job.retry.stall_timeout_s
+        self._probe = Request("chat", {})
+        self._check: asyncio.Task[None] | None = None
+        self.latest_answered_send = 0.0  # when the newest request that got an answer was sent
+        self.answered_at = time.monotonic()
+
+    def answered(self, sent_at: float) -> None:
+        self.answered_at = time.monotonic()
+        self.latest_answered_send = max(self.latest_answered_send, sent_at)
+
+    async def warm_up(self, kind: RequestKind, *, first: bool) -> None:
+        """A kind that only some records ask for is not one that the engine must know."""
+        try:
+            await self._warm_up(kind, first)
+        except Misconfigured:
+            if kind == self._job.request.task:
+                raise
+            await self._warm_up(self._job.request.task, first)
+
+    async def _warm_up(self, kind: RequestKind, first: bool) -> None:
+        """Also tries the job's own parameters, so that a bad one spoils no record."""
+        prompt = [{"role": "user", "content": "Hi"}] if kind == "chat" else "Hi"
+        bare = {"model": self._job.model.name, PROMPT_KEYS[kind]: prompt}
+        limits = [{}] if kind == "embedding" else [{"max_tokens": 1}, {"max_completion_tokens": 16}]
+        patience = min(FIRST_CONTACT_S, self._stall_s) if first else self._stall_s
+        # A round's parameters are left out: a round that was refused here could never end.
+        params = self._job.request.fields()
+        skipped = {*LENGTH_KEYS, "min_tokens", "stream", "stream_options"}
+        if "tools" not in params:  # the records may bring them
+            skipped.add("tool_choice")
+        params = {key: value for key, value in params.items() if key not in skipped}
+        refusals = []
+        for limit in limits:
+            self._probe = Request(kind, bare | limit)
+            refusal = await self._insist(Request(kind, bare | params | limit), patience)
+            if refusal is None:
+                return
+            if params and await self._insist(self._probe, patience) is None:
+                raise UsageError(f"The engine refuses the job's `request` settings: {refusal}")
+            refusals.append(refusal)
+        hint = (
+            "task: completion" if "chat template" in refusals[0] else "request.task and model.name"
+        )
+        raise Misconfigured(f"The engine refuses every {kind} request: {refusals[0]}\nTry {hint}.")
+
+    async def confirm(self) -> None:
+        """Returns if the engine still answers. Callers at the same time share one check."""
+        if self._check is None or self._check.done():
+            self._check = asyncio.create_task(self._confirm())
+        await asyncio.shield(self._check)
+
+    async def close(self) -> None:
+        if self._check:
+            self._check.cancel()
+            await asyncio.gather(self._check, return_exceptions=True)
+
+    async def _confirm(self) -> None:
+        began = time.monotonic()
+        problem: Exception | None = None
+        tries = failures = 0
+        while failures < _PROBES:
+            tries += 1
+            asked = problem.retry_after if isinstance(problem, SlowDown) else None
+            await asyncio.sleep(min(backoff(min(tries, 8), 0.04, asked), self._stall_s))
+            if self.latest_answered_send > began:  # a real request has shown it
+                return
+            try:
+                await self._ask(self._probe)
+                return
+            except (TryAgain, SlowDown, InvalidRecord) as error:
+                problem = error
+                failures += not isinstance(error, SlowDown)  # a busy engine is not a dead one
+                if time.monotonic() - began > self._stall_s:
+                    break
+        if self.latest_answered_send <= began:
+            raise EngineDied(f"The engine has stopped answering. {problem}")
+
+    async def _insist(self, request: Request, patience_s: float) -> str | None:
+        """Wait out an outage. Returns the engine's reason if it refuses the request."""
+        began, tries = time.monotonic(), 0
+        while True:
+            try:
+                await self._ask(request)
+                return None
+            except InvalidRecord as error:
+                return str(error)
+            except (TryAgain, SlowDown) as error:
+                waited, tries = time.monotonic() - began, tries + 1
+                allowed = self._stall_s if isinstance(error, SlowDown) else patience_s
+                if waited >= allowed:
+                    raise BatchgenError(
+                        f"The engine has not answered for {waited:.0f} s. {error}\n"
+                        "No record was failed for it. Submit the job again when it is back."
+                    ) from None
+                pause = backoff(min(tries, 6), 0.1, error.retry_after)
+                await asyncio.sleep(min(pause, allowed - waited))
+
+    async def _ask(self, request: Request) -> None:
+        if self._pacer.is_on:
+            await self._pacer.wait(request, 0)
+        sent_at = time.monotonic()
+        with suppress(TimeoutError):
+            # A cold engine compiles on its first request, which is no stall.
+            async with asyncio.timeout(max(self._stall_s, 0 if self.latest_answered_send else 30)):
+                response = await send(self._engine, Request(request.kind, dict(request.body)))
+                read_answer(request, response, 0, False)
+                return self.answered(sent_at)
+        raise TryAgain(f"A one-token request got no reply in {time.monotonic() - sent_at:.0f} s.")

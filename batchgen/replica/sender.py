@@ -1,0 +1,228 @@
+"""Keeps one engine full: admits units in order, across tasks, behind one limit."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+from batchgen.engines.base import DEFAULT_CONCURRENCY, Engine, EngineDied
+from batchgen.records import ErrorCode, RequestKind, Result
+from batchgen.replica.attempt import Attempts, Later
+from batchgen.replica.health import Health
+from batchgen.replica.isolation import SEEN, UNSEEN, Isolation
+from batchgen.replica.limits import Limit, Pacer
+from batchgen.replica.tasks import OpenTask, Unit
+from batchgen.spec.job import Job
+from batchgen.state.journal import Notes
+
+# No new unit is admitted while this many times the capacity are backing off.
+_MOST_BACKING_OFF = 8
+# A task that has lost this many replicas may hold a record that kills them.
+_SUSPICIOUS_LOSSES = 2
+
+
+class Sender:
+    """Outlives its engines. A unit is always in one place: ready, in flight, waiting or a batch."""
+
+    def __init__(
+        self,
+        job: Job,
+        pacer: Pacer,
+        finish: Callable[[Unit, Result], None],
+        save: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._job, self._pacer, self._finish, self._save = job, pacer, finish, save
+        self._ready: deque[Unit] = deque()
+        self._in_flight: dict[Unit, asyncio.Task[None]] = {}
+        self._waiting: dict[Unit, asyncio.TimerHandle] = {}
+        self._isolation: Isolation[Unit] = Isolation()
+        self._trial: list[Unit] | None = None
+        self._noted: set[OpenTask] = set()
+        self._limit = Limit()
+        self._paused = self._is_pump_due = False
+        self._serving: tuple[Engine, Attempts] | None = None
+        self._trouble: asyncio.Future[None] | None = None
+        self._added = asyncio.Event()
+        self._capacity = DEFAULT_CONCURRENCY
+        self._task_units = 0
+        self.hungry = asyncio.Event()  # set while another task would be welcome
+        self.hungry.set()
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._in_flight)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether the engine would be sent more requests, if there were any."""
+        holds_some = self._ready or self._waiting or self._isolation.batches
+        return not holds_some and len(self._in_flight) < self._limit.within(self._capacity)
+
+    def add(self, task: OpenTask, losses: int) -> None:
+        marked = set(task.notes.suspects)
+        suspects = [unit for unit in task.units if unit.positions[0] in marked] if marked else []
+        others = [unit for unit in task.units if unit.positions[0] not in marked]
+        if losses >= _SUSPICIOUS_LOSSES:
+            # Its death would go unseen, so each batch is named in the journal before it is sent.
+            self._convict(suspects, UNSEEN, "The replica's process died.")
+            # Batches leave the engine underused, so only a task's next few are run that way.
+            size = self._capacity
+            careful = size * 2**losses
+            others, rest = others[:careful], others[careful:]
+            self._ready.extend(rest)
+            self._isolation.batches.extend(
+                others[n : n + size] for n in range(0, len(others), size)
+            )
+        else:
+            self._isolation.batches.extend([suspects] if suspects else [])
+            self._ready.extend(others)
+        self._task_units = len(task.units)
+        self._added.set()
+        self._pump()
+
+    async def first_kind(self) -> RequestKind:
+        """The kind of request to warm up with, once there is any work."""
+        while True:
+            queued = [*self._ready, *(unit for batch in self._isolation.batches for unit in batch)]
+            if queued:
+                usual = self._job.request.task
+                return usual if any(unit.kind == usual for unit in queued) else queued[0].kind
+            self._added.clear()
+            await self._added.wait()
+
+    async def serve(self, engine: Engine, health: Health) -> None:
+        """Runs until cancelled, or raises EngineDied with the suspects set aside."""
+        self._serving = engine, Attempts(engine, self._job, health, self._pacer)
+        self._trouble = asyncio.get_running_loop().create_future()
+        self._pump()
+        try:
+            await self._trouble
+        except EngineDied as death:
+            await self._halt()
+            self._after_death(str(death))
+            raise
+        finally:
+            await self._halt()
+
+    def fail(self, error: BaseException) -> None:
+        self._serving = None
+        if self._trouble and not self._trouble.done():
+            self._trouble.set_exception(error)
+
+    def tick(self) -> None:
+        """The engine's capacity may have grown with no request ending."""
+        self._limit.relax()
+        self._pump()
+
+    def _pump(self) -> None:
+        if self._serving and not self._paused:
+            self._capacity = self._serving[0].capacity()
+            if self._trial is not None or self._isolation.batches:
+                self._pump_trials()
+            else:
+                room = self._limit.within(self._capacity) - len(self._in_flight)
+                while room > 0 and self._ready:
+                    self._launch(self._ready.popleft())
+                    room -= 1
+        crowded = len(self._waiting) > self._capacity * _MOST_BACKING_OFF
+        enough = max(self._limit.within(self._capacity) // 2, self._task_units // 2, 1)
+        if len(self._ready) < enough and not crowded and not self._isolation.batches:
+            self.hungry.set()
+        else:
+            self.hungry.clear()
+
+    def _pump_trials(self) -> None:
+        if self._in_flight:
+            return
+        limit = self._limit.within(self._capacity)
+        if self._isolation.batches:
+            batch = self._isolation.batches.popleft()
+            self._isolation.batches.extendleft([batch[limit:]] if batch[limit:] else [])
+            self._trial = batch[:limit]
+            self._note(self._trial)
+            noted = asyncio.ensure_future(self._save())
+            for unit in self._trial:
+                self._launch(unit, noted)
+        else:
+            self._trial = None
+            self._note([])
+            if lower := self._isolation.conclude(limit):
+                self._limit.cap(lower)
+            self._pump()
+
+    def _launch(self, unit: Unit, after: "asyncio.Future[None] | None" = None) -> None:
+        assert self._serving
+        self._in_flight[unit] = asyncio.create_task(self._try(self._serving[1], unit, after))
+
+    async def _try(
+        self, attempts: Attempts, unit: Unit, after: "asyncio.Future[None] | None"
+    ) -> None:
+        try:
+            if after:
+                await asyncio.shield(after)
+            sent_at = time.monotonic()
+            outcome = await attempts.make(unit)
+            del self._in_flight[unit]
+            if isinstance(outcome, Later):
+                self._postpone(unit, outcome, sent_at)
+            else:
+                self._limit.answered()
+                self._finish(unit, outcome)
+            if not self._is_pump_due:  # once for all the answers of this turn of the loop
+                self._is_pump_due = True
+                asyncio.get_running_loop().call_soon(self._pump_after_answers)
+        except Exception as error:
+            self.fail(error)
+
+    def _pump_after_answers(self) -> None:
+        self._is_pump_due = False
+        try:
+            self._pump()
+        except Exception as error:
+            self.fail(error)
+
+    def _postpone(self, unit: Unit, later: Later, sent_at: float) -> None:
+        # A record that is refused again and again says little about the load.
+        if later.overloaded and unit.refusals <= 2:
+            # With nothing left to cut, and no other request passing, all must wait.
+            self._paused |= self._limit.within(self._capacity) == 1 and not self._in_flight
+            self._limit.overloaded(sent_at, len(self._in_flight) + 1)
+        loop = asyncio.get_running_loop()
+        self._waiting[unit] = loop.call_later(later.delay_s, self._resume, unit)
+
+    def _resume(self, unit: Unit) -> None:
+        del self._waiting[unit]
+        self._paused = False
+        self._ready.appendleft(unit)
+        self._pump()
+
+    async def _halt(self) -> None:
+        self._serving = None
+        for sending in self._in_flight.values():
+            sending.cancel()
+        if self._in_flight:
+            await asyncio.wait(self._in_flight.values(), timeout=5)
+
+    def _after_death(self, cause: str) -> None:
+        suspects = list(self._in_flight)
+        self._in_flight.clear()
+        for unit, timer in list(self._waiting.items()):
+            timer.cancel()
+            self._resume(unit)
+            unit.refusals = 0
+        self._trial = []
+        self._convict(suspects, SEEN, cause)
+        self._note(suspects)
+
+    def _convict(self, suspects: list[Unit], weight: int, cause: str) -> None:
+        if guilty := self._isolation.died_with(suspects, weight):
+            message = f"The engine died or hung each time it ran this record alone. {cause}"
+            self._finish(guilty, Result.error(ErrorCode.ENGINE_CRASH, message, guilty.attempts + 2))
+
+    def _note(self, suspects: list[Unit]) -> None:
+        """Mark the suspects in their tasks' notes, in place of earlier ones."""
+        tasks = {unit.task for unit in suspects}
+        for task in tasks | self._noted:
+            blame = {unit.positions[0]: unit.blame for unit in task.units if unit.blame}
+            task.notes = Notes([u.positions[0] for u in suspects if u.task is task], blame)
+        self._noted = tasks

@@ -1,0 +1,177 @@
+"""A task in a worker's hands, from its stored records to its part. Nothing here is asynchronous."""
+
+from dataclasses import dataclass
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchgen import jsontext
+from batchgen.errors import StorageError
+from batchgen.records import ErrorCode, RequestKind, Result, Status, is_deterministic, overlay
+from batchgen.state import parts, tables
+from batchgen.state.documents import Scope, Selection, TaskRef
+from batchgen.state.journal import Journal, Notes
+from batchgen.state.output import Output
+from batchgen.state.tally import PartInfo
+
+_RECORD_COLUMNS = ["id", "source", "row", "input"]
+
+
+@dataclass(slots=True, eq=False)
+class Unit:
+    """One request, and the records that share its answer."""
+
+    task: "OpenTask"
+    positions: list[int]
+    kind: RequestKind
+    body: bytes
+    attempts: int = 0
+    blame: int = 0  # for engine deaths that it was alone with
+    refusals: int = 0
+    first_refused_at: float = 0.0
+    prompt_truncated: bool = False
+    direct: bool = False  # its latest answer came by vLLM's direct path
+
+
+class OpenTask:
+    def __init__(self, output: Output, ref: TaskRef, scope: Scope, old: PartInfo | None) -> None:
+        self._output, self._scope, self._old = output, scope, old
+        self.ref = ref
+        self.round = scope.round.number if old and scope.round else 0
+        self._journal = Journal(output, ref.name, self.round)
+        self._results, self.notes = self._journal.replay()
+        self._unsaved: dict[int, Result] = {}
+        self._saved_notes = self.notes
+        records = _read_records(output, ref)
+        wanted = _kept(records, scope, ref.plan).to_pylist()
+        params: jsontext.JsonObject = {}
+        if old and scope.round:
+            params = scope.round.selection.params
+            self._old_rows = _current_rows(output, ref, scope)
+            chosen = set(
+                _keys(self._old_rows.filter(_selected(self._old_rows, scope.round.selection)))
+            )
+            wanted = [key in chosen for key in _keys(records)]
+        self._positions = [position for position, is_wanted in enumerate(wanted) if is_wanted]
+        self.units = self._units(records, params)
+        self.left = len(self.units)
+        self._records = records.select(_RECORD_COLUMNS)  # the units have the requests
+
+    @property
+    def results(self) -> list[Result]:
+        return [self._results[at] for at in self._positions if at in self._results]
+
+    def finish(self, unit: Unit, result: Result) -> None:
+        for position in unit.positions:
+            self._results[position] = self._unsaved[position] = result
+            if len(unit.positions) > 1:
+                result = result._replace(deduplicated=True)
+        self.left -= 1
+
+    def take_unsaved(self) -> tuple[dict[int, Result], Notes] | None:
+        """What the next journal entry should hold, if one is due."""
+        if not self._unsaved and self.notes == self._saved_notes:
+            return None
+        unsaved, self._unsaved, self._saved_notes = self._unsaved, {}, self.notes
+        return unsaved, self.notes
+
+    def save(self, results: dict[int, Result], notes: Notes) -> None:
+        self._journal.append(results, notes)
+
+    def publish(self) -> PartInfo:
+        name, over = self.ref.name, self._old.version if self._old else None
+        info = parts.publish(self._output, name, self._rows(), self._scope.plan, self.round, over)
+        if info.round >= self.round:
+            self._journal.sweep()
+        # The allocator would keep a task's worth of memory for each thread that has published.
+        pa.default_memory_pool().release_unused()
+        return info
+
+    def close(self) -> None:
+        """Units point back at their task, which would keep it in memory until a full sweep."""
+        self.units = []
+
+    def _rows(self) -> pa.Table:
+        rows = tables.results_table(self.results)
+        positions = pa.array(self._positions, pa.int32())
+        for name in _RECORD_COLUMNS:
+            rows = rows.append_column(name, self._records[name].take(positions))
+        rows = rows.append_column("round", pa.array([self.round] * rows.num_rows, pa.int32()))
+        rows = rows.select(tables.RESULT_SCHEMA.names)
+        return _merged(self._old_rows, rows) if self._old else rows
+
+    def _units(self, records: pa.Table, params: jsontext.JsonObject) -> list[Unit]:
+        names = ("unit", "kind", "body", "error_code", "error_message")
+        numbers, kinds, bodies, codes, messages = (records[n].to_pylist() for n in names)
+        units: list[Unit] = []
+        joinable = None
+        for at in self._positions:
+            if at in self._results:
+                continue
+            if codes[at]:
+                self._results[at] = Result.error(ErrorCode(codes[at]), messages[at])
+            elif numbers[at] == joinable:
+                units[-1].positions.append(at)
+            else:
+                body, joinable = bodies[at], numbers[at]
+                if params:
+                    changed = overlay(msgspec.json.decode(body), params)
+                    body = jsontext.encode(changed)
+                    joinable = joinable if is_deterministic(kinds[at], changed) else None
+                units.append(Unit(self, [at], kinds[at], body, blame=self.notes.blame.get(at, 0)))
+        return units
+
+
+def open_task(output: Output, ref: TaskRef, scope: Scope) -> OpenTask | PartInfo:
+    """The task, or its part if someone has already done it."""
+    entry = output.storage.stat(output.part_url(ref.name))
+    info = parts.read_info(output, entry) if entry else None
+    if info and not scope.reopens(ref.name, info.round):
+        return info
+    return OpenTask(output, ref, scope, info)
+
+
+def drop_stale_rows(output: Output, ref: TaskRef, scope: Scope, info: PartInfo) -> PartInfo:
+    """Rewrite a part without the rows of files that have been taken out of the job."""
+    while info.plan < scope.plan:
+        rows = _current_rows(output, ref, scope)
+        info = parts.publish(output, ref.name, rows, scope.plan, info.round, info.version)
+    return info
+
+
+def _read_records(output: Output, ref: TaskRef) -> pa.Table:
+    if (data := output.storage.read(output.task_url(ref))) is None:
+        raise StorageError(f"{output.task_url(ref)} is missing. Choose a new output.path.")
+    return tables.from_bytes(data)
+
+
+def _current_rows(output: Output, ref: TaskRef, scope: Scope) -> pa.Table:
+    rows = parts.read_rows(output, ref.name).cast(tables.RESULT_SCHEMA)
+    return rows.filter(_kept(rows, scope, ref.plan))
+
+
+def _kept(rows: pa.Table, scope: Scope, plan: int) -> pa.ChunkedArray:
+    dropped = [url for url in rows["source"].unique().to_pylist() if scope.drops(url, plan)]
+    return pc.invert(pc.is_in(rows["source"], pa.array(dropped, pa.string())))
+
+
+def _selected(rows: pa.Table, selection: Selection) -> pa.ChunkedArray:
+    chosen = parts.is_status(rows, Status.FAILED)
+    if selection.truncated:
+        chosen = pc.or_(chosen, parts.is_truncated(rows))
+    return pc.or_(chosen, parts.is_refused(rows)) if selection.invalid else chosen
+
+
+def _merged(old: pa.Table, new: pa.Table) -> pa.Table:
+    """New rows replace old ones, except that an error never replaces an answer."""
+    answered = set(_keys(old.filter(parts.is_status(old, Status.OK))))
+    pairs = zip(_keys(new), new["status"].to_pylist(), strict=True)
+    new = new.filter(pa.array([s == Status.OK or k not in answered for k, s in pairs], pa.bool_()))
+    replaced = set(_keys(new))
+    old = old.filter(pa.array([key not in replaced for key in _keys(old)], pa.bool_()))
+    return pa.concat_tables([old, new])
+
+
+def _keys(rows: pa.Table) -> list[tuple[str, int]]:
+    return list(zip(rows["source"].to_pylist(), rows["row"].to_pylist(), strict=True))

@@ -1,0 +1,1 @@
+"""Holds one object for each kind of request."""

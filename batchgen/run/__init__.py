@@ -1,0 +1,1 @@
+"""Carries out one run of a job, from the lease to the summary."""

@@ -1,0 +1,73 @@
+"""Decides whether an output folder is this job's, and makes it so."""
+
+from datetime import UTC, datetime
+
+import msgspec
+
+from batchgen.errors import UsageError, listed
+from batchgen.spec.fingerprint import differences, fingerprint
+from batchgen.spec.job import Job
+from batchgen.state import lease
+from batchgen.state.documents import FORMAT_VERSION, JobState
+from batchgen.state.output import Output
+
+
+def existing_job(job: Job, output: Output) -> JobState | None:
+    """None if the folder is free for this job. Changes nothing."""
+    state = output.read_job()
+    if state is None:
+        _refuse_others_files(output)
+        return None
+    changed = differences(state.settings, fingerprint(job))
+    if job.model.revision and job.model.revision == state.model_revision:
+        changed = [line for line in changed if not line.startswith("model.revision:")]
+    if not changed:
+        return state
+    holder = lease.latest_holder(output)
+    if holder and holder.released and is_fruitless(output):
+        return None
+    raise other_settings(output, changed)
+
+
+def is_fruitless(output: Output) -> bool:
+    """A job with no result, as after a misspelt model, may be replaced by its correction."""
+    return not output.storage.children(output.results) and not output.storage.children(
+        output.journal
+    )
+
+
+def establish(job: Job, output: Output, revision: str | None, held: lease.Lease) -> JobState:
+    """Record a job that `existing_job` found the folder free for."""
+    state = JobState(FORMAT_VERSION, fingerprint(job), revision, datetime.now(UTC).isoformat())
+    stored = output.settle(output.job, state)
+    if changed := differences(stored.settings, state.settings):
+        if not (held.follows_clean_end and is_fruitless(output)):
+            raise other_settings(output, changed)
+        # Last first, so that what remains at any moment is still a valid job.
+        for folder in (output.manifests, output.plans):
+            for entry in reversed(output.storage.files(folder)):
+                output.storage.delete(entry.url)
+        output.clear(output.tasks)
+        output.storage.delete(output.summary)
+        output.storage.put(output.job, msgspec.json.encode(state))
+        return state
+    return stored
+
+
+def other_settings(output: Output, changed: list[str]) -> UsageError:
+    return UsageError(
+        f"{output.url} holds results made with other settings.\n{listed(changed)}\n"
+        "Nothing was changed. Restore the setting, or choose a new output.path."
+    )
+
+
+def _refuse_others_files(output: Output) -> None:
+    if output.storage.stat(output.url):
+        raise UsageError(f"The output {output.url} is a file. output.path takes a folder.")
+    names = output.storage.children(output.url)
+    others = sorted(n for n in names if n not in ("_state", "lost+found") and not n.startswith("."))
+    if others and output.read_job() is None:  # it may have been started this instant
+        raise UsageError(
+            f"{output.url} already holds other files.\n{listed(others, 5)}\n"
+            "Nothing was changed. Choose a new or empty folder as output.path."
+        )

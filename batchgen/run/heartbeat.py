@@ -1,0 +1,56 @@
+"""Keeps the lease alive from a thread, and notices when the run must end."""
+
+import threading
+from contextlib import suppress
+from types import TracebackType
+from typing import Self
+
+from batchgen.errors import BatchgenError, OutputBusyError
+from batchgen.state import lease
+from batchgen.state.lease import Lease, Standing
+from batchgen.state.output import Output
+
+
+class Heartbeat:
+    def __init__(self, output: Output, held: Lease) -> None:
+        self._output, self._lease = output, held
+        self._reason: BatchgenError | None = None
+        self._ending = threading.Event()
+        self._thread = threading.Thread(target=self._beat, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        self._ending.set()
+        self._thread.join(1)
+        with suppress(BatchgenError):  # then the next run waits for the silence
+            self._lease.beat(released=True)
+
+    def raise_if_ended(self) -> None:
+        if self._reason:
+            raise self._reason
+
+    def is_superseded(self) -> bool:
+        """Asks storage now."""
+        return lease.standing(self._output, self._lease.number) is Standing.SUPERSEDED
+
+    def _beat(self) -> None:
+        while not self._ending.wait(lease.HEARTBEAT_S):
+            try:
+                standing = lease.standing(self._output, self._lease.number)
+                if standing is Standing.SUPERSEDED:
+                    self._reason = superseded(self._output)
+                    return
+                self._lease.beat()
+                if standing is Standing.CANCELLED:
+                    self._reason = BatchgenError(
+                        "The job was cancelled. Submit it again to resume."
+                    )
+            except BatchgenError as error:
+                self._reason = error
+
+
+def superseded(output: Output) -> OutputBusyError:
+    return OutputBusyError(f"A newer run has taken over {output.url}, so this one has stopped.")

@@ -1,0 +1,139 @@
+"""Turns the ledger and the replicas' news into a summary."""
+
+import time
+from collections import Counter, deque
+from datetime import UTC, datetime
+
+from batchgen.results.status import with_counts
+from batchgen.results.summary import Cause, Paths, ReplicaStatus, Summary
+from batchgen.run.bottleneck import Bottlenecks
+from batchgen.run.runner import News
+from batchgen.spec.job import Job
+from batchgen.state.ledger import Ledger
+from batchgen.state.tally import Tally
+
+_RATE_SPAN_S = 60
+
+
+class Progress:
+    def __init__(self, job: Job, earlier: Summary) -> None:
+        self._job = job
+        self._summary = earlier.model_copy(deep=True, update={"name": job.name, "warnings": []})
+        self._began = self._ticked = time.monotonic()
+        self._elapsed_before = earlier.timings.elapsed_s
+        self._seen: dict[str, ReplicaStatus] = {}  # every replica of this run, gone ones too
+        self._samples: deque[tuple[float, int, int]] = deque()
+        self._bottlenecks = Bottlenecks(job)
+        self._worked = False
+
+    def learn(self, warnings: list[str], versions: dict[str, str] | None = None) -> None:
+        self._summary.warnings = list(dict.fromkeys([*self._summary.warnings, *warnings]))
+        self._summary.versions |= versions or {}
+
+    def running(self, ledger: Ledger, news: News) -> Summary:
+        now = time.monotonic()
+        self._worked = True
+        self._summary.gpu_hours += sum(r.gpus for r in news.replicas) * (now - self._ticked) / 3600
+        self._bottlenecks.add(news.replicas, now - self._ticked, _wait_for_task(ledger, news))
+        self._ticked = now
+        self._seen |= {replica.id: replica for replica in news.replicas}
+        self._summary.engine_restarts = news.restarts + sum(r.restarts for r in self._seen.values())
+        fresh = Tally.sum(t for name, t in news.unpublished.items() if name not in ledger.parts)
+        again = Tally.sum(
+            t
+            for name, t in news.unpublished.items()
+            if name in ledger.parts and name in ledger.pending
+        )
+        summary = self._current(ledger, fresh)
+        summary.state, summary.exit_code, summary.error = "running", None, None
+        summary.replicas, summary.activity = news.replicas, _activity(news)
+        summary.bottleneck = self._bottlenecks.recent()
+        left = summary.records.pending
+        if summary.rounds:
+            summary.rounds[-1].pending = max(0, summary.rounds[-1].pending - again.records)
+            left += summary.rounds[-1].pending
+        timings = summary.timings
+        timings.finished_at = None
+        timings.records_per_s, timings.tokens_per_s = self._recent_rates(now)
+        if timings.records_per_s and summary.input_fully_read:
+            timings.time_left_s = round(left / timings.records_per_s)
+        return summary
+
+    def ended(self, ledger: Ledger, exit_code: int, error: str | None = None) -> Summary:
+        summary = self._current(ledger, Tally())
+        summary.exit_code, summary.error, summary.activity, summary.replicas = (
+            exit_code,
+            error,
+            None,
+            [],
+        )
+        timings = summary.timings
+        if exit_code in (0, 3):
+            summary.state = "succeeded" if exit_code == 0 else "completed_with_errors"
+            if self._worked or not timings.finished_at:
+                timings.finished_at = timings.updated_at
+        else:
+            summary.state, timings.finished_at = "interrupted", None
+        if self._worked and timings.first_request_at and timings.last_answer_at:
+            span = max(0.001, (timings.last_answer_at - timings.first_request_at).total_seconds())
+            timings.records_per_s, timings.tokens_per_s = (n / span for n in self._done())
+        return summary
+
+    def _current(self, ledger: Ledger, unpublished: Tally) -> Summary:
+        summary = with_counts(self._summary.model_copy(deep=True), ledger, unpublished)
+        timings = summary.timings
+        timings.updated_at, timings.time_left_s = datetime.now(UTC), None
+        if self._worked:
+            timings.elapsed_s = round(self._elapsed_before + time.monotonic() - self._began, 1)
+            firsts = [r.first_request_at for r in self._seen.values() if r.first_request_at]
+            lasts = [r.last_answer_at for r in self._seen.values() if r.last_answer_at]
+            timings.first_request_at = datetime.fromtimestamp(min(firsts), UTC) if firsts else None
+            timings.last_answer_at = datetime.fromtimestamp(max(lasts), UTC) if lasts else None
+            summary.bottleneck = self._bottlenecks.whole()
+            summary.paths = self._paths()
+        price = self._job.engine.price_per_gpu_hour
+        summary.cost = None if price is None else summary.gpu_hours * price
+        if others := sum(manifest.other_models for manifest in ledger.windows()):
+            summary.warnings.append(
+                f"{others:,} records name another model; {self._job.model.name} was used instead."
+            )
+        return summary
+
+    def _paths(self) -> Paths | None:
+        if self._job.engine.type != "vllm":
+            return None
+        replicas = self._seen.values()
+        return Paths(
+            direct=sum(r.direct for r in replicas), serving=sum(r.served for r in replicas)
+        )
+
+    def _done(self) -> tuple[int, int]:
+        tokens = sum(r.prompt_tokens + r.completion_tokens for r in self._seen.values())
+        return sum(replica.records for replica in self._seen.values()), tokens
+
+    def _recent_rates(self, now: float) -> tuple[float | None, float | None]:
+        if not any(replica.first_request_at for replica in self._seen.values()):
+            return None, None
+        self._samples.append((now, *self._done()))
+        while now - self._samples[0][0] > _RATE_SPAN_S and len(self._samples) > 2:
+            self._samples.popleft()
+        span, records, tokens = (
+            b - a for a, b in zip(self._samples[0], self._samples[-1], strict=True)
+        )
+        return (records / span, tokens / span) if span > 1 and records else (None, None)
+
+
+def _wait_for_task(ledger: Ledger, news: News) -> Cause:
+    """Says why a replica that waits for a task has none."""
+    if len(ledger.pending) > len(news.unpublished) + len(news.replicas):
+        return "host_cpu"  # tasks are ready, and are handed out too slowly
+    return "reading" if ledger.open_groups() else "engine"  # which has the job's last records
+
+
+def _activity(news: News) -> str:
+    states = Counter(replica.state for replica in news.replicas)
+    if not states:
+        return news.waiting_for or "starting replicas"
+    if len(states) == 1:
+        return next(iter(states))
+    return ", ".join(f"{count} {state}" for state, count in states.most_common())

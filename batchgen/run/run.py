@@ -1,0 +1,285 @@
+"""One run of a job: check, take the lease, plan, work until nothing is left, and conclude."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from batchgen.errors import BatchgenError, Failure, OutputBusyError, UnreadableFileError, listed
+from batchgen.prepare.sampling import check_fields
+from batchgen.prepare.snapshots import next_plan, refuse_changes
+from batchgen.replica.tasks import drop_stale_rows
+from batchgen.results.status import first_summary, stored_summary
+from batchgen.results.summary import Summary
+from batchgen.run import claim
+from batchgen.run.heartbeat import Heartbeat, superseded
+from batchgen.run.progress import Progress
+from batchgen.run.runner import News, Readiness, Runner, Work
+from batchgen.sources.listing import list_input
+from batchgen.spec.job import Job
+from batchgen.state.documents import InputFile, JobState, Round, Selection
+from batchgen.state.lease import Lease
+from batchgen.state.ledger import Ledger
+from batchgen.state.output import Output
+from batchgen.state.tally import Tally
+from batchgen.storage.base import in_parallel
+
+SUMMARY_INTERVAL_S = 2.0
+_TALLIES_INTERVAL_S = 120.0
+_NO_CONDITIONS = (
+    "This store ignores conditional writes. Every record still comes out once, but only as long "
+    "as one run at a time writes here."
+)
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a command asks of a run, besides finishing what is open."""
+
+    add_input: bool = True
+    sync_input: bool = False
+    retry: Selection | None = None
+
+
+def run_job(
+    job: Job, order: Order, output: Output, runner: Runner, show: Callable[[Summary], None]
+) -> Summary:
+    """Returns when every record has a result. `show` sees each summary, the last one included."""
+    if not order.add_input:
+        output.require_job()
+    state = claim.existing_job(job, output)
+    files = list_input(job.input, output.url) if order.add_input else []
+    readiness = None
+    if state is None:
+        if files or not job.input.allow_removed:
+            check_fields(job, files)
+        readiness = runner.check(job, files, None)
+    elif order.add_input and not order.sync_input:
+        refuse_changes(output, files, job.input)
+    held = Lease.acquire(output)
+    with Heartbeat(output, held) as heartbeat:
+        if readiness:
+            state = claim.establish(job, output, readiness.model_revision, held)
+        else:  # another run may have replaced a fruitless job before the lease was ours
+            state = claim.existing_job(job, output)
+        assert state
+        run = _Run(job, output, state, held, heartbeat, runner, show, readiness)
+        return run.to_end(order, files)
+
+
+class _Run:
+    def __init__(
+        self,
+        job: Job,
+        output: Output,
+        state: JobState,
+        held: Lease,
+        heartbeat: Heartbeat,
+        runner: Runner,
+        show: Callable[[Summary], None],
+        readiness: Readiness | None,
+    ) -> None:
+        self._job, self._output, self._state = job, output, state
+        self._lease, self._heartbeat = held, heartbeat
+        self._runner, self._show, self._readiness = runner, show, readiness
+        self._ledger = Ledger(output)
+        self._progress = Progress(job, stored_summary(output) or first_summary(output, state))
+        self._is_open = False
+
+    def to_end(self, order: Order, files: list[InputFile]) -> Summary:
+        plan = None
+        if order.add_input:
+            plan = next_plan(self._ledger, files, self._job.input, order.sync_input)
+        if not self._lease.store_honours_conditions():
+            self._progress.learn([_NO_CONDITIONS])
+        try:
+            if plan:
+                if plan.groups:
+                    self._get_ready([file for group in plan.groups for file in group])
+                self._reopen()
+                if self._output.add_plan(plan) != plan:
+                    raise superseded(self._output)
+                self._reload()
+            if order.retry:
+                self._open_round(order.retry)
+            self._work()
+            return self._conclude()
+        except OutputBusyError:
+            raise
+        except (Exception, KeyboardInterrupt) as error:
+            with suppress(BatchgenError):
+                self._interrupt(Failure.of(error))
+            raise
+
+    def _get_ready(self, new_files: Sequence[InputFile] = ()) -> None:
+        """Comes before any change, so that a mistake leaves the job as it was."""
+        if self._readiness is None:
+            unread = [file for g in self._ledger.open_groups() for file in g.files[g.cursor.file :]]
+            revision = self._state.model_revision
+            self._readiness = self._runner.check(self._job, [*new_files, *unread], revision)
+        self._progress.learn(self._readiness.warnings, self._readiness.versions)
+
+    def _reopen(self) -> None:
+        if not self._is_open:
+            self._is_open = True
+            self._output.storage.delete(self._output.success)
+            self._write(self._progress.running(self._ledger, News(waiting_for="starting")))
+
+    def _open_round(self, selection: Selection) -> None:
+        if self._ledger.left_in_round():
+            if self._ledger.rounds[-1].selection == selection:
+                return  # the same command again: it resumes
+            self._work()
+        self._drop_stale_rows()
+        counts = {n: part.tally.selected_by(selection) for n, part in self._ledger.parts.items()}
+        tasks = {name: count for name, count in counts.items() if count}
+        if not tasks:
+            self._progress.learn(["There was nothing to retry."])
+            return
+        self._get_ready()
+        self._reopen()
+        round_ = Round(
+            len(self._ledger.rounds) + 1, selection, tasks, datetime.now(UTC).isoformat()
+        )
+        if self._output.add_round(round_) != round_:
+            raise superseded(self._output)
+        self._reload()
+
+    def _work(self) -> None:
+        """Passes over what is left. One is usually enough; storage alone says when it is."""
+        fruitless = 0
+        self._drop_stale_rows()
+        while self._ledger.has_work:
+            before = self._left()
+            self._get_ready()
+            self._reopen()
+            self._one_pass()
+            self._ledger.save_tallies()
+            self._reload()
+            self._drop_stale_rows()
+            fruitless = fruitless + 1 if self._left() == before else 0
+            if fruitless == 2:
+                raise BatchgenError("The pipeline keeps ending with work left. See the log.")
+
+    def _reload(self) -> None:
+        self._ledger = Ledger(self._output, self._ledger.parts)
+
+    def _left(self) -> tuple[set[str], int]:
+        return set(self._ledger.pending), sum(1 for _ in self._ledger.windows())
+
+    def _drop_stale_rows(self) -> None:
+        ledger = self._ledger
+        if ledger.stale:
+            self._reopen()
+            in_parallel(
+                lambda ref: drop_stale_rows(
+                    self._output, ref, ledger.scope, ledger.parts[ref.name]
+                ),
+                ledger.stale.values(),
+            )
+            self._reload()
+
+    def _one_pass(self) -> None:
+        ledger, revision = self._ledger, self._state.model_revision
+        groups = ledger.open_groups()
+        tasks = list(ledger.pending.values())
+        work = Work(self._job, revision, self._lease.number, ledger.scope, tasks, groups)
+        written_at = cached_at = time.monotonic()
+        writing: Future[None] | None = None
+        with ThreadPoolExecutor(1) as writer, self._runner.start(work) as updates:
+            for news in updates:
+                for manifest in news.manifests:
+                    ledger.add_manifest(manifest)
+                for name, part in news.parts.items():
+                    ledger.add_part(name, part)
+                summary = self._progress.running(ledger, news)
+                if news.failure:
+                    raise news.failure.error()
+                self._heartbeat.raise_if_ended()
+                self._show(summary)
+                if not ledger.has_work:
+                    return
+                now = time.monotonic()
+                if now - written_at > SUMMARY_INTERVAL_S and (writing is None or writing.done()):
+                    writing, written_at = writer.submit(self._store_if_held, summary), now
+                if now - cached_at > _TALLIES_INTERVAL_S:
+                    ledger.save_tallies()
+                    cached_at = now
+
+    def _conclude(self) -> Summary:
+        ledger, output = self._ledger, self._output
+        if self._heartbeat.is_superseded():
+            raise superseded(output)
+        if self._is_open or not output.storage.stat(output.success):
+            self._sweep()
+        if unreadable := [f"{s.file.url}: {s.unreadable}." for s in ledger.files() if s.unreadable]:
+            self._reopen()
+            raise UnreadableFileError(
+                f"Some input could not be read to its end.\n{listed(unreadable)}\n"
+                "All other files are done. Mend or remove these, and submit the job again."
+            )
+        limit = self._job.output.max_failed_fraction
+        share, latest = _share_not_ok(ledger.tally), _share_not_ok(ledger.latest_plan_tally())
+        if max(share, latest) > limit:
+            which = "the records" if share > limit else "the records in the files added last"
+            self._progress.learn(
+                [
+                    f"{share if share > limit else latest:.1%} of {which} are not ok; "
+                    f"output.max_failed_fraction allows {limit:.1%}."
+                ]
+            )
+            output.storage.delete(output.success)
+        summary = self._progress.ended(ledger, 3 if max(share, latest) > limit else 0)
+        self._write(summary)
+        if summary.exit_code == 0:
+            output.storage.create(output.success, b"")
+            if self._heartbeat.is_superseded():
+                output.storage.delete(output.success)
+                raise superseded(output)
+        return summary
+
+    def _interrupt(self, failure: Failure) -> None:
+        if not self._is_open or self._heartbeat.is_superseded():
+            return
+        self._ledger.catch_up()
+        self._output.storage.delete(self._output.success)
+        self._write(self._progress.ended(self._ledger, failure.exit_code, failure.message))
+
+    def _sweep(self) -> None:
+        """Remove what lost attempts left behind."""
+        output = self._output
+        real = {output.task_url(task) for window in self._ledger.windows() for task in window.tasks}
+        newer = f"{output.tasks}/{len(self._ledger.plans) + 1:04}"
+        urls = [entry.url for entry in output.storage.files(output.tasks)]
+        spare = [url for url in urls if url not in real and url < newer]
+        spare += [entry.url for entry in output.storage.files(output.journal)]
+        spare += [entry.url for entry in output.storage.files(output.scratch) if _is_old(entry.url)]
+        if spare and self._heartbeat.is_superseded():
+            raise superseded(output)
+        in_parallel(output.storage.delete, spare)
+
+    def _write(self, summary: Summary) -> None:
+        self._show(summary)
+        self._store(summary)
+
+    def _store_if_held(self, summary: Summary) -> None:
+        """A driver that wakes from a freeze must not write over its successor's summary."""
+        if not self._heartbeat.is_superseded():
+            self._store(summary)
+
+    def _store(self, summary: Summary) -> None:
+        self._output.storage.put(self._output.summary, summary.to_json().encode())
+
+
+def _is_old(path: str) -> bool:
+    """Whether a staged file on disk is a dead writer's, and not a heartbeat on its way."""
+    with suppress(OSError):
+        return time.time() - os.stat(path).st_mtime > 600
+    return False
+
+
+def _share_not_ok(tally: Tally) -> float:
+    return (tally.records - tally.ok) / tally.records if tally.records else 0

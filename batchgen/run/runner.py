@@ -1,0 +1,51 @@
+"""What the driver needs of whatever runs the work. The pipeline provides it, with Ray."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from batchgen.errors import Failure
+from batchgen.results.summary import ReplicaStatus
+from batchgen.spec.job import Job
+from batchgen.state.documents import InputFile, Manifest, Scope, TaskRef
+from batchgen.state.ledger import OpenGroup
+from batchgen.state.tally import PartInfo, Tally
+
+
+@dataclass(frozen=True)
+class Work:
+    job: Job
+    model_revision: str | None
+    lease: int
+    scope: Scope
+    tasks: list[TaskRef]
+    groups: list[OpenGroup]
+
+
+@dataclass
+class News:
+    """What has happened since the last news, and how things stand."""
+
+    manifests: list[Manifest] = field(default_factory=list)
+    parts: dict[str, PartInfo] = field(default_factory=dict)
+    replicas: list[ReplicaStatus] = field(default_factory=list)
+    unpublished: dict[str, Tally] = field(default_factory=dict)
+    restarts: int = 0
+    failure: Failure | None = None
+    waiting_for: str | None = None
+
+
+@dataclass(frozen=True)
+class Readiness:
+    model_revision: str | None = None
+    warnings: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+class Runner(Protocol):
+    def check(self, job: Job, files: list[InputFile], model_revision: str | None) -> Readiness:
+        """Raises if the job cannot run here. Fetches no weights."""
+
+    def start(self, work: Work) -> AbstractContextManager[Iterator[News]]:
+        """News comes several times a second. Leaving saves what is finished and frees the GPUs."""

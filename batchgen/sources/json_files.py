@@ -1,0 +1,129 @@
+"""JSON Lines, a JSON array, and plain lines of text."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from batchgen import jsontext
+from batchgen.errors import UnreadableFileError
+from batchgen.sources.raw import RawRecord, unparsed
+from batchgen.sources.streams import HEAD_BYTES, MAX_RECORD_BYTES, Lines
+
+_SPACE = re.compile(r"\s*")
+_OPENING_LINE = re.compile(rb'^[ \t]*(\{|\[[ \t\r]*($|[]{"[])).*', re.M)
+_BLANK = " \t\r\n\ufeff\x1a"
+
+
+def read_text(lines: Lines) -> Iterator[RawRecord]:
+    for text, problem in lines:
+        if problem:
+            yield unparsed(text, problem, lines.line)
+        elif text.strip(_BLANK):
+            yield RawRecord({"text": text.rstrip("\r\n")}, None, lines.line, len(text))
+
+
+def read_jsonl(lines: Lines) -> Iterator[RawRecord]:
+    for text, problem in lines:
+        if problem:
+            yield unparsed(text, problem, lines.line)
+        elif stripped := text.strip(_BLANK):
+            try:
+                yield _record(jsontext.parse(stripped), stripped, lines.line)
+            except ValueError as error:
+                cause = error.msg if isinstance(error, json.JSONDecodeError) else error
+                yield unparsed(text, f"is not valid JSON: {cause}", lines.line)
+
+
+def is_line_by_line(head: bytes) -> bool:
+    """Tells JSON Lines from an array or from indented objects, whatever the file is called."""
+    if not (opening := _OPENING_LINE.search(head)):
+        return True
+    first, rest = opening[0].strip(), head[opening.end() :].strip()
+    if first.startswith(b"["):
+        return first.endswith(b"]") and bool(rest)
+    if first.endswith(b"}") or not rest:
+        return True
+    # An object that goes on below, as against a first line that is merely broken.
+    return not (rest.startswith(b'"') or first.endswith(b"["))
+
+
+def read_values(lines: Lines) -> Iterator[RawRecord]:
+    """The items of one array, or objects that follow one another over any number of lines."""
+    text = _Buffer(lines)
+    in_array = text.take("[")
+    closed = in_array and text.take("]")
+    while not closed and text.peek():
+        line = text.line
+        value, source = text.value()
+        try:
+            yield _record(jsontext.clean(value), source, line)
+        except ValueError as error:
+            yield unparsed(source[:1000], f"is {error}", line)
+        separated = text.take(",")
+        closed = in_array and text.take("]")
+        if in_array and not (separated or closed) and text.peek():
+            raise UnreadableFileError(f"line {text.line} lacks a comma between two records")
+    if in_array and not closed:
+        raise UnreadableFileError("it ends before its closing `]`")
+    if text.peek():
+        raise UnreadableFileError(f"line {text.line} follows its closing `]`")
+
+
+def _record(value: Any, text: str, line: int) -> RawRecord:
+    if isinstance(value, dict):
+        return RawRecord(value, None, line, len(text))
+    if isinstance(value, str):
+        return RawRecord({"text": value}, None, line, len(text))
+    return unparsed(text, "is not a JSON object", line)
+
+
+class _Buffer:
+    def __init__(self, lines: Lines) -> None:
+        self._lines, self._decoder = lines, lines.decoder()
+        self._text, self._at = "", 0
+        self.line = 1
+
+    def peek(self) -> str:
+        while True:
+            space = _SPACE.match(self._text, self._at)
+            self._advance(space.end() if space else self._at)
+            if self._at < len(self._text) or not self._fill():
+                return self._text[self._at : self._at + 1]
+
+    def take(self, char: str) -> bool:
+        found = self.peek() == char
+        self._at += found
+        return found
+
+    def value(self) -> tuple[Any, str]:
+        while True:
+            try:
+                value, end = jsontext.lenient.raw_decode(self._text, self._at)
+            except RecursionError:
+                raise UnreadableFileError(f"line {self.line} is nested too deeply") from None
+            except json.JSONDecodeError as error:
+                line = self.line + self._text.count("\n", self._at, error.pos)
+                problem = f"line {line} is not valid JSON ({error.msg})"
+                if len(self._text) - self._at > MAX_RECORD_BYTES:
+                    limit = f"a record is over {MAX_RECORD_BYTES >> 20} MiB"
+                    raise UnreadableFileError(f"{problem}, or {limit}") from None
+                if not self._fill():
+                    raise UnreadableFileError(problem) from None
+            else:
+                # A number at the buffer's edge may go on.
+                if end < len(self._text) or not self._fill():
+                    source = self._text[self._at : end]
+                    self._advance(end)
+                    return value, source
+
+    def _advance(self, to: int) -> None:
+        self.line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _fill(self) -> bool:
+        data = self._lines.read(max(HEAD_BYTES, len(self._text) - self._at))
+        more = self._decoder.decode(data, final=not data)
+        if data:
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(data)

@@ -1,0 +1,54 @@
+"""The journal: a task's finished records, saved before the whole task is done."""
+
+import uuid
+from dataclasses import dataclass, field
+
+import msgspec
+import pyarrow as pa
+
+from batchgen.records import Result
+from batchgen.state import tables
+from batchgen.state.output import Output
+from batchgen.storage.base import in_parallel
+
+
+@dataclass(frozen=True)
+class Notes:
+    """How far the search for an engine-killing record has come, by position in the task."""
+
+    suspects: list[int] = field(default_factory=list)
+    blame: dict[int, int] = field(default_factory=dict)
+
+
+class Journal:
+    """One attempt's view of one task's journal in one round. Other rounds' entries are ignored."""
+
+    def __init__(self, output: Output, task: str, round_: int) -> None:
+        self._output = output
+        self._prefix = f"{task}.r{round_}."
+        self._attempt = uuid.uuid4().hex[:8]
+        self._entries: list[str] = []
+
+    def replay(self) -> tuple[dict[int, Result], Notes]:
+        storage = self._output.storage
+        self._entries = [entry.url for entry in storage.files(self._output.journal, self._prefix)]
+        results: dict[int, Result] = {}
+        notes = Notes()
+        for data in in_parallel(storage.read, self._entries):
+            if data is not None:  # swept meanwhile
+                table = tables.from_bytes(data)
+                positions = table["position"].to_pylist()
+                results.update(zip(positions, tables.results_of(table), strict=True))
+                notes = msgspec.json.decode(table.schema.metadata[b"notes"], type=Notes)
+        return results, notes
+
+    def append(self, results: dict[int, Result], notes: Notes) -> None:
+        table = tables.results_table(list(results.values()))
+        table = table.append_column("position", pa.array(list(results), pa.int32()))
+        table = table.replace_schema_metadata({"notes": msgspec.json.encode(notes)})
+        url = f"{self._output.journal}/{self._prefix}{len(self._entries):07}.{self._attempt}"
+        self._output.storage.put(url, tables.to_bytes(table))
+        self._entries.append(url)
+
+    def sweep(self) -> None:
+        in_parallel(self._output.storage.delete, self._entries)

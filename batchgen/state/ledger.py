@@ -1,0 +1,180 @@
+"""What is done and what is left, as it follows from plans, manifests, rounds and parts alone."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from batchgen.state import parts
+from batchgen.state.documents import Cursor, InputFile, Manifest, Plan, Round, Scope, TaskRef
+from batchgen.state.output import Output
+from batchgen.state.tally import PartInfo, Tally
+from batchgen.storage.base import in_parallel
+
+
+@dataclass(frozen=True)
+class FileState:
+    """A file that is part of the job now."""
+
+    file: InputFile
+    windows: list[Manifest]  # those that hold its records
+    fully_read: bool
+    unreadable: str | None
+    digest: str | None
+
+
+@dataclass(frozen=True)
+class OpenGroup:
+    """A group of files with windows still to be prepared."""
+
+    plan: int
+    group: int
+    window: int
+    cursor: Cursor
+    files: list[InputFile]
+    format: str
+    csv: dict[str, Any]
+    plan_bytes: int
+
+
+class Ledger:
+    """Its memory grows with files and tasks, never with records."""
+
+    def __init__(self, output: Output, known: dict[str, PartInfo] | None = None) -> None:
+        """`known` parts are not read again, unless they have changed."""
+        self._output = output
+        self.plans = output.read_all(output.plans, Plan)
+        self.rounds = output.read_all(output.rounds, Round)
+        dropped = {url: plan.number for plan in self.plans for url in plan.dropped}
+        self.scope = Scope(len(self.plans), dropped, self.rounds[-1] if self.rounds else None)
+        self.parts = self._read_parts(known or self._cached_parts())
+        self.manifests: dict[tuple[int, int], dict[int, Manifest]] = {}
+        self.pending: dict[str, TaskRef] = {}
+        self.stale: dict[str, TaskRef] = {}  # parts that hold rows of dropped files
+        self.total_records = 0
+        self._tally: Tally | None = None
+        for manifest in output.read_all(output.manifests, Manifest):
+            self.add_manifest(manifest)
+
+    def add_manifest(self, manifest: Manifest) -> None:
+        if manifest.plan > len(self.plans):  # a newer run's
+            return
+        windows = self.manifests.setdefault((manifest.plan, manifest.group), {})
+        if manifest.window in windows:
+            return
+        windows[manifest.window] = manifest
+        files = self.plans[manifest.plan - 1].groups[manifest.group]
+        last_drop = 0
+        for index, count in manifest.records.items():
+            if self.scope.drops(files[index].url, manifest.plan):
+                last_drop = max(last_drop, self.scope.dropped[files[index].url])
+            else:
+                self.total_records += count
+        for task in manifest.tasks:
+            if self._needs_engine(task.name):
+                self.pending[task.name] = task
+            elif self.parts[task.name].plan < last_drop:
+                self.stale[task.name] = task
+
+    def add_part(self, task: str, info: PartInfo) -> None:
+        if task in self.parts:
+            self._tally = None
+        elif self._tally:
+            self._tally.add(info.tally)
+        self.parts[task] = info
+        if not self._needs_engine(task):
+            self.pending.pop(task, None)
+
+    def catch_up(self) -> None:
+        """Learn of parts that nobody reported."""
+        for name, info in self._read_parts(self.parts).items():
+            if info is not self.parts.get(name):
+                self.add_part(name, info)
+
+    @property
+    def tally(self) -> Tally:
+        if self._tally is None:
+            self._tally = Tally.sum(self.parts[name].tally for name in sorted(self.parts))
+        return self._tally
+
+    def latest_plan_tally(self) -> Tally:
+        """Of the files added last."""
+        plans: dict[str, Tally] = {}
+        for name, info in self.parts.items():
+            if info.tally.records:
+                plans.setdefault(name.partition("-")[0], Tally()).add(info.tally)
+        return plans[max(plans, key=int)] if plans else Tally()
+
+    def left_in_round(self) -> int:
+        """How many rows the latest round has yet to replace."""
+        selected = self.scope.round.tasks if self.scope.round else {}
+        return sum(selected[name] for name in selected.keys() & self.pending.keys())
+
+    def open_groups(self) -> list[OpenGroup]:
+        found = []
+        for plan in self.plans:
+            for group, files in enumerate(plan.groups):
+                window, cursor = self._reached(plan.number, group)
+                if cursor is not None:
+                    reading = (plan.format, plan.csv, plan.bytes)
+                    found.append(OpenGroup(plan.number, group, window, cursor, files, *reading))
+        return found
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.pending or self.open_groups())
+
+    def files(self) -> Iterator[FileState]:
+        for plan in self.plans:
+            for group, files in enumerate(plan.groups):
+                _, cursor = self._reached(plan.number, group)
+                windows = [
+                    m for _, m in sorted(self.manifests.get((plan.number, group), {}).items())
+                ]
+                unreadable = {n: why for m in windows for n, why in m.unreadable.items()}
+                digests = {n: digest for m in windows for n, digest in m.digests.items()}
+                for n, file in enumerate(files):
+                    if not self.scope.drops(file.url, plan.number):
+                        holding = [manifest for manifest in windows if n in manifest.records]
+                        read = (cursor is None or n < cursor.file) and n not in unreadable
+                        yield FileState(file, holding, read, unreadable.get(n), digests.get(n))
+
+    def windows(self) -> Iterator[Manifest]:
+        for windows in self.manifests.values():
+            yield from windows.values()
+
+    def save_tallies(self) -> None:
+        """A cache that spares the next run from reading every part's footer."""
+        data = gzip.compress(msgspec.json.encode(self.parts), compresslevel=1)
+        self._output.storage.put(self._output.tallies, data + b"\0")  # some stores trim a last \r
+
+    def _needs_engine(self, task: str) -> bool:
+        return task not in self.parts or self.scope.reopens(task, self.parts[task].round)
+
+    def _reached(self, plan: int, group: int) -> tuple[int, Cursor | None]:
+        windows = self.manifests.get((plan, group), {})
+        window = 0
+        while window in windows:
+            window += 1
+        return window, windows[window - 1].next if window else Cursor()
+
+    def _cached_parts(self) -> dict[str, PartInfo]:
+        data = self._output.storage.read(self._output.tallies) or b""
+        try:
+            return msgspec.json.decode(gzip.decompress(data), type=dict[str, PartInfo])
+        except (msgspec.DecodeError, OSError, EOFError, zlib.error):
+            return {}
+
+    def _read_parts(self, cached: dict[str, PartInfo]) -> dict[str, PartInfo]:
+        entries = parts.list_parts(self._output)
+        known = {
+            name: cached[name]
+            for name, entry in entries.items()
+            if name in cached and cached[name].version == entry.version
+        }
+        unknown = [name for name in entries if name not in known]
+        infos = in_parallel(lambda name: parts.read_info(self._output, entries[name]), unknown)
+        return known | dict(zip(unknown, infos, strict=True))

@@ -1,0 +1,119 @@
+"""The layout of an output folder, and its small documents."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from batchgen.errors import StorageError, UsageError
+from batchgen.spec.job import OutputSpec
+from batchgen.spec.paths import is_local
+from batchgen.state.documents import FORMAT_VERSION, JobState, Manifest, Plan, Round, TaskRef
+from batchgen.storage.base import Storage, in_parallel
+from batchgen.storage.disk import Disk
+from batchgen.storage.opening import storage_for
+
+Document = TypeVar("Document")
+
+JOB_STATE = "_state/job.json"
+
+
+class Output:
+    def __init__(self, url: str, storage: Storage) -> None:
+        self.url = url
+        self.storage = storage
+        self.results = f"{url}/results"
+        self.summary = f"{url}/summary.json"
+        self.success = f"{url}/_SUCCESS"
+        self.job = f"{url}/{JOB_STATE}"
+        self.plans = f"{url}/_state/plans"
+        self.manifests = f"{url}/_state/windows"
+        self.tasks = f"{url}/_state/tasks"
+        self.journal = f"{url}/_state/journal"
+        self.rounds = f"{url}/_state/rounds"
+        self.leases = f"{url}/_state/leases"
+        self.tallies = f"{url}/_state/tallies.json.gz"
+        self.scratch = _scratch(url)
+
+    @classmethod
+    def open(cls, spec: OutputSpec) -> "Output":
+        if is_local(spec.path):
+            return cls(spec.path, Disk(_scratch(spec.path)))
+        return cls(spec.path, storage_for(spec.path, spec.storage_options))
+
+    def part_url(self, task: str) -> str:
+        return f"{self.results}/part-{task}.parquet"
+
+    def task_url(self, task: TaskRef) -> str:
+        return f"{self.tasks}/{task.name}.{task.attempt}.arrow"
+
+    def read_job(self) -> JobState | None:
+        """The job that this folder holds, if any. Refuses a format newer than this code."""
+        data = self.storage.read(self.job)
+        if data is None:
+            return None
+        version = _decode(self.job, data, dict[str, Any]).get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise UsageError(
+                f"{self.url} was written by a newer batchgen (format version {version}; this one "
+                f"knows {FORMAT_VERSION}).\nNothing was changed. Upgrade batchgen."
+            )
+        return _decode(self.job, data, JobState)
+
+    def require_job(self) -> JobState:
+        if (state := self.read_job()) is None:
+            raise UsageError(
+                f"{self.url} holds no batchgen job. Check the path, or run `batchgen submit` first."
+            )
+        return state
+
+    def add_plan(self, plan: Plan) -> Plan:
+        return self.settle(f"{self.plans}/{plan.number:06}.json", plan)
+
+    def add_round(self, round_: Round) -> Round:
+        return self.settle(f"{self.rounds}/{round_.number:06}.json", round_)
+
+    def add_manifest(self, manifest: Manifest) -> Manifest:
+        return self.settle(
+            self.manifest_url(manifest.plan, manifest.group, manifest.window), manifest
+        )
+
+    def manifest_url(self, plan: int, group: int, window: int) -> str:
+        return f"{self.manifests}/{window_name(plan, group, window)}.json"
+
+    def settle(self, url: str, document: Document) -> Document:
+        """Create a document once. Returns the one that is stored, whoever wrote it."""
+        if self.storage.create(url, msgspec.json.encode(document)):
+            return document
+        if (stored := self.read(url, type(document))) is None:
+            raise StorageError(f"{url} can be neither created nor read.")
+        return stored
+
+    def read(self, url: str, kind: type[Document]) -> Document | None:
+        data = self.storage.read(url)
+        return None if data is None else _decode(url, data, kind)
+
+    def read_all(self, folder: str, kind: type[Document]) -> list[Document]:
+        entries = self.storage.files(folder)
+        documents = in_parallel(lambda entry: self.read(entry.url, kind), entries)
+        return [document for document in documents if document is not None]
+
+    def clear(self, folder: str, prefix: str = "") -> None:
+        entries = self.storage.files(folder, prefix)
+        in_parallel(lambda entry: self.storage.delete(entry.url), entries)
+
+
+def window_name(plan: int, group: int, window: int) -> str:
+    return f"{plan:04}-{group:05}-{window:05}"
+
+
+def _scratch(url: str) -> str:
+    return f"{url}/_state/tmp"
+
+
+def _decode(url: str, data: bytes, kind: type[Document]) -> Document:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except msgspec.DecodeError as error:
+        raise StorageError(
+            f"{url} is damaged ({error}). Restore it, or choose a new output.path."
+        ) from None

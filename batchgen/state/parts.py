@@ -1,0 +1,121 @@
+"""Parts: one Parquet file for each task, under the task's fixed name."""
+
+from dataclasses import replace
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from batchgen.errors import StorageError
+from batchgen.records import Status
+from batchgen.state.output import Output
+from batchgen.state.tally import Example, PartInfo, Tally
+from batchgen.storage.base import Entry
+
+_INFO_KEY = b"batchgen"
+# Enough for any footer: examples are cut short, and long columns have no statistics.
+_FOOTER_BYTES = 128 << 10
+_SHORT_COLUMNS = ["status", "finish_reason", "error_code", "round", "model", "source"]
+
+
+def list_parts(output: Output) -> dict[str, Entry]:
+    start, end = output.part_url("*").rsplit("*", 1)
+    return {
+        entry.url[len(start) : -len(end)]: entry
+        for entry in output.storage.files(output.results)
+        if entry.url.startswith(start) and entry.url.endswith(end)
+    }
+
+
+def read_info(output: Output, entry: Entry) -> PartInfo:
+    tail = output.storage.read(entry.url, max(0, entry.size - _FOOTER_BYTES), entry.size)
+    try:
+        stored = pq.read_metadata(pa.BufferReader(tail or b"")).metadata[_INFO_KEY]
+    except (pa.ArrowException, OSError, KeyError, TypeError) as error:
+        current = output.storage.stat(entry.url)
+        if current and current.version != entry.version:
+            return read_info(output, current)
+        raise _damaged(entry.url) from error
+    return replace(msgspec.json.decode(stored, type=PartInfo), version=entry.version)
+
+
+def read_rows(output: Output, task: str, columns: list[str] | None = None) -> pa.Table:
+    url = output.part_url(task)
+    try:
+        file = pq.ParquetFile(pa.BufferReader(output.storage.read(url) or b""))
+        return file.read(columns, use_threads=False).replace_schema_metadata()
+    except (pa.ArrowException, OSError) as error:
+        raise _damaged(url) from error
+
+
+def publish(
+    output: Output, task: str, rows: pa.Table, plan: int, round_: int, over: str | None
+) -> PartInfo:
+    """Create the part, or swap it for version `over`. Returns what is stored, whoever won."""
+    rows = rows.sort_by([("source", "ascending"), ("row", "ascending")])
+    sink = pa.BufferOutputStream()
+    with pq.ParquetWriter(
+        sink,
+        rows.schema,
+        compression="zstd",
+        use_dictionary=_SHORT_COLUMNS,
+        write_statistics=[*_SHORT_COLUMNS, "row", "finished_at"],
+    ) as writer:
+        writer.write_table(rows)
+        info = PartInfo(plan, round_, tally_of(rows))
+        writer.add_key_value_metadata({_INFO_KEY: msgspec.json.encode(info)})
+    url, data = output.part_url(task), sink.getvalue().to_pybytes()
+    if over is None:
+        output.storage.create(url, data)
+    else:
+        output.storage.replace(url, data, over)
+    if (entry := output.storage.stat(url)) is None:
+        raise StorageError(f"{url} is missing just after it was written.")
+    return read_info(output, entry)
+
+
+def is_status(rows: pa.Table, status: Status) -> pa.ChunkedArray:
+    return pc.equal(rows["status"], status.value)
+
+
+def is_truncated(rows: pa.Table) -> pa.ChunkedArray:
+    cut = pc.equal(rows["finish_reason"], "length").fill_null(False)
+    return pc.and_(is_status(rows, Status.OK), cut)
+
+
+def is_refused(rows: pa.Table) -> pa.ChunkedArray:
+    return pc.and_(is_status(rows, Status.INVALID), pc.greater(rows["attempts"], 0))
+
+
+def tally_of(rows: pa.Table) -> Tally:
+    def total(values: pa.ChunkedArray) -> int:
+        return int(pc.sum(values).as_py() or 0)
+
+    paid_for = pc.invert(rows["deduplicated"])
+    tally = Tally(
+        ok=total(is_status(rows, Status.OK)),
+        invalid=total(is_status(rows, Status.INVALID)),
+        failed=total(is_status(rows, Status.FAILED)),
+        truncated=total(is_truncated(rows)),
+        refused=total(is_refused(rows)),
+        deduplicated=total(rows["deduplicated"]),
+        prompt_tokens=total(rows["prompt_tokens"].filter(paid_for)),
+        completion_tokens=total(rows["completion_tokens"].filter(paid_for)),
+        cached_tokens=total(rows["cached_tokens"].filter(paid_for)),
+    )
+    errors = rows.select(["error_code", "id", "source", "row", "error_message"])
+    for row in errors.filter(rows["error_code"].is_valid()).to_pylist():
+        code = row["error_code"]
+        tally.errors[code] = tally.errors.get(code, 0) + 1
+        if code not in tally.examples:
+            message = row["error_message"][:300]
+            tally.examples[code] = Example(row["id"][:200], row["source"], row["row"], message)
+    return tally
+
+
+def _damaged(url: str) -> StorageError:
+    return StorageError(
+        f"{url} is not a part that batchgen can read. "
+        "Delete it and submit the job again, to make its rows anew."
+    )

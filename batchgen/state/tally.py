@@ -1,0 +1,64 @@
+"""Counts over result rows. Each part carries its own, so a summary reads no rows."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from batchgen.state.documents import Selection
+
+
+@dataclass(frozen=True)
+class Example:
+    id: str
+    source: str
+    row: int
+    message: str
+
+
+@dataclass(slots=True)
+class Tally:
+    ok: int = 0
+    invalid: int = 0
+    failed: int = 0
+    truncated: int = 0
+    refused: int = 0  # invalid by the engine's word
+    deduplicated: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    errors: dict[str, int] = field(default_factory=dict)
+    examples: dict[str, Example] = field(default_factory=dict)
+
+    @property
+    def records(self) -> int:
+        return self.ok + self.invalid + self.failed
+
+    def selected_by(self, selection: Selection) -> int:
+        return self.failed + self.truncated * selection.truncated + self.refused * selection.invalid
+
+    def add(self, other: "Tally") -> None:
+        for name in _COUNTS:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        if other.errors:
+            self.errors = dict(Counter(self.errors) + Counter(other.errors))
+            self.examples = other.examples | self.examples
+
+    @classmethod
+    def sum(cls, tallies: Iterable["Tally"]) -> "Tally":
+        total = cls()
+        for tally in tallies:
+            total.add(tally)
+        return total
+
+
+_COUNTS = [name for name, kind in Tally.__annotations__.items() if kind is int]
+
+
+@dataclass(frozen=True, slots=True)
+class PartInfo:
+    """What a part says of itself, in its Parquet footer."""
+
+    plan: int  # the latest plan whose dropped files it leaves out
+    round: int  # the latest round applied to it
+    tally: Tally
+    version: str = ""  # of the stored file; filled in on reading

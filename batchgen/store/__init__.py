@@ -1,1 +1,0 @@
-"""The output folder, and the storage under it and under the input."""

@@ -1,1 +1,0 @@
-"""One replica's work: sending requests, retrying, isolating and publishing."""

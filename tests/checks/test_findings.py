@@ -1,0 +1,161 @@
+"""Placement and the checks before a job, over made-up machines."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+
+from batchgen.checks import findings
+from batchgen.checks.findings import Gpu, NodeFacts
+from batchgen.checks.preflight import Preflight
+from batchgen.engines import EngineConfig
+from batchgen.engines.models import ModelFacts
+from batchgen.engines.vllm_settings import engine_arguments
+from batchgen.errors import BatchgenError
+from batchgen.pipeline.placement import Capacity, place
+from batchgen.sources.listing import list_input
+from batchgen.spec.job import EngineSpec, Job
+from tests.support.jobs import make_job
+
+HEAD, EIGHT = {"CPU": 4}, {"CPU": 64, "GPU": 8, "accelerator_type:H100": 1}
+VERSIONS = {"batchgen": "0.1.0", "python": "3.12.3", "ray": "2.61.0", "vllm": "0.35.0"}
+HEALTHY = NodeFacts("node-1", VERSIONS, 8 << 30, True, 13, 13, [Gpu("H100", 80 << 30)] * 8)
+LLAMA_70B = ModelFacts(None, {"num_attention_heads": 64}, 131 << 30)
+
+
+def placed(nodes, growth=(), cpu_build=False, **spec):
+    return place(EngineSpec(**spec), Capacity(nodes, list(growth)), vllm_is_cpu_build=cpu_build)
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        ({}, (16, 1, False)),
+        ({"tensor_parallel_size": 3}, (4, 3, False)),
+        ({"tensor_parallel_size": 4, "pipeline_parallel_size": 2}, (2, 8, False)),
+        ({"tensor_parallel_size": 8, "pipeline_parallel_size": 2}, (1, 16, True)),
+        ({"replicas": {"min": 1, "max": 40}}, (40, 1, False)),
+        ({"replicas_per_gpu": 4}, (64, 0.25, False)),
+        ({"replicas_per_gpu": 3}, (48, 0.3333, False)),
+        ({"type": "openai", "base_url": "http://host/v1"}, (1, 0, False)),
+        ({"type": "openai", "command": ["x"], "resources": {"GPU": 2}}, (8, 2, False)),
+    ],
+)
+def test_replicas_reserve_the_right_gpus(spec, expected):
+    placement = placed([HEAD, EIGHT, EIGHT], **spec)
+    assert (placement.replicas, placement.gpus, placement.spans_nodes) == expected
+
+
+def test_the_cpu_is_taken_only_with_a_cpu_build_and_no_gpu():
+    assert placed([HEAD], cpu_build=True).resources == {}
+    assert placed([HEAD, EIGHT], cpu_build=True).gpus == 1
+    with pytest.raises(BatchgenError, match="needs 1 GPU"):
+        placed([HEAD])
+
+
+def test_a_replica_that_can_never_fit_is_refused_and_one_that_may_is_waited_for():
+    with pytest.raises(BatchgenError, match="needs 16 GPU, but no node has more than 8 GPU"):
+        placed([HEAD], [(EIGHT, 4)], tensor_parallel_size=16)
+    with pytest.raises(BatchgenError, match="GPU of type A100"):
+        placed([EIGHT], accelerator_type="A100")
+    assert placed([HEAD], [(EIGHT, 4)], tensor_parallel_size=8).wanted == "8 GPU"
+    assert placed([HEAD], wait_for_nodes=True).gpus == 1
+    assert "room for 8 of 9" in placed([EIGHT], replicas=9).warning
+
+
+@pytest.mark.parametrize(
+    ("change", "size", "says"),
+    [
+        ({}, 4, None),
+        ({}, 1, "It would fit on 4"),
+        ({"driver_cuda": None}, 4, "libcuda.so.1"),
+        ({"driver_cuda": 12}, 4, "needs CUDA 13"),
+        ({"shared_memory_bytes": 64 << 20}, 4, "--shm-size"),
+        ({"versions": {"vllm": "0.32.0+cpu"}}, 4, "has a GPU, but its vLLM is a CPU build"),
+        ({"versions": {}}, 4, "pip install '.[vllm]'"),
+    ],
+)
+def test_a_node_that_cannot_run_the_model_says_what_to_do(change, size, says):
+    spec = EngineSpec(tensor_parallel_size=size)
+    found = findings.check_vllm_node(spec, replace(HEALTHY, **change), LLAMA_70B, size)
+    assert [(f.level, says in f.message) for f in found] == ([("error", True)] if says else [])
+
+
+def test_replicas_that_share_a_gpu_share_its_memory():
+    def share(**engine):
+        config = EngineConfig(Job(input="in", model="m", output="out", engine=engine))
+        return engine_arguments(config, "m", on_cpu=False).get("gpu_memory_utilization")
+
+    assert share() is None and share(replicas_per_gpu=3) == pytest.approx(0.3)
+    assert share(replicas_per_gpu=2, args={"gpu_memory_utilization": 0.8}) == 0.4
+    model = ModelFacts(None, {}, 30 << 30)
+    assert findings.check_vllm_node(EngineSpec(replicas_per_gpu=2), HEALTHY, model, 0.5) == []
+    (finding,) = findings.check_vllm_node(EngineSpec(replicas_per_gpu=4), HEALTHY, model, 0.25)
+    assert "18.0 GiB" in finding.message and "Lower engine.replicas_per_gpu" in finding.message
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"tensor_parallel_size": 2},
+        {"resources": {"GPU": 1}},
+        {"type": "openai", "base_url": "http://host/v1"},
+    ],
+)
+def test_only_a_vllm_replica_on_one_gpu_can_share_it(tmp_path, other):
+    with pytest.raises(BatchgenError, match="has `replicas_per_gpu`"):
+        make_job(tmp_path, engine={"replicas_per_gpu": 2} | other)
+
+
+@pytest.mark.parametrize("count", [1, 4, 9])
+@pytest.mark.parametrize("args", [{}, {"max_loras": 1}, {"max_cpu_loras": 1}])
+def test_on_a_cpu_one_adapter_slot_stays_empty(count, args):
+    model = {"name": "m", "adapters": {f"a{number}": "a/x" for number in range(count)}}
+    config = EngineConfig(Job(input="in", model=model, output="out", engine={"args": args}))
+    arguments = engine_arguments(config, "m", on_cpu=True)
+    assert arguments["max_cpu_loras"] >= arguments["max_loras"] > count
+    assert engine_arguments(config, "m", on_cpu=False)["max_loras"] <= count
+
+
+def test_heads_must_divide():
+    job = Job(input="in", model="m", output="out", engine={"tensor_parallel_size": 3})
+    (finding,) = findings.check_model(job, LLAMA_70B)
+    assert (finding.exit_code, "one of 1, 2, 4, 8, 16" in finding.message) == (2, True)
+
+
+def test_an_answer_as_long_as_the_context_is_a_mistake():
+    sections = {
+        "request": {"params": {"max_tokens": 512}},
+        "engine": {"args": {"max_model_len": 512}},
+    }
+    (finding,) = findings.check_model(
+        Job(input="in", model="m", output="out", **sections), LLAMA_70B
+    )
+    assert (finding.exit_code, "no room for a prompt" in finding.message) == (2, True)
+
+
+def test_versions_are_compared():
+    assert findings.check_versions(HEALTHY, VERSIONS | {"python": "3.12.9"}) == []
+    (finding,) = findings.check_versions(HEALTHY, VERSIONS | {"batchgen": "0.2.0"})
+    assert (finding.level, "0.1.0" in finding.message, "0.2.0" in finding.message) == (
+        "error",
+        True,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("task", "record", "is_refused"),
+    [
+        ("chat", {"prompt": "a"}, True),
+        ("embedding", {"prompt": "a"}, False),
+        ("chat", {"url": "/v1/embeddings", "body": {"input": "a"}}, False),
+    ],
+)
+def test_an_encoder_that_is_asked_for_text_is_refused(tmp_path, task, record, is_refused):
+    (tmp_path / "bert").mkdir()
+    (tmp_path / "bert" / "config.json").write_text('{"model_type": "bert"}')
+    job = make_job(tmp_path, [record], model="./bert", request={"task": task})
+    no_ray = mock.Mock(is_private=True, **{"connect.side_effect": BatchgenError("no Ray")})
+    found = Preflight(no_ray, job).run(list_input(job.input, job.output.path), None)
+    assert any("request.task: embedding" in finding.message for finding in found) == is_refused

@@ -1,0 +1,232 @@
+"""A real head with more nodes, and the Ray Jobs API."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import batchgen
+from batchgen.engines.models import local_copy
+from batchgen.storage.opening import storage_for
+from tests.support import server as server_program
+from tests.support import simulated
+from tests.support.cluster import Cluster
+from tests.support.faults import FlakyProxy
+from tests.support.jobs import (
+    ROOT,
+    assert_each_once,
+    cli,
+    finish,
+    job_file,
+    prompts,
+    rows_of,
+    start_cli,
+    wait_for,
+)
+from tests.support.offline import CHAT_MODEL, COMPLETION_MODEL
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def private_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("not-shared")
+
+
+@pytest.fixture(scope="module")
+def shared_cluster(private_folder):
+    running = Cluster()
+    try:
+        running.add_node(2, hiding=private_folder)
+        yield running
+    finally:
+        running.close()
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """A head, and one node with two GPUs."""
+    yield shared_cluster
+    shared_cluster.shrink_to(2)
+
+
+def running_replicas(job):
+    try:
+        return [replica for replica in batchgen.status(job).replicas if replica.records]
+    except batchgen.UsageError:
+        return []
+
+
+def own_server(delay, **engine):
+    command = [sys.executable, server_program.__file__, "--port", "{port}", "--delay", str(delay)]
+    return {
+        "type": "openai",
+        "command": command,
+        "resources": {"GPU": 2},
+        "max_concurrency": 4,
+    } | engine
+
+
+def test_replicas_hold_disjoint_gpus_and_free_them(tmp_path, cluster):
+    cluster.add_node(4)
+    records = [{"prompt": f"GPUS {n}"} for n in range(300)]
+    job = job_file(tmp_path, records, engine=own_server(0.6))
+    cli("submit", job, "--address", cluster.address, env=cluster.environment)
+    worked = Counter(row["text"] for row in rows_of(job))
+    assert sorted(text.split()[0] for text in worked) == ["0,1", "0,1", "2,3"]
+    assert batchgen.status(job).gpu_hours > 0
+    wait_for(lambda: cluster.gpus_in_use() == 0)
+
+
+def test_the_pool_grows_onto_a_new_node_and_outlives_its_loss(tmp_path, cluster, server):
+    server.delay = 0.5
+    engine = {
+        "type": "openai",
+        "base_url": server.url,
+        "resources": {"GPU": 2},
+        "max_concurrency": 4,
+    }
+    job = job_file(tmp_path, prompts(2000), engine=engine | {"replicas": {"min": 1, "max": 2}})
+    driver = start_cli("submit", job, "--address", cluster.address, env=cluster.environment)
+    wait_for(lambda: running_replicas(job))
+    node = cluster.add_node(2)
+    wait_for(lambda: len(running_replicas(job)) == 2)
+    wait_for(lambda: "ray_batchgen_records_total" in cluster.metrics(), 60)
+    cluster.remove_node(node)
+    server.delay = 0
+    finish(driver)
+    assert_each_once(job, prompts(2000))
+    assert {row["attempts"] for row in rows_of(job)} == {1}
+
+
+def test_a_replica_spans_nodes(tmp_path, cluster):
+    cluster.add_node(2)
+    sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    job = job_file(
+        tmp_path, prompts(40), engine={"type": "tests.support.engines:Reporting"} | sizes
+    )
+    cli("submit", job, "--address", cluster.address, env=cluster.environment, cwd=ROOT)
+    (bundles,) = {row["text"] for row in rows_of(job)}
+    assert list(Counter(bundles.split()).values()) == [2, 2]
+    wait_for(lambda: cluster.gpus_in_use() == 0)
+
+
+def test_what_the_cluster_cannot_do_is_refused_at_the_start(tmp_path, cluster, private_folder):
+    job = job_file(tmp_path, prompts(3), engine=own_server(0), output=str(private_folder / "out"))
+    error = cli("submit", job, "--address", cluster.url, env=cluster.environment, code=2).stderr
+    assert f"does not see {private_folder}" in error
+    assert not list(private_folder.iterdir())
+    job = job_file(tmp_path, engine=own_server(0, resources={"GPU": 16}))
+    error = cli("submit", job, "--address", cluster.address, env=cluster.environment, code=1).stderr
+    assert "needs 16 GPU, but no node has more than 2 GPU" in error
+    wrong = cluster.environment | {"RAY_AUTH_TOKEN": "wrong"}
+    assert (
+        "RAY_AUTH_TOKEN" in cli("submit", job, "--address", cluster.url, env=wrong, code=1).stderr
+    )
+
+
+def test_one_job_and_a_true_exit_code_whatever_the_scheduler_does(
+    tmp_path, cluster, server, minio, bucket
+):
+    server.delay = 0.3
+    engine = {
+        "type": "openai",
+        "base_url": server.url,
+        "max_concurrency": 8,
+        "api_key_env": "MY_KEY",
+    }
+    output = {"path": f"{bucket}/out", "storage_options": minio, "max_failed_fraction": 0}
+    job = job_file(
+        tmp_path, [*prompts(3000), {"prompt": ""}], engine=engine, output=output, name="scheduled"
+    )
+    environment = cluster.environment | {"MY_KEY": "sk-very-secret"}
+
+    def submitter(address, *flags):
+        return start_cli("submit", job, "--address", address, "--json", *flags, env=environment)
+
+    def jobs():
+        return [
+            j
+            for j in cluster.get("/api/jobs/")
+            if (j["metadata"] or {}).get("job_name") == "scheduled"
+        ]
+
+    name = json.loads(finish(submitter(cluster.url, "--detach")).stdout)["ray_job_id"]
+    wait_for(lambda: running_replicas(job))
+    for number in (signal.SIGKILL, signal.SIGTERM):
+        attached = submitter(cluster.url)
+        assert f"Attached to the Ray job {name}" in attached.stderr.readline()
+        assert [found["status"] for found in jobs()] == ["RUNNING"]
+        attached.send_signal(number)
+    finish(attached, 143)
+    assert [found["status"] for found in jobs()] == ["STOPPED"]
+    # Written after the journal, so both came within the 3 s that Ray allows.
+    assert batchgen.status(job).exit_code == 143
+
+    proxy = FlakyProxy(cluster.url)
+    resumed = submitter(proxy.url)
+    wait_for(lambda: running_replicas(job))
+    proxy.is_cut, server.delay = True, 0
+    wait_for(lambda: "RUNNING" not in [found["status"] for found in jobs()])
+    assert resumed.poll() is None
+    proxy.is_cut = False
+    summary = json.loads(finish(resumed, 3).stdout)
+    proxy.shutdown()
+    assert (summary["records"]["ok"], len(rows_of(job)), len(jobs())) == (3000, 3001, 2)
+    assert server.headers["Authorization"] == "Bearer sk-very-secret"
+    shown = json.dumps(
+        [jobs(), [cluster.get(f"/api/jobs/{j['submission_id']}/logs") for j in jobs()]]
+    )
+    assert "very-secret" not in shown
+    assert minio["secret"] not in shown
+
+
+def test_a_plain_ray_job_uses_its_cluster(tmp_path, cluster):
+    job = job_file(tmp_path, prompts(5), engine=own_server(0))  # only the cluster has GPUs
+    submit = ["ray", "job", "submit", "--address", cluster.url, "--"]
+    command = [*submit, "python", "-m", "batchgen", "submit", str(job)]
+    subprocess.run(command, env=cluster.environment, check=True, capture_output=True)
+    assert_each_once(job, prompts(5))
+
+
+@pytest.mark.vllm
+def test_real_vllm_through_the_jobs_api_with_its_model_in_a_bucket(
+    tmp_path, cluster, minio, bucket
+):
+    from huggingface_hub import hf_hub_download
+
+    storage = storage_for(bucket, minio)
+    for file in Path(hf_hub_download(COMPLETION_MODEL, "config.json")).parent.iterdir():
+        storage.put(f"{bucket}/model/{file.name}", file.read_bytes())
+    storage.put(f"{bucket}/in/a.txt", b"one, two, three, four,\n")
+    job = job_file(
+        tmp_path,
+        input={"path": f"{bucket}/in", "storage_options": minio},
+        model=f"{bucket}/model",
+        request={"task": "completion", "params": {"temperature": 0, "max_tokens": 1}},
+        engine={"device": "cpu", "args": {"kv_cache_memory_bytes": 1 << 27}},
+        output={"path": f"{bucket}/out", "storage_options": minio},
+    )
+    cli("submit", job, "--address", cluster.url, env=cluster.environment)
+    assert [row["text"] for row in rows_of(job)] == [" five"]
+    shutil.rmtree(local_copy(f"{bucket}/model", batchgen.load_job(job)))
+
+
+@pytest.mark.vllm
+def test_replicas_of_real_vllm_share_one_gpu(tmp_path, cluster):
+    engine = simulated.engine_section(tmp_path) | {"replicas": 2, "replicas_per_gpu": 2}
+    sections = {"model": CHAT_MODEL, "request": {"params": {"max_tokens": 500}}}
+    job = job_file(tmp_path, prompts(1000), engine=engine | {"max_concurrency": 4}, **sections)
+    process = start_cli("submit", job, "--address", cluster.address, env=cluster.environment)
+    wait_for(lambda: time.sleep(1) or process.poll() or len(running_replicas(job)) == 2, 400)
+    first, second = running_replicas(job)
+    assert (first.gpus, second.gpus, first.gpu_ids) == (0.5, 0.5, second.gpu_ids)
+    assert first.direct and second.direct and cluster.gpus_in_use() == 1
+    process.terminate()
+    finish(process, code=143)

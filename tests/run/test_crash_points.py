@@ -1,0 +1,164 @@
+"""Stops a run at every storage operation, and starts it again."""
+
+import asyncio
+import contextlib
+import io
+import itertools
+import json
+import threading
+
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from batchgen.engines import Engine
+from batchgen.errors import BatchgenError
+from batchgen.prepare import ordering, windows
+from batchgen.replica import replica as worker
+from batchgen.state import lease
+from batchgen.state.output import Output
+from tests.support.faults import Faulty, Memory
+from tests.support.in_process import retry, submit
+from tests.support.jobs import make_job, prompts, write_jsonl
+from tests.support.server import answer, prompt_of
+
+FIRST, EARLIER = prompts(7, "m"), prompts(3, "a")
+
+
+class Cutting(Engine):
+    """Cuts every third answer, unless it is given more tokens."""
+
+    async def send(self, request):
+        await asyncio.sleep(0.001)
+        cut = prompt_of(request.body)[-1] in "036" and "max_tokens" not in request.body
+        return answer(request.body, finish_reason="length" if cut else "stop")
+
+
+@pytest.fixture(autouse=True)
+def small_and_quick(monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW_RECORDS", 5)
+    monkeypatch.setattr(ordering, "MIN_TASK_UNITS", 3)
+    monkeypatch.setattr(worker, "JOURNAL_INTERVAL_S", 0.001)
+    monkeypatch.setattr(lease, "SILENCE_S", 0)
+
+
+def new_job(folder):
+    return make_job(folder, FIRST, engine={"max_concurrency": 1})
+
+
+def visible(store):
+    """Opens every part, and checks that no record is there twice or beside another's answer."""
+    parts = [data for url, (data, _) in list(store.objects.items()) if "/results/" in url]
+    rows = [row for data in parts for row in pq.ParquetFile(io.BytesIO(data)).read().to_pylist()]
+    assert len({row["id"] for row in rows}) == len(rows)
+    assert all(row["text"] == f"re: {json.loads(row['input'])['prompt']}" for row in rows)
+    return {row["id"]: row for row in rows}
+
+
+def run(job, storage, command="submit"):
+    output = Output(job.output.path, storage)
+    if command == "retry":
+        return retry(job, Cutting, output, truncated=True, params={"max_tokens": 9})
+    return submit(job, Cutting, output, sync_input=command == "sync")
+
+
+def crashes(job, start, command):
+    """A copy of `start` after a crash at each operation in turn, before it and after it."""
+    for at in itertools.count():
+        for lands in (False, True):
+            store = Memory(start.objects)
+            faulty = Faulty(store, at, lands)
+            with contextlib.suppress(BatchgenError):
+                run(job, faulty, command)
+            if not faulty.struck.is_set():
+                assert at > 20
+                return
+            yield store
+
+
+def assert_finishes(job, store, records, command="submit"):
+    before = visible(store)
+    if f"{job.output.path}/_SUCCESS" in store.objects:
+        assert len(before) >= len(FIRST)
+    summary = run(job, store, command)
+    after = visible(store)
+    assert sorted(after) == sorted(record["id"] for record in records)
+    assert (summary.state, summary.records.ok) == ("succeeded", len(records))
+    assert not any("/journal/" in url for url in store.objects)
+    for id_, row in before.items():
+        if id_ in after and row["finish_reason"] != "length":
+            assert after[id_] == row
+    return after
+
+
+def test_a_first_run(tmp_path):
+    job = new_job(tmp_path)
+    for store in crashes(job, Memory(), "submit"):
+        assert_finishes(job, store, FIRST)
+
+
+def test_a_resume_with_a_new_file_that_sorts_first(tmp_path):
+    job = new_job(tmp_path)
+    half_done = next(store for store in crashes(job, Memory(), "submit") if visible(store))
+    assert len(visible(half_done)) < len(FIRST)
+    write_jsonl(tmp_path / "in" / "0.jsonl", EARLIER)
+    for store in crashes(job, half_done, "submit"):
+        assert_finishes(job, store, FIRST + EARLIER)
+
+
+def test_a_retry(tmp_path):
+    job, done = new_job(tmp_path), Memory()
+    run(job, done)
+    for store in crashes(job, done, "retry"):
+        rows = assert_finishes(job, store, FIRST, "retry")
+        assert {id_ for id_, row in rows.items() if row["round"] == 1} == {"m0", "m3", "m6"}
+        assert {row["finish_reason"] for row in rows.values()} == {"stop"}
+
+
+def test_a_sync(tmp_path):
+    job, done = new_job(tmp_path), Memory()
+    write_jsonl(tmp_path / "in" / "0.jsonl", prompts(2, "old"))
+    run(job, done)
+    write_jsonl(tmp_path / "in" / "0.jsonl", EARLIER)
+    for store in crashes(job, done, "sync"):
+        assert_finishes(job, store, FIRST + EARLIER, "sync")
+
+
+mishaps = st.tuples(
+    st.sampled_from(["submit", "submit", "retry", "grow"]),
+    st.sampled_from(["before", "after", "frozen", "frozen"]),
+    st.integers(0, 80),
+)
+
+
+@settings(max_examples=40)
+@given(st.lists(mishaps, min_size=1, max_size=5), st.integers(0, 99))
+def test_crashes_zombies_and_lost_replies_together(tmp_path_factory, steps, seed):
+    folder = tmp_path_factory.mktemp("job")
+    job, store, records = new_job(folder), Memory(), list(FIRST)
+    thaw, threads, published = threading.Event(), [], {}
+
+    def attempt(storage, command):
+        with contextlib.suppress(BatchgenError):
+            run(job, storage, command)
+
+    for number, (command, fault, at) in enumerate(steps):
+        if command == "grow":
+            write_jsonl(folder / "in" / f"{9 - number}.jsonl", added := prompts(3, f"g{number}-"))
+            records += added
+        faulty = Faulty(store, at, fault == "after", thaw if fault == "frozen" else None, 0.2, seed)
+        threads.append(
+            thread := threading.Thread(target=attempt, args=(faulty, command), daemon=True)
+        )
+        thread.start()
+        while thread.is_alive() and not (fault == "frozen" and faulty.struck.is_set()):
+            thread.join(0.005)
+        published = visible(store) | published
+    thaw.set()  # the zombies race the last run
+    attempt(store, "submit")
+    for thread in threads:
+        thread.join()
+    final = assert_finishes(job, store, records)
+    for id_, row in published.items():
+        assert final[id_] == row or (row["finish_reason"] == "length" and final[id_]["round"] > 0)

@@ -1,0 +1,67 @@
+"""Output folders that earlier releases wrote. They are never written again."""
+
+import shutil
+
+import pytest
+
+import batchgen
+from batchgen.prepare import windows
+from batchgen.results.export import export
+from batchgen.sources import files, listing
+from batchgen.spec.job import Job
+from tests.support.faults import Memory
+from tests.support.in_process import Echo, retry, submit
+from tests.support.jobs import ROOT, assert_each_once, prompts, rows_of
+from tests.support.server import prompt_of
+
+SOURCE = "s3://fixture/in/a.jsonl"
+RECORDS = prompts(60)
+
+
+def stored_input():
+    data = "".join(f'{{"id": "{r["id"]}", "prompt": "{r["prompt"]}"}}\n' for r in RECORDS)
+    return Memory({SOURCE: (data.encode(), "v1")})
+
+
+def job_at(output):
+    return Job(input=SOURCE, model="m", output=str(output), engine={"max_concurrency": 1})
+
+
+@pytest.fixture(autouse=True)
+def input_in_a_bucket(monkeypatch):
+    for module in (files, listing, windows):
+        monkeypatch.setattr(module, "storage_for", lambda *_: stored_input())
+
+
+def copy_of(name, tmp_path):
+    return job_at(shutil.copytree(ROOT / "tests/fixtures/format-1" / name, tmp_path / "out"))
+
+
+def test_a_half_finished_job_resumes_where_it_stopped(tmp_path):
+    job, sent = copy_of("half-finished", tmp_path), []
+
+    class Counting(Echo):
+        async def send(self, request):
+            sent.append(prompt_of(request.body))
+            return await super().send(request)
+
+    assert (batchgen.status(job).state, len(rows_of(job))) == ("interrupted", 16)
+    assert submit(job, Counting).exit_code == 0
+    assert_each_once(job, RECORDS)
+    assert len(sent) == 1 + 60 - 20  # the warm-up, less 16 rows in a part and 4 in the journal
+
+
+def test_a_finished_job_is_read_exported_and_retried(tmp_path):
+    job = copy_of("finished", tmp_path)
+    assert batchgen.status(job).records.ok == 60
+    assert_each_once(job, RECORDS)
+    assert export(job.output, str(tmp_path / "answers.csv")) == 60
+    before = rows_of(job)
+    assert [r.records for r in submit(job).rounds] == [2]
+    retry(job, truncated=True)
+    changed = [
+        (new["id"], new["round"])
+        for old, new in zip(before, rows_of(job), strict=True)
+        if old != new
+    ]
+    assert changed == [("p1", 2)]
