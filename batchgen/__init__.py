@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from batchgen.version import __version__
 
 if TYPE_CHECKING:
-    from batchgen.api import cancel, plan, read_results, retry, status, submit
-    from batchgen.checks.plan_report import Survey
+    from batchgen.api import Survey, cancel, plan, read_results, retry, status, submit
+    from batchgen.checks.plan_report import PlanReport
     from batchgen.errors import BatchgenError, OutputBusyError, UsageError
     from batchgen.results.summary import Summary
     from batchgen.spec.job import Job
@@ -17,6 +17,7 @@ __all__ = [
     "BatchgenError",
     "Job",
     "OutputBusyError",
+    "PlanReport",
     "Summary",
     "Survey",
     "UsageError",

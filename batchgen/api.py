@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from batchgen.checks.plan_report import Survey
+from batchgen.checks.plan_report import PlanReport
 from batchgen.errors import Failure
 from batchgen.launch.child import run_in_child
 from batchgen.launch.commands import Command
 from batchgen.results.status import read_status
 from batchgen.results.summary import Summary
 from batchgen.run.cancel import cancel_run
-from batchgen.run.run import Order
+from batchgen.run.run import RunOptions
 from batchgen.spec.job import Job, OutputSpec
 from batchgen.spec.loading import Overrides, load_job
 from batchgen.spec.params import round_params
@@ -24,6 +24,7 @@ from batchgen.state.output import Output
 if TYPE_CHECKING:
     import pyarrow.dataset
 
+Survey = PlanReport  # its name in the first release
 JobLike = Job | str | os.PathLike[str]
 
 
@@ -35,8 +36,8 @@ def submit(
     sync_input: bool = False,
 ) -> Summary:
     """Run a job to its end, or resume it. Raises BatchgenError unless every record has a result."""
-    order = Order(sync_input=sync_input, retry=Selection() if retry_failed else None)
-    return Summary.model_validate(_run(command_for("submit", job, address, order=order)))
+    options = RunOptions(sync_input=sync_input, retry=Selection() if retry_failed else None)
+    return Summary.model_validate(_run(command_for("submit", job, address, options=options)))
 
 
 def retry(
@@ -48,13 +49,15 @@ def retry(
     address: str | None = None,
 ) -> Summary:
     """Run failed records again, and on request those that were cut or that the engine refused."""
-    order = Order(add_input=False, retry=Selection(truncated, invalid, round_params(params or {})))
-    return Summary.model_validate(_run(command_for("retry", job, address, order=order)))
+    options = RunOptions(
+        add_input=False, retry=Selection(truncated, invalid, round_params(params or {}))
+    )
+    return Summary.model_validate(_run(command_for("retry", job, address, options=options)))
 
 
-def plan(job: JobLike, *, address: str | None = None) -> Survey:
+def plan(job: JobLike, *, address: str | None = None) -> PlanReport:
     """Read all the input and report on it. Loads no weights and writes nothing."""
-    return Survey.model_validate(_run(command_for("plan", job, address)))
+    return PlanReport.model_validate(_run(command_for("plan", job, address)))
 
 
 def status(where: JobLike) -> Summary:

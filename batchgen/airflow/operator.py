@@ -16,7 +16,7 @@ from batchgen.errors import BatchgenError, Stopped, UsageError
 from batchgen.launch.child import run_in_child
 from batchgen.launch.commands import Command, Outcome
 from batchgen.launch.jobs_api import run_as_ray_job
-from batchgen.run.run import Order
+from batchgen.run.run import RunOptions
 from batchgen.state.documents import Selection
 
 _TOO_MANY_FAILED = 3
@@ -82,9 +82,11 @@ class BatchgenOperator(BaseOperator):  # type: ignore[misc]
             raise Stopped(signal.SIGTERM)
 
     def _command(self) -> Command:
-        order = Order(sync_input=self.sync_input, retry=Selection() if self.retry_failed else None)
+        options = RunOptions(
+            sync_input=self.sync_input, retry=Selection() if self.retry_failed else None
+        )
         return command_for(
-            "submit", self.job, self.address or None, self.overrides or {}, order=order
+            "submit", self.job, self.address or None, self.overrides or {}, options=options
         )
 
     def _hand_over(self, command: Command) -> RayJobTrigger:

@@ -7,7 +7,7 @@ from typing import Any
 import ray
 
 from batchgen.checks.duplicates import IdIndex
-from batchgen.checks.plan_report import Counts, Survey, survey_window
+from batchgen.checks.plan_report import Counts, PlanReport, count_window
 from batchgen.checks.tokens import TokenizerSource
 from batchgen.errors import Failure
 from batchgen.pipeline.context import Context
@@ -17,14 +17,14 @@ from batchgen.prepare.windows import read_windows
 from batchgen.state.documents import Cursor, InputFile
 
 
-def survey_input(context: Context, files: list[InputFile], source: TokenizerSource) -> Survey:
+def plan_input(context: Context, files: list[InputFile], source: TokenizerSource) -> PlanReport:
     configure_ray_data()
     groups, first = [], 0
     for group in group_files(files):
         groups.append({"group": pickle.dumps((first, group))})
         first += len(group)
     windows = ray.data.from_items(groups, override_num_blocks=len(groups)).map_batches(
-        _survey_group, fn_args=(context, source), batch_size=1, batch_format="pyarrow"
+        _count_group, fn_args=(context, source), batch_size=1, batch_format="pyarrow"
     )
     total, ids = Counts(), IdIndex()
     for row in windows.iter_rows():
@@ -33,12 +33,10 @@ def survey_input(context: Context, files: list[InputFile], source: TokenizerSour
             raise found.error()
         total.add(found[0])
         ids.add(found[1])
-    return total.survey(len(files), source, ids.duplicates([file.url for file in files]))
+    return total.report(len(files), source, ids.duplicates([file.url for file in files]))
 
 
-def _survey_group(
-    batch: Any, context: Context, source: TokenizerSource
-) -> Iterator[dict[str, Any]]:
+def _count_group(batch: Any, context: Context, source: TokenizerSource) -> Iterator[dict[str, Any]]:
     context.enter()
     first, files = pickle.loads(batch["group"][0].as_py())
     try:
@@ -50,7 +48,7 @@ def _survey_group(
                 if record.id != f"{record.source}:{record.row}"
             ]
             yield {
-                "window": [pickle.dumps((survey_window(context.job, source, files, window), ids))]
+                "window": [pickle.dumps((count_window(context.job, source, files, window), ids))]
             }
     except Exception as error:
         yield {"window": [pickle.dumps(Failure.of(error))]}

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from batchgen.checks.tokens import Tokenizer, TokenizerSource
 from batchgen.jsontext import JsonObject
 from batchgen.prepare import ordering
-from batchgen.prepare.tasks import units_of
+from batchgen.prepare.tasks import find_duplicates
 from batchgen.prepare.windows import Window
 from batchgen.records import ErrorCode, InvalidRecord, Record, max_tokens
 from batchgen.results import histogram
@@ -35,7 +35,7 @@ class Spot:
     message: str
 
 
-class Survey(BaseModel):
+class PlanReport(BaseModel):
     """The result of `batchgen plan`. Token figures are None if no tokenizer could be had."""
 
     files: int
@@ -79,9 +79,9 @@ class Counts:
         self.too_long_examples = _first(self.too_long_examples + other.too_long_examples)
         self.unreadable += other.unreadable
 
-    def survey(
+    def report(
         self, files: int, source: TokenizerSource, duplicates: tuple[int, list[Spot]]
-    ) -> Survey:
+    ) -> PlanReport:
         totals, counted = self.totals, source.name is not None
         warnings = [source.why_not] if source.why_not else []
         if totals["other_models"]:
@@ -92,7 +92,7 @@ class Counts:
             warnings.append(
                 f"The tokens of {totals['with_media']:,} records' images are not counted."
             )
-        return Survey(
+        return PlanReport(
             files=files,
             records=totals["records"],
             invalid=self.errors.total(),
@@ -114,7 +114,7 @@ class Counts:
         )
 
 
-def survey_window(
+def count_window(
     job: Job, source: TokenizerSource, files: list[InputFile], window: Window
 ) -> Counts:
     records = window.all_records()
@@ -123,64 +123,74 @@ def survey_window(
         (record.source, record.row): line for record, line in zip(records, lines, strict=True)
     }
     counts = Counts(unreadable=[f"{files[n].url}: {why}." for n, why in window.unreadable.items()])
-    units, costs = units_of(records, deduplicate=True)
+    requests, costs = find_duplicates(records, deduplicate=True)
     counts.totals.update(
-        records=len(records), identical=len(records) - len(units), other_models=window.other_models
+        records=len(records),
+        identical=len(records) - len(requests),
+        other_models=window.other_models,
     )
 
-    def spots(unit: list[Record], message: str) -> list[Spot]:
-        return [Spot(r.source, line_of[r.source, r.row], r.id, message) for r in unit[:EXAMPLES]]
+    def spots(same_request: list[Record], message: str) -> list[Spot]:
+        return [
+            Spot(r.source, line_of[r.source, r.row], r.id, message) for r in same_request[:EXAMPLES]
+        ]
 
-    def invalid(unit: list[Record], code: str, message: str) -> None:
-        counts.errors[code] += len(unit)
-        counts.invalid_examples = _first(counts.invalid_examples + spots(unit, message))
+    def invalid(same_request: list[Record], code: str, message: str) -> None:
+        counts.errors[code] += len(same_request)
+        counts.invalid_examples = _first(counts.invalid_examples + spots(same_request, message))
 
-    for unit in units:
-        if unit[0].error_code:
-            invalid(unit, unit[0].error_code, unit[0].error_message or "")
+    for same_request in requests:
+        if same_request[0].error_code:
+            invalid(same_request, same_request[0].error_code, same_request[0].error_message or "")
     if source.name is None:
         return counts
     tokenizer = Tokenizer(job, source)
     previous: list[int] = []
-    places = ordering.order([unit[0].body for unit in units], costs)
-    ordered = [units[place.item] for place in places if units[place.item][0].body]
-    for unit, body, prompts in _tokenized(tokenizer, ordered):
+    places = ordering.order([same_request[0].body for same_request in requests], costs)
+    ordered = [requests[place.item] for place in places if requests[place.item][0].body]
+    for same_request, body, prompts in _tokenized(tokenizer, ordered):
         if isinstance(prompts, InvalidRecord):
-            invalid(unit, ErrorCode.BAD_REQUEST.value, str(prompts))
+            invalid(same_request, ErrorCode.BAD_REQUEST.value, str(prompts))
             continue
         longest = max(map(len, prompts))
-        answer = 0 if unit[0].kind == "embedding" else max_tokens(body)
-        counts.totals["tokens"] += sum(map(len, prompts)) * len(unit)
+        answer = 0 if same_request[0].kind == "embedding" else max_tokens(body)
+        counts.totals["tokens"] += sum(map(len, prompts)) * len(same_request)
         counts.totals["shared_tokens"] += _shared_tokens(previous, prompts[0])
-        counts.totals["with_media"] += b'"image_url"' in unit[0].body
-        counts.lengths[histogram.bucket_of(longest)] += len(unit)
+        counts.totals["with_media"] += b'"image_url"' in same_request[0].body
+        counts.lengths[histogram.bucket_of(longest)] += len(same_request)
         counts.longest_prompt = max(counts.longest_prompt, longest)
         room = _ROOM_FOR_UNLIMITED_ANSWER if answer is None else answer
         counts.longest_request = max(counts.longest_request, longest + room)
         if source.max_length and longest + (1 if answer is None else answer) > source.max_length:
-            counts.totals["too_long"] += len(unit)
+            counts.totals["too_long"] += len(same_request)
             message = f"{longest:,} tokens" + (f", and {answer:,} for the answer" if answer else "")
-            counts.too_long_examples = _first(counts.too_long_examples + spots(unit, message))
+            counts.too_long_examples = _first(
+                counts.too_long_examples + spots(same_request, message)
+            )
         previous = prompts[0]
     return counts
 
 
 def _tokenized(
-    tokenizer: Tokenizer, units: list[list[Record]]
+    tokenizer: Tokenizer, requests: list[list[Record]]
 ) -> Iterator[tuple[list[Record], JsonObject, list[list[int]] | InvalidRecord]]:
-    for kind, same in itertools.groupby(units, lambda unit: unit[0].kind):
-        while batch := list(itertools.islice(same, _BATCH)):
+    for kind, of_kind in itertools.groupby(requests, lambda same_request: same_request[0].kind):
+        while batch := list(itertools.islice(of_kind, _BATCH)):
             rendered = []
-            for unit in batch:
-                body = msgspec.json.decode(unit[0].body)
+            for same_request in batch:
+                body = msgspec.json.decode(same_request[0].body)
                 try:
-                    rendered.append((unit, body, tokenizer.texts(kind, body)))
+                    rendered.append((same_request, body, tokenizer.texts(kind, body)))
                 except InvalidRecord as error:
-                    yield unit, body, error
+                    yield same_request, body, error
             texts = [text for *_, found in rendered for text in found if isinstance(text, str)]
             encoded = iter(tokenizer.encode(texts, kind) if texts else ())
-            for unit, body, found in rendered:
-                yield unit, body, [next(encoded) if isinstance(t, str) else t for t in found]
+            for same_request, body, found in rendered:
+                yield (
+                    same_request,
+                    body,
+                    [next(encoded) if isinstance(t, str) else t for t in found],
+                )
 
 
 def _shared_tokens(a: list[int], b: list[int]) -> int:

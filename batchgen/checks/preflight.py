@@ -111,7 +111,7 @@ def inspect_nodes(link: Link, paths: list[str]) -> list[tuple[Resources, NodeFac
 def check_writable(output: Output) -> None:
     """A run learns this from taking the lease; `doctor` must leave nothing behind."""
     if is_local(output.url):
-        with _witness(output.url):
+        with _marker_folder(output.url):
             return
     probe = f"{output.url}/.batchgen-{uuid.uuid4().hex}"
     output.storage.put(probe, b"")
@@ -145,11 +145,11 @@ def _check_server_settings(job: Job, runs_here: bool) -> None:
 def _local_paths(job: Job, files: list[InputFile], cleanup: ExitStack) -> list[str]:
     paths = [file.url for file in files if is_local(file.url)][:3]
     if is_local(job.output.path):
-        paths.append(cleanup.enter_context(_witness(job.output.path)))
+        paths.append(cleanup.enter_context(_marker_folder(job.output.path)))
     return paths
 
 
-def _witness(path: str) -> "tempfile.TemporaryDirectory[str]":
+def _marker_folder(path: str) -> "tempfile.TemporaryDirectory[str]":
     """Something new and short-lived at or above `path`. A node that sees it shares that disk."""
     folder = next(place for place in (Path(path), *Path(path).parents) if place.exists())
     try:

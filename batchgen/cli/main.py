@@ -88,11 +88,11 @@ def submit(retry_failed: bool, sync_input: bool, **options: Any) -> None:
       batchgen submit job.yaml --set engine.replicas=4
     """
     from batchgen.cli.running import run_command
-    from batchgen.run.run import Order
+    from batchgen.run.run import RunOptions
     from batchgen.state.documents import Selection
 
-    order = Order(sync_input=sync_input, retry=Selection() if retry_failed else None)
-    run_command("submit", order=order, **options)
+    run_options = RunOptions(sync_input=sync_input, retry=Selection() if retry_failed else None)
+    run_command("submit", options=run_options, **options)
 
 
 @main.command()
@@ -115,13 +115,13 @@ def retry(truncated: bool, invalid: bool, params: tuple[str, ...], **options: An
       batchgen retry job.yaml --truncated --param max_tokens=1024
     """
     from batchgen.cli.running import run_command
-    from batchgen.run.run import Order
+    from batchgen.run.run import RunOptions
     from batchgen.spec.loading import parse_pairs
     from batchgen.spec.params import round_params
     from batchgen.state.documents import Selection
 
     selection = Selection(truncated, invalid, round_params(parse_pairs(params, "--param")))
-    run_command("retry", order=Order(add_input=False, retry=selection), **options)
+    run_command("retry", options=RunOptions(add_input=False, retry=selection), **options)
 
 
 @main.command()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from batchgen.results.advice import REMEDIES
 
 if TYPE_CHECKING:
-    from batchgen.checks.plan_report import Spot, Survey
+    from batchgen.checks.plan_report import PlanReport, Spot
     from batchgen.results.summary import Summary
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -29,11 +29,11 @@ def plain(text: str) -> str:
 
 
 def result_text(command: str, result: dict[str, Any], job: str) -> str:
-    from batchgen.checks.plan_report import Survey
+    from batchgen.checks.plan_report import PlanReport
     from batchgen.results.summary import Summary
 
     if command == "plan":
-        return plain(_survey_text(Survey.model_validate(result)))
+        return plain(_plan_text(PlanReport.model_validate(result)))
     if command == "preview":
         return plain("\n\n".join(map(_preview_text, result["records"])))
     if command == "doctor":
@@ -111,38 +111,38 @@ def summary_text(summary: "Summary", where: str = "") -> str:
     return plain("\n".join([*lines, *filter(None, [summary.error])]))
 
 
-def _survey_text(survey: "Survey") -> str:
+def _plan_text(report: "PlanReport") -> str:
     lines = []
 
     def line(label: str, value: str, spots: "list[Spot] | None" = None) -> None:
         lines.append(f"{label:<20}{value}")
         lines.extend(f"  {spot.source}:{spot.line}: {spot.message}" for spot in spots or ())
 
-    line("Files", f"{survey.files:,}")
-    line("Records", f"{survey.records:,}")
-    codes = ", ".join(f"{count:,} {code}" for code, count in survey.errors.items())
+    line("Files", f"{report.files:,}")
+    line("Records", f"{report.records:,}")
+    codes = ", ".join(f"{count:,} {code}" for code, count in report.errors.items())
     line(
-        "Invalid", f"{survey.invalid:,}" + (f" ({codes})" if codes else ""), survey.invalid_examples
+        "Invalid", f"{report.invalid:,}" + (f" ({codes})" if codes else ""), report.invalid_examples
     )
-    line("Duplicate ids", f"{survey.duplicate_ids:,}")
-    lines += [f"  {s.source}:{s.line}: `{s.id}`, {s.message}" for s in survey.duplicate_id_examples]
-    line("Identical requests", f"{survey.identical_requests:,}")
-    if survey.prompt_tokens is not None:
+    line("Duplicate ids", f"{report.duplicate_ids:,}")
+    lines += [f"  {s.source}:{s.line}: `{s.id}`, {s.message}" for s in report.duplicate_id_examples]
+    line("Identical requests", f"{report.identical_requests:,}")
+    if report.prompt_tokens is not None:
         line(
-            "Prompt tokens", f"{survey.prompt_tokens:,} (longest prompt: {survey.longest_prompt:,})"
+            "Prompt tokens", f"{report.prompt_tokens:,} (longest prompt: {report.longest_prompt:,})"
         )
-        peak = max((bucket.records for bucket in survey.prompt_lengths), default=1)
-        for bucket in survey.prompt_lengths:
+        peak = max((bucket.records for bucket in report.prompt_lengths), default=1)
+        for bucket in report.prompt_lengths:
             bar = "█" * -(-30 * bucket.records // peak)
             lines.append(f"  {f'{bucket.low:,}-{bucket.high:,}':>15}   {bar} {bucket.records:,}")
-        line("Shared prefixes", f"{survey.prefix_saving or 0:.0%} of prompt tokens can be saved")
-    if survey.too_long is not None:
-        over = f"{survey.too_long:,} over the limit of {survey.max_model_len:,} tokens"
-        line("Too long", over, survey.too_long_examples)
-    if survey.suggested_max_model_len:
-        line("Suggested", f"engine.args.max_model_len: {survey.suggested_max_model_len}")
-    lines += [f"Cannot be read to its end: {problem}" for problem in survey.unreadable]
-    return "\n".join([*lines, *(f"Warning: {warning}" for warning in survey.warnings)])
+        line("Shared prefixes", f"{report.prefix_saving or 0:.0%} of prompt tokens can be saved")
+    if report.too_long is not None:
+        over = f"{report.too_long:,} over the limit of {report.max_model_len:,} tokens"
+        line("Too long", over, report.too_long_examples)
+    if report.suggested_max_model_len:
+        line("Suggested", f"engine.args.max_model_len: {report.suggested_max_model_len}")
+    lines += [f"Cannot be read to its end: {problem}" for problem in report.unreadable]
+    return "\n".join([*lines, *(f"Warning: {warning}" for warning in report.warnings)])
 
 
 def _preview_text(row: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from batchgen.errors import Failure
-from batchgen.run.run import Order
+from batchgen.run.run import RunOptions
 from batchgen.spec.job import Job
 
 # Holds a whole Command. Unlike arguments, variables do not show in `ps` or in a job's entrypoint.
@@ -20,7 +20,7 @@ class Command(BaseModel):
     name: Literal["submit", "retry", "plan", "preview", "doctor"]
     job: Job | None
     address: str | None = None
-    order: Order = Order()
+    options: RunOptions = RunOptions()
     count: int = 3  # records to preview
     environment: dict[str, str] = Field(default={}, repr=False)
     import_paths: list[str] = []
@@ -45,7 +45,7 @@ class Command(BaseModel):
 
 class Outcome(BaseModel):
     exit_code: int = 0
-    result: dict[str, Any] | None = None  # a summary, a survey, a preview or a checkup
+    result: dict[str, Any] | None = None  # a summary, a plan report, a preview or findings
     error: str | None = None
     log: str | None = None
 

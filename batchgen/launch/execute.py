@@ -47,7 +47,7 @@ def _execute(command: Command, session: Session, show: Callable[[Summary], None]
         result = {"findings": [asdict(finding) for finding in findings]}
         return Outcome(exit_code=max(codes, default=0), result=result)
     if command.name in ("submit", "retry"):
-        summary = run_job(job, command.order, Output.open(job.output), session, show)
+        summary = run_job(job, command.options, Output.open(job.output), session, show)
         return Outcome(exit_code=summary.exit_code or 0, result=summary.model_dump(mode="json"))
     files = list_input(job.input, job.output.path)
     check_fields(job, files)
@@ -56,11 +56,11 @@ def _execute(command: Command, session: Session, show: Callable[[Summary], None]
 
         tokenizer = find_tokenizer(job)
         context = session.context(job)
-        from batchgen.checks.plan import survey_input
+        from batchgen.checks.plan import plan_input
 
-        survey = survey_input(context, files, tokenizer)
+        report = plan_input(context, files, tokenizer)
         return Outcome(
-            exit_code=int(bool(survey.unreadable)), result=survey.model_dump(mode="json")
+            exit_code=int(bool(report.unreadable)), result=report.model_dump(mode="json")
         )
     records = first_records(job, files, command.count)
     revision = session.check(job, files, None).model_revision

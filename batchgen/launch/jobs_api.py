@@ -114,7 +114,9 @@ def _find_or_submit(cluster: _Cluster, command: Command, say: Callable[[str], No
     metadata: dict[str, str] = {"batchgen_command": command.name}
     if job:
         metadata["job_name"] = job.name
-        metadata["batchgen_settings"] = _digest([fingerprint(job), repr(command.order)])
+        # Spelt as in the first release, so that a job which it submitted can be attached to.
+        options = repr(command.options).replace("RunOptions", "Order", 1)
+        metadata["batchgen_settings"] = _digest([fingerprint(job), options])
     refusal = ""
     for _ in range(5):
         known = [

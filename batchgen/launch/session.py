@@ -12,7 +12,7 @@ from batchgen.launch import signals
 from batchgen.launch.private_ray import private_ray
 from batchgen.pipeline.context import Context, credentials
 from batchgen.pipeline.placement import Placement
-from batchgen.run.runner import News, Readiness, Work
+from batchgen.run.runner import Readiness, StatusUpdate, Work
 from batchgen.spec.job import Job
 from batchgen.state.documents import InputFile
 
@@ -66,7 +66,7 @@ class Session(ExitStack):
         warnings = [finding.message for finding in findings if finding.level == "warning"]
         return Readiness(preflight.model.revision, warnings, preflight.versions)
 
-    def start(self, work: Work) -> AbstractContextManager[Iterator[News]]:
+    def start(self, work: Work) -> AbstractContextManager[Iterator[StatusUpdate]]:
         context = self.context(work.job)
         from batchgen.pipeline.graph import run_pipeline
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from batchgen.errors import Failure
 from batchgen.pipeline.dispatch import Dispatch
 from batchgen.replica.replica import Assignment
-from batchgen.replica.supervisor import MOST_FAILED_STARTS, MOST_FRUITLESS_RESTARTS
+from batchgen.replica.supervisor import MOST_FAILED_STARTS, MOST_RESTARTS_WITHOUT_ANSWER
 from batchgen.results.summary import ReplicaStatus
-from batchgen.run.runner import News
+from batchgen.run.runner import StatusUpdate
 from batchgen.state.documents import Manifest, TaskRef
 from batchgen.state.tally import PartInfo, Tally
 
@@ -40,7 +40,7 @@ class Board:
         self._replaced: set[str] = set()
         self._failed_starts: Counter[str] = Counter()
         self._fruitless_deaths = 0
-        self._news = News()
+        self._news = StatusUpdate()
         self._stopping = asyncio.Event()
         self._saved: set[str] = set()
 
@@ -63,7 +63,7 @@ class Board:
             self._fruitless_deaths += 1
         self._latest[actor] = status.id
         self._failed_starts[actor] += 1
-        too_many = MOST_FRUITLESS_RESTARTS * len(self._latest)
+        too_many = MOST_RESTARTS_WITHOUT_ANSWER * len(self._latest)
         if self._failed_starts[actor] > MOST_FAILED_STARTS + 1 or self._fruitless_deaths > too_many:
             await self.fail(
                 Failure(
@@ -122,12 +122,12 @@ class Board:
 
     # For the driver.
 
-    async def news(self) -> News:
+    async def news(self) -> StatusUpdate:
         for name, replica in list(self._replicas.items()):
             if time.monotonic() - replica.heard_at > SILENCE_S:
                 self._lose(name)
                 await self._notify()
-        news, self._news = self._news, News(restarts=self._news.restarts)
+        news, self._news = self._news, StatusUpdate(restarts=self._news.restarts)
         news.replicas = [replica.status for replica in self._replicas.values()]
         for replica in self._replicas.values():
             news.unpublished |= replica.unpublished

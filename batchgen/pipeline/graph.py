@@ -20,7 +20,7 @@ from batchgen.pipeline.context import Context
 from batchgen.pipeline.dispatch import bundle
 from batchgen.pipeline.placement import Placement
 from batchgen.prepare.tasks import prepare_group
-from batchgen.run.runner import News, Work
+from batchgen.run.runner import StatusUpdate, Work
 from batchgen.state.documents import TaskRef
 from batchgen.state.ledger import OpenGroup
 from batchgen.state.output import Output
@@ -43,7 +43,9 @@ class _Item(msgspec.Struct):
 
 
 @contextmanager
-def run_pipeline(context: Context, work: Work, placement: Placement) -> Iterator[Iterator[News]]:
+def run_pipeline(
+    context: Context, work: Work, placement: Placement
+) -> Iterator[Iterator[StatusUpdate]]:
     options = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": cluster.on_node()}
     board = ray.remote(Board).options(**options).remote(len(work.tasks))
     if not work.groups:
@@ -60,12 +62,12 @@ def run_pipeline(context: Context, work: Work, placement: Placement) -> Iterator
         except BaseException as error:
             errors.append(error)
 
-    def follow() -> Iterator[News]:
+    def follow() -> Iterator[StatusUpdate]:
         running = True
         while running:
             running = thread.is_alive()
             try:
-                news: News = ray.get(board.news.remote())
+                news: StatusUpdate = ray.get(board.news.remote())
             except ray.exceptions.RayError as error:
                 raise BatchgenError(f"The Ray cluster was lost. {describe(error)}") from None
             if errors and not news.failure:

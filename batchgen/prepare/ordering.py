@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 # Prefixes are measured in steps of about one cache block.
 STEP_BYTES = 64
-MIN_TASK_UNITS = 16
-MAX_TASK_UNITS = 8192
+MIN_TASK_REQUESTS = 16
+MAX_TASK_REQUESTS = 8192
 MAX_TASK_BYTES = 16 << 20
 # A GPU answers this many short requests in under a second, and a task costs the host some 50 ms.
 _FULL_BATCH = 1024
@@ -68,7 +68,7 @@ def shared_steps(a: bytes, b: bytes) -> int:
 
 def task_size(records: float) -> int:
     """Small jobs spread over replicas, and huge ones leave few files."""
-    return max(MIN_TASK_UNITS, min(MAX_TASK_UNITS, math.isqrt(int(records))))
+    return max(MIN_TASK_REQUESTS, min(MAX_TASK_REQUESTS, math.isqrt(int(records))))
 
 
 def batch_task_size(records: float, replicas: int) -> int:

@@ -5,7 +5,7 @@ import re
 from batchgen.errors import UsageError, listed
 from batchgen.prepare.windows import digest
 from batchgen.spec.job import InputSpec
-from batchgen.state.documents import InputFile, Plan
+from batchgen.state.documents import InputFile, Snapshot
 from batchgen.state.ledger import FileState, Ledger
 from batchgen.state.output import Output
 
@@ -15,8 +15,10 @@ _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|parquet|pq)$", re.I)
 _USUAL_COMPRESSION = 4
 
 
-def next_plan(ledger: Ledger, found: list[InputFile], spec: InputSpec, sync: bool) -> Plan | None:
-    """The plan that brings the job up to date with `found`, or None if it already is."""
+def next_snapshot(
+    ledger: Ledger, found: list[InputFile], spec: InputSpec, sync: bool
+) -> Snapshot | None:
+    """The snapshot that brings the job up to date with `found`, or None if it already is."""
     now = {file.url: file for file in found}
     kept: set[str] = set()
     dropped: list[str] = []
@@ -42,18 +44,21 @@ def next_plan(ledger: Ledger, found: list[InputFile], spec: InputSpec, sync: boo
     if not new and not dropped:
         return None
     size = sum(map(_weight, new))
-    number = len(ledger.plans) + 1
-    return Plan(number, group_files(new), size, spec.format, spec.csv.model_dump(), dropped)
+    number = len(ledger.snapshots) + 1
+    return Snapshot(number, group_files(new), size, spec.format, spec.csv.model_dump(), dropped)
 
 
 def refuse_changes(output: Output, found: list[InputFile], spec: InputSpec) -> None:
-    """Raises as `next_plan` would, and writes nothing. Usually it reads only the plans."""
+    """Raises as `next_snapshot` would, and writes nothing. Usually it reads only the snapshots."""
     tags = {file.url: file.content_tag for file in found}
-    planned = (
-        file for plan in output.read_all(output.plans, Plan) for g in plan.groups for file in g
+    recorded = (
+        file
+        for snapshot in output.read_all(output.snapshots, Snapshot)
+        for g in snapshot.groups
+        for file in g
     )
-    if any(tags.get(file.url) != file.content_tag for file in planned):
-        next_plan(Ledger(output), found, spec, sync=False)
+    if any(tags.get(file.url) != file.content_tag for file in recorded):
+        next_snapshot(Ledger(output), found, spec, sync=False)
 
 
 def group_files(files: list[InputFile]) -> list[list[InputFile]]:

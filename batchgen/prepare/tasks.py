@@ -15,7 +15,7 @@ from batchgen.state.ledger import OpenGroup
 from batchgen.state.output import Output, window_name
 from batchgen.storage.base import in_parallel
 
-Unit = list[Record]  # identical requests, which are sent once
+Duplicates = list[Record]  # identical requests, which are sent once
 
 # An answer's token takes far longer than a prompt's byte.
 _COST_OF_ANSWER_TOKEN = 100
@@ -39,12 +39,12 @@ def prepare_group(
     """Yields each window's stored manifest. If another attempt stored one first, it is adopted."""
     reading = {"format": group.format, "csv": CsvSpec(**group.csv)}
     job = job.model_copy(update={"input": job.input.model_copy(update=reading)})
-    dropped = frozenset(file.url for file in group.files if scope.drops(file.url, group.plan))
+    dropped = frozenset(file.url for file in group.files if scope.drops(file.url, group.snapshot))
     number = group.window
     cursor: Cursor | None = group.cursor
     windows: Iterator[Window] | None = None
     while cursor is not None:
-        stored = output.read(output.manifest_url(group.plan, group.group, number), Manifest)
+        stored = output.read(output.manifest_url(group.snapshot, group.group, number), Manifest)
         mine = None
         if stored is None:
             windows = windows or read_windows(job, group.files, cursor, dropped)
@@ -56,16 +56,16 @@ def prepare_group(
         cursor, number = stored.next, number + 1
 
 
-def units_of(records: list[Record], deduplicate: bool) -> tuple[list[Unit], list[int]]:
-    """The records as units, and a rough cost for each."""
-    units: list[Unit] = []
+def find_duplicates(records: list[Record], deduplicate: bool) -> tuple[list[Duplicates], list[int]]:
+    """The records as requests, and a rough cost for each."""
+    requests: list[Duplicates] = []
     costs: list[int] = []
-    shared: dict[bytes, Unit] = {}
+    shared: dict[bytes, Duplicates] = {}
     for record in records:
-        if (unit := shared.get(record.body)) is not None:
-            unit.append(record)
+        if (duplicates := shared.get(record.body)) is not None:
+            duplicates.append(record)
             continue
-        units.append([record])
+        requests.append([record])
         if not record.body:
             costs.append(0)
             continue
@@ -73,19 +73,22 @@ def units_of(records: list[Record], deduplicate: bool) -> tuple[list[Unit], list
         tokens = 0 if record.kind == "embedding" else max_tokens(params) or _UNLIMITED_TOKENS
         costs.append(tokens * _COST_OF_ANSWER_TOKEN + len(record.body))
         if deduplicate and is_deterministic(record.kind, params):
-            shared[record.body] = units[-1]
-    return units, costs
+            shared[record.body] = requests[-1]
+    return requests, costs
 
 
-def cut_tasks(records: list[Record], optimize: OptimizeSpec, size: int) -> list[list[Unit]]:
-    units, costs = units_of(records, optimize.deduplicate)
-    shared = [0] * len(units)
+def cut_tasks(records: list[Record], optimize: OptimizeSpec, size: int) -> list[list[Duplicates]]:
+    requests, costs = find_duplicates(records, optimize.deduplicate)
+    shared = [0] * len(requests)
     if optimize.order:
         # Padding makes the model's name a whole step, so that each adapter is a branch.
-        places = ordering.order([_sort_key(unit[0].body) for unit in units], costs)
-        units, shared = [units[place.item] for place in places], [place.shared for place in places]
-    sizes = [len(unit[0].body) + len(unit[0].input) for unit in units]
-    return [units[task.start : task.stop] for task in ordering.cut(shared, sizes, size)]
+        places = ordering.order([_sort_key(duplicates[0].body) for duplicates in requests], costs)
+        requests, shared = (
+            [requests[place.item] for place in places],
+            [place.shared for place in places],
+        )
+    sizes = [len(duplicates[0].body) + len(duplicates[0].input) for duplicates in requests]
+    return [requests[task.start : task.stop] for task in ordering.cut(shared, sizes, size)]
 
 
 def _sort_key(body: bytes) -> bytes:
@@ -97,23 +100,24 @@ def _store_tasks(
     job: Job, output: Output, group: OpenGroup, number: int, window: Window, replicas: int | None
 ) -> Manifest:
     records = window.all_records()
-    in_plan = len(records) * max(1, group.plan_bytes / max(1, window.input_bytes))
-    size = ordering.task_size(in_plan)
+    in_snapshot = len(records) * max(1, group.snapshot_bytes / max(1, window.input_bytes))
+    size = ordering.task_size(in_snapshot)
     if replicas and job.engine.type == "vllm":
-        size = max(size, ordering.batch_task_size(in_plan, replicas))
+        size = max(size, ordering.batch_task_size(in_snapshot, replicas))
     tasks = cut_tasks(records, job.optimize, size)
-    name, attempt = window_name(group.plan, group.group, number), uuid.uuid4().hex[:8]
+    name, writer = window_name(group.snapshot, group.group, number), uuid.uuid4().hex[:8]
     refs = [
-        TaskRef(f"{name}-{n:04}", attempt, sum(map(len, units))) for n, units in enumerate(tasks)
+        TaskRef(f"{name}-{n:04}", writer, sum(map(len, requests)))
+        for n, requests in enumerate(tasks)
     ]
     # Encoded in this thread: Arrow's allocator keeps memory for each thread that has used it.
     encoded = {
-        output.task_url(ref): tables.to_bytes(tables.task_table(units))
-        for ref, units in zip(refs, tasks, strict=True)
+        output.task_url(ref): tables.to_bytes(tables.task_table(requests))
+        for ref, requests in zip(refs, tasks, strict=True)
     }
     in_parallel(lambda url: output.storage.put(url, encoded[url]), encoded)
     return Manifest(
-        group.plan,
+        group.snapshot,
         group.group,
         number,
         refs,

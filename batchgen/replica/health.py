@@ -66,10 +66,10 @@ class Health:
         refusals = []
         for limit in limits:
             self._probe = Request(kind, bare | limit)
-            refusal = await self._insist(Request(kind, bare | params | limit), patience)
+            refusal = await self._ask_until_answered(Request(kind, bare | params | limit), patience)
             if refusal is None:
                 return
-            if params and await self._insist(self._probe, patience) is None:
+            if params and await self._ask_until_answered(self._probe, patience) is None:
                 raise UsageError(f"The engine refuses the job's `request` settings: {refusal}")
             refusals.append(refusal)
         hint = (
@@ -109,7 +109,7 @@ class Health:
         if self.latest_answered_send <= began:
             raise EngineDied(f"The engine has stopped answering. {problem}")
 
-    async def _insist(self, request: Request, patience_s: float) -> str | None:
+    async def _ask_until_answered(self, request: Request, patience_s: float) -> str | None:
         """Wait out an outage. Returns the engine's reason if it refuses the request."""
         began, tries = time.monotonic(), 0
         while True:

@@ -4,15 +4,18 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-# Quarantine takes two deaths that were seen, or three that took the whole replica with them.
-SEEN, UNSEEN, GUILTY = 3, 2, 6
+# A record is quarantined once it has been alone in two deaths of its engine, or three of its
+# replica, whose cause is less certain.
+ENGINE_DEATH_BLAME = 3
+REPLICA_DEATH_BLAME = 2
+QUARANTINE_BLAME = 6
 
 
 class Suspect(Protocol):
     blame: int
 
 
-Unit = TypeVar("Unit", bound=Suspect)
+Item = TypeVar("Item", bound=Suspect)
 
 
 @dataclass
@@ -22,15 +25,15 @@ class _Search:
     found_culprit: bool = False
 
 
-class Isolation(Generic[Unit]):
+class Isolation(Generic[Item]):
     """While it holds batches, each must have the engine to itself."""
 
     def __init__(self) -> None:
-        self.batches: deque[list[Unit]] = deque()
+        self.batches: deque[list[Item]] = deque()
         self._search: _Search | None = None
 
-    def died_with(self, suspects: list[Unit], weight: int = SEEN) -> Unit | None:
-        """Queue the suspects' next trials. Returns the one that is now proven guilty, if any."""
+    def died_with(self, suspects: list[Item], weight: int = ENGINE_DEATH_BLAME) -> Item | None:
+        """Queue the suspects' next trials. Returns the one that is now proven culprit, if any."""
         if not suspects:
             return None
         search = self._search = self._search or _Search(len(suspects))
@@ -41,7 +44,7 @@ class Isolation(Generic[Unit]):
             self.batches.extendleft([suspects[middle:], suspects[:middle]])
             return None
         suspects[0].blame += weight
-        if suspects[0].blame < GUILTY:
+        if suspects[0].blame < QUARANTINE_BLAME:
             self.batches.appendleft(suspects)
             return None
         search.found_culprit = True

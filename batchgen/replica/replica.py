@@ -11,7 +11,7 @@ from batchgen.records import ErrorCode, Result
 from batchgen.replica.limits import Pacer
 from batchgen.replica.sender import Sender
 from batchgen.replica.supervisor import Supervisor
-from batchgen.replica.tasks import OpenTask, Unit, open_task
+from batchgen.replica.tasks import OpenTask, PendingRequest, open_task
 from batchgen.results.summary import ReplicaStatus
 from batchgen.spec.job import Job
 from batchgen.state.documents import Scope, TaskRef
@@ -95,7 +95,7 @@ class Worker:
         await self.supervisor.loaded.wait()
         meter = self.supervisor.meter
         while True:
-            await self._sender.hungry.wait()
+            await self._sender.wants_task.wait()
             if self._is_full():
                 meter.intake = "storage"
                 await self._complete.join()
@@ -121,19 +121,19 @@ class Worker:
         crowded = sum(sizes) + 2 * max(sizes, default=0) > _MOST_RECORDS
         return finished >= (1 if crowded else _MOST_PUBLISHING)
 
-    def _finish(self, unit: Unit, result: Result) -> None:
-        task = unit.task
-        task.finish(unit, result)
-        _count(self._open[task], result, len(unit.positions))
-        _count(self._finished, result, len(unit.positions))
-        if unit.direct:
-            self._direct += len(unit.positions)
+    def _finish(self, pending: PendingRequest, result: Result) -> None:
+        task = pending.task
+        task.finish(pending, result)
+        _count(self._open[task], result, len(pending.positions))
+        _count(self._finished, result, len(pending.positions))
+        if pending.direct:
+            self._direct += len(pending.positions)
         else:
-            self._served += len(unit.positions)
+            self._served += len(pending.positions)
         self._last_answer_at = time.time()
         # An engine that dies on every record must end the job, not quarantine them all.
         if result.error_code != ErrorCode.ENGINE_CRASH or task.round:
-            self.supervisor.fruitless_restarts = 0
+            self.supervisor.restarts_without_answer = 0
         if not task.left:
             self._complete.put_nowait(task)
 

@@ -1,4 +1,4 @@
-"""Keeps one engine full: admits units in order, across tasks, behind one limit."""
+"""Keeps one engine full: admits requests in order, across tasks, behind one limit."""
 
 import asyncio
 import time
@@ -7,36 +7,36 @@ from collections.abc import Awaitable, Callable
 
 from batchgen.engines.base import DEFAULT_CONCURRENCY, Engine, EngineDied
 from batchgen.records import ErrorCode, RequestKind, Result
-from batchgen.replica.attempt import Attempts, Later
+from batchgen.replica.attempt import Attempts, SendLater
 from batchgen.replica.health import Health
-from batchgen.replica.isolation import SEEN, UNSEEN, Isolation
+from batchgen.replica.isolation import ENGINE_DEATH_BLAME, REPLICA_DEATH_BLAME, Isolation
 from batchgen.replica.limits import Limit, Pacer
-from batchgen.replica.tasks import OpenTask, Unit
+from batchgen.replica.tasks import OpenTask, PendingRequest
 from batchgen.spec.job import Job
 from batchgen.state.journal import Notes
 
-# No new unit is admitted while this many times the capacity are backing off.
+# No new pending is admitted while this many times the capacity are backing off.
 _MOST_BACKING_OFF = 8
 # A task that has lost this many replicas may hold a record that kills them.
 _SUSPICIOUS_LOSSES = 2
 
 
 class Sender:
-    """Outlives its engines. A unit is always in one place: ready, in flight, waiting or a batch."""
+    """Outlives its engines. A pending is always in one place: ready, in flight, waiting or a batch."""
 
     def __init__(
         self,
         job: Job,
         pacer: Pacer,
-        finish: Callable[[Unit, Result], None],
+        finish: Callable[[PendingRequest, Result], None],
         save: Callable[[], Awaitable[None]],
     ) -> None:
         self._job, self._pacer, self._finish, self._save = job, pacer, finish, save
-        self._ready: deque[Unit] = deque()
-        self._in_flight: dict[Unit, asyncio.Task[None]] = {}
-        self._waiting: dict[Unit, asyncio.TimerHandle] = {}
-        self._isolation: Isolation[Unit] = Isolation()
-        self._trial: list[Unit] | None = None
+        self._ready: deque[PendingRequest] = deque()
+        self._in_flight: dict[PendingRequest, asyncio.Task[None]] = {}
+        self._waiting: dict[PendingRequest, asyncio.TimerHandle] = {}
+        self._isolation: Isolation[PendingRequest] = Isolation()
+        self._trial: list[PendingRequest] | None = None
         self._noted: set[OpenTask] = set()
         self._limit = Limit()
         self._paused = self._is_pump_due = False
@@ -44,9 +44,9 @@ class Sender:
         self._trouble: asyncio.Future[None] | None = None
         self._added = asyncio.Event()
         self._capacity = DEFAULT_CONCURRENCY
-        self._task_units = 0
-        self.hungry = asyncio.Event()  # set while another task would be welcome
-        self.hungry.set()
+        self._task_size = 0
+        self.wants_task = asyncio.Event()  # set while another task would be welcome
+        self.wants_task.set()
 
     @property
     def in_flight(self) -> int:
@@ -60,11 +60,15 @@ class Sender:
 
     def add(self, task: OpenTask, losses: int) -> None:
         marked = set(task.notes.suspects)
-        suspects = [unit for unit in task.units if unit.positions[0] in marked] if marked else []
-        others = [unit for unit in task.units if unit.positions[0] not in marked]
+        suspects = (
+            [pending for pending in task.requests if pending.positions[0] in marked]
+            if marked
+            else []
+        )
+        others = [pending for pending in task.requests if pending.positions[0] not in marked]
         if losses >= _SUSPICIOUS_LOSSES:
             # Its death would go unseen, so each batch is named in the journal before it is sent.
-            self._convict(suspects, UNSEEN, "The replica's process died.")
+            self._quarantine_if_proven(suspects, REPLICA_DEATH_BLAME, "The replica's process died.")
             # Batches leave the engine underused, so only a task's next few are run that way.
             size = self._capacity
             careful = size * 2**losses
@@ -76,17 +80,20 @@ class Sender:
         else:
             self._isolation.batches.extend([suspects] if suspects else [])
             self._ready.extend(others)
-        self._task_units = len(task.units)
+        self._task_size = len(task.requests)
         self._added.set()
         self._pump()
 
     async def first_kind(self) -> RequestKind:
         """The kind of request to warm up with, once there is any work."""
         while True:
-            queued = [*self._ready, *(unit for batch in self._isolation.batches for unit in batch)]
+            queued = [
+                *self._ready,
+                *(pending for batch in self._isolation.batches for pending in batch),
+            ]
             if queued:
                 usual = self._job.request.task
-                return usual if any(unit.kind == usual for unit in queued) else queued[0].kind
+                return usual if any(pending.kind == usual for pending in queued) else queued[0].kind
             self._added.clear()
             await self._added.wait()
 
@@ -125,11 +132,11 @@ class Sender:
                     self._launch(self._ready.popleft())
                     room -= 1
         crowded = len(self._waiting) > self._capacity * _MOST_BACKING_OFF
-        enough = max(self._limit.within(self._capacity) // 2, self._task_units // 2, 1)
+        enough = max(self._limit.within(self._capacity) // 2, self._task_size // 2, 1)
         if len(self._ready) < enough and not crowded and not self._isolation.batches:
-            self.hungry.set()
+            self.wants_task.set()
         else:
-            self.hungry.clear()
+            self.wants_task.clear()
 
     def _pump_trials(self) -> None:
         if self._in_flight:
@@ -141,8 +148,8 @@ class Sender:
             self._trial = batch[:limit]
             self._note(self._trial)
             noted = asyncio.ensure_future(self._save())
-            for unit in self._trial:
-                self._launch(unit, noted)
+            for pending in self._trial:
+                self._launch(pending, noted)
         else:
             self._trial = None
             self._note([])
@@ -150,24 +157,24 @@ class Sender:
                 self._limit.cap(lower)
             self._pump()
 
-    def _launch(self, unit: Unit, after: "asyncio.Future[None] | None" = None) -> None:
+    def _launch(self, pending: PendingRequest, after: "asyncio.Future[None] | None" = None) -> None:
         assert self._serving
-        self._in_flight[unit] = asyncio.create_task(self._try(self._serving[1], unit, after))
+        self._in_flight[pending] = asyncio.create_task(self._try(self._serving[1], pending, after))
 
     async def _try(
-        self, attempts: Attempts, unit: Unit, after: "asyncio.Future[None] | None"
+        self, attempts: Attempts, pending: PendingRequest, after: "asyncio.Future[None] | None"
     ) -> None:
         try:
             if after:
                 await asyncio.shield(after)
             sent_at = time.monotonic()
-            outcome = await attempts.make(unit)
-            del self._in_flight[unit]
-            if isinstance(outcome, Later):
-                self._postpone(unit, outcome, sent_at)
+            outcome = await attempts.make(pending)
+            del self._in_flight[pending]
+            if isinstance(outcome, SendLater):
+                self._postpone(pending, outcome, sent_at)
             else:
                 self._limit.answered()
-                self._finish(unit, outcome)
+                self._finish(pending, outcome)
             if not self._is_pump_due:  # once for all the answers of this turn of the loop
                 self._is_pump_due = True
                 asyncio.get_running_loop().call_soon(self._pump_after_answers)
@@ -181,19 +188,19 @@ class Sender:
         except Exception as error:
             self.fail(error)
 
-    def _postpone(self, unit: Unit, later: Later, sent_at: float) -> None:
+    def _postpone(self, pending: PendingRequest, later: SendLater, sent_at: float) -> None:
         # A record that is refused again and again says little about the load.
-        if later.overloaded and unit.refusals <= 2:
+        if later.overloaded and pending.refusals <= 2:
             # With nothing left to cut, and no other request passing, all must wait.
             self._paused |= self._limit.within(self._capacity) == 1 and not self._in_flight
             self._limit.overloaded(sent_at, len(self._in_flight) + 1)
         loop = asyncio.get_running_loop()
-        self._waiting[unit] = loop.call_later(later.delay_s, self._resume, unit)
+        self._waiting[pending] = loop.call_later(later.delay_s, self._resume, pending)
 
-    def _resume(self, unit: Unit) -> None:
-        del self._waiting[unit]
+    def _resume(self, pending: PendingRequest) -> None:
+        del self._waiting[pending]
         self._paused = False
-        self._ready.appendleft(unit)
+        self._ready.appendleft(pending)
         self._pump()
 
     async def _halt(self) -> None:
@@ -206,23 +213,29 @@ class Sender:
     def _after_death(self, cause: str) -> None:
         suspects = list(self._in_flight)
         self._in_flight.clear()
-        for unit, timer in list(self._waiting.items()):
+        for pending, timer in list(self._waiting.items()):
             timer.cancel()
-            self._resume(unit)
-            unit.refusals = 0
+            self._resume(pending)
+            pending.refusals = 0
         self._trial = []
-        self._convict(suspects, SEEN, cause)
+        self._quarantine_if_proven(suspects, ENGINE_DEATH_BLAME, cause)
         self._note(suspects)
 
-    def _convict(self, suspects: list[Unit], weight: int, cause: str) -> None:
-        if guilty := self._isolation.died_with(suspects, weight):
+    def _quarantine_if_proven(
+        self, suspects: list[PendingRequest], weight: int, cause: str
+    ) -> None:
+        if culprit := self._isolation.died_with(suspects, weight):
             message = f"The engine died or hung each time it ran this record alone. {cause}"
-            self._finish(guilty, Result.error(ErrorCode.ENGINE_CRASH, message, guilty.attempts + 2))
+            self._finish(
+                culprit, Result.error(ErrorCode.ENGINE_CRASH, message, culprit.attempts + 2)
+            )
 
-    def _note(self, suspects: list[Unit]) -> None:
+    def _note(self, suspects: list[PendingRequest]) -> None:
         """Mark the suspects in their tasks' notes, in place of earlier ones."""
-        tasks = {unit.task for unit in suspects}
+        tasks = {pending.task for pending in suspects}
         for task in tasks | self._noted:
-            blame = {unit.positions[0]: unit.blame for unit in task.units if unit.blame}
-            task.notes = Notes([u.positions[0] for u in suspects if u.task is task], blame)
+            blame = {
+                pending.positions[0]: pending.blame for pending in task.requests if pending.blame
+            }
+            task.notes = Notes([one.positions[0] for one in suspects if one.task is task], blame)
         self._noted = tasks

@@ -15,7 +15,7 @@ from batchgen.replica.sender import Sender
 from batchgen.spec.job import Job
 
 # Enough to search the largest batch for a few killers, with no answer in between.
-MOST_FRUITLESS_RESTARTS = 20
+MOST_RESTARTS_WITHOUT_ANSWER = 20
 MOST_FAILED_STARTS = 3
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Supervisor:
         self._sender, self._pacer = sender, pacer
         self._has_answered = False
         self._failed_starts = 0
-        self.fruitless_restarts = 0  # its owner resets this when a record finishes
+        self.restarts_without_answer = 0  # its owner resets this when a record finishes
         self.restarts = 0
         self.state = "loading the model" if not job.engine.base_url else "connecting"
         self.meter = Meter()
@@ -77,13 +77,13 @@ class Supervisor:
     def _count(self, death: EngineDied) -> None:
         if self._failed_starts >= (MOST_FAILED_STARTS if self._has_answered else 2):
             raise BatchgenError(f"The engine does not start. {death}") from None
-        if self.fruitless_restarts >= MOST_FRUITLESS_RESTARTS:
+        if self.restarts_without_answer >= MOST_RESTARTS_WITHOUT_ANSWER:
             raise BatchgenError(
-                f"The engine died {self.fruitless_restarts + 1} times with no record answered in "
+                f"The engine died {self.restarts_without_answer + 1} times with no record answered in "
                 f"between. {death}"
             ) from None
         self.restarts += 1
-        self.fruitless_restarts += 1
+        self.restarts_without_answer += 1
 
     async def _watch(self, engine: Engine, health: Health) -> None:
         stall_s = self._job.retry.stall_timeout_s

@@ -19,7 +19,7 @@ _RECORD_COLUMNS = ["id", "source", "row", "input"]
 
 
 @dataclass(slots=True, eq=False)
-class Unit:
+class PendingRequest:
     """One request, and the records that share its answer."""
 
     task: "OpenTask"
@@ -44,7 +44,7 @@ class OpenTask:
         self._unsaved: dict[int, Result] = {}
         self._saved_notes = self.notes
         records = _read_records(output, ref)
-        wanted = _kept(records, scope, ref.plan).to_pylist()
+        wanted = _kept(records, scope, ref.snapshot).to_pylist()
         params: jsontext.JsonObject = {}
         if old and scope.round:
             params = scope.round.selection.params
@@ -54,18 +54,18 @@ class OpenTask:
             )
             wanted = [key in chosen for key in _keys(records)]
         self._positions = [position for position, is_wanted in enumerate(wanted) if is_wanted]
-        self.units = self._units(records, params)
-        self.left = len(self.units)
-        self._records = records.select(_RECORD_COLUMNS)  # the units have the requests
+        self.requests = self._pending_requests(records, params)
+        self.left = len(self.requests)
+        self._records = records.select(_RECORD_COLUMNS)  # the requests have the requests
 
     @property
     def results(self) -> list[Result]:
         return [self._results[at] for at in self._positions if at in self._results]
 
-    def finish(self, unit: Unit, result: Result) -> None:
-        for position in unit.positions:
+    def finish(self, pending: PendingRequest, result: Result) -> None:
+        for position in pending.positions:
             self._results[position] = self._unsaved[position] = result
-            if len(unit.positions) > 1:
+            if len(pending.positions) > 1:
                 result = result._replace(deduplicated=True)
         self.left -= 1
 
@@ -81,7 +81,9 @@ class OpenTask:
 
     def publish(self) -> PartInfo:
         name, over = self.ref.name, self._old.version if self._old else None
-        info = parts.publish(self._output, name, self._rows(), self._scope.plan, self.round, over)
+        info = parts.publish(
+            self._output, name, self._rows(), self._scope.snapshot, self.round, over
+        )
         if info.round >= self.round:
             self._journal.sweep()
         # The allocator would keep a task's worth of memory for each thread that has published.
@@ -90,7 +92,7 @@ class OpenTask:
 
     def close(self) -> None:
         """Units point back at their task, which would keep it in memory until a full sweep."""
-        self.units = []
+        self.requests = []
 
     def _rows(self) -> pa.Table:
         rows = tables.results_table(self.results)
@@ -101,10 +103,12 @@ class OpenTask:
         rows = rows.select(tables.RESULT_SCHEMA.names)
         return _merged(self._old_rows, rows) if self._old else rows
 
-    def _units(self, records: pa.Table, params: jsontext.JsonObject) -> list[Unit]:
+    def _pending_requests(
+        self, records: pa.Table, params: jsontext.JsonObject
+    ) -> list[PendingRequest]:
         names = ("unit", "kind", "body", "error_code", "error_message")
         numbers, kinds, bodies, codes, messages = (records[n].to_pylist() for n in names)
-        units: list[Unit] = []
+        requests: list[PendingRequest] = []
         joinable = None
         for at in self._positions:
             if at in self._results:
@@ -112,15 +116,17 @@ class OpenTask:
             if codes[at]:
                 self._results[at] = Result.error(ErrorCode(codes[at]), messages[at])
             elif numbers[at] == joinable:
-                units[-1].positions.append(at)
+                requests[-1].positions.append(at)
             else:
                 body, joinable = bodies[at], numbers[at]
                 if params:
                     changed = overlay(msgspec.json.decode(body), params)
                     body = jsontext.encode(changed)
                     joinable = joinable if is_deterministic(kinds[at], changed) else None
-                units.append(Unit(self, [at], kinds[at], body, blame=self.notes.blame.get(at, 0)))
-        return units
+                requests.append(
+                    PendingRequest(self, [at], kinds[at], body, blame=self.notes.blame.get(at, 0))
+                )
+        return requests
 
 
 def open_task(output: Output, ref: TaskRef, scope: Scope) -> OpenTask | PartInfo:
@@ -134,9 +140,9 @@ def open_task(output: Output, ref: TaskRef, scope: Scope) -> OpenTask | PartInfo
 
 def drop_stale_rows(output: Output, ref: TaskRef, scope: Scope, info: PartInfo) -> PartInfo:
     """Rewrite a part without the rows of files that have been taken out of the job."""
-    while info.plan < scope.plan:
+    while info.snapshot < scope.snapshot:
         rows = _current_rows(output, ref, scope)
-        info = parts.publish(output, ref.name, rows, scope.plan, info.round, info.version)
+        info = parts.publish(output, ref.name, rows, scope.snapshot, info.round, info.version)
     return info
 
 
@@ -148,11 +154,11 @@ def _read_records(output: Output, ref: TaskRef) -> pa.Table:
 
 def _current_rows(output: Output, ref: TaskRef, scope: Scope) -> pa.Table:
     rows = parts.read_rows(output, ref.name).cast(tables.RESULT_SCHEMA)
-    return rows.filter(_kept(rows, scope, ref.plan))
+    return rows.filter(_kept(rows, scope, ref.snapshot))
 
 
-def _kept(rows: pa.Table, scope: Scope, plan: int) -> pa.ChunkedArray:
-    dropped = [url for url in rows["source"].unique().to_pylist() if scope.drops(url, plan)]
+def _kept(rows: pa.Table, scope: Scope, snapshot: int) -> pa.ChunkedArray:
+    dropped = [url for url in rows["source"].unique().to_pylist() if scope.drops(url, snapshot)]
     return pc.invert(pc.is_in(rows["source"], pa.array(dropped, pa.string())))
 
 

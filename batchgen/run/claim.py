@@ -24,12 +24,12 @@ def existing_job(job: Job, output: Output) -> JobState | None:
     if not changed:
         return state
     holder = lease.latest_holder(output)
-    if holder and holder.released and is_fruitless(output):
+    if holder and holder.released and has_no_results(output):
         return None
     raise other_settings(output, changed)
 
 
-def is_fruitless(output: Output) -> bool:
+def has_no_results(output: Output) -> bool:
     """A job with no result, as after a misspelt model, may be replaced by its correction."""
     return not output.storage.children(output.results) and not output.storage.children(
         output.journal
@@ -41,10 +41,10 @@ def establish(job: Job, output: Output, revision: str | None, held: lease.Lease)
     state = JobState(FORMAT_VERSION, fingerprint(job), revision, datetime.now(UTC).isoformat())
     stored = output.settle(output.job, state)
     if changed := differences(stored.settings, state.settings):
-        if not (held.follows_clean_end and is_fruitless(output)):
+        if not (held.follows_clean_end and has_no_results(output)):
             raise other_settings(output, changed)
         # Last first, so that what remains at any moment is still a valid job.
-        for folder in (output.manifests, output.plans):
+        for folder in (output.manifests, output.snapshots):
             for entry in reversed(output.storage.files(folder)):
                 output.storage.delete(entry.url)
         output.clear(output.tasks)

@@ -1,4 +1,4 @@
-"""Turns the ledger and the replicas' news into a summary."""
+"""Turns the ledger and the replicas' update into a summary."""
 
 import time
 from collections import Counter, deque
@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from batchgen.results.status import with_counts
 from batchgen.results.summary import Cause, Paths, ReplicaStatus, Summary
 from batchgen.run.bottleneck import Bottlenecks
-from batchgen.run.runner import News
+from batchgen.run.runner import StatusUpdate
 from batchgen.spec.job import Job
 from batchgen.state.ledger import Ledger
 from batchgen.state.tally import Tally
@@ -30,23 +30,27 @@ class Progress:
         self._summary.warnings = list(dict.fromkeys([*self._summary.warnings, *warnings]))
         self._summary.versions |= versions or {}
 
-    def running(self, ledger: Ledger, news: News) -> Summary:
+    def running(self, ledger: Ledger, update: StatusUpdate) -> Summary:
         now = time.monotonic()
         self._worked = True
-        self._summary.gpu_hours += sum(r.gpus for r in news.replicas) * (now - self._ticked) / 3600
-        self._bottlenecks.add(news.replicas, now - self._ticked, _wait_for_task(ledger, news))
+        self._summary.gpu_hours += (
+            sum(r.gpus for r in update.replicas) * (now - self._ticked) / 3600
+        )
+        self._bottlenecks.add(update.replicas, now - self._ticked, _wait_for_task(ledger, update))
         self._ticked = now
-        self._seen |= {replica.id: replica for replica in news.replicas}
-        self._summary.engine_restarts = news.restarts + sum(r.restarts for r in self._seen.values())
-        fresh = Tally.sum(t for name, t in news.unpublished.items() if name not in ledger.parts)
+        self._seen |= {replica.id: replica for replica in update.replicas}
+        self._summary.engine_restarts = update.restarts + sum(
+            r.restarts for r in self._seen.values()
+        )
+        fresh = Tally.sum(t for name, t in update.unpublished.items() if name not in ledger.parts)
         again = Tally.sum(
             t
-            for name, t in news.unpublished.items()
+            for name, t in update.unpublished.items()
             if name in ledger.parts and name in ledger.pending
         )
         summary = self._current(ledger, fresh)
         summary.state, summary.exit_code, summary.error = "running", None, None
-        summary.replicas, summary.activity = news.replicas, _activity(news)
+        summary.replicas, summary.activity = update.replicas, _activity(update)
         summary.bottleneck = self._bottlenecks.recent()
         left = summary.records.pending
         if summary.rounds:
@@ -123,17 +127,17 @@ class Progress:
         return (records / span, tokens / span) if span > 1 and records else (None, None)
 
 
-def _wait_for_task(ledger: Ledger, news: News) -> Cause:
+def _wait_for_task(ledger: Ledger, update: StatusUpdate) -> Cause:
     """Says why a replica that waits for a task has none."""
-    if len(ledger.pending) > len(news.unpublished) + len(news.replicas):
+    if len(ledger.pending) > len(update.unpublished) + len(update.replicas):
         return "host_cpu"  # tasks are ready, and are handed out too slowly
     return "reading" if ledger.open_groups() else "engine"  # which has the job's last records
 
 
-def _activity(news: News) -> str:
-    states = Counter(replica.state for replica in news.replicas)
+def _activity(update: StatusUpdate) -> str:
+    states = Counter(replica.state for replica in update.replicas)
     if not states:
-        return news.waiting_for or "starting replicas"
+        return update.waiting_for or "starting replicas"
     if len(states) == 1:
         return next(iter(states))
     return ", ".join(f"{count} {state}" for state, count in states.most_common())

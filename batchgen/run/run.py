@@ -1,4 +1,4 @@
-"""One run of a job: check, take the lease, plan, work until nothing is left, and conclude."""
+"""One run of a job: check, take the lease, snapshot, work until nothing is left, and conclude."""
 
 import os
 import time
@@ -10,14 +10,14 @@ from datetime import UTC, datetime
 
 from batchgen.errors import BatchgenError, Failure, OutputBusyError, UnreadableFileError, listed
 from batchgen.prepare.sampling import check_fields
-from batchgen.prepare.snapshots import next_plan, refuse_changes
+from batchgen.prepare.snapshots import next_snapshot, refuse_changes
 from batchgen.replica.tasks import drop_stale_rows
 from batchgen.results.status import first_summary, stored_summary
 from batchgen.results.summary import Summary
 from batchgen.run import claim
 from batchgen.run.heartbeat import Heartbeat, superseded
 from batchgen.run.progress import Progress
-from batchgen.run.runner import News, Readiness, Runner, Work
+from batchgen.run.runner import Readiness, Runner, StatusUpdate, Work
 from batchgen.sources.listing import list_input
 from batchgen.spec.job import Job
 from batchgen.state.documents import InputFile, JobState, Round, Selection
@@ -36,7 +36,7 @@ _NO_CONDITIONS = (
 
 
 @dataclass(frozen=True)
-class Order:
+class RunOptions:
     """What a command asks of a run, besides finishing what is open."""
 
     add_input: bool = True
@@ -45,29 +45,29 @@ class Order:
 
 
 def run_job(
-    job: Job, order: Order, output: Output, runner: Runner, show: Callable[[Summary], None]
+    job: Job, options: RunOptions, output: Output, runner: Runner, show: Callable[[Summary], None]
 ) -> Summary:
     """Returns when every record has a result. `show` sees each summary, the last one included."""
-    if not order.add_input:
+    if not options.add_input:
         output.require_job()
     state = claim.existing_job(job, output)
-    files = list_input(job.input, output.url) if order.add_input else []
+    files = list_input(job.input, output.url) if options.add_input else []
     readiness = None
     if state is None:
         if files or not job.input.allow_removed:
             check_fields(job, files)
         readiness = runner.check(job, files, None)
-    elif order.add_input and not order.sync_input:
+    elif options.add_input and not options.sync_input:
         refuse_changes(output, files, job.input)
     held = Lease.acquire(output)
     with Heartbeat(output, held) as heartbeat:
         if readiness:
             state = claim.establish(job, output, readiness.model_revision, held)
-        else:  # another run may have replaced a fruitless job before the lease was ours
+        else:  # another run may have replaced a job with no results before the lease was ours
             state = claim.existing_job(job, output)
         assert state
         run = _Run(job, output, state, held, heartbeat, runner, show, readiness)
-        return run.to_end(order, files)
+        return run.to_end(options, files)
 
 
 class _Run:
@@ -89,22 +89,22 @@ class _Run:
         self._progress = Progress(job, stored_summary(output) or first_summary(output, state))
         self._is_open = False
 
-    def to_end(self, order: Order, files: list[InputFile]) -> Summary:
-        plan = None
-        if order.add_input:
-            plan = next_plan(self._ledger, files, self._job.input, order.sync_input)
+    def to_end(self, options: RunOptions, files: list[InputFile]) -> Summary:
+        snapshot = None
+        if options.add_input:
+            snapshot = next_snapshot(self._ledger, files, self._job.input, options.sync_input)
         if not self._lease.store_honours_conditions():
             self._progress.learn([_NO_CONDITIONS])
         try:
-            if plan:
-                if plan.groups:
-                    self._get_ready([file for group in plan.groups for file in group])
+            if snapshot:
+                if snapshot.groups:
+                    self._get_ready([file for group in snapshot.groups for file in group])
                 self._reopen()
-                if self._output.add_plan(plan) != plan:
+                if self._output.add_snapshot(snapshot) != snapshot:
                     raise superseded(self._output)
                 self._reload()
-            if order.retry:
-                self._open_round(order.retry)
+            if options.retry:
+                self._open_round(options.retry)
             self._work()
             return self._conclude()
         except OutputBusyError:
@@ -126,7 +126,7 @@ class _Run:
         if not self._is_open:
             self._is_open = True
             self._output.storage.delete(self._output.success)
-            self._write(self._progress.running(self._ledger, News(waiting_for="starting")))
+            self._write(self._progress.running(self._ledger, StatusUpdate(waiting_for="starting")))
 
     def _open_round(self, selection: Selection) -> None:
         if self._ledger.left_in_round():
@@ -150,7 +150,7 @@ class _Run:
 
     def _work(self) -> None:
         """Passes over what is left. One is usually enough; storage alone says when it is."""
-        fruitless = 0
+        passes_without_progress = 0
         self._drop_stale_rows()
         while self._ledger.has_work:
             before = self._left()
@@ -160,8 +160,8 @@ class _Run:
             self._ledger.save_tallies()
             self._reload()
             self._drop_stale_rows()
-            fruitless = fruitless + 1 if self._left() == before else 0
-            if fruitless == 2:
+            passes_without_progress = passes_without_progress + 1 if self._left() == before else 0
+            if passes_without_progress == 2:
                 raise BatchgenError("The pipeline keeps ending with work left. See the log.")
 
     def _reload(self) -> None:
@@ -190,14 +190,14 @@ class _Run:
         written_at = cached_at = time.monotonic()
         writing: Future[None] | None = None
         with ThreadPoolExecutor(1) as writer, self._runner.start(work) as updates:
-            for news in updates:
-                for manifest in news.manifests:
+            for update in updates:
+                for manifest in update.manifests:
                     ledger.add_manifest(manifest)
-                for name, part in news.parts.items():
+                for name, part in update.parts.items():
                     ledger.add_part(name, part)
-                summary = self._progress.running(ledger, news)
-                if news.failure:
-                    raise news.failure.error()
+                summary = self._progress.running(ledger, update)
+                if update.failure:
+                    raise update.failure.error()
                 self._heartbeat.raise_if_ended()
                 self._show(summary)
                 if not ledger.has_work:
@@ -222,7 +222,7 @@ class _Run:
                 "All other files are done. Mend or remove these, and submit the job again."
             )
         limit = self._job.output.max_failed_fraction
-        share, latest = _share_not_ok(ledger.tally), _share_not_ok(ledger.latest_plan_tally())
+        share, latest = _share_not_ok(ledger.tally), _share_not_ok(ledger.latest_snapshot_tally())
         if max(share, latest) > limit:
             which = "the records" if share > limit else "the records in the files added last"
             self._progress.learn(
@@ -252,7 +252,7 @@ class _Run:
         """Remove what lost attempts left behind."""
         output = self._output
         real = {output.task_url(task) for window in self._ledger.windows() for task in window.tasks}
-        newer = f"{output.tasks}/{len(self._ledger.plans) + 1:04}"
+        newer = f"{output.tasks}/{len(self._ledger.snapshots) + 1:04}"
         urls = [entry.url for entry in output.storage.files(output.tasks)]
         spare = [url for url in urls if url not in real and url < newer]
         spare += [entry.url for entry in output.storage.files(output.journal)]

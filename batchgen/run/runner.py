@@ -24,7 +24,7 @@ class Work:
 
 
 @dataclass
-class News:
+class StatusUpdate:
     """What has happened since the last news, and how things stand."""
 
     manifests: list[Manifest] = field(default_factory=list)
@@ -47,5 +47,5 @@ class Runner(Protocol):
     def check(self, job: Job, files: list[InputFile], model_revision: str | None) -> Readiness:
         """Raises if the job cannot run here. Fetches no weights."""
 
-    def start(self, work: Work) -> AbstractContextManager[Iterator[News]]:
-        """News comes several times a second. Leaving saves what is finished and frees the GPUs."""
+    def start(self, work: Work) -> AbstractContextManager[Iterator[StatusUpdate]]:
+        """StatusUpdate comes several times a second. Leaving saves what is finished and frees the GPUs."""

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+from msgspec import Struct
+
 FORMAT_VERSION = 1
 
 
@@ -25,7 +28,7 @@ class InputFile:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Snapshot:
     """The files that one run added to the job, and those it took out."""
 
     number: int
@@ -34,7 +37,7 @@ class Plan:
     # How to read these files, frozen so that a half-read one goes on as it began.
     format: str
     csv: dict[str, Any]
-    # Rows of these files that came from earlier plans no longer count.
+    # Rows of these files that came from earlier snapshots no longer count.
     dropped: list[str] = field(default_factory=list)
 
 
@@ -48,32 +51,30 @@ class Cursor:
     offset: int = 0  # in the file's bytes once inflated and decoded
 
 
-@dataclass(frozen=True, slots=True)
-class TaskRef:
+class TaskRef(Struct, frozen=True):
     """All that flows through Ray Data. A task's name is also its part's name."""
 
     name: str
-    attempt: str  # which preparation's copy of the records is the real one
+    writer: str = msgspec.field(name="attempt")  # the reader whose copy of the records counts
     records: int
 
     @property
-    def plan(self) -> int:
+    def snapshot(self) -> int:
         return int(self.name.partition("-")[0])
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(Struct, frozen=True):
     """Makes one window's tasks real. Files are named by their index in the group."""
 
-    plan: int
+    snapshot: int = msgspec.field(name="plan")
     group: int
     window: int
     tasks: list[TaskRef]
     records: dict[int, int]
     next: Cursor | None  # None in a group's last manifest
-    unreadable: dict[int, str] = field(default_factory=dict)
+    unreadable: dict[int, str] = msgspec.field(default_factory=dict)
     # Of local files read to their end, to tell a touched file from a changed one.
-    digests: dict[int, str] = field(default_factory=dict)
+    digests: dict[int, str] = msgspec.field(default_factory=dict)
     other_models: int = 0  # records that named a model which the job does not run
 
 
@@ -98,12 +99,12 @@ class Round:
 class Scope:
     """What a run knows of the job's history: all that a worker needs to bring a part up to date."""
 
-    plan: int
-    dropped: dict[str, int]  # a file's rows count only from this plan on
+    snapshot: int
+    dropped: dict[str, int]  # a file's rows count only from this snapshot on
     round: Round | None = None
 
-    def drops(self, source: str, plan: int) -> bool:
-        return plan < self.dropped.get(source, 0)
+    def drops(self, source: str, snapshot: int) -> bool:
+        return snapshot < self.dropped.get(source, 0)
 
     def reopens(self, task: str, part_round: int) -> bool:
         return bool(self.round and task in self.round.tasks and part_round < self.round.number)

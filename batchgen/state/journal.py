@@ -26,7 +26,7 @@ class Journal:
     def __init__(self, output: Output, task: str, round_: int) -> None:
         self._output = output
         self._prefix = f"{task}.r{round_}."
-        self._attempt = uuid.uuid4().hex[:8]
+        self._writer = uuid.uuid4().hex[:8]
         self._entries: list[str] = []
 
     def replay(self) -> tuple[dict[int, Result], Notes]:
@@ -46,7 +46,7 @@ class Journal:
         table = tables.results_table(list(results.values()))
         table = table.append_column("position", pa.array(list(results), pa.int32()))
         table = table.replace_schema_metadata({"notes": msgspec.json.encode(notes)})
-        url = f"{self._output.journal}/{self._prefix}{len(self._entries):07}.{self._attempt}"
+        url = f"{self._output.journal}/{self._prefix}{len(self._entries):07}.{self._writer}"
         self._output.storage.put(url, tables.to_bytes(table))
         self._entries.append(url)
 

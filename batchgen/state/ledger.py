@@ -1,4 +1,4 @@
-"""What is done and what is left, as it follows from plans, manifests, rounds and parts alone."""
+"""What is done and what is left, as it follows from snapshots, manifests, rounds and parts alone."""
 
 import gzip
 import zlib
@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from batchgen.state import parts
-from batchgen.state.documents import Cursor, InputFile, Manifest, Plan, Round, Scope, TaskRef
+from batchgen.state.documents import Cursor, InputFile, Manifest, Round, Scope, Snapshot, TaskRef
 from batchgen.state.output import Output
 from batchgen.state.tally import PartInfo, Tally
 from batchgen.storage.base import in_parallel
@@ -30,14 +30,14 @@ class FileState:
 class OpenGroup:
     """A group of files with windows still to be prepared."""
 
-    plan: int
+    snapshot: int
     group: int
     window: int
     cursor: Cursor
     files: list[InputFile]
     format: str
     csv: dict[str, Any]
-    plan_bytes: int
+    snapshot_bytes: int
 
 
 class Ledger:
@@ -46,10 +46,10 @@ class Ledger:
     def __init__(self, output: Output, known: dict[str, PartInfo] | None = None) -> None:
         """`known` parts are not read again, unless they have changed."""
         self._output = output
-        self.plans = output.read_all(output.plans, Plan)
+        self.snapshots = output.read_all(output.snapshots, Snapshot)
         self.rounds = output.read_all(output.rounds, Round)
-        dropped = {url: plan.number for plan in self.plans for url in plan.dropped}
-        self.scope = Scope(len(self.plans), dropped, self.rounds[-1] if self.rounds else None)
+        dropped = {url: snapshot.number for snapshot in self.snapshots for url in snapshot.dropped}
+        self.scope = Scope(len(self.snapshots), dropped, self.rounds[-1] if self.rounds else None)
         self.parts = self._read_parts(known or self._cached_parts())
         self.manifests: dict[tuple[int, int], dict[int, Manifest]] = {}
         self.pending: dict[str, TaskRef] = {}
@@ -60,23 +60,23 @@ class Ledger:
             self.add_manifest(manifest)
 
     def add_manifest(self, manifest: Manifest) -> None:
-        if manifest.plan > len(self.plans):  # a newer run's
+        if manifest.snapshot > len(self.snapshots):  # a newer run's
             return
-        windows = self.manifests.setdefault((manifest.plan, manifest.group), {})
+        windows = self.manifests.setdefault((manifest.snapshot, manifest.group), {})
         if manifest.window in windows:
             return
         windows[manifest.window] = manifest
-        files = self.plans[manifest.plan - 1].groups[manifest.group]
+        files = self.snapshots[manifest.snapshot - 1].groups[manifest.group]
         last_drop = 0
         for index, count in manifest.records.items():
-            if self.scope.drops(files[index].url, manifest.plan):
+            if self.scope.drops(files[index].url, manifest.snapshot):
                 last_drop = max(last_drop, self.scope.dropped[files[index].url])
             else:
                 self.total_records += count
         for task in manifest.tasks:
             if self._needs_engine(task.name):
                 self.pending[task.name] = task
-            elif self.parts[task.name].plan < last_drop:
+            elif self.parts[task.name].snapshot < last_drop:
                 self.stale[task.name] = task
 
     def add_part(self, task: str, info: PartInfo) -> None:
@@ -100,13 +100,13 @@ class Ledger:
             self._tally = Tally.sum(self.parts[name].tally for name in sorted(self.parts))
         return self._tally
 
-    def latest_plan_tally(self) -> Tally:
+    def latest_snapshot_tally(self) -> Tally:
         """Of the files added last."""
-        plans: dict[str, Tally] = {}
+        snapshots: dict[str, Tally] = {}
         for name, info in self.parts.items():
             if info.tally.records:
-                plans.setdefault(name.partition("-")[0], Tally()).add(info.tally)
-        return plans[max(plans, key=int)] if plans else Tally()
+                snapshots.setdefault(name.partition("-")[0], Tally()).add(info.tally)
+        return snapshots[max(snapshots, key=int)] if snapshots else Tally()
 
     def left_in_round(self) -> int:
         """How many rows the latest round has yet to replace."""
@@ -115,12 +115,12 @@ class Ledger:
 
     def open_groups(self) -> list[OpenGroup]:
         found = []
-        for plan in self.plans:
-            for group, files in enumerate(plan.groups):
-                window, cursor = self._reached(plan.number, group)
+        for snapshot in self.snapshots:
+            for group, files in enumerate(snapshot.groups):
+                window, cursor = self._reached(snapshot.number, group)
                 if cursor is not None:
-                    reading = (plan.format, plan.csv, plan.bytes)
-                    found.append(OpenGroup(plan.number, group, window, cursor, files, *reading))
+                    reading = (snapshot.format, snapshot.csv, snapshot.bytes)
+                    found.append(OpenGroup(snapshot.number, group, window, cursor, files, *reading))
         return found
 
     @property
@@ -128,16 +128,16 @@ class Ledger:
         return bool(self.pending or self.open_groups())
 
     def files(self) -> Iterator[FileState]:
-        for plan in self.plans:
-            for group, files in enumerate(plan.groups):
-                _, cursor = self._reached(plan.number, group)
+        for snapshot in self.snapshots:
+            for group, files in enumerate(snapshot.groups):
+                _, cursor = self._reached(snapshot.number, group)
                 windows = [
-                    m for _, m in sorted(self.manifests.get((plan.number, group), {}).items())
+                    m for _, m in sorted(self.manifests.get((snapshot.number, group), {}).items())
                 ]
                 unreadable = {n: why for m in windows for n, why in m.unreadable.items()}
                 digests = {n: digest for m in windows for n, digest in m.digests.items()}
                 for n, file in enumerate(files):
-                    if not self.scope.drops(file.url, plan.number):
+                    if not self.scope.drops(file.url, snapshot.number):
                         holding = [manifest for manifest in windows if n in manifest.records]
                         read = (cursor is None or n < cursor.file) and n not in unreadable
                         yield FileState(file, holding, read, unreadable.get(n), digests.get(n))
@@ -154,8 +154,8 @@ class Ledger:
     def _needs_engine(self, task: str) -> bool:
         return task not in self.parts or self.scope.reopens(task, self.parts[task].round)
 
-    def _reached(self, plan: int, group: int) -> tuple[int, Cursor | None]:
-        windows = self.manifests.get((plan, group), {})
+    def _reached(self, snapshot: int, group: int) -> tuple[int, Cursor | None]:
+        windows = self.manifests.get((snapshot, group), {})
         window = 0
         while window in windows:
             window += 1

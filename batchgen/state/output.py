@@ -7,7 +7,7 @@ import msgspec
 from batchgen.errors import StorageError, UsageError
 from batchgen.spec.job import OutputSpec
 from batchgen.spec.paths import is_local
-from batchgen.state.documents import FORMAT_VERSION, JobState, Manifest, Plan, Round, TaskRef
+from batchgen.state.documents import FORMAT_VERSION, JobState, Manifest, Round, Snapshot, TaskRef
 from batchgen.storage.base import Storage, in_parallel
 from batchgen.storage.disk import Disk
 from batchgen.storage.opening import storage_for
@@ -25,7 +25,7 @@ class Output:
         self.summary = f"{url}/summary.json"
         self.success = f"{url}/_SUCCESS"
         self.job = f"{url}/{JOB_STATE}"
-        self.plans = f"{url}/_state/plans"
+        self.snapshots = f"{url}/_state/plans"
         self.manifests = f"{url}/_state/windows"
         self.tasks = f"{url}/_state/tasks"
         self.journal = f"{url}/_state/journal"
@@ -44,7 +44,7 @@ class Output:
         return f"{self.results}/part-{task}.parquet"
 
     def task_url(self, task: TaskRef) -> str:
-        return f"{self.tasks}/{task.name}.{task.attempt}.arrow"
+        return f"{self.tasks}/{task.name}.{task.writer}.arrow"
 
     def read_job(self) -> JobState | None:
         """The job that this folder holds, if any. Refuses a format newer than this code."""
@@ -66,19 +66,19 @@ class Output:
             )
         return state
 
-    def add_plan(self, plan: Plan) -> Plan:
-        return self.settle(f"{self.plans}/{plan.number:06}.json", plan)
+    def add_snapshot(self, snapshot: Snapshot) -> Snapshot:
+        return self.settle(f"{self.snapshots}/{snapshot.number:06}.json", snapshot)
 
     def add_round(self, round_: Round) -> Round:
         return self.settle(f"{self.rounds}/{round_.number:06}.json", round_)
 
     def add_manifest(self, manifest: Manifest) -> Manifest:
         return self.settle(
-            self.manifest_url(manifest.plan, manifest.group, manifest.window), manifest
+            self.manifest_url(manifest.snapshot, manifest.group, manifest.window), manifest
         )
 
-    def manifest_url(self, plan: int, group: int, window: int) -> str:
-        return f"{self.manifests}/{window_name(plan, group, window)}.json"
+    def manifest_url(self, snapshot: int, group: int, window: int) -> str:
+        return f"{self.manifests}/{window_name(snapshot, group, window)}.json"
 
     def settle(self, url: str, document: Document) -> Document:
         """Create a document once. Returns the one that is stored, whoever wrote it."""
@@ -102,8 +102,8 @@ class Output:
         in_parallel(lambda entry: self.storage.delete(entry.url), entries)
 
 
-def window_name(plan: int, group: int, window: int) -> str:
-    return f"{plan:04}-{group:05}-{window:05}"
+def window_name(snapshot: int, group: int, window: int) -> str:
+    return f"{snapshot:04}-{group:05}-{window:05}"
 
 
 def _scratch(url: str) -> str:

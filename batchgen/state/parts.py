@@ -1,11 +1,10 @@
 """Parts: one Parquet file for each task, under the task's fixed name."""
 
-from dataclasses import replace
-
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from msgspec.structs import replace
 
 from batchgen.errors import StorageError
 from batchgen.records import Status
@@ -50,7 +49,7 @@ def read_rows(output: Output, task: str, columns: list[str] | None = None) -> pa
 
 
 def publish(
-    output: Output, task: str, rows: pa.Table, plan: int, round_: int, over: str | None
+    output: Output, task: str, rows: pa.Table, snapshot: int, round_: int, over: str | None
 ) -> PartInfo:
     """Create the part, or swap it for version `over`. Returns what is stored, whoever won."""
     rows = rows.sort_by([("source", "ascending"), ("row", "ascending")])
@@ -63,7 +62,7 @@ def publish(
         write_statistics=[*_SHORT_COLUMNS, "row", "finished_at"],
     ) as writer:
         writer.write_table(rows)
-        info = PartInfo(plan, round_, tally_of(rows))
+        info = PartInfo(snapshot, round_, tally_of(rows))
         writer.add_key_value_metadata({_INFO_KEY: msgspec.json.encode(info)})
     url, data = output.part_url(task), sink.getvalue().to_pybytes()
     if over is None:

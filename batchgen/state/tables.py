@@ -40,10 +40,10 @@ _RECORD = pa.schema(
 )
 
 
-def task_table(units: Sequence[Sequence[Record]]) -> pa.Table:
+def task_table(requests: Sequence[Sequence[Record]]) -> pa.Table:
     """A task's records in sending order. Those with one `unit` number are identical requests."""
-    table = _table([record for unit in units for record in unit], _RECORD)
-    numbers = [number for number, unit in enumerate(units) for _ in unit]
+    table = _table([record for records in requests for record in records], _RECORD)
+    numbers = [number for number, records in enumerate(requests) for _ in records]
     return table.append_column("unit", pa.array(numbers, pa.int32()))
 
 

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import msgspec
+
 from batchgen.state.documents import Selection
 
 
@@ -54,11 +56,10 @@ class Tally:
 _COUNTS = [name for name, kind in Tally.__annotations__.items() if kind is int]
 
 
-@dataclass(frozen=True, slots=True)
-class PartInfo:
+class PartInfo(msgspec.Struct, frozen=True):
     """What a part says of itself, in its Parquet footer."""
 
-    plan: int  # the latest plan whose dropped files it leaves out
+    snapshot: int = msgspec.field(name="plan")  # the latest whose dropped files it leaves out
     round: int  # the latest round applied to it
     tally: Tally
     version: str = ""  # of the stored file; filled in on reading

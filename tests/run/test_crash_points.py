@@ -38,7 +38,7 @@ class Cutting(Engine):
 @pytest.fixture(autouse=True)
 def small_and_quick(monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_RECORDS", 5)
-    monkeypatch.setattr(ordering, "MIN_TASK_UNITS", 3)
+    monkeypatch.setattr(ordering, "MIN_TASK_REQUESTS", 3)
     monkeypatch.setattr(worker, "JOURNAL_INTERVAL_S", 0.001)
     monkeypatch.setattr(lease, "SILENCE_S", 0)
 

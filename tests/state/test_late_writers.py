@@ -7,7 +7,7 @@ from batchgen.prepare import windows
 from batchgen.prepare.tasks import prepare_group
 from batchgen.records import Result
 from batchgen.replica.tasks import OpenTask
-from batchgen.state.documents import Plan, TaskRef
+from batchgen.state.documents import Snapshot, TaskRef
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 from tests.run.test_crash_points import Cutting
@@ -15,27 +15,27 @@ from tests.support.in_process import retry, submit
 from tests.support.jobs import assert_each_once, make_job, prompts, rows_of, write_jsonl
 
 
-def late_attempt(output):
+def late_writer(output):
     """The job's only task, run from scratch and not yet published."""
     ledger = Ledger(output)
     ((ref,),) = (manifest.tasks for manifest in ledger.windows())
     task = OpenTask(output, ref, ledger.scope, None)
-    for unit in task.units:
-        task.finish(unit, Result("ok", 0, text="late"))
+    for pending in task.requests:
+        task.finish(pending, Result("ok", 0, text="late"))
     return task
 
 
 def test_its_part_does_not_replace_the_first(tmp_path):
     job = make_job(tmp_path, prompts(3))
     submit(job)
-    late_attempt(Output.open(job.output)).publish()
+    late_writer(Output.open(job.output)).publish()
     assert_each_once(job, prompts(3))
 
 
 def test_its_journal_is_not_taken_for_a_later_rounds(tmp_path):
     job = make_job(tmp_path, prompts(3))
     submit(job, Cutting)
-    late = late_attempt(Output.open(job.output))
+    late = late_writer(Output.open(job.output))
     late.save(*late.take_unsaved())
     retry(job, truncated=True)
     assert_each_once(job, prompts(3))
@@ -45,7 +45,7 @@ def test_rows_that_it_publishes_after_a_sync_are_dropped_again(tmp_path):
     job = make_job(tmp_path, prompts(3, "old"))
     submit(job)
     output = Output.open(job.output)
-    late = late_attempt(output)
+    late = late_writer(output)
     write_jsonl(tmp_path / "in" / "a.jsonl", prompts(2))
     submit(job, sync_input=True)
     output.storage.delete(output.part_url(late.ref.name))
@@ -59,8 +59,10 @@ def test_it_adopts_the_windows_of_an_attempt_that_cut_them_elsewhere(tmp_path, m
     job = make_job(tmp_path, prompts(10))
     submit(make_job(tmp_path, output="other"))
     output = Output.open(job.output)
-    output.add_plan(
-        msgspec.json.decode((tmp_path / "other/_state/plans/000001.json").read_bytes(), type=Plan)
+    output.add_snapshot(
+        msgspec.json.decode(
+            (tmp_path / "other/_state/plans/000001.json").read_bytes(), type=Snapshot
+        )
     )
     ledger = Ledger(output)
     first, second = (

@@ -10,8 +10,8 @@ from batchgen.errors import Failure
 from batchgen.prepare.tasks import prepare_group
 from batchgen.replica.replica import Assignment, Worker
 from batchgen.results.summary import ReplicaStatus
-from batchgen.run.run import Order, run_job
-from batchgen.run.runner import News, Readiness
+from batchgen.run.run import RunOptions, run_job
+from batchgen.run.runner import Readiness, StatusUpdate
 from batchgen.state.documents import Selection
 from batchgen.state.output import Output
 from tests.support.server import answer
@@ -31,7 +31,7 @@ class ThreadRunner:
 
     @contextmanager
     def start(self, work):
-        self._news, self._lock, self._changed = News(), threading.Lock(), threading.Event()
+        self._news, self._lock, self._changed = StatusUpdate(), threading.Lock(), threading.Event()
         self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
         self._queue = asyncio.Queue()
         config = EngineConfig(work.job)
@@ -68,7 +68,7 @@ class ThreadRunner:
             self._changed.wait(0.05)
             self._changed.clear()
             with self._lock:
-                news, self._news = self._news, News()
+                news, self._news = self._news, StatusUpdate()
             yield news
 
     def _run(self, work):
@@ -105,11 +105,11 @@ class ThreadRunner:
                     self._queue.put_nowait(task)
 
 
-def submit(job, engine=Echo, output=None, **order):
+def submit(job, engine=Echo, output=None, **options):
     """`engine` is called with an EngineConfig; pass None for the job's own."""
     output = output or Output.open(job.output)
     runner = ThreadRunner(output, engine or build_engine)
-    return run_job(job, Order(**order), output, runner, lambda summary: None)
+    return run_job(job, RunOptions(**options), output, runner, lambda summary: None)
 
 
 def retry(job, engine=Echo, output=None, **selection):
