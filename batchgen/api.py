@@ -106,5 +106,5 @@ def _run(command: Command) -> dict[str, Any] | None:
     outcome = run_in_child(command)
     if outcome.error:
         log = f"\nLog: {outcome.log}" if outcome.log else ""
-        raise Failure(outcome.error + log, outcome.exit_code).error()
+        raise Failure(outcome.error + log, outcome.exit_code, outcome.error_type).error()
     return outcome.result

@@ -41,6 +41,23 @@ class UnreadableFileError(BatchgenError):
     """An input file cannot be read to its end."""
 
 
+class Misconfigured(BatchgenError):
+    """No record could pass, as with a wrong key. The job stops, and its records stay pending."""
+
+
+_ERROR_TYPES = {
+    kind.__name__: kind
+    for kind in (
+        UsageError,
+        OutputBusyError,
+        StorageError,
+        AccessDeniedError,
+        UnreadableFileError,
+        Misconfigured,
+    )
+}
+
+
 class Stopped(KeyboardInterrupt):
     """SIGINT or SIGTERM."""
 
@@ -55,13 +72,15 @@ class Failure:
 
     message: str
     exit_code: int = 1
+    error_type: str = "BatchgenError"  # the name of one of the classes above
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error, BatchgenError):
-            return cls(str(error), error.exit_code)
+            nearest = next(kind for kind in type(error).__mro__ if kind.__module__ == __name__)
+            return cls(str(error), error.exit_code, nearest.__name__)
         if isinstance(error, KeyboardInterrupt):
             message = "Stopped, with finished records saved. Run the same command to resume."
             return cls(message, getattr(error, "exit_code", 130))
@@ -69,8 +88,7 @@ class Failure:
         return cls(redact(f"{describe(error)}\n{trace}"))
 
     def error(self) -> BatchgenError:
-        kinds = {kind.exit_code: kind for kind in (UsageError, OutputBusyError)}
-        error = kinds.get(self.exit_code, BatchgenError)(self.message)
+        error = _ERROR_TYPES.get(self.error_type, BatchgenError)(self.message)
         error.exit_code = self.exit_code
         return error
 

@@ -4,23 +4,11 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from batchgen.jsontext import JsonObject
 from batchgen.secrets import redact
 
-RequestKind = Literal["chat", "completion", "embedding"]
-
-ENDPOINTS: dict[RequestKind, str] = {
-    "chat": "/chat/completions",
-    "completion": "/completions",
-    "embedding": "/embeddings",
-}
-PROMPT_KEYS: dict[RequestKind, str] = {
-    "chat": "messages",
-    "completion": "prompt",
-    "embedding": "input",
-}
 LENGTH_KEYS = ("max_completion_tokens", "max_tokens")
 _MAX_MESSAGE_CHARS = 2000
 
@@ -69,7 +57,7 @@ class InvalidRecord(Exception):
 class Request:
     """An OpenAI request body, and which endpoint it is for."""
 
-    kind: RequestKind
+    kind: str  # a value of `request.task`
     body: JsonObject
 
 
@@ -80,7 +68,7 @@ class Record(NamedTuple):
     source: str
     row: int
     input: str
-    kind: RequestKind
+    kind: str  # a value of `request.task`
     body: bytes
     error_code: str | None = None
     error_message: str | None = None
@@ -118,10 +106,6 @@ class Result(NamedTuple):
 
 def now_micros() -> int:
     return time.time_ns() // 1000
-
-
-def is_deterministic(kind: RequestKind, body: JsonObject) -> bool:
-    return kind == "embedding" or body.get("temperature") == 0
 
 
 def max_tokens(body: JsonObject) -> int | None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import tenacity
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from batchgen.errors import BatchgenError, describe
@@ -23,6 +24,7 @@ from batchgen.launch.jobs_api import PATIENCE_S
 _ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 _REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=60)
 _STOP_WAIT_S = 15
+_PASSING_TROUBLE = (aiohttp.ClientError, TimeoutError)
 
 
 class RayJobTrigger(BaseTrigger):  # type: ignore[misc]
@@ -71,29 +73,34 @@ class RayJobTrigger(BaseTrigger):  # type: ignore[misc]
             await asyncio.sleep(0.5)
 
     async def _ask(self, method: str, suffix: str = "") -> Any:
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(_PASSING_TROUBLE),
+            stop=tenacity.stop_after_delay(PATIENCE_S),
+            wait=tenacity.wait_fixed(min(self.poll_interval, 5)),
+            reraise=True,
+        )
+        try:
+            return await retrying(self._ask_once, method, suffix)
+        except _PASSING_TROUBLE as error:
+            raise BatchgenError(
+                f"Cannot reach the Ray Jobs API at {self.address}. {describe(error)}\n"
+                "The job may still be running. The next try attaches to it."
+            ) from None
+
+    async def _ask_once(self, method: str, suffix: str) -> Any:
         url = f"{self.address.rstrip('/')}/api/jobs/{self.ray_job_id}{suffix}"
-        began = time.monotonic()
-        while True:
-            try:
-                async with aiohttp.request(
-                    method, url, headers=_headers(), timeout=_REQUEST_TIMEOUT
-                ) as response:
-                    if response.status in (401, 403):
-                        raise BatchgenError(
-                            f"{self.address} refused the triggerer. Give it the same "
-                            "RAY_AUTH_MODE, RAY_AUTH_TOKEN and RAY_JOB_HEADERS as the workers."
-                        )
-                    if response.status == 404:
-                        raise BatchgenError(f"{self.address} no longer knows {self.ray_job_id}.")
-                    response.raise_for_status()
-                    return await response.json()
-            except (aiohttp.ClientError, TimeoutError) as error:
-                if time.monotonic() - began > PATIENCE_S:
-                    raise BatchgenError(
-                        f"Cannot reach the Ray Jobs API at {self.address}. {describe(error)}\n"
-                        "The job may still be running. The next try attaches to it."
-                    ) from None
-                await asyncio.sleep(min(self.poll_interval, 5))
+        async with aiohttp.request(
+            method, url, headers=_headers(), timeout=_REQUEST_TIMEOUT
+        ) as response:
+            if response.status in (401, 403):
+                raise BatchgenError(
+                    f"{self.address} refused the triggerer. Give it the same "
+                    "RAY_AUTH_MODE, RAY_AUTH_TOKEN and RAY_JOB_HEADERS as the workers."
+                )
+            if response.status == 404:
+                raise BatchgenError(f"{self.address} no longer knows {self.ray_job_id}.")
+            response.raise_for_status()
+            return await response.json()
 
 
 def _headers() -> dict[str, str]:

@@ -9,7 +9,7 @@ from batchgen.engines.models import ModelFacts
 from batchgen.errors import BatchgenError
 from batchgen.prepare.sampling import check_fields
 from batchgen.run.claim import existing_job
-from batchgen.sources.listing import list_input
+from batchgen.sources.files import list_input
 from batchgen.spec.job import EngineSpec, Job
 from batchgen.state.output import Output
 

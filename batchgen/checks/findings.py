@@ -5,7 +5,7 @@ from typing import Literal
 
 from batchgen.engines.models import ModelFacts
 from batchgen.engines.vllm_settings import gpu_memory_share
-from batchgen.errors import BatchgenError, Failure
+from batchgen.errors import BatchgenError, UsageError
 from batchgen.records import max_tokens
 from batchgen.spec.job import EngineSpec, Job
 
@@ -19,14 +19,23 @@ class Finding:
     level: Literal["ok", "warning", "error"]
     check: str
     message: str
-    exit_code: int = 1
+    error_type: type[BatchgenError] = BatchgenError  # which a run raises for it
 
     @classmethod
     def of(cls, check: str, error: BatchgenError) -> "Finding":
-        return cls("error", check, str(error), error.exit_code)
+        return cls("error", check, str(error), type(error))
 
-    def error(self) -> BatchgenError:
-        return Failure(self.message, self.exit_code).error()
+    @property
+    def exit_code(self) -> int:
+        return self.error_type.exit_code
+
+    def as_json(self) -> dict[str, str | int]:
+        return {
+            "level": self.level,
+            "check": self.check,
+            "message": self.message,
+            "exit_code": self.exit_code,
+        }
 
 
 @dataclass(frozen=True)
@@ -62,7 +71,7 @@ def check_model(job: Job, model: ModelFacts) -> list[Finding]:
             f"{job.model.name} has {heads} attention heads, which cannot be split {size} ways. "
             f"Set engine.tensor_parallel_size to one of {sizes}."
         )
-        return [Finding("error", "model", message, 2)]
+        return [Finding("error", "model", message, UsageError)]
     limit = job.engine.args.get("max_model_len")
     if limit is None and not (config.get("rope_scaling") or config.get("rope_parameters")):
         limit = model.max_length
@@ -72,7 +81,7 @@ def check_model(job: Job, model: ModelFacts) -> list[Finding]:
             f"max_tokens is {answer}, which leaves no room for a prompt in a context of {limit}. "
             "Lower it, or raise engine.args.max_model_len."
         )
-        return [Finding("error", "model", message, 2)]
+        return [Finding("error", "model", message, UsageError)]
     return [Finding("ok", "model", f"{job.model.name} {model.revision or ''}".strip())]
 
 
@@ -99,7 +108,7 @@ def check_shared_paths(node: NodeFacts) -> list[Finding]:
             f"The node {node.host} does not see {path.partition('/.batchgen-')[0]} "
             "as the driver does. "
             "Use s3:// or gs://, or a folder that every node has mounted.",
-            2,
+            UsageError,
         )
         for path in node.unseen_paths[:1]
     ]
@@ -129,14 +138,14 @@ def check_vllm_node(
 def _vllm_problem(
     spec: EngineSpec, node: NodeFacts, model: ModelFacts, gpus: float
 ) -> Finding | None:
-    def error(message: str, exit_code: int = 1) -> Finding:
-        return Finding("error", "gpu", message, exit_code)
+    def error(message: str, error_type: type[BatchgenError] = BatchgenError) -> Finding:
+        return Finding("error", "gpu", message, error_type)
 
     if "vllm" not in node.versions:
         message = (
             f"vLLM is not installed on {node.host}. In batchgen's folder: pip install '.[vllm]'"
         )
-        return Finding("error", "vllm", message, 2)
+        return Finding("error", "vllm", message, UsageError)
     if node.vllm_is_cpu_build:
         if node.has_nvidia_device and spec.device != "cpu":
             return error(
@@ -145,7 +154,9 @@ def _vllm_problem(
             )
         return None
     if not gpus:
-        return error(f"The vLLM on {node.host} needs a GPU. Install a CPU build to run without.", 2)
+        return error(
+            f"The vLLM on {node.host} needs a GPU. Install a CPU build to run without.", UsageError
+        )
     if node.torch_cuda is None:  # ROCm or another platform, which vLLM checks itself
         return None
     if node.driver_cuda is None:
@@ -176,7 +187,7 @@ def _weights_problem(spec: EngineSpec, node: NodeFacts, model: ModelFacts) -> Fi
             f"replicas gets {usable / _GIB:.1f} GiB of a {node.gpus[0].name}. "
             "Lower engine.replicas_per_gpu."
         )
-        return Finding("error", "gpu memory", message, 2)
+        return Finding("error", "gpu memory", message, UsageError)
     size = 1
     while usable * size < weights * 1.15:  # room for some cache
         size *= 2
@@ -185,7 +196,7 @@ def _weights_problem(spec: EngineSpec, node: NodeFacts, model: ModelFacts) -> Fi
         f"give {usable * spec.parallel_size / _GIB:.0f} GiB. It would fit on {size}: "
         "raise engine.tensor_parallel_size, or use a quantized model."
     )
-    return Finding("error", "gpu memory", message, 2)
+    return Finding("error", "gpu memory", message, UsageError)
 
 
 def _release(name: str, version: str) -> str:

@@ -12,6 +12,8 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
+import pynvml
+
 from batchgen.checks.findings import Gpu, NodeFacts
 from batchgen.engines.vllm_settings import installed_version
 from batchgen.version import __version__
@@ -28,7 +30,7 @@ def versions() -> dict[str, str]:
 
 def inspect_node(paths: list[str]) -> NodeFacts:
     """`paths` are local ones that this node should see."""
-    driver_cuda, gpus = _ask_driver()
+    gpus = _gpus()
     return NodeFacts(
         host=socket.gethostname(),
         versions=versions(),
@@ -36,7 +38,7 @@ def inspect_node(paths: list[str]) -> NodeFacts:
         if os.path.isdir("/dev/shm")
         else None,
         has_nvidia_device=bool(gpus or glob.glob("/dev/nvidia[0-9]*")),
-        driver_cuda=driver_cuda,
+        driver_cuda=_driver_cuda(),
         torch_cuda=_torch_cuda(),
         gpus=gpus,
         unseen_paths=[path for path in paths if not os.path.exists(path)],
@@ -53,23 +55,25 @@ def _torch_cuda() -> int | None:
     return None
 
 
-def _ask_driver() -> tuple[int | None, list[Gpu]]:
-    """Neither call creates a CUDA context."""
+def _driver_cuda() -> int | None:
+    """Asks the library that torch will load. The call creates no CUDA context."""
     version = ctypes.c_int()
-    try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    except OSError:
-        return None, []
-    gpus: list[Gpu] = []
     with suppress(OSError):
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-        if nvml.nvmlInit_v2() == 0:
-            handle, name = ctypes.c_void_p(), ctypes.create_string_buffer(96)
-            memory = (ctypes.c_ulonglong * 3)()  # total, free, used
-            while nvml.nvmlDeviceGetHandleByIndex_v2(len(gpus), ctypes.byref(handle)) == 0:
-                nvml.nvmlDeviceGetName(handle, name, len(name))
-                nvml.nvmlDeviceGetMemoryInfo(handle, memory)
-                gpus.append(Gpu(name.value.decode(), memory[0]))
-            nvml.nvmlShutdown()
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     # A toolkit's stub library loads, but has no driver behind it.
-    return version.value // 1000 or None, gpus
+    return version.value // 1000 or None
+
+
+def _gpus() -> list[Gpu]:
+    """Returns none where NVML is absent, or will not give their memory, as under MIG."""
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            return [
+                Gpu(pynvml.nvmlDeviceGetName(gpu), pynvml.nvmlDeviceGetMemoryInfo(gpu).total)
+                for gpu in handles
+            ]
+        finally:
+            pynvml.nvmlShutdown()
+    return []

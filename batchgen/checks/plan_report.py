@@ -13,7 +13,8 @@ from batchgen.jsontext import JsonObject
 from batchgen.prepare import ordering
 from batchgen.prepare.tasks import find_duplicates
 from batchgen.prepare.windows import Window
-from batchgen.records import ErrorCode, InvalidRecord, Record, max_tokens
+from batchgen.records import ErrorCode, InvalidRecord, Record
+from batchgen.requests.kinds import KINDS
 from batchgen.results import histogram
 from batchgen.results.histogram import Bucket
 from batchgen.spec.job import Job
@@ -153,7 +154,7 @@ def count_window(
             invalid(same_request, ErrorCode.BAD_REQUEST.value, str(prompts))
             continue
         longest = max(map(len, prompts))
-        answer = 0 if same_request[0].kind == "embedding" else max_tokens(body)
+        answer = KINDS[same_request[0].kind].answer_tokens(body)
         counts.totals["tokens"] += sum(map(len, prompts)) * len(same_request)
         counts.totals["shared_tokens"] += _shared_tokens(previous, prompts[0])
         counts.totals["with_media"] += b'"image_url"' in same_request[0].body

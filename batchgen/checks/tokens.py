@@ -9,7 +9,8 @@ from typing import Any
 from batchgen.engines import models
 from batchgen.errors import BatchgenError, describe, missing_extra
 from batchgen.jsontext import JsonObject
-from batchgen.records import PROMPT_KEYS, InvalidRecord, RequestKind
+from batchgen.records import InvalidRecord
+from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import Job
 
 _SUFFIXES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2, "": 1}
@@ -48,9 +49,9 @@ class Tokenizer:
         name = models.local_copy(source.name or "", job, weights=False)
         self._tokenizer = _load(name, source.revision, bool(self._args.get("trust_remote_code")))
 
-    def texts(self, kind: RequestKind, body: JsonObject) -> list[str | list[int]]:
+    def texts(self, kind: str, body: JsonObject) -> list[str | list[int]]:
         """What the model reads, once for each of the request's prompts."""
-        prompt = body[PROMPT_KEYS[kind]]
+        prompt = body[KINDS[kind].prompt_key]
         if kind != "chat":
             return (
                 [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else list(prompt)
@@ -72,7 +73,7 @@ class Tokenizer:
             raise InvalidRecord(f"The chat template refuses it: {describe(error)}") from None
         return [text]
 
-    def encode(self, texts: list[str], kind: RequestKind) -> list[list[int]]:
+    def encode(self, texts: list[str], kind: str) -> list[list[int]]:
         # A chat template writes its own special tokens.
         found = self._tokenizer(texts, add_special_tokens=kind != "chat", verbose=False)
         return list(found["input_ids"])

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from batchgen.errors import BatchgenError
+from batchgen.errors import Misconfigured as Misconfigured
 from batchgen.jsontext import JsonObject
 from batchgen.records import ErrorCode, Request
 from batchgen.spec.job import EngineSpec, Job, ModelSpec
@@ -36,10 +36,6 @@ class SlowDown(Exception):
 
 class EngineDied(Exception):
     """The engine is gone. It is stopped and built anew, and its requests are suspects."""
-
-
-class Misconfigured(BatchgenError):
-    """No record could pass, as with a wrong key. The job stops, and its records stay pending."""
 
 
 class DirectResponse(JsonObject):

@@ -10,11 +10,12 @@ from typing import Any
 
 from filelock import FileLock
 
-from batchgen.errors import BatchgenError, UsageError, describe
+from batchgen.errors import BatchgenError, UnreadableFileError, UsageError, describe
 from batchgen.jsontext import JsonObject
 from batchgen.spec.job import Job
 from batchgen.spec.paths import is_local
 from batchgen.storage.base import Entry, in_parallel
+from batchgen.storage.files import open_file
 from batchgen.storage.opening import storage_for
 
 _BLOCK_BYTES = 32 << 20
@@ -78,13 +79,11 @@ def local_copy(name: str, job: Job, *, weights: bool = True) -> str:
         if not path.is_relative_to(partial.resolve()):
             raise UsageError(f"{entry.url} points outside the model's folder.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            for start in range(0, entry.size, _BLOCK_BYTES):
-                file.write(
-                    storage.read(entry.url, start, min(entry.size, start + _BLOCK_BYTES)) or b""
-                )
-        if path.stat().st_size != entry.size:
-            raise BatchgenError(f"{entry.url} changed while it was being fetched.")
+        try:
+            with path.open("wb") as file:
+                shutil.copyfileobj(open_file(storage, entry.url, entry.size, _BLOCK_BYTES), file)
+        except UnreadableFileError:
+            raise BatchgenError(f"{entry.url} changed while it was being fetched.") from None
 
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():

@@ -11,7 +11,8 @@ from batchgen.engines.replies import read_reply
 from batchgen.engines.server import Server
 from batchgen.errors import UsageError, describe
 from batchgen.jsontext import JsonObject
-from batchgen.records import ENDPOINTS, ErrorCode, Request
+from batchgen.records import ErrorCode, Request
+from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import EngineSpec
 
 
@@ -44,7 +45,9 @@ class OpenAIEngine(Engine):
             await self._server.wait_until_ready(self._session, spec.start_timeout_s)
         base = urlsplit(self._server.url if self._server else spec.base_url or "")
         root = base.path.rstrip("/") or "/v1"
-        self._urls = {k: base._replace(path=root + path).geturl() for k, path in ENDPOINTS.items()}
+        self._urls = {
+            name: base._replace(path=root + kind.endpoint).geturl() for name, kind in KINDS.items()
+        }
         self._models_url = base._replace(path=f"{root}/models").geturl()
         self._tokenize_url = base._replace(path=root.removesuffix("/v1") + "/tokenize").geturl()
 

@@ -69,11 +69,11 @@ def begin_import(config: EngineConfig) -> None:
 @contextmanager
 def forked_core(config: EngineConfig) -> Iterator[None]:
     """An engine that is built in here takes its core from the server."""
+    if not _applies(config):
+        yield
+        return
     starter: Any = sys.modules["vllm.v1.engine.utils"]
-    original = starter.get_mp_context
-    if _applies(config):
-        begin_import(config)
-        starter.get_mp_context = _Context
+    original, starter.get_mp_context = starter.get_mp_context, _Context
     try:
         yield
     finally:

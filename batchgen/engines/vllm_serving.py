@@ -1,28 +1,22 @@
 """vLLM's own OpenAI serving objects, called in this process with no HTTP in between."""
 
 import dataclasses
+import pkgutil
 from typing import Any
 
 import msgspec
 import pydantic
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-from vllm.entrypoints.pooling.embed.protocol import EmbeddingRequest
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 
 from batchgen.engines.replies import classify
 from batchgen.jsontext import JsonObject
-from batchgen.records import InvalidRecord, Request, RequestKind
+from batchgen.records import InvalidRecord, Request
+from batchgen.requests.kinds import KINDS
 
 _REQUEST_TYPES = {
-    "chat": pydantic.TypeAdapter(ChatCompletionRequest),
-    "completion": pydantic.TypeAdapter(CompletionRequest),
-    "embedding": pydantic.TypeAdapter(EmbeddingRequest),
-}
-_METHODS = {
-    "chat": "create_chat_completion",
-    "completion": "create_completion",
-    "embedding": "__call__",
+    name: pydantic.TypeAdapter(pkgutil.resolve_name(kind.vllm.request_type))
+    for name, kind in KINDS.items()
 }
 
 
@@ -39,15 +33,13 @@ class Serving:
     def __init__(self, state: Any, max_model_len: int) -> None:
         self._max_model_len = max_model_len
         self._handlers = {
-            "chat": getattr(state, "openai_serving_chat", None),
-            "completion": getattr(state, "openai_serving_completion", None),
-            "embedding": getattr(state, "serving_embedding", None),
+            name: getattr(state, kind.vllm.attribute, None) for name, kind in KINDS.items()
         }
 
     async def send(self, request: Request) -> JsonObject:
         return await self.call(request.kind, self.handler(request.kind), self.validate(request))
 
-    def handler(self, kind: RequestKind) -> Any:
+    def handler(self, kind: str) -> Any:
         if not (handler := self._handlers[kind]):
             able = " or ".join(kind for kind, found in self._handlers.items() if found)
             raise InvalidRecord(f"This model cannot do the {kind} task, only {able}.")
@@ -63,9 +55,9 @@ class Serving:
         except Exception as error:
             raise _explained(error) from None
 
-    async def call(self, kind: RequestKind, handler: Any, validated: Any) -> JsonObject:
+    async def call(self, kind: str, handler: Any, validated: Any) -> JsonObject:
         try:
-            reply = await getattr(handler, _METHODS[kind])(validated)
+            reply = await getattr(handler, KINDS[kind].vllm.method)(validated)
         except Exception as error:
             raise _explained(error) from None
         if problem := getattr(reply, "error", None):

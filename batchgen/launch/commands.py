@@ -47,9 +47,12 @@ class Outcome(BaseModel):
     exit_code: int = 0
     result: dict[str, Any] | None = None  # a summary, a plan report, a preview or findings
     error: str | None = None
+    error_type: str = "BatchgenError"
     log: str | None = None
 
     @classmethod
     def of_error(cls, error: BaseException) -> "Outcome":
         failure = Failure.of(error)
-        return cls(exit_code=failure.exit_code, error=failure.message)
+        return cls(
+            exit_code=failure.exit_code, error=failure.message, error_type=failure.error_type
+        )

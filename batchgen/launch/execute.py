@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
 
 from batchgen.checks.doctor import examine
 from batchgen.errors import Stopped
@@ -13,7 +12,7 @@ from batchgen.launch.session import Session
 from batchgen.prepare.sampling import check_fields, first_records
 from batchgen.results.summary import Summary
 from batchgen.run.run import run_job
-from batchgen.sources.listing import list_input
+from batchgen.sources.files import list_input
 from batchgen.state.output import Output
 
 
@@ -44,7 +43,7 @@ def _execute(command: Command, session: Session, show: Callable[[Summary], None]
     if job is None or command.name == "doctor":
         findings = list(dict.fromkeys(examine(job, session, command.client_versions)))
         codes = (finding.exit_code for finding in findings if finding.level == "error")
-        result = {"findings": [asdict(finding) for finding in findings]}
+        result = {"findings": [finding.as_json() for finding in findings]}
         return Outcome(exit_code=max(codes, default=0), result=result)
     if command.name in ("submit", "retry"):
         summary = run_job(job, command.options, Output.open(job.output), session, show)

@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import tenacity
+
 from batchgen.checks import node
 from batchgen.engines.registry import find_module
 from batchgen.errors import BatchgenError, OutputBusyError, UsageError, describe
@@ -45,17 +47,35 @@ def run_as_ray_job(
         raise
 
 
+class _HttpError(RuntimeError):
+    """Carries the status that Ray's own client gives only as text."""
+
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(f"HTTP {status}: {text}")
+        self.status = status
+
+
 class _Cluster:
     def __init__(self, address: str, say: Callable[[str], None]) -> None:
         os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
         # Ray prefers these to the address that it is given.
         os.environ.pop("RAY_ADDRESS", None)
         os.environ.pop("RAY_API_SERVER_ADDRESS", None)
+        from ray.exceptions import AuthenticationError
         from ray.job_submission import JobSubmissionClient
 
         class Client(JobSubmissionClient):  # type: ignore[misc]
             def _do_request(self, *args: Any, **kwargs: Any) -> Any:
-                return super()._do_request(*args, **{"timeout": _REQUEST_TIMEOUT_S} | kwargs)
+                try:
+                    return super()._do_request(*args, **{"timeout": _REQUEST_TIMEOUT_S} | kwargs)
+                except AuthenticationError:  # its word for both 401 and 403
+                    raise BatchgenError(
+                        f"{address} refused the request. Set RAY_AUTH_MODE=token and "
+                        "RAY_AUTH_TOKEN, or RAY_JOB_HEADERS for a proxy."
+                    ) from None
+
+            def _raise_error(self, reply: Any) -> None:
+                raise _HttpError(reply.status_code, reply.text)
 
         try:
             headers = json.loads(os.environ.get("RAY_JOB_HEADERS") or "{}")
@@ -67,34 +87,30 @@ class _Cluster:
         self._patience = PATIENCE_S
 
     def ask(self, question: Callable[[], Value]) -> Value:
-        began, told = time.monotonic(), False
-        while True:
-            try:
-                return question()
-            except Exception as error:
-                text = describe(error)
-                if (
-                    "Authentication" in text
-                    or "status code 401" in text
-                    or "status code 403" in text
-                ):
-                    raise BatchgenError(
-                        f"{self._address} refused the request. Set RAY_AUTH_MODE=token and "
-                        "RAY_AUTH_TOKEN, or RAY_JOB_HEADERS for a proxy."
-                    ) from None
-                if "status code 404" in text:
-                    raise BatchgenError(
-                        f"{self._address} no longer knows the job. Submit it again to resume."
-                    ) from None
-                if time.monotonic() - began > self._patience:
-                    raise BatchgenError(
-                        f"Cannot reach the Ray Jobs API at {self._address}. {text[:300]}\n"
-                        "A job that was running may still be. Submit again to attach to it."
-                    ) from None
-                if not told and self._patience == PATIENCE_S:
-                    self._say(f"Lost touch with {self._address}; reconnecting.")
-                told = True
-                time.sleep(1)
+        """Asks until the cluster answers, or until it has been out of reach for too long."""
+
+        def announce(state: tenacity.RetryCallState) -> None:
+            if state.attempt_number == 1 and self._patience == PATIENCE_S:
+                self._say(f"Lost touch with {self._address}; reconnecting.")
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_may_pass),
+            stop=tenacity.stop_after_delay(self._patience),
+            wait=tenacity.wait_fixed(1),
+            before_sleep=announce,
+        )
+        try:
+            return retrying(question)
+        except _HttpError:
+            raise BatchgenError(
+                f"{self._address} no longer knows the job. Submit it again to resume."
+            ) from None
+        except tenacity.RetryError as error:
+            cause = describe(error.last_attempt.exception() or error)
+            raise BatchgenError(
+                f"Cannot reach the Ray Jobs API at {self._address}. {cause[:300]}\n"
+                "A job that was running may still be. Submit again to attach to it."
+            ) from None
 
     def stop(self, name: str) -> None:
         self._patience = _FIRST_CONTACT_S
@@ -105,6 +121,12 @@ class _Cluster:
                 if self.ask(lambda: self.client.get_job_status(name)).is_terminal():
                     return
                 time.sleep(0.2)
+
+
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, _HttpError):
+        return error.status != 404
+    return isinstance(error, Exception) and not isinstance(error, BatchgenError)
 
 
 def _find_or_submit(cluster: _Cluster, command: Command, say: Callable[[str], None]) -> str:

@@ -60,7 +60,7 @@ class Session(ExitStack):
         findings = []
         for finding in preflight.run(files, model_revision):
             if finding.level == "error":
-                raise finding.error()
+                raise finding.error_type(finding.message)
             findings.append(finding)
         self.placement = preflight.placement
         warnings = [finding.message for finding in findings if finding.level == "warning"]

@@ -7,30 +7,25 @@ from batchgen import jsontext
 from batchgen.errors import UsageError
 from batchgen.jsontext import JsonObject
 from batchgen.prepare.template import MissingField, Template
-from batchgen.records import (
-    ENDPOINTS,
-    PROMPT_KEYS,
-    ErrorCode,
-    InvalidRecord,
-    Record,
-    RequestKind,
-    overlay,
-)
+from batchgen.records import ErrorCode, InvalidRecord, Record, overlay
 from batchgen.requests import answer_schema
+from batchgen.requests.base import Kind
+from batchgen.requests.generation import Generation
+from batchgen.requests.kinds import KINDS, PROMPT_KEYS
 from batchgen.sources import media
+from batchgen.sources.base import RawRecord
 from batchgen.sources.files import partition_fields
 from batchgen.sources.names import FieldNames
-from batchgen.sources.raw import RawRecord
 from batchgen.spec.job import Job
 
 _ID_FIELDS = ("custom_id", "id")
 _REQUEST_FIELDS = ("body", "messages", "prompt")
-_NOT_PARAMETERS = frozenset({"model", "stream", "stream_options", *PROMPT_KEYS.values()})
+_NOT_PARAMETERS = frozenset({"model", "stream", "stream_options", *PROMPT_KEYS})
 
 
 class Renderer:
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self._job, self._kind = job, KINDS[job.request.task]
         self._template = Template(job.request.prompt) if job.request.prompt else None
         self._id_fields = (job.input.id_column,) if job.input.id_column else _ID_FIELDS
         self._params = _parameters(job.request.fields())
@@ -70,28 +65,21 @@ class Renderer:
             return Record(id_, source, row, kept, kind, b"", error.code.value, str(error))
         return Record(id_, source, row, kept, kind, jsontext.encode(body))
 
-    def request(self, fields: JsonObject, source: str) -> tuple[RequestKind, JsonObject]:
-        """The body's keys are in a fixed order, prompt first, so its bytes sort by prefix."""
+    def request(self, fields: JsonObject, source: str) -> tuple[str, JsonObject]:
+        """Returns the name of the request's kind, and its body."""
+        request = self._job.request
         kind, prompt, own = self._prompt(fields)
         params = self._params
         if own:
             self._check_schema(own)
             params = _parameters(overlay(params, own))
-        body = {"model": self._model(own.get("model"), fields.get("model"))}
-        if "tools" in params:  # chat templates put them before the messages
-            body["tools"] = params["tools"]
-        if kind == "chat":
-            body["messages"] = self._messages(prompt, fields)
-            if not isinstance(prompt, str) or self._job.request.image_field:
-                media.locate(body, source, self._job.input)
-        else:
-            _require_text(prompt)
-            body[PROMPT_KEYS[kind]] = prompt
-        body.update(params)
-        if kind == "completion":
-            # Left unset, it would be 16.
-            body.setdefault("max_tokens", body.pop("max_completion_tokens", None))
-        return kind, body
+        model = self._model(own.get("model"), fields.get("model"))
+        field = request.image_field if kind.takes_images else None
+        images = _images(fields, field) if field else []
+        body = {"model": model, **kind.build(prompt, params, request.system, images)}
+        if kind.takes_images and (images or not isinstance(prompt, str)):
+            media.locate(body, source, self._job.input)
+        return kind.name, body
 
     def _id(self, fields: JsonObject) -> str:
         for name in self._id_fields:
@@ -99,26 +87,25 @@ class Renderer:
                 return value if isinstance(value, str) else jsontext.as_text(value)
         return ""
 
-    def _prompt(self, fields: JsonObject) -> tuple[RequestKind, Any, JsonObject]:
-        kind, own = self._job.request.task, _object(fields.get("params"))
+    def _prompt(self, fields: JsonObject) -> tuple[Kind, Any, JsonObject]:
+        kind, own = self._kind, _object(fields.get("params"))
         if self._template:
             return kind, self._template.render(fields), own
         if isinstance(body := fields.get("body"), dict):
             kind = _kind_of_batch_line(fields.get("url"), body, kind)
-            if (prompt := body.get(PROMPT_KEYS[kind])) is None:
-                raise MissingField(f"body.{PROMPT_KEYS[kind]}")
-            return kind, _chat(prompt) if kind == "chat" else prompt, own | _without_nulls(body)
+            if (prompt := body.get(kind.prompt_key)) is None:
+                raise MissingField(f"body.{kind.prompt_key}")
+            return kind, kind.prompt_of_body(prompt), own | _without_nulls(body)
         if fields.get("messages"):
-            if kind == "embedding":
-                raise InvalidRecord("`messages` cannot be embedded. Set request.prompt.")
-            return "chat", _chat(fields["messages"]), own
+            if not isinstance(kind, Generation):
+                raise InvalidRecord(f"`messages` does not suit {kind.name}. Set request.prompt.")
+            return KINDS["chat"], KINDS["chat"].prompt_of_body(fields["messages"]), own
         if fields.get("messages") is not None and fields.get("prompt") is None:
             return kind, "", own
         name = "prompt" if "prompt" in fields else self._only_field(fields)
         if (prompt := fields[name]) is None:
             raise MissingField(name)
-        is_several = kind != "chat" and isinstance(prompt, list)
-        return kind, prompt if is_several else jsontext.as_text(prompt), own
+        return kind, kind.prompt_of_field(prompt), own
 
     def _only_field(self, fields: JsonObject) -> str:
         aside = {*self._id_fields, *self._partition, "params", self._job.request.image_field}
@@ -129,19 +116,6 @@ class Renderer:
         if len(others) != 1 or _is_list_of_objects(fields[others[0]]):
             raise MissingField("prompt")
         return others[0]
-
-    def _messages(self, prompt: str | list[JsonObject], fields: JsonObject) -> list[JsonObject]:
-        request = self._job.request
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if request.image_field:
-            messages = _with_images(messages, fields, request.image_field)
-        elif isinstance(prompt, str):
-            _require_text(prompt)
-        elif not any(_says_something(message) for message in messages):
-            _require_text("")
-        if request.system and not any(m.get("role") in ("system", "developer") for m in messages):
-            return [{"role": "system", "content": request.system}, *messages]
-        return messages
 
     def _model(self, in_request: Any, in_record: Any) -> Any:
         model = self._job.model
@@ -160,13 +134,13 @@ class Renderer:
             answer_schema.check_schema(schema)
 
 
-def _kind_of_batch_line(url: Any, body: JsonObject, default: RequestKind) -> RequestKind:
+def _kind_of_batch_line(url: Any, body: JsonObject, default: Kind) -> Kind:
     if url is None:
-        return next((kind for kind, key in PROMPT_KEYS.items() if body.get(key)), default)
-    for kind, endpoint in ENDPOINTS.items():
-        if f"/{str(url).strip('/')}".removeprefix("/v1") == endpoint:
+        return next((kind for kind in KINDS.values() if body.get(kind.prompt_key)), default)
+    for kind in KINDS.values():
+        if f"/{str(url).strip('/')}".removeprefix("/v1") == kind.endpoint:
             return kind
-    supported = ", ".join(f"/v1{endpoint}" for endpoint in ENDPOINTS.values())
+    supported = ", ".join(f"/v1{kind.endpoint}" for kind in KINDS.values())
     raise InvalidRecord(f"The url {str(url)[:100]} is not supported. Use one of {supported}.")
 
 
@@ -188,51 +162,15 @@ def _without_nulls(fields: JsonObject) -> JsonObject:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _chat(messages: Any) -> list[JsonObject]:
-    if isinstance(messages, str):
-        with contextlib.suppress(ValueError):
-            messages = jsontext.parse(messages)
-    if not isinstance(messages, list) or not all(
-        isinstance(message, dict) and isinstance(message.get("role"), str) for message in messages
-    ):
-        raise InvalidRecord('`messages` must be a list of {"role": ..., "content": ...} objects.')
-    return [{"role": m["role"], "content": m.get("content")} | _pruned(m) for m in messages]
-
-
-def _pruned(value: Any) -> Any:
-    """A message from Parquet: without its nulls, and with text for strings stored as bytes."""
-    if isinstance(value, bytes):
-        return str(value)
-    if isinstance(value, dict):
-        return {key: _pruned(item) for key, item in _without_nulls(value).items()}
-    return [_pruned(item) for item in value] if isinstance(value, list) else value
-
-
 def _is_list_of_objects(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(item, dict) for item in value)
 
 
-def _says_something(message: JsonObject) -> bool:
-    content = message["content"]
-    return bool(content.strip() if isinstance(content, str) else content or len(message) > 2)
-
-
-def _require_text(prompt: Any) -> None:
-    if not prompt or (isinstance(prompt, str) and prompt.isspace()):
-        raise InvalidRecord("The prompt is empty.", ErrorCode.EMPTY_PROMPT)
-
-
-def _with_images(messages: list[JsonObject], fields: JsonObject, name: str) -> list[JsonObject]:
+def _images(fields: JsonObject, name: str) -> list[JsonObject]:
     images = fields.get(name)
     if isinstance(images, str) and images.startswith("["):
         with contextlib.suppress(ValueError):
             images = jsontext.parse(images)
-    if not images or not messages:
+    if not images:
         raise MissingField(name)
-    parts = [
-        media.image_part(image) for image in (images if isinstance(images, list) else [images])
-    ]
-    *earlier, last = messages
-    content = last["content"] or []
-    text = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    return [*earlier, last | {"content": [*parts, *text]}]
+    return [media.image_part(image) for image in (images if isinstance(images, list) else [images])]

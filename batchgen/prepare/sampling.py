@@ -7,8 +7,8 @@ from batchgen.errors import UnreadableFileError, UsageError, listed, suggest
 from batchgen.prepare.rendering import Renderer
 from batchgen.prepare.template import MissingField
 from batchgen.records import InvalidRecord, Record
-from batchgen.sources.files import FileReader
-from batchgen.sources.raw import RawRecord
+from batchgen.sources.base import OpenFile, RawRecord
+from batchgen.sources.files import read_records
 from batchgen.spec.job import Job
 from batchgen.state.documents import Cursor, InputFile
 
@@ -81,7 +81,7 @@ def _scan(
     job: Job, renderer: Renderer, files: list[InputFile], per_file: int, unreadable: list[str]
 ) -> Iterator[tuple[RawRecord, str, int]]:
     for file in files:
-        reader = FileReader(file, job.input, renderer.names.normal_forms, Cursor())
+        reader = read_records(OpenFile(file, job.input, renderer.names.normal_forms), Cursor())
         try:
             for row, raw in enumerate(itertools.islice(reader, per_file)):
                 yield raw, file.url, row

@@ -7,7 +7,8 @@ import msgspec
 
 from batchgen.prepare import ordering
 from batchgen.prepare.windows import Window, read_windows
-from batchgen.records import Record, is_deterministic, max_tokens
+from batchgen.records import Record
+from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import CsvSpec, Job, OptimizeSpec
 from batchgen.state import tables
 from batchgen.state.documents import Cursor, Manifest, Scope, TaskRef
@@ -70,9 +71,11 @@ def find_duplicates(records: list[Record], deduplicate: bool) -> tuple[list[Dupl
             costs.append(0)
             continue
         params = msgspec.structs.asdict(_read_params(record.body))
-        tokens = 0 if record.kind == "embedding" else max_tokens(params) or _UNLIMITED_TOKENS
+        kind = KINDS[record.kind]
+        limit = kind.answer_tokens(params)
+        tokens = _UNLIMITED_TOKENS if limit is None else limit
         costs.append(tokens * _COST_OF_ANSWER_TOKEN + len(record.body))
-        if deduplicate and is_deterministic(record.kind, params):
+        if deduplicate and kind.is_deterministic(params):
             shared[record.body] = requests[-1]
     return requests, costs
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from batchgen.errors import AccessDeniedError, UnreadableFileError
 from batchgen.prepare.rendering import Renderer
 from batchgen.records import Record
-from batchgen.sources.files import FileReader
+from batchgen.sources.base import OpenFile
+from batchgen.sources.files import read_records
 from batchgen.spec.job import Job
 from batchgen.spec.paths import is_local
 from batchgen.state.documents import Cursor, InputFile
@@ -59,10 +60,10 @@ def read_windows(
     for index, content in zip(wanted, _contents(job, [files[n] for n in wanted]), strict=True):
         cursor = start if index == start.file else Cursor(index)
         source = files[index].url
-        reader = FileReader(files[index], job.input, renderer.names.normal_forms, cursor, content)
+        file = OpenFile(files[index], job.input, renderer.names.normal_forms, content)
         records, lines = window.records.setdefault(index, []), window.lines.setdefault(index, [])
         try:
-            for row, raw in enumerate(reader, cursor.row):
+            for row, raw in enumerate(read_records(file, cursor), cursor.row):
                 record = renderer.render(raw, source, row)
                 records.append(record)
                 lines.append(raw.line)
@@ -70,7 +71,7 @@ def read_windows(
                 count += 1
                 size += len(record.body) + len(record.input)
                 if count >= WINDOW_RECORDS or size >= WINDOW_BYTES:
-                    yield close(reader.cursor(row + 1))
+                    yield close(Cursor(index, row + 1, *file.position()))
                     gave_up = index in window.unreadable
                     window, count, size = Window(), 0, 0
                     if gave_up:

@@ -9,12 +9,12 @@ import msgspec
 from batchgen import jsontext
 from batchgen.engines.base import DirectResponse, Engine, Misconfigured, SlowDown, TryAgain
 from batchgen.errors import describe
-from batchgen.records import ErrorCode, InvalidRecord, Request, Result, is_deterministic
-from batchgen.replica import truncation
+from batchgen.records import ErrorCode, InvalidRecord, Request, Result
 from batchgen.replica.answers import read_answer
 from batchgen.replica.health import Health, send
 from batchgen.replica.limits import Pacer, backoff
 from batchgen.replica.tasks import PendingRequest
+from batchgen.requests.kinds import KINDS
 from batchgen.sources import media
 from batchgen.spec.job import Job
 
@@ -69,7 +69,7 @@ class Attempts:
                 return SendLater(0)
             return Result.error(error.code, str(error), pending.attempts + 1)
         pending.attempts += 1
-        may_differ = result.error_code and not is_deterministic(pending.kind, request.body)
+        may_differ = result.error_code and not KINDS[pending.kind].is_deterministic(request.body)
         return (
             SendLater(0)
             if may_differ and pending.attempts < self._job.retry.max_attempts
@@ -108,10 +108,10 @@ class Attempts:
 
     @staticmethod
     def _shorten(pending: PendingRequest) -> bool:
-        request = Request(pending.kind, _decode(pending.body))
-        if not truncation.shorten(request):
+        body = _decode(pending.body)
+        if not KINDS[pending.kind].shorten(body):
             return False
-        pending.body, pending.prompt_truncated = jsontext.encode(request.body), True
+        pending.body, pending.prompt_truncated = jsontext.encode(body), True
         return True
 
 

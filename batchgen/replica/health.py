@@ -4,12 +4,15 @@ import asyncio
 import time
 from contextlib import suppress
 
+import tenacity
+
 from batchgen.engines.base import Engine, EngineDied, Misconfigured, SlowDown, TryAgain
 from batchgen.errors import BatchgenError, UsageError, describe
 from batchgen.jsontext import JsonObject
-from batchgen.records import LENGTH_KEYS, PROMPT_KEYS, InvalidRecord, Request, RequestKind
+from batchgen.records import LENGTH_KEYS, InvalidRecord, Request
 from batchgen.replica.answers import read_answer
 from batchgen.replica.limits import Pacer, backoff
+from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import Job
 
 # An engine that has never answered is more likely a wrong address than an outage.
@@ -42,7 +45,7 @@ class Health:
         self.answered_at = time.monotonic()
         self.latest_answered_send = max(self.latest_answered_send, sent_at)
 
-    async def warm_up(self, kind: RequestKind, *, first: bool) -> None:
+    async def warm_up(self, kind: str, *, first: bool) -> None:
         """A kind that only some records ask for is not one that the engine must know."""
         try:
             await self._warm_up(kind, first)
@@ -51,11 +54,8 @@ class Health:
                 raise
             await self._warm_up(self._job.request.task, first)
 
-    async def _warm_up(self, kind: RequestKind, first: bool) -> None:
+    async def _warm_up(self, kind: str, first: bool) -> None:
         """Also tries the job's own parameters, so that a bad one spoils no record."""
-        prompt = [{"role": "user", "content": "Hi"}] if kind == "chat" else "Hi"
-        bare = {"model": self._job.model.name, PROMPT_KEYS[kind]: prompt}
-        limits = [{}] if kind == "embedding" else [{"max_tokens": 1}, {"max_completion_tokens": 16}]
         patience = min(FIRST_CONTACT_S, self._stall_s) if first else self._stall_s
         # A round's parameters are left out: a round that was refused here could never end.
         params = self._job.request.fields()
@@ -64,9 +64,10 @@ class Health:
             skipped.add("tool_choice")
         params = {key: value for key, value in params.items() if key not in skipped}
         refusals = []
-        for limit in limits:
-            self._probe = Request(kind, bare | limit)
-            refusal = await self._ask_until_answered(Request(kind, bare | params | limit), patience)
+        for probe in KINDS[kind].probes():
+            body = {"model": self._job.model.name} | probe
+            self._probe = Request(kind, body)
+            refusal = await self._ask_until_answered(Request(kind, params | body), patience)
             if refusal is None:
                 return
             if params and await self._ask_until_answered(self._probe, patience) is None:
@@ -111,23 +112,33 @@ class Health:
 
     async def _ask_until_answered(self, request: Request, patience_s: float) -> str | None:
         """Wait out an outage. Returns the engine's reason if it refuses the request."""
-        began, tries = time.monotonic(), 0
-        while True:
-            try:
-                await self._ask(request)
-                return None
-            except InvalidRecord as error:
-                return str(error)
-            except (TryAgain, SlowDown) as error:
-                waited, tries = time.monotonic() - began, tries + 1
-                allowed = self._stall_s if isinstance(error, SlowDown) else patience_s
-                if waited >= allowed:
-                    raise BatchgenError(
-                        f"The engine has not answered for {waited:.0f} s. {error}\n"
-                        "No record was failed for it. Submit the job again when it is back."
-                    ) from None
-                pause = backoff(min(tries, 6), 0.1, error.retry_after)
-                await asyncio.sleep(min(pause, allowed - waited))
+        began = time.monotonic()
+
+        def seconds_left(error: BaseException | None) -> float:
+            allowed = self._stall_s if isinstance(error, SlowDown) else patience_s
+            return began + allowed - time.monotonic()
+
+        def pause(state: tenacity.RetryCallState) -> float:
+            error = state.outcome.exception() if state.outcome else None
+            wanted = backoff(min(state.attempt_number, 6), 0.1, getattr(error, "retry_after", None))
+            return max(0, min(wanted, seconds_left(error)))
+
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(
+                lambda error: isinstance(error, TryAgain | SlowDown) and seconds_left(error) > 0
+            ),
+            wait=pause,
+        )
+        try:
+            await retrying(self._ask, request)
+        except InvalidRecord as error:
+            return str(error)
+        except (TryAgain, SlowDown) as error:
+            raise BatchgenError(
+                f"The engine has not answered for {time.monotonic() - began:.0f} s. {error}\n"
+                "No record was failed for it. Submit the job again when it is back."
+            ) from None
+        return None
 
     async def _ask(self, request: Request) -> None:
         if self._pacer.is_on:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 
 from batchgen.engines.base import DEFAULT_CONCURRENCY, Engine, EngineDied
-from batchgen.records import ErrorCode, RequestKind, Result
+from batchgen.records import ErrorCode, Result
 from batchgen.replica.attempt import Attempts, SendLater
 from batchgen.replica.health import Health
 from batchgen.replica.isolation import ENGINE_DEATH_BLAME, REPLICA_DEATH_BLAME, Isolation
@@ -22,7 +22,7 @@ _SUSPICIOUS_LOSSES = 2
 
 
 class Sender:
-    """Outlives its engines. A pending is always in one place: ready, in flight, waiting or a batch."""
+    """Outlives its engines. A request is always ready, in flight, backing off or in a batch."""
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class Sender:
         self._added.set()
         self._pump()
 
-    async def first_kind(self) -> RequestKind:
+    async def first_kind(self) -> str:
         """The kind of request to warm up with, once there is any work."""
         while True:
             queued = [

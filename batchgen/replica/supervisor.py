@@ -79,8 +79,8 @@ class Supervisor:
             raise BatchgenError(f"The engine does not start. {death}") from None
         if self.restarts_without_answer >= MOST_RESTARTS_WITHOUT_ANSWER:
             raise BatchgenError(
-                f"The engine died {self.restarts_without_answer + 1} times with no record answered in "
-                f"between. {death}"
+                f"The engine died {self.restarts_without_answer + 1} times with no record "
+                f"answered in between. {death}"
             ) from None
         self.restarts += 1
         self.restarts_without_answer += 1

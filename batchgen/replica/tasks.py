@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 
 from batchgen import jsontext
 from batchgen.errors import StorageError
-from batchgen.records import ErrorCode, RequestKind, Result, Status, is_deterministic, overlay
+from batchgen.records import ErrorCode, Result, Status, overlay
+from batchgen.requests.kinds import KINDS
 from batchgen.state import parts, tables
 from batchgen.state.documents import Scope, Selection, TaskRef
 from batchgen.state.journal import Journal, Notes
@@ -24,7 +25,7 @@ class PendingRequest:
 
     task: "OpenTask"
     positions: list[int]
-    kind: RequestKind
+    kind: str
     body: bytes
     attempts: int = 0
     blame: int = 0  # for engine deaths that it was alone with
@@ -122,7 +123,7 @@ class OpenTask:
                 if params:
                     changed = overlay(msgspec.json.decode(body), params)
                     body = jsontext.encode(changed)
-                    joinable = joinable if is_deterministic(kinds[at], changed) else None
+                    joinable = joinable if KINDS[kinds[at]].is_deterministic(changed) else None
                 requests.append(
                     PendingRequest(self, [at], kinds[at], body, blame=self.notes.blame.get(at, 0))
                 )

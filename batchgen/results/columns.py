@@ -13,8 +13,8 @@ from batchgen.errors import BatchgenError
 from batchgen.jsontext import JsonObject
 from batchgen.requests import answer_schema
 from batchgen.sources import streams
-from batchgen.sources.files import named_format
 from batchgen.sources.names import normal
+from batchgen.sources.registry import named_format
 from batchgen.state.documents import InputFile, JobState
 from batchgen.state.tables import RESULT_SCHEMA
 from batchgen.storage.opening import storage_for

@@ -20,7 +20,7 @@ from batchgen.errors import UsageError
 from batchgen.jsontext import JsonObject
 from batchgen.results import reading
 from batchgen.results.columns import Columns, declared_types
-from batchgen.sources.files import named_format
+from batchgen.sources.registry import named_format
 from batchgen.spec.job import OutputSpec
 from batchgen.spec.paths import is_inside, resolve
 from batchgen.state.ledger import Ledger

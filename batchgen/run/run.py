@@ -18,7 +18,7 @@ from batchgen.run import claim
 from batchgen.run.heartbeat import Heartbeat, superseded
 from batchgen.run.progress import Progress
 from batchgen.run.runner import Readiness, Runner, StatusUpdate, Work
-from batchgen.sources.listing import list_input
+from batchgen.sources.files import list_input
 from batchgen.spec.job import Job
 from batchgen.state.documents import InputFile, JobState, Round, Selection
 from batchgen.state.lease import Lease

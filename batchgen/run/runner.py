@@ -48,4 +48,4 @@ class Runner(Protocol):
         """Raises if the job cannot run here. Fetches no weights."""
 
     def start(self, work: Work) -> AbstractContextManager[Iterator[StatusUpdate]]:
-        """StatusUpdate comes several times a second. Leaving saves what is finished and frees the GPUs."""
+        """Yields updates as the work goes on. Leaving saves results and frees the GPUs."""

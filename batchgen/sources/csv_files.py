@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from batchgen.errors import UnreadableFileError
+from batchgen.sources.base import OpenFile, RawRecord, unparsed
 from batchgen.sources.names import normal
-from batchgen.sources.raw import RawRecord, unparsed
 from batchgen.sources.streams import MAX_RECORD_BYTES, Lines
+from batchgen.sources.text_files import TextFormat
 from batchgen.spec.job import CsvSpec
 from batchgen.state.documents import Cursor
 
@@ -32,7 +33,21 @@ class _Layout:
     spaced: bool = False  # typed with a space after every delimiter
 
 
-def read_csv(
+class Csv(TextFormat):
+    extensions = ("csv",)
+
+    def read_text(self, file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
+        return _read(file.lines, file.spec.csv, False, file.wanted, start)
+
+
+class Tsv(TextFormat):
+    extensions = ("tsv", "tab")
+
+    def read_text(self, file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
+        return _read(file.lines, file.spec.csv, True, file.wanted, start)
+
+
+def _read(
     lines: Lines, spec: CsvSpec, is_tsv: bool, wanted: set[str], start: Cursor
 ) -> Iterator[RawRecord]:
     """`wanted` holds the normal forms of the names that the job uses: they point to the header."""

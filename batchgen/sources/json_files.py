@@ -1,33 +1,43 @@
 """JSON Lines, a JSON array, and plain lines of text."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from batchgen import jsontext
 from batchgen.errors import UnreadableFileError
-from batchgen.sources.raw import RawRecord, unparsed
+from batchgen.sources.base import OpenFile, RawRecord, unparsed
 from batchgen.sources.streams import HEAD_BYTES, MAX_RECORD_BYTES, Lines
+from batchgen.sources.text_files import BLANK, TextFormat
+from batchgen.state.documents import Cursor
 
 _SPACE = re.compile(r"\s*")
 _OPENING_LINE = re.compile(rb'^[ \t]*(\{|\[[ \t\r]*($|[]{"[])).*', re.M)
-_BLANK = " \t\r\n\ufeff\x1a"
 
 
-def read_text(lines: Lines) -> Iterator[RawRecord]:
+class Json(TextFormat):
+    extensions: ClassVar[tuple[str, ...]] = ("json",)
+
+    def read_text(self, file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
+        if not _is_line_by_line(file.lines.head):
+            return itertools.islice(_read_values(file.lines), start.row, None)
+        file.lines.skip_to(start.offset, start.line)
+        return _read_lines(file.lines)
+
+
+class JsonLines(Json):
+    """Differs only in its name, because people mix the two names up."""
+
+    extensions = ("jsonl", "ndjson")
+
+
+def _read_lines(lines: Lines) -> Iterator[RawRecord]:
     for text, problem in lines:
         if problem:
             yield unparsed(text, problem, lines.line)
-        elif text.strip(_BLANK):
-            yield RawRecord({"text": text.rstrip("\r\n")}, None, lines.line, len(text))
-
-
-def read_jsonl(lines: Lines) -> Iterator[RawRecord]:
-    for text, problem in lines:
-        if problem:
-            yield unparsed(text, problem, lines.line)
-        elif stripped := text.strip(_BLANK):
+        elif stripped := text.strip(BLANK):
             try:
                 yield _record(jsontext.parse(stripped), stripped, lines.line)
             except ValueError as error:
@@ -35,7 +45,7 @@ def read_jsonl(lines: Lines) -> Iterator[RawRecord]:
                 yield unparsed(text, f"is not valid JSON: {cause}", lines.line)
 
 
-def is_line_by_line(head: bytes) -> bool:
+def _is_line_by_line(head: bytes) -> bool:
     """Tells JSON Lines from an array or from indented objects, whatever the file is called."""
     if not (opening := _OPENING_LINE.search(head)):
         return True
@@ -48,7 +58,7 @@ def is_line_by_line(head: bytes) -> bool:
     return not (rest.startswith(b'"') or first.endswith(b"["))
 
 
-def read_values(lines: Lines) -> Iterator[RawRecord]:
+def _read_values(lines: Lines) -> Iterator[RawRecord]:
     """The items of one array, or objects that follow one another over any number of lines."""
     text = _Buffer(lines)
     in_array = text.take("[")

@@ -5,12 +5,8 @@ import re
 from fsspec.utils import glob_translate
 
 from batchgen.errors import UsageError
-from batchgen.spec.job import InputSpec
-from batchgen.spec.paths import is_inside
-from batchgen.state.documents import InputFile
 from batchgen.state.output import JOB_STATE
 from batchgen.storage.base import Entry, Storage
-from batchgen.storage.opening import storage_for
 
 # What sits beside data in a folder. A path that names such a file itself is still read.
 _NOT_DATA = re.compile(
@@ -21,25 +17,7 @@ _NOT_DATA = re.compile(
 )
 
 
-def list_input(spec: InputSpec, output_url: str) -> list[InputFile]:
-    """In input order: by entry of `input.path`, then by name."""
-    found: dict[str, InputFile] = {}
-    for rank, path in enumerate(spec.path):
-        if is_inside(path, output_url):
-            raise UsageError(f"The input {path} is inside the output folder. Move one of them.")
-        entries = _match(storage_for(path, spec.storage_options), path)
-        entries = [entry for entry in entries if not is_inside(entry.url, output_url)]
-        if not entries and not spec.allow_removed:
-            raise UsageError(f"No input files at {path}. Check input.path.")
-        for entry in entries:
-            if entry.size:
-                found.setdefault(
-                    entry.url, InputFile(entry.url, entry.size, entry.content_tag, rank)
-                )
-    return list(found.values())
-
-
-def _match(storage: Storage, path: str) -> list[Entry]:
+def match(storage: Storage, path: str) -> list[Entry]:
     """A name that exists is never taken for a glob."""
     if entry := storage.stat(path):
         return [entry]

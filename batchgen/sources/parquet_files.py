@@ -11,13 +11,30 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from batchgen.errors import UnreadableFileError
 from batchgen.jsontext import WrittenFloat
-from batchgen.sources.raw import RawRecord
+from batchgen.sources.base import OpenFile, RawRecord, Source
+from batchgen.state.documents import Cursor
 
 _BATCH_BYTES = 8 << 20
 
 
-def read_parquet(stream: BinaryIO, first_row: int) -> Iterator[RawRecord]:
+class Parquet(Source):
+    extensions = ("parquet", "pq")
+
+    def read(self, file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
+        if not file.head:
+            return iter(())
+        if not file.stream.seekable():
+            raise UnreadableFileError("Parquet cannot be read inside an archive. Unpack it")
+        return _read(file.stream, start.row)
+
+
+def is_parquet(head: bytes) -> bool:
+    return head.startswith(b"PAR1\x15")
+
+
+def _read(stream: BinaryIO, first_row: int) -> Iterator[RawRecord]:
     file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
     row = 0
     for index in range(file.num_row_groups):

@@ -5,54 +5,34 @@ import codecs
 import gzip
 import io
 import re
-from collections.abc import Iterator
-from typing import Any, BinaryIO, cast
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
 from batchgen.errors import UnreadableFileError
 from batchgen.state.documents import InputFile
 from batchgen.storage.base import Storage
+from batchgen.storage.files import open_file
 
 MAX_RECORD_BYTES = 64 << 20
 HEAD_BYTES = 256 << 10
 _BLOCK_BYTES = 4 << 20
 # Western text in Windows-1252 has no long runs of accented letters; other alphabets do.
 _FOREIGN = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}")
+# A compressed file is known by its first bytes, because people's file names cannot be trusted.
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(pa.input_stream, compression="zstd"),
+}
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-
-
-class _Ranges(io.RawIOBase):
-    """Reads by byte range, so that a failed read is retried from where it was."""
-
-    def __init__(self, storage: Storage, file: InputFile) -> None:
-        self._storage, self._file, self._position = storage, file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        end = min(self._position + len(buffer), self._file.size)
-        if end <= self._position:
-            return 0
-        data = self._storage.read(self._file.url, self._position, end)
-        if data is None or len(data) != end - self._position:
-            raise UnreadableFileError("it changed or was removed while it was being read")
-        buffer[: len(data)] = data
-        self._position = end
-        return len(data)
 
 
 class _Chunks(io.RawIOBase):
@@ -74,22 +54,17 @@ class _Chunks(io.RawIOBase):
 
 def open_bytes(storage: Storage, file: InputFile, content: bytes | None) -> tuple[BinaryIO, bytes]:
     """The file's bytes, inflated if they are compressed whatever its name, and their head."""
-    stream: BinaryIO
-    if content is None:
-        stream = io.BufferedReader(_Ranges(storage, file), _BLOCK_BYTES)
-    else:
-        stream = io.BytesIO(content)
+    stream = (
+        open_file(storage, file.url, file.size, _BLOCK_BYTES)
+        if content is None
+        else io.BytesIO(content)
+    )
     head = stream.read(HEAD_BYTES)
     stream.seek(0)
-    if head.startswith(b"\x1f\x8b"):
-        stream = cast(BinaryIO, gzip.GzipFile(fileobj=stream))
-    elif re.match(rb"BZh[1-9](1AY&SY|\x17rE8P)", head):
-        stream = cast(BinaryIO, bz2.BZ2File(stream))
-    elif re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", head):
-        stream = pa.CompressedInputStream(stream, "zstd")
-    else:
-        return stream, head
-    return _with_head(_blocks(stream))
+    for signature, decompress in _DECOMPRESSORS.items():
+        if re.match(signature, head):
+            return _with_head(_blocks(decompress(stream)))
+    return stream, head
 
 
 class Lines:

@@ -1,16 +1,32 @@
 """The job file's keys. Their descriptions become the JSON Schema and the reference page."""
 
 import re
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from batchgen import secrets
 from batchgen.errors import suggest
-from batchgen.records import RequestKind
+from batchgen.requests.kinds import KINDS
 
-Format = Literal["auto", "jsonl", "json", "csv", "tsv", "parquet", "txt"]
+# Each value of `input.format`, and the source that reads it.
+SOURCES = {
+    "auto": "batchgen.sources.auto:Auto",
+    "jsonl": "batchgen.sources.json_files:JsonLines",
+    "json": "batchgen.sources.json_files:Json",
+    "csv": "batchgen.sources.csv_files:Csv",
+    "tsv": "batchgen.sources.csv_files:Tsv",
+    "parquet": "batchgen.sources.parquet_files:Parquet",
+    "txt": "batchgen.sources.text_files:PlainText",
+}
+
+if TYPE_CHECKING:  # mypy cannot follow a Literal that is made from a table
+    Format = str
+    KindName = str
+else:
+    Format = Literal[tuple(SOURCES)]
+    KindName = Literal[tuple(KINDS)]
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(gt=0)]
@@ -98,7 +114,7 @@ class ModelSpec(Section):
 
 
 class RequestSpec(Section):
-    task: RequestKind = "chat"
+    task: KindName = "chat"
     """What to ask for. An OpenAI batch line's `url` wins."""
     system: str | None = None
     """A system message for chats that have none. Plain text."""
@@ -121,7 +137,7 @@ class RequestSpec(Section):
     def _consistent(self) -> Self:
         if sum(form is not None for form in (self.json_schema, self.regex, self.choices)) > 1:
             raise ValueError("takes only one of json_schema, regex and choices")
-        if self.image_field and self.task != "chat":
+        if self.image_field and not KINDS[self.task].takes_images:
             raise ValueError("needs `task: chat` to use image_field")
         return self
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchgen.errors import UsageError
-from batchgen.records import PROMPT_KEYS
+from batchgen.requests.kinds import PROMPT_KEYS
 from batchgen.spec import yamltext
 
 _ANY = (-math.inf, math.inf)
@@ -48,7 +48,7 @@ _COMMON = [
 
 def read_param(name: str, value: Any) -> Any:
     """A number that was quoted becomes a number."""
-    if name == "model" or name in PROMPT_KEYS.values():
+    if name == "model" or name in PROMPT_KEYS:
         raise UsageError("this is not a parameter; the job or the record supplies it.")
     if name not in _NUMBERS or value is None:
         return value

@@ -1,4 +1,4 @@
-"""What is done and what is left, as it follows from snapshots, manifests, rounds and parts alone."""
+"""Works out what is done and what is left, from snapshots, manifests, rounds and parts."""
 
 import gzip
 import zlib

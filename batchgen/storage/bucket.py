@@ -1,13 +1,14 @@
 """Storage on S3 and GCS, through fsspec, with bounded retries."""
 
-import random
-import time
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import fsspec
+import tenacity
+from botocore.exceptions import NoCredentialsError, ProfileNotFound
 
 from batchgen.errors import AccessDeniedError, StorageError, UsageError, describe, missing_extra
 from batchgen.storage.base import Entry, Value
@@ -101,28 +102,28 @@ class Bucket:
             raise _no_bucket(url) from None
 
     def _call(self, verb: str, url: str, operation: Callable[[], Value]) -> Value:
-        deadline, pause = time.monotonic() + self._patience, 0.05
-        while True:
-            try:
-                value = operation()
-            except FileNotFoundError:
-                self._patience = PATIENCE_S
-                raise
-            except Exception as error:
-                problem = f"Cannot {verb} {url}: {describe(error)}"
-                if _is_refusal(error):
-                    raise AccessDeniedError(
-                        f"{problem}\nCheck the credentials, and that they may {verb} there."
-                    ) from error
-                if isinstance(error, TypeError) or time.monotonic() > deadline:
-                    raise StorageError(
-                        f"{problem}\nCheck that the store is up, and check storage_options."
-                    ) from error
-                time.sleep(pause * random.uniform(0.5, 1.5))
-                pause = min(pause * 2, 3)
-            else:
-                self._patience = PATIENCE_S
-                return value
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_may_pass),
+            stop=tenacity.stop_after_delay(self._patience),
+            wait=tenacity.wait_random_exponential(0.1, max=3),
+            reraise=True,
+        )
+        try:
+            value = retrying(operation)
+        except FileNotFoundError:
+            self._patience = PATIENCE_S
+            raise
+        except Exception as error:
+            problem = f"Cannot {verb} {url}: {describe(error)}"
+            if _is_refusal(error):
+                raise AccessDeniedError(
+                    f"{problem}\nCheck the credentials, and that they may {verb} there."
+                ) from error
+            raise StorageError(
+                f"{problem}\nCheck that the store is up, and check storage_options."
+            ) from error
+        self._patience = PATIENCE_S
+        return value
 
     def _entry(self, info: dict[str, Any]) -> Entry | None:
         if info["type"] != "file" or info["name"].endswith("/"):
@@ -143,17 +144,28 @@ def _is_conflict(error: Exception) -> bool:
     # S3's 409 means that another conditional write is under way: that is retried.
     if _http_status(error) == 409:
         return False
-    mismatch = type(error).__name__ == "GenerationMismatchError"
+    mismatch = _is_googles(error, "gcsfs.retry", "GenerationMismatchError")
     return isinstance(error, FileExistsError) or mismatch or _http_status(error) == 412
 
 
-def _is_refusal(error: Exception) -> bool:
+def _is_refusal(error: BaseException) -> bool:
     return (
-        isinstance(error, PermissionError)
-        or type(error).__name__ in ("NoCredentialsError", "ProfileNotFound", "RefreshError")
+        isinstance(error, PermissionError | NoCredentialsError | ProfileNotFound)
+        or _is_googles(error, "google.auth.exceptions", "RefreshError")
         or _http_status(error) in (401, 403)
-        or str(error).startswith("Forbidden")
+        # gcsfs turns a 403 into a plain OSError, with neither a type nor a code.
+        or (type(error) is OSError and str(error).startswith("Forbidden"))
     )
+
+
+def _may_pass(error: BaseException) -> bool:
+    is_final = isinstance(error, FileNotFoundError | TypeError) or _is_refusal(error)
+    return isinstance(error, Exception) and not is_final
+
+
+def _is_googles(error: BaseException, module: str, name: str) -> bool:
+    """Tests for an exception type of the optional `gcs` extra, without importing it."""
+    return isinstance(error, getattr(sys.modules.get(module), name, ()))
 
 
 def _no_bucket(url: str) -> UsageError:

@@ -13,7 +13,7 @@ from batchgen.engines.models import ModelFacts
 from batchgen.engines.vllm_settings import engine_arguments
 from batchgen.errors import BatchgenError
 from batchgen.pipeline.placement import Capacity, place
-from batchgen.sources.listing import list_input
+from batchgen.sources.files import list_input
 from batchgen.spec.job import EngineSpec, Job
 from tests.support.jobs import make_job
 

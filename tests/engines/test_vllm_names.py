@@ -8,6 +8,7 @@ import pytest
 
 from batchgen.engines import EngineConfig
 from batchgen.engines.vllm_settings import engine_arguments
+from batchgen.requests.kinds import KINDS
 from tests.support.jobs import ROOT, make_job
 
 RELEASE = ROOT / ".tools" / "vllm-gpu"
@@ -83,14 +84,11 @@ def test_members_exist(module, owner, members):
 
 def test_the_handlers_keep_their_names():
     """The adapter reads them with getattr, so a new name would pass for a missing task."""
-    wanted = {
-        node.args[1].value
-        for node in ast.walk(ADAPTER)
-        if isinstance(node, ast.Call) and ast.unparse(node).startswith("getattr(state, ")
-    }
     source = "".join(file.read_text() for file in (RELEASE / "vllm/entrypoints").rglob("*.py"))
-    assert wanted
-    assert [name for name in wanted if f"state.{name} = " not in source] == []
+    for kind in KINDS.values():
+        definition(*kind.vllm.request_type.split(":"))
+        assert f"state.{kind.vllm.attribute} = " in source
+        assert f"async def {kind.vllm.method}(" in source
 
 
 def test_the_arguments_that_batchgen_sets_exist_and_the_jobs_own_win(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from batchgen import jsontext
 from batchgen.errors import UsageError
 from batchgen.prepare.rendering import Renderer
-from batchgen.sources.raw import RawRecord
+from batchgen.sources.base import RawRecord
 from batchgen.spec.job import Job
 from tests.support.in_process import Echo, submit
 from tests.support.jobs import make_job, rows_of

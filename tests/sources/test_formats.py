@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from batchgen.errors import BatchgenError, UsageError
 from batchgen.prepare import windows
 from batchgen.sources import csv_files, json_files, streams
-from batchgen.sources.listing import list_input
+from batchgen.sources.files import list_input
 from batchgen.spec.job import Job
 from batchgen.state.documents import Cursor
 from batchgen.state.tables import RESULT_SCHEMA

@@ -3,7 +3,7 @@
 import pytest
 
 from batchgen.errors import UsageError
-from batchgen.sources.listing import list_input
+from batchgen.sources.files import list_input
 from tests.support.in_process import submit
 from tests.support.jobs import assert_each_once, make_job, prompts
 

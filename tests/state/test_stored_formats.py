@@ -7,7 +7,7 @@ import pytest
 import batchgen
 from batchgen.prepare import windows
 from batchgen.results.export import export
-from batchgen.sources import files, listing
+from batchgen.sources import base
 from batchgen.spec.job import Job
 from tests.support.faults import Memory
 from tests.support.in_process import Echo, retry, submit
@@ -29,7 +29,7 @@ def job_at(output):
 
 @pytest.fixture(autouse=True)
 def input_in_a_bucket(monkeypatch):
-    for module in (files, listing, windows):
+    for module in (base, windows):
         monkeypatch.setattr(module, "storage_for", lambda *_: stored_input())
 
 

@@ -22,7 +22,8 @@ from batchgen.engines.direct.prompts import Format
 from batchgen.engines.direct.shapes import Shape, has_plain_answer
 from batchgen.engines.vllm_serving import Serving
 from batchgen.jsontext import JsonObject
-from batchgen.records import PROMPT_KEYS, Request
+from batchgen.records import Request
+from batchgen.requests.kinds import KINDS
 
 # Each of these adds something to a response, or to the way that a request is admitted.
 _EXTRAS = ("speculative_config", "kv_transfer_config", "ec_transfer_config", "watermark_config")
@@ -39,7 +40,7 @@ class Recipe:
 async def rehearse(llm: Any, serving: Serving, shape: Shape) -> Recipe:
     """Raises if vLLM refuses the shape."""
     fields, sample = shape.fields(), shape.sample_prompt()
-    request = serving.validate(Request(shape.kind, fields | {PROMPT_KEYS[shape.kind]: sample}))
+    request = serving.validate(Request(shape.kind, fields | {KINDS[shape.kind].prompt_key: sample}))
     handler = copy.copy(serving.handler(shape.kind))
     handler.engine_client = engine = _Understudy(llm, await llm.get_supported_tasks())
     renderer = _RendererTap(llm.renderer)

@@ -9,7 +9,8 @@ import msgspec
 
 from batchgen import jsontext
 from batchgen.jsontext import JsonObject
-from batchgen.records import LENGTH_KEYS, PROMPT_KEYS, Request, RequestKind
+from batchgen.records import LENGTH_KEYS, Request
+from batchgen.requests.kinds import KINDS
 
 # The direct path reads answers with these parameters itself.
 _PLAIN = {
@@ -39,7 +40,7 @@ _SAMPLE_TEXT = " Café 12,\n"
 
 
 class Shape(NamedTuple):
-    kind: RequestKind
+    kind: str
     roles: tuple[str, ...]
     params: bytes  # a JSON object
 
@@ -62,7 +63,9 @@ class Parts(NamedTuple):
 def split(request: Request) -> Parts | None:
     """Returns None for a request that only vLLM's serving code can serve, or refuse, exactly."""
     kind, params = request.kind, dict(request.body)
-    prompt = params.pop(PROMPT_KEYS[kind], None)
+    if kind not in _KNOWN:
+        return None
+    prompt = params.pop(KINDS[kind].prompt_key, None)
     roles = _roles(prompt) if kind == "chat" else ()
     if roles is None or (kind != "chat" and not _is_text(prompt)):
         return None

@@ -1,0 +1,105 @@
+"""Defines what batchgen must know of a kind of request."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple
+
+from batchgen import jsontext
+from batchgen.jsontext import JsonObject
+from batchgen.records import ErrorCode, InvalidRecord, Result
+
+PROBE_TEXT = "Hi"
+# An engine refuses a long prompt before it spends anything on it, so small steps are cheap.
+_KEPT_SHARE = 0.92
+_SHORTEST_TEXT = 16
+
+
+class VllmHandler(NamedTuple):
+    """Names the parts of vLLM's serving code that answer one kind of request."""
+
+    request_type: str  # an import path
+    attribute: str  # of vLLM's application state
+    method: str
+
+
+class Kind(ABC):
+    """Builds, probes, reads and shortens one kind of request. Bodies are those of OpenAI's API."""
+
+    name: ClassVar[str]  # the value of `request.task`
+    endpoint: ClassVar[str]
+    prompt_key: ClassVar[str]
+    vllm: ClassVar[VllmHandler]
+    takes_images: ClassVar[bool] = False
+
+    def prompt_of_field(self, value: Any) -> Any:
+        """Turns a record's `prompt` field into a prompt. A list holds several, or token ids."""
+        return value if isinstance(value, list) else jsontext.as_text(value)
+
+    def prompt_of_body(self, value: Any) -> Any:
+        """Turns what a batch line holds under `prompt_key` into a prompt."""
+        return value
+
+    def build(
+        self, prompt: Any, params: JsonObject, system: str | None, images: list[JsonObject]
+    ) -> JsonObject:
+        """Returns the body, less its model. The prompt comes first, so bodies sort by prefix."""
+        require_text(prompt)
+        return {self.prompt_key: prompt} | params
+
+    def probes(self) -> list[JsonObject]:
+        """Returns tiny bodies, less their model, of which a healthy engine answers at least one."""
+        return [{self.prompt_key: PROBE_TEXT}]
+
+    @abstractmethod
+    def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
+        """Adds the answer to `result`. Raises LookupError or ValueError if there is none."""
+
+    def is_deterministic(self, params: JsonObject) -> bool:
+        """Tells whether identical requests get the same answer."""
+        return True
+
+    def answer_tokens(self, params: JsonObject) -> int | None:
+        """Returns the most tokens that the answer may take, or None if nothing limits them."""
+        return 0
+
+    def shorten(self, body: JsonObject) -> bool:
+        """Cuts the prompt's longest text a little, in place. Returns False if none is left to cut.
+
+        Only text is cut, so the chat template stays whole.
+        """
+        places = list(_texts(body, self.prompt_key))
+        if not places:
+            return False
+        holder, key = max(places, key=lambda place: len(place[0][place[1]]))
+        if len(text := holder[key]) <= _SHORTEST_TEXT:
+            return False
+        holder[key] = self.cut(text, int(len(text) * _KEPT_SHARE))
+        return True
+
+    def cut(self, text: str, length: int) -> str:
+        """Returns the `length` characters of a text that matter most."""
+        return text[:length]
+
+
+def require_text(prompt: Any) -> None:
+    if not prompt or (isinstance(prompt, str) and prompt.isspace()):
+        raise InvalidRecord("The prompt is empty.", ErrorCode.EMPTY_PROMPT)
+
+
+def text_of(value: Any) -> str | None:
+    """Returns a response's text, which some servers give as a list of parts."""
+    if value is None or isinstance(value, str):
+        return value
+    return "".join(part.get("text", "") for part in value)
+
+
+def _texts(holder: Any, key: Any) -> Iterator[tuple[Any, Any]]:
+    value = holder[key]
+    if isinstance(value, str):
+        yield holder, key
+    elif isinstance(value, list):
+        for index in range(len(value)):
+            yield from _texts(value, index)
+    elif isinstance(value, dict):
+        for name in value.keys() & {"content", "text"}:
+            yield from _texts(value, name)

@@ -1,0 +1,75 @@
+"""Holds what chats and completions have in common: the model writes the answer."""
+
+from abc import abstractmethod
+from typing import Any
+
+from batchgen import jsontext
+from batchgen.jsontext import JsonObject
+from batchgen.records import ErrorCode, Result, max_tokens
+from batchgen.requests import answer_schema
+from batchgen.requests.base import PROBE_TEXT, Kind, text_of
+
+# These are TGI's own words for a natural end.
+_FINISH_REASONS = {"eos_token": "stop", "stop_sequence": "stop"}
+
+
+class Generation(Kind):
+    @abstractmethod
+    def read_choice(self, choice: JsonObject) -> tuple[JsonObject, str | None]:
+        """Returns the object that holds a choice's text, and that text."""
+
+    def probe_prompt(self) -> Any:
+        return PROBE_TEXT
+
+    def probes(self) -> list[JsonObject]:
+        prompt = {self.prompt_key: self.probe_prompt()}
+        return [prompt | {"max_tokens": 1}, prompt | {"max_completion_tokens": 16}]
+
+    def is_deterministic(self, params: JsonObject) -> bool:
+        return params.get("temperature") == 0
+
+    def answer_tokens(self, params: JsonObject) -> int | None:
+        return max_tokens(params)
+
+    def cut(self, text: str, length: int) -> str:
+        """Drops the middle, because instructions sit at either end of a prompt."""
+        head = (length + 1) // 2
+        return text[:head] + text[len(text) - (length - head) :]
+
+    def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
+        choices = response["choices"]
+        messages, texts = zip(*map(self.read_choice, choices), strict=True)
+        reasons = [text_of(choice.get("finish_reason")) for choice in choices]
+        if reasons[0] in ("abort", "error") or not (texts[0] or reasons[0] or len(messages[0]) > 2):
+            raise ValueError
+        reason = "length" if "length" in reasons else reasons[0]
+        result = result._replace(
+            text=texts[0],
+            texts=list(texts) if len(texts) > 1 else None,
+            reasoning=_reasoning(messages[0]),
+            finish_reason=reason and _FINISH_REASONS.get(reason, reason),
+            response=jsontext.dumps(response),
+        )
+        schema = answer_schema.schema_of(body)
+        if schema is not None or reason == "length":
+            for message, text, why in zip(messages, texts, reasons, strict=True):
+                if problem := _problem(message, text or "", why == "length", schema):
+                    return result.with_error(ErrorCode.BAD_OUTPUT, problem)
+        return result
+
+
+def _problem(message: JsonObject, text: str, was_cut: bool, schema: Any) -> str | None:
+    fix = " Raise max_tokens: batchgen retry JOB --param max_tokens=N"
+    open_thought = text.lstrip().startswith("<think>") and "</think>" not in text
+    if was_cut and (open_thought or (_reasoning(message) and not text.strip())):
+        return f"The answer was cut while the model was still reasoning.{fix}"
+    if schema is None or message.get("tool_calls"):
+        return None
+    violation = answer_schema.violation(text, schema)
+    if violation and was_cut:
+        return f"The answer was cut before its JSON was complete.{fix}"
+    return violation and f"The answer {violation}."
+
+
+def _reasoning(message: JsonObject) -> str | None:
+    return text_of(message.get("reasoning") or message.get("reasoning_content"))
