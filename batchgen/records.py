@@ -1,7 +1,7 @@
 """The few types that every part of batchgen speaks."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -83,7 +83,7 @@ class Result(NamedTuple):
     texts: list[str | None] | None = None
     reasoning: str | None = None
     finish_reason: str | None = None
-    embedding: Iterable[float] | None = None  # as an array, it takes an eighth of a list's memory
+    embedding: Collection[float] | None = None  # as an array, it takes an eighth of a list's memory
     error_code: str | None = None
     error_message: str | None = None
     attempts: int = 0

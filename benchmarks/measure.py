@@ -14,7 +14,7 @@ import psutil
 
 from tests.support.jobs import ROOT
 
-_TITLES = {"reader": "MapBatches(prepare)", "replica": "MapBatches(Replica)"}
+_TITLES = {"reader": "MapBatches(read_group)", "replica": "MapBatches(ReplicaActor)"}
 
 
 @dataclass

@@ -11,7 +11,7 @@ from batchgen.checks.plan_report import Counts, PlanReport, count_window
 from batchgen.checks.tokens import TokenizerSource
 from batchgen.errors import Failure
 from batchgen.pipeline.context import Context
-from batchgen.pipeline.graph import configure_ray_data
+from batchgen.pipeline.execution import configure_ray_data
 from batchgen.prepare.snapshots import group_files
 from batchgen.prepare.windows import read_windows
 from batchgen.state.documents import Cursor, InputFile

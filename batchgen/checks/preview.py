@@ -11,12 +11,13 @@ from batchgen.pipeline.context import Context
 from batchgen.pipeline.placement import Placement
 from batchgen.pipeline.spanning import engine_for
 from batchgen.records import Record
-from batchgen.replica.replica import Assignment, Worker
+from batchgen.replica.replica import Replica
+from batchgen.results.summary import ReplicaStatus
+from batchgen.scheduler.scheduler import Scheduler
 from batchgen.spec.job import OutputSpec
 from batchgen.state import parts, tables
 from batchgen.state.documents import Scope, TaskRef
 from batchgen.state.output import Output
-from batchgen.state.tally import PartInfo
 
 _SHOWN = ["id", "source", "row", "status", "text", "reasoning", "finish_reason", "embedding",
           "error_code", "error_message", "prompt_tokens", "completion_tokens",
@@ -36,19 +37,6 @@ def preview(
     ]
 
 
-class _OneTask:
-    def __init__(self, task: TaskRef) -> None:
-        self._tasks: asyncio.Queue[Assignment] = asyncio.Queue()
-        self._tasks.put_nowait(Assignment(task))
-        self.published = asyncio.Event()
-
-    async def take(self) -> Assignment:
-        return await self._tasks.get()
-
-    async def done(self, task: TaskRef, part: PartInfo) -> None:
-        self.published.set()
-
-
 def _run(
     context: Context, revision: str | None, placement: Placement, records: list[Record]
 ) -> list[JsonObject]:
@@ -56,18 +44,22 @@ def _run(
     task = TaskRef("0001-preview", "only", len(records))
 
     async def work(output: Output) -> None:
-        source = _OneTask(task)
-        worker = Worker(
+        scheduler = Scheduler([task], 0, 1, context.job.retry.stall_timeout_s, lambda _: None)
+        replica = Replica(
             context.job,
             output,
             Scope(1, {}),
-            source,
+            scheduler,
             lambda: engine_for(context, revision, placement),
+            ReplicaStatus("preview"),
         )
-        async with asyncio.TaskGroup() as group:
-            working = group.create_task(worker.run())
-            await source.published.wait()
-            working.cancel()
+        running = asyncio.create_task(replica.run("preview", None, 0))
+        while not ((update := await scheduler.next_update()).parts or update.failure):
+            pass
+        await scheduler.stop(0)
+        await running
+        if update.failure:
+            raise update.failure.error()
 
     with tempfile.TemporaryDirectory() as folder:
         output = Output.open(OutputSpec(path=folder))

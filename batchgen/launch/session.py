@@ -12,9 +12,19 @@ from batchgen.launch import signals
 from batchgen.launch.private_ray import private_ray
 from batchgen.pipeline.context import Context, credentials
 from batchgen.pipeline.placement import Placement
-from batchgen.run.runner import Readiness, StatusUpdate, Work
+from batchgen.run.runner import Readiness, Work
+from batchgen.scheduler.messages import StatusUpdate
 from batchgen.spec.job import Job
 from batchgen.state.documents import InputFile
+
+_RAY_ENVIRONMENT = {
+    # Under `uv run`, Ray would upload the current folder.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Ray Data would ask the autoscaler for a replica more than the pool has. With these it asks for
+    # nothing, and nodes are added for the actors and readers that wait for one.
+    "RAY_DATA_CLUSTER_AUTOSCALER": "V2",
+    "RAY_DATA_CLUSTER_SCALING_UP_UTIL_THRESHOLD": "inf",
+}
 
 
 def is_ray_job() -> bool:
@@ -37,8 +47,7 @@ class Session(ExitStack):
     def connect(self) -> None:
         if self._restore is not None:
             return
-        # Under `uv run`, Ray would upload the current folder.
-        os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+        os.environ.update(_RAY_ENVIRONMENT)
         with signals.deferred():
             try:
                 if self._address is None:

@@ -1,5 +1,8 @@
 """A replica's counts as Ray metrics. Prometheus sees them as `ray_batchgen_*_total`."""
 
+import asyncio
+from collections.abc import Callable
+
 from ray.util.metrics import Counter
 
 from batchgen.results.summary import ReplicaStatus
@@ -13,14 +16,14 @@ _METRICS = {
 }
 
 
-class Metrics:
-    def __init__(self, job_name: str) -> None:
-        self._tags = {"job_name": job_name}
-        self._counters = {key: Counter(*about, ("job_name",)) for key, about in _METRICS.items()}
-        self._sent = dict.fromkeys(_METRICS, 0)
-
-    def update(self, status: ReplicaStatus) -> None:
-        for key, counter in self._counters.items():
-            if (more := getattr(status, key) - self._sent[key]) > 0:
-                counter.inc(more, self._tags)
-                self._sent[key] += more
+async def export_metrics(job_name: str, read_status: Callable[[], ReplicaStatus]) -> None:
+    """Runs until it is cancelled."""
+    counters = {key: Counter(*about, ("job_name",)) for key, about in _METRICS.items()}
+    sent = dict.fromkeys(_METRICS, 0)
+    while True:
+        status = read_status()
+        for key, counter in counters.items():
+            if (more := getattr(status, key) - sent[key]) > 0:
+                counter.inc(more, {"job_name": job_name})
+                sent[key] += more
+        await asyncio.sleep(1)

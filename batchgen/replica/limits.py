@@ -46,12 +46,16 @@ class Limit:
 class Pacer:
     """Holds one replica to its share of the job's requests and tokens a minute."""
 
-    def __init__(self, spec: EngineSpec, replicas: int) -> None:
-        self._request_s = 60 * replicas / (spec.requests_per_minute or math.inf)
-        self._token_s = 60 * replicas / (spec.tokens_per_minute or math.inf)
+    def __init__(self, spec: EngineSpec) -> None:
+        self._spec = spec
+        self.share_among(1)
         self.is_on = bool(self._request_s or self._token_s)
         self._requests_free_at = self._tokens_free_at = 0.0
         self._turn = asyncio.Lock()
+
+    def share_among(self, replicas: int) -> None:
+        self._request_s = 60 * replicas / (self._spec.requests_per_minute or math.inf)
+        self._token_s = 60 * replicas / (self._spec.tokens_per_minute or math.inf)
 
     async def wait(self, request: Request, size: int) -> int:
         """Returns the tokens that were set aside, for `settle`."""

@@ -1,173 +1,179 @@
-"""One replica's work: take tasks, send their records, journal what finishes, publish parts."""
+"""Runs one replica: it takes tasks, has its engine answer them, and reports to the scheduler."""
 
 import asyncio
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Protocol
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 from batchgen.engines.base import Engine
+from batchgen.errors import Failure, StorageError
 from batchgen.records import ErrorCode, Result
 from batchgen.replica.limits import Pacer
+from batchgen.replica.publisher import Publisher
+from batchgen.replica.read_ahead import ReadAhead
 from batchgen.replica.sender import Sender
+from batchgen.replica.storage_threads import StorageThreads
 from batchgen.replica.supervisor import Supervisor
-from batchgen.replica.tasks import OpenTask, PendingRequest, open_task
+from batchgen.replica.tasks import PendingRequest, open_task
 from batchgen.results.summary import ReplicaStatus
+from batchgen.scheduler import policy
+from batchgen.scheduler.messages import Report
+from batchgen.scheduler.scheduler import Scheduler
 from batchgen.spec.job import Job
-from batchgen.state.documents import Scope, TaskRef
+from batchgen.state import lease
+from batchgen.state.documents import Scope
 from batchgen.state.output import Output
 from batchgen.state.tally import PartInfo, Tally
 
-JOURNAL_INTERVAL_S = 2.0
-# Finished tasks wait in memory for storage. No new task is taken while this many are waiting, or
-# while any is waiting and the worker has no room for one within this many records.
-_MOST_PUBLISHING = 8
-_MOST_RECORDS = 8192
+_LEASE_INTERVAL_S = 2.0
 
 
-@dataclass(frozen=True)
-class Assignment:
-    task: TaskRef
-    losses: int = 0  # replicas that died while holding it, in this run
-
-
-class TaskSource(Protocol):
-    async def take(self) -> Assignment:
-        """Waits for a task."""
-
-    async def done(self, task: TaskRef, part: PartInfo) -> None: ...
-
-
-class Worker:
+class Replica:
     def __init__(
         self,
         job: Job,
         output: Output,
         scope: Scope,
-        source: TaskSource,
+        scheduler: Scheduler,
         build_engine: Callable[[], Engine],
-        replicas: int = 1,
+        identity: ReplicaStatus,
     ) -> None:
-        self._output, self._scope, self._source = output, scope, source
-        pacer = Pacer(job.engine, replicas)
-        self._sender = Sender(job, pacer, self._finish, self.save)
-        self.supervisor = Supervisor(job, build_engine, self._sender, pacer)
-        self._open: dict[OpenTask, Tally] = {}  # with what each has finished so far
-        self._complete: asyncio.Queue[OpenTask] = asyncio.Queue()
-        self._saving: dict[OpenTask, asyncio.Lock] = {}
-        self._finished = Tally()  # by this worker
+        self._output, self._scheduler, self._identity = output, scheduler, identity
+        self._storage = storage = StorageThreads()
+        self._read_ahead = ReadAhead(lambda ref: storage.run(open_task, output, ref, scope))
+        self._publisher = Publisher(storage, self._published)
+        self._pacer = Pacer(job.engine)
+        self._sender = Sender(job, self._pacer, self._finish, self._publisher.save)
+        self._supervisor = Supervisor(job, build_engine, self._sender, self._pacer)
+        self._finished = Tally()
         self._direct = self._served = 0
         self._last_answer_at: float | None = None
+        self._driver_heard_at = time.monotonic()
+        self.is_superseded = False
 
-    async def run(self) -> None:
-        """Until it is cancelled or fails. Call `save` afterwards."""
-        async with asyncio.TaskGroup() as group:
-            group.create_task(self.supervisor.run())
-            group.create_task(self._take_tasks())
-            group.create_task(self._keep_journal())
-            for _ in range(2):
-                group.create_task(self._publish_tasks())
+    async def run(self, slot: str, actor: Any, lease_number: int) -> None:
+        """Works until it is dismissed, fails or is superseded, and saves what it has finished.
 
-    async def save(self) -> None:
-        """Journal everything that has finished and is not in a part."""
-        await asyncio.gather(*(self._save(task) for task in list(self._open)))
+        `slot` and `actor` are as for `Scheduler.join`.
+        """
+        name = self._identity.id
+        await self._scheduler.join(slot, actor, self.report())
+        work = asyncio.create_task(self._work(lease_number))
+        dismissal = asyncio.ensure_future(self._scheduler.until_dismissed(name))
+        try:
+            await asyncio.wait([work, dismissal], return_when=asyncio.FIRST_COMPLETED)
+            error = work.exception() if work.done() else dismissal.exception()
+            work.cancel()
+            told = [self._scheduler.fail(Failure.of(error))] if error else []
+            await asyncio.gather(self._save(), *map(_unless_silent, told))
+            await _unless_silent(self._scheduler.leave(name))
+        finally:
+            dismissal.cancel()
+            self._read_ahead.close()
+            if not work.cancelling():
+                work.cancel()
+            await asyncio.wait([work])
+            await self._storage.close()
 
-    def status(self, base: ReplicaStatus) -> tuple[ReplicaStatus, dict[str, Tally]]:
-        """With the counts of tasks that are not published yet."""
+    def report(self) -> Report:
+        outage = ", but storage is not answering" if self._storage.is_out else ""
         status = replace(
-            base,
-            state=self.supervisor.state,
+            self._identity,
+            state=self._supervisor.state + outage,
             in_flight=self._sender.in_flight,
             records=self._finished.records,
             failures=self._finished.records - self._finished.ok,
             prompt_tokens=self._finished.prompt_tokens,
             completion_tokens=self._finished.completion_tokens,
-            restarts=self.supervisor.restarts,
-            first_request_at=self.supervisor.first_request_at,
+            restarts=self._supervisor.restarts,
+            first_request_at=self._supervisor.first_request_at,
             last_answer_at=self._last_answer_at,
             direct=self._direct,
             served=self._served,
-            limited_s=dict(self.supervisor.meter.seconds),
+            limited_s=dict(self._supervisor.meter.seconds),
         )
-        return status, {task.ref.name: replace(tally) for task, tally in self._open.items()}
+        unpublished = self._publisher.unpublished()
+        return Report(status, unpublished, self._sender.latency_s, self._sender.stalled_s)
+
+    async def _work(self, lease_number: int) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._supervisor.run())
+            group.create_task(self._take_tasks())
+            group.create_task(self._publisher.run())
+            group.create_task(self._keep_reporting())
+            group.create_task(self._watch_lease(lease_number))
+
+    async def _save(self) -> None:
+        with suppress(StorageError):
+            await self._publisher.save()
 
     async def _take_tasks(self) -> None:
-        await self.supervisor.loaded.wait()
-        meter = self.supervisor.meter
+        await self._supervisor.loaded.wait()
+        meter, name = self._supervisor.meter, self._identity.id
         while True:
             await self._sender.wants_task.wait()
-            if self._is_full():
-                meter.intake = "storage"
-                await self._complete.join()
-            meter.intake = "reading"
-            given = await self._source.take()
             meter.intake = "storage"
-            task = await asyncio.to_thread(open_task, self._output, given.task, self._scope)
+            await self._publisher.has_room.wait()
+            meter.intake = "reading"
+            if (assignment := await self._scheduler.take(name, self._read_ahead.wanted)) is None:
+                return
+            if self._pacer.is_on:  # its share of the rate is known only once it is counted
+                await self._report()
+            meter.intake = "storage"
+            task = await self._read_ahead.open(assignment)
             if isinstance(task, PartInfo):
-                await self._source.done(given.task, task)
+                await self._published(assignment.task.name, task)
                 continue
-            self._open[task], self._saving[task] = Tally(), asyncio.Lock()
-            for result in task.results:
-                _count(self._open[task], result, 1)
+            task.start()
+            self._publisher.add(task)
             if task.left:
-                self._sender.add(task, given.losses)
-            else:
-                self._complete.put_nowait(task)
-
-    def _is_full(self) -> bool:
-        finished = sum(not task.left for task in self._open)
-        sizes = [task.ref.records for task in self._open]
-        # A task needs room twice: publishing makes a copy of it.
-        crowded = sum(sizes) + 2 * max(sizes, default=0) > _MOST_RECORDS
-        return finished >= (1 if crowded else _MOST_PUBLISHING)
+                self._sender.add(task, assignment.deaths)
 
     def _finish(self, pending: PendingRequest, result: Result) -> None:
-        task = pending.task
-        task.finish(pending, result)
-        _count(self._open[task], result, len(pending.positions))
-        _count(self._finished, result, len(pending.positions))
+        records = len(pending.positions)
+        self._publisher.finish(pending, result)
+        self._finished.count(result, records)
         if pending.direct:
-            self._direct += len(pending.positions)
+            self._direct += records
         else:
-            self._served += len(pending.positions)
+            self._served += records
         self._last_answer_at = time.time()
         # An engine that dies on every record must end the job, not quarantine them all.
-        if result.error_code != ErrorCode.ENGINE_CRASH or task.round:
-            self.supervisor.restarts_without_answer = 0
-        if not task.left:
-            self._complete.put_nowait(task)
+        if result.error_code != ErrorCode.ENGINE_CRASH or pending.task.round:
+            self._supervisor.restarts_without_answer = 0
 
-    async def _publish_tasks(self) -> None:
+    async def _published(self, name: str, part: PartInfo) -> None:
+        await self._scheduler.done(name, part, self.report())
+
+    async def _keep_reporting(self) -> None:
         while True:
-            await self._publish(await self._complete.get())
-            self._complete.task_done()
+            await asyncio.sleep(await self._report())
 
-    async def _publish(self, task: OpenTask) -> None:
-        async with self._saving[task]:
-            part = await asyncio.to_thread(task.publish)
-            del self._open[task], self._saving[task]
-        task.close()
-        await self._source.done(task.ref, part)
+    async def _report(self) -> float:
+        """Returns how long to wait before the next report."""
+        reply = await self._scheduler.report(self.report())
+        self._driver_heard_at = time.monotonic() - reply.driver_silent_s
+        self._pacer.share_among(reply.ready_replicas)
+        for task in self._publisher.drop(reply.dropped):
+            self._sender.drop(task)
+            task.close()
+        return reply.next_report_s
 
-    async def _keep_journal(self) -> None:
+    async def _watch_lease(self, number: int) -> None:
+        """A live driver watches the lease itself. This frees the GPUs of a frozen one."""
         while True:
-            await asyncio.gather(asyncio.sleep(JOURNAL_INTERVAL_S), asyncio.shield(self.save()))
+            await asyncio.sleep(_LEASE_INTERVAL_S)
+            if time.monotonic() - self._driver_heard_at > policy.SILENCE_S:
+                with suppress(StorageError):  # the journal meets the same trouble, and reports it
+                    standing = await self._storage.run(lease.standing, self._output, number)
+                    if standing is lease.Standing.SUPERSEDED:
+                        self.is_superseded = True
+                        raise lease.superseded(self._output)
 
-    async def _save(self, task: OpenTask) -> None:
-        if lock := self._saving.get(task):
-            async with lock:
-                if task in self._open and (unsaved := task.take_unsaved()):
-                    await asyncio.to_thread(task.save, *unsaved)
 
-
-def _count(tally: Tally, result: Result, records: int) -> None:
-    if result.status == "ok":
-        tally.ok += records
-    elif result.status == "invalid":
-        tally.invalid += records
-    else:
-        tally.failed += records
-    if not result.deduplicated:
-        tally.prompt_tokens += result.prompt_tokens or 0
-        tally.completion_tokens += result.completion_tokens or 0
-        tally.cached_tokens += result.cached_tokens or 0
+async def _unless_silent(call: Awaitable[None]) -> None:
+    """A replica must be able to end though its scheduler's node is frozen."""
+    with suppress(TimeoutError):
+        await asyncio.wait_for(call, policy.SILENCE_S)

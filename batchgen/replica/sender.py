@@ -1,4 +1,4 @@
-"""Keeps one engine full: admits requests in order, across tasks, behind one limit."""
+"""Keeps one engine full: it admits requests in order, across tasks, behind one limit."""
 
 import asyncio
 import time
@@ -15,10 +15,11 @@ from batchgen.replica.tasks import OpenTask, PendingRequest
 from batchgen.spec.job import Job
 from batchgen.state.journal import Notes
 
-# No new pending is admitted while this many times the capacity are backing off.
+# No new request is admitted while this many times the capacity are backing off.
 _MOST_BACKING_OFF = 8
-# A task that has lost this many replicas may hold a record that kills them.
-_SUSPICIOUS_LOSSES = 2
+# A task on which this many replicas have died may hold a record that kills them.
+_SUSPICIOUS_DEATHS = 2
+_REMEMBERED_LATENCIES = 256
 
 
 class Sender:
@@ -45,6 +46,8 @@ class Sender:
         self._added = asyncio.Event()
         self._capacity = DEFAULT_CONCURRENCY
         self._task_size = 0
+        self._latencies: deque[float] = deque(maxlen=_REMEMBERED_LATENCIES)
+        self._moved_at = time.monotonic()
         self.wants_task = asyncio.Event()  # set while another task would be welcome
         self.wants_task.set()
 
@@ -58,7 +61,39 @@ class Sender:
         holds_some = self._ready or self._waiting or self._isolation.batches
         return not holds_some and len(self._in_flight) < self._limit.within(self._capacity)
 
-    def add(self, task: OpenTask, losses: int) -> None:
+    @property
+    def latency_s(self) -> float:
+        """Returns the mean over the latest answers, and over requests in flight so far."""
+        now = time.monotonic()
+        spans = [*self._latencies, *(now - pending.sent_at for pending in self._in_flight)]
+        return sum(spans) / max(1, len(spans))
+
+    @property
+    def stalled_s(self) -> float:
+        """Returns how long it has held requests, with no answer and no token."""
+        holds_some = self._in_flight or self._ready or self._waiting or self._isolation.batches
+        return time.monotonic() - self._moved_at if holds_some else 0
+
+    def note_progress(self) -> None:
+        self._moved_at = time.monotonic()
+
+    def drop(self, task: OpenTask) -> None:
+        """Gives up the requests of a task that another replica has finished."""
+        for pending in task.requests:
+            if handle := self._in_flight.pop(pending, None) or self._waiting.pop(pending, None):
+                handle.cancel()
+        self._ready = deque(pending for pending in self._ready if pending.task is not task)
+        batches = (
+            [one for one in batch if one.task is not task] for batch in self._isolation.batches
+        )
+        self._isolation.batches = deque(filter(None, batches))
+        self._noted.discard(task)
+        self._paused = False
+        self._pump()
+
+    def add(self, task: OpenTask, deaths: int) -> None:
+        if not self.stalled_s:
+            self.note_progress()
         marked = set(task.notes.suspects)
         suspects = (
             [pending for pending in task.requests if pending.positions[0] in marked]
@@ -66,12 +101,12 @@ class Sender:
             else []
         )
         others = [pending for pending in task.requests if pending.positions[0] not in marked]
-        if losses >= _SUSPICIOUS_LOSSES:
+        if deaths >= _SUSPICIOUS_DEATHS:
             # Its death would go unseen, so each batch is named in the journal before it is sent.
             self._quarantine_if_proven(suspects, REPLICA_DEATH_BLAME, "The replica's process died.")
             # Batches leave the engine underused, so only a task's next few are run that way.
             size = self._capacity
-            careful = size * 2**losses
+            careful = size * 2**deaths
             others, rest = others[:careful], others[careful:]
             self._ready.extend(rest)
             self._isolation.batches.extend(
@@ -132,7 +167,7 @@ class Sender:
                     self._launch(self._ready.popleft())
                     room -= 1
         crowded = len(self._waiting) > self._capacity * _MOST_BACKING_OFF
-        enough = max(self._limit.within(self._capacity) // 2, self._task_size // 2, 1)
+        enough = max(self._limit.within(self._capacity) // 2, self._task_size // 4, 1)
         if len(self._ready) < enough and not crowded and not self._isolation.batches:
             self.wants_task.set()
         else:
@@ -159,6 +194,7 @@ class Sender:
 
     def _launch(self, pending: PendingRequest, after: "asyncio.Future[None] | None" = None) -> None:
         assert self._serving
+        pending.sent_at = time.monotonic()
         self._in_flight[pending] = asyncio.create_task(self._try(self._serving[1], pending, after))
 
     async def _try(
@@ -167,12 +203,14 @@ class Sender:
         try:
             if after:
                 await asyncio.shield(after)
-            sent_at = time.monotonic()
             outcome = await attempts.make(pending)
-            del self._in_flight[pending]
+            if self._in_flight.pop(pending, None) is None:  # its engine ignored the cancellation
+                return
             if isinstance(outcome, SendLater):
-                self._postpone(pending, outcome, sent_at)
+                self._postpone(pending, outcome)
             else:
+                self._moved_at = time.monotonic()
+                self._latencies.append(self._moved_at - pending.sent_at)
                 self._limit.answered()
                 self._finish(pending, outcome)
             if not self._is_pump_due:  # once for all the answers of this turn of the loop
@@ -188,12 +226,12 @@ class Sender:
         except Exception as error:
             self.fail(error)
 
-    def _postpone(self, pending: PendingRequest, later: SendLater, sent_at: float) -> None:
+    def _postpone(self, pending: PendingRequest, later: SendLater) -> None:
         # A record that is refused again and again says little about the load.
         if later.overloaded and pending.refusals <= 2:
             # With nothing left to cut, and no other request passing, all must wait.
             self._paused |= self._limit.within(self._capacity) == 1 and not self._in_flight
-            self._limit.overloaded(sent_at, len(self._in_flight) + 1)
+            self._limit.overloaded(pending.sent_at, len(self._in_flight) + 1)
         loop = asyncio.get_running_loop()
         self._waiting[pending] = loop.call_later(later.delay_s, self._resume, pending)
 

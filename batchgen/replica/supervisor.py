@@ -96,6 +96,8 @@ class Supervisor:
                 # A limit on the rate holds requests back, so the engine's queue shows nothing.
                 queued = None if self._pacer.is_on else engine.queued()
                 self.meter.look(queued, self._sender.has_room)
+                if engine.progress() != progress:
+                    self._sender.note_progress()
                 if engine.progress() != progress or not self._sender.in_flight:
                     progress, moved_at = engine.progress(), time.monotonic()
                 if time.monotonic() - max(moved_at, health.answered_at) < stall_s:

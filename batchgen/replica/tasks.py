@@ -17,6 +17,8 @@ from batchgen.state.output import Output
 from batchgen.state.tally import PartInfo
 
 _RECORD_COLUMNS = ["id", "source", "row", "input"]
+# The Python objects around one request and its result take about this much.
+_BYTES_PER_RESULT = 800
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +31,7 @@ class PendingRequest:
     body: bytes
     attempts: int = 0
     blame: int = 0  # for engine deaths that it was alone with
+    sent_at: float = 0.0
     refusals: int = 0
     first_refused_at: float = 0.0
     prompt_truncated: bool = False
@@ -45,19 +48,33 @@ class OpenTask:
         self._unsaved: dict[int, Result] = {}
         self._saved_notes = self.notes
         records = _read_records(output, ref)
-        wanted = _kept(records, scope, ref.snapshot).to_pylist()
-        params: jsontext.JsonObject = {}
+        wanted = _kept(records, scope, ref.snapshot)
+        self._params: jsontext.JsonObject = {}
         if old and scope.round:
-            params = scope.round.selection.params
+            self._params = scope.round.selection.params
             self._old_rows = _current_rows(output, ref, scope)
             chosen = set(
                 _keys(self._old_rows.filter(_selected(self._old_rows, scope.round.selection)))
             )
-            wanted = [key in chosen for key in _keys(records)]
-        self._positions = [position for position, is_wanted in enumerate(wanted) if is_wanted]
-        self.requests = self._pending_requests(records, params)
+            wanted = pa.array([key in chosen for key in _keys(records)], pa.bool_())
+        self._records, self._wanted = records, wanted
+        self._positions: list[int] = []
+        self.requests: list[PendingRequest] = []
+        self.left = 0
+
+    def start(self) -> None:
+        """Makes the requests. Until then the task is kept as Arrow, which takes far less memory."""
+        self._positions = pc.indices_nonzero(self._wanted).to_pylist()
+        self.requests = self._pending_requests(self._records, self._params)
         self.left = len(self.requests)
-        self._records = records.select(_RECORD_COLUMNS)  # the requests have the requests
+        self._records = self._records.select(_RECORD_COLUMNS)
+
+    @property
+    def size(self) -> int:
+        """Estimates the bytes that it takes in memory."""
+        stored: int = self._records.nbytes + (self._old_rows.nbytes if self._old else 0)
+        bodies = sum(len(pending.body) for pending in self.requests)
+        return stored + bodies + sum(map(_size, self._results.values()))
 
     @property
     def results(self) -> list[Result]:
@@ -145,6 +162,12 @@ def drop_stale_rows(output: Output, ref: TaskRef, scope: Scope, info: PartInfo) 
         rows = _current_rows(output, ref, scope)
         info = parts.publish(output, ref.name, rows, scope.snapshot, info.round, info.version)
     return info
+
+
+def _size(result: Result) -> int:
+    """An answer's texts are held twice: in their columns, and in the response."""
+    vector = 0 if result.embedding is None else 4 * len(result.embedding)
+    return _BYTES_PER_RESULT + 2 * len(result.response or "") + vector
 
 
 def _read_records(output: Output, ref: TaskRef) -> pa.Table:

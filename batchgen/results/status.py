@@ -71,7 +71,7 @@ def with_counts(summary: Summary, ledger: Ledger, unpublished: Tally | None = No
                 truncated=tally.truncated,
                 deduplicated=tally.deduplicated,
             ),
-            "input_fully_read": not ledger.open_groups(),
+            "input_fully_read": ledger.is_fully_read,
             "errors": dict(sorted(tally.errors.items())),
             "error_examples": dict(sorted(tally.examples.items())),
             "tokens": Tokens(

@@ -5,7 +5,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Self
 
-from batchgen.errors import BatchgenError, OutputBusyError
+from batchgen.errors import BatchgenError
 from batchgen.state import lease
 from batchgen.state.lease import Lease, Standing
 from batchgen.state.output import Output
@@ -41,7 +41,7 @@ class Heartbeat:
             try:
                 standing = lease.standing(self._output, self._lease.number)
                 if standing is Standing.SUPERSEDED:
-                    self._reason = superseded(self._output)
+                    self._reason = lease.superseded(self._output)
                     return
                 self._lease.beat()
                 if standing is Standing.CANCELLED:
@@ -50,7 +50,3 @@ class Heartbeat:
                     )
             except BatchgenError as error:
                 self._reason = error
-
-
-def superseded(output: Output) -> OutputBusyError:
-    return OutputBusyError(f"A newer run has taken over {output.url}, so this one has stopped.")

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from batchgen.results.status import with_counts
 from batchgen.results.summary import Cause, Paths, ReplicaStatus, Summary
 from batchgen.run.bottleneck import Bottlenecks
-from batchgen.run.runner import StatusUpdate
+from batchgen.scheduler.messages import StatusUpdate
 from batchgen.spec.job import Job
 from batchgen.state.ledger import Ledger
 from batchgen.state.tally import Tally
@@ -97,7 +97,7 @@ class Progress:
             summary.paths = self._paths()
         price = self._job.engine.price_per_gpu_hour
         summary.cost = None if price is None else summary.gpu_hours * price
-        if others := sum(manifest.other_models for manifest in ledger.windows()):
+        if others := ledger.other_models:
             summary.warnings.append(
                 f"{others:,} records name another model; {self._job.model.name} was used instead."
             )
@@ -131,7 +131,7 @@ def _wait_for_task(ledger: Ledger, update: StatusUpdate) -> Cause:
     """Says why a replica that waits for a task has none."""
     if len(ledger.pending) > len(update.unpublished) + len(update.replicas):
         return "host_cpu"  # tasks are ready, and are handed out too slowly
-    return "reading" if ledger.open_groups() else "engine"  # which has the job's last records
+    return "engine" if ledger.is_fully_read else "reading"  # an engine has the last records
 
 
 def _activity(update: StatusUpdate) -> str:
@@ -140,4 +140,4 @@ def _activity(update: StatusUpdate) -> str:
         return update.waiting_for or "starting replicas"
     if len(states) == 1:
         return next(iter(states))
-    return ", ".join(f"{count} {state}" for state, count in states.most_common())
+    return "; ".join(f"{count} {state}" for state, count in states.most_common())

@@ -1,9 +1,6 @@
 """One run of a job: check, take the lease, snapshot, work until nothing is left, and conclude."""
 
-import os
-import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -15,20 +12,21 @@ from batchgen.replica.tasks import drop_stale_rows
 from batchgen.results.status import first_summary, stored_summary
 from batchgen.results.summary import Summary
 from batchgen.run import claim
-from batchgen.run.heartbeat import Heartbeat, superseded
+from batchgen.run.heartbeat import Heartbeat
 from batchgen.run.progress import Progress
-from batchgen.run.runner import Readiness, Runner, StatusUpdate, Work
+from batchgen.run.runner import Readiness, Runner, Work
+from batchgen.run.summary_writer import SummaryWriter, store_summary
+from batchgen.run.sweep import leftovers
+from batchgen.scheduler.messages import StatusUpdate
 from batchgen.sources.files import list_input
 from batchgen.spec.job import Job
 from batchgen.state.documents import InputFile, JobState, Round, Selection
-from batchgen.state.lease import Lease
-from batchgen.state.ledger import Ledger
+from batchgen.state.lease import Lease, superseded
+from batchgen.state.ledger import Ledger, save_tallies
 from batchgen.state.output import Output
 from batchgen.state.tally import Tally
 from batchgen.storage.base import in_parallel
 
-SUMMARY_INTERVAL_S = 2.0
-_TALLIES_INTERVAL_S = 120.0
 _NO_CONDITIONS = (
     "This store ignores conditional writes. Every record still comes out once, but only as long "
     "as one run at a time writes here."
@@ -157,7 +155,7 @@ class _Run:
             self._get_ready()
             self._reopen()
             self._one_pass()
-            self._ledger.save_tallies()
+            save_tallies(self._output, self._ledger.parts)
             self._reload()
             self._drop_stale_rows()
             passes_without_progress = passes_without_progress + 1 if self._left() == before else 0
@@ -187,9 +185,10 @@ class _Run:
         groups = ledger.open_groups()
         tasks = list(ledger.pending.values())
         work = Work(self._job, revision, self._lease.number, ledger.scope, tasks, groups)
-        written_at = cached_at = time.monotonic()
-        writing: Future[None] | None = None
-        with ThreadPoolExecutor(1) as writer, self._runner.start(work) as updates:
+        with (
+            SummaryWriter(self._output, self._heartbeat) as writer,
+            self._runner.start(work) as updates,
+        ):
             for update in updates:
                 for manifest in update.manifests:
                     ledger.add_manifest(manifest)
@@ -202,12 +201,7 @@ class _Run:
                 self._show(summary)
                 if not ledger.has_work:
                     return
-                now = time.monotonic()
-                if now - written_at > SUMMARY_INTERVAL_S and (writing is None or writing.done()):
-                    writing, written_at = writer.submit(self._store_if_held, summary), now
-                if now - cached_at > _TALLIES_INTERVAL_S:
-                    ledger.save_tallies()
-                    cached_at = now
+                self._progress.learn(writer.offer(summary, ledger))
 
     def _conclude(self) -> Summary:
         ledger, output = self._ledger, self._output
@@ -249,36 +243,15 @@ class _Run:
         self._write(self._progress.ended(self._ledger, failure.exit_code, failure.message))
 
     def _sweep(self) -> None:
-        """Remove what lost attempts left behind."""
         output = self._output
-        real = {output.task_url(task) for window in self._ledger.windows() for task in window.tasks}
-        newer = f"{output.tasks}/{len(self._ledger.snapshots) + 1:04}"
-        urls = [entry.url for entry in output.storage.files(output.tasks)]
-        spare = [url for url in urls if url not in real and url < newer]
-        spare += [entry.url for entry in output.storage.files(output.journal)]
-        spare += [entry.url for entry in output.storage.files(output.scratch) if _is_old(entry.url)]
+        spare = leftovers(output, self._ledger)
         if spare and self._heartbeat.is_superseded():
             raise superseded(output)
         in_parallel(output.storage.delete, spare)
 
     def _write(self, summary: Summary) -> None:
         self._show(summary)
-        self._store(summary)
-
-    def _store_if_held(self, summary: Summary) -> None:
-        """A driver that wakes from a freeze must not write over its successor's summary."""
-        if not self._heartbeat.is_superseded():
-            self._store(summary)
-
-    def _store(self, summary: Summary) -> None:
-        self._output.storage.put(self._output.summary, summary.to_json().encode())
-
-
-def _is_old(path: str) -> bool:
-    """Whether a staged file on disk is a dead writer's, and not a heartbeat on its way."""
-    with suppress(OSError):
-        return time.time() - os.stat(path).st_mtime > 600
-    return False
+        store_summary(self._output, summary)
 
 
 def _share_not_ok(tally: Tally) -> float:

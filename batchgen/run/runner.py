@@ -5,12 +5,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from batchgen.errors import Failure
-from batchgen.results.summary import ReplicaStatus
+from batchgen.scheduler.messages import StatusUpdate
 from batchgen.spec.job import Job
-from batchgen.state.documents import InputFile, Manifest, Scope, TaskRef
+from batchgen.state.documents import InputFile, Scope, TaskRef
 from batchgen.state.ledger import OpenGroup
-from batchgen.state.tally import PartInfo, Tally
 
 
 @dataclass(frozen=True)
@@ -21,19 +19,6 @@ class Work:
     scope: Scope
     tasks: list[TaskRef]
     groups: list[OpenGroup]
-
-
-@dataclass
-class StatusUpdate:
-    """What has happened since the last news, and how things stand."""
-
-    manifests: list[Manifest] = field(default_factory=list)
-    parts: dict[str, PartInfo] = field(default_factory=dict)
-    replicas: list[ReplicaStatus] = field(default_factory=list)
-    unpublished: dict[str, Tally] = field(default_factory=dict)
-    restarts: int = 0
-    failure: Failure | None = None
-    waiting_for: str | None = None
 
 
 @dataclass(frozen=True)

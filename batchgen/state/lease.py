@@ -15,7 +15,8 @@ import psutil
 from batchgen.errors import OutputBusyError
 from batchgen.state.output import Output
 
-HEARTBEAT_S = 1.5
+# Each beat is a new version of one object, which a versioned bucket keeps.
+HEARTBEAT_S = 5.0
 # A heartbeat that has not moved for this long, by the watcher's own clock, is a dead run's.
 SILENCE_S = 12.0
 
@@ -106,6 +107,10 @@ def standing(output: Output, number: int) -> Standing:
 
 def request_cancel(output: Output, number: int) -> None:
     output.storage.put(f"{output.leases}/{number:08}.cancel", b"{}")
+
+
+def superseded(output: Output) -> OutputBusyError:
+    return OutputBusyError(f"A newer run has taken over {output.url}, so this one has stopped.")
 
 
 def _names(output: Output) -> list[str]:

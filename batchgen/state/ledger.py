@@ -56,16 +56,30 @@ class Ledger:
         self.stale: dict[str, TaskRef] = {}  # parts that hold rows of dropped files
         self.total_records = 0
         self._tally: Tally | None = None
+        self.other_models = 0
+        # The next window of each group that has one, and where it starts.
+        self._open = {
+            (snapshot.number, group): (0, Cursor())
+            for snapshot in self.snapshots
+            for group in range(len(snapshot.groups))
+        }
         for manifest in output.read_all(output.manifests, Manifest):
             self.add_manifest(manifest)
 
     def add_manifest(self, manifest: Manifest) -> None:
         if manifest.snapshot > len(self.snapshots):  # a newer run's
             return
-        windows = self.manifests.setdefault((manifest.snapshot, manifest.group), {})
+        key = manifest.snapshot, manifest.group
+        windows = self.manifests.setdefault(key, {})
         if manifest.window in windows:
             return
         windows[manifest.window] = manifest
+        self.other_models += manifest.other_models
+        while key in self._open and (reached := windows.get(self._open[key][0])):
+            if reached.next is None:
+                del self._open[key]
+            else:
+                self._open[key] = reached.window + 1, reached.next
         files = self.snapshots[manifest.snapshot - 1].groups[manifest.group]
         last_drop = 0
         for index, count in manifest.records.items():
@@ -115,22 +129,24 @@ class Ledger:
 
     def open_groups(self) -> list[OpenGroup]:
         found = []
-        for snapshot in self.snapshots:
-            for group, files in enumerate(snapshot.groups):
-                window, cursor = self._reached(snapshot.number, group)
-                if cursor is not None:
-                    reading = (snapshot.format, snapshot.csv, snapshot.bytes)
-                    found.append(OpenGroup(snapshot.number, group, window, cursor, files, *reading))
+        for (number, group), (window, cursor) in self._open.items():
+            snapshot = self.snapshots[number - 1]
+            reading = (snapshot.groups[group], snapshot.format, snapshot.csv, snapshot.bytes)
+            found.append(OpenGroup(number, group, window, cursor, *reading))
         return found
 
     @property
+    def is_fully_read(self) -> bool:
+        return not self._open
+
+    @property
     def has_work(self) -> bool:
-        return bool(self.pending or self.open_groups())
+        return bool(self.pending or self._open)
 
     def files(self) -> Iterator[FileState]:
         for snapshot in self.snapshots:
             for group, files in enumerate(snapshot.groups):
-                _, cursor = self._reached(snapshot.number, group)
+                _, cursor = self._open.get((snapshot.number, group), (0, None))
                 windows = [
                     m for _, m in sorted(self.manifests.get((snapshot.number, group), {}).items())
                 ]
@@ -146,20 +162,8 @@ class Ledger:
         for windows in self.manifests.values():
             yield from windows.values()
 
-    def save_tallies(self) -> None:
-        """A cache that spares the next run from reading every part's footer."""
-        data = gzip.compress(msgspec.json.encode(self.parts), compresslevel=1)
-        self._output.storage.put(self._output.tallies, data + b"\0")  # some stores trim a last \r
-
     def _needs_engine(self, task: str) -> bool:
         return task not in self.parts or self.scope.reopens(task, self.parts[task].round)
-
-    def _reached(self, snapshot: int, group: int) -> tuple[int, Cursor | None]:
-        windows = self.manifests.get((snapshot, group), {})
-        window = 0
-        while window in windows:
-            window += 1
-        return window, windows[window - 1].next if window else Cursor()
 
     def _cached_parts(self) -> dict[str, PartInfo]:
         data = self._output.storage.read(self._output.tallies) or b""
@@ -178,3 +182,9 @@ class Ledger:
         unknown = [name for name in entries if name not in known]
         infos = in_parallel(lambda name: parts.read_info(self._output, entries[name]), unknown)
         return known | dict(zip(unknown, infos, strict=True))
+
+
+def save_tallies(output: Output, infos: dict[str, PartInfo]) -> None:
+    """Stores a cache that spares the next run from reading every part's footer."""
+    data = gzip.compress(msgspec.json.encode(infos), compresslevel=1)
+    output.storage.put(output.tallies, data + b"\0")  # some stores trim a last \r

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from batchgen.records import Result
 from batchgen.state.documents import Selection
 
 
@@ -37,6 +38,19 @@ class Tally:
 
     def selected_by(self, selection: Selection) -> int:
         return self.failed + self.truncated * selection.truncated + self.refused * selection.invalid
+
+    def count(self, result: Result, records: int) -> None:
+        """Adds an answer that `records` records share, for progress alone."""
+        if result.status == "ok":
+            self.ok += records
+        elif result.status == "invalid":
+            self.invalid += records
+        else:
+            self.failed += records
+        if not result.deduplicated:
+            self.prompt_tokens += result.prompt_tokens or 0
+            self.completion_tokens += result.completion_tokens or 0
+            self.cached_tokens += result.cached_tokens or 0
 
     def add(self, other: "Tally") -> None:
         for name in _COUNTS:

@@ -11,8 +11,7 @@ import pytest
 import batchgen
 from batchgen.engines import Engine, EngineDied
 from batchgen.errors import BatchgenError, StorageError, UsageError
-from batchgen.replica import attempt, health
-from batchgen.replica import replica as worker
+from batchgen.replica import attempt, health, publisher
 from batchgen.state.output import Output
 from batchgen.storage.disk import Disk
 from tests.support import server as server_program
@@ -267,7 +266,7 @@ def test_a_full_disk_stops_the_job_and_the_journal_spares_the_work(tmp_path, ser
                 raise StorageError("No space left on device")
             return super().create(url, data)
 
-    monkeypatch.setattr(worker, "JOURNAL_INTERVAL_S", 0.01)
+    monkeypatch.setattr(publisher, "JOURNAL_INTERVAL_S", 0.01)
     job = served(tmp_path, server, prompts(10))
     with pytest.raises(BatchgenError, match="No space left"):
         submit(job, None, Output(job.output.path, Full()))

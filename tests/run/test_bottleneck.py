@@ -1,6 +1,7 @@
 """What the summary names as a job's limit, when one part of the job is made slow."""
 
 import asyncio
+import threading
 import time
 
 import pytest
@@ -75,10 +76,11 @@ def test_slow_reading(tmp_path, monkeypatch):
 def test_slow_storage(tmp_path, monkeypatch):
     job = make_job(tmp_path, prompts(200))
     output = Output.open(job.output)
-    read = output.storage.read
+    read, one_at_a_time = output.storage.read, threading.Lock()
 
     def slowly(url, *span):
-        time.sleep(0.2 * url.startswith(output.tasks))
+        with one_at_a_time:  # or reading ahead would hide it
+            time.sleep(0.2 * url.startswith(output.tasks))
         return read(url, *span)
 
     monkeypatch.setattr(output.storage, "read", slowly)

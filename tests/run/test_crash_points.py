@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from batchgen.engines import Engine
 from batchgen.errors import BatchgenError
 from batchgen.prepare import ordering, windows
-from batchgen.replica import replica as worker
+from batchgen.replica import publisher
 from batchgen.state import lease
 from batchgen.state.output import Output
 from tests.support.faults import Faulty, Memory
@@ -39,7 +39,7 @@ class Cutting(Engine):
 def small_and_quick(monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_RECORDS", 5)
     monkeypatch.setattr(ordering, "MIN_TASK_REQUESTS", 3)
-    monkeypatch.setattr(worker, "JOURNAL_INTERVAL_S", 0.001)
+    monkeypatch.setattr(publisher, "JOURNAL_INTERVAL_S", 0.001)
     monkeypatch.setattr(lease, "SILENCE_S", 0)
 
 

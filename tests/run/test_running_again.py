@@ -8,7 +8,7 @@ import batchgen
 from batchgen.engines import Engine, InvalidRecord, Misconfigured, TryAgain
 from batchgen.errors import BatchgenError, UsageError
 from batchgen.prepare import windows
-from tests.support.in_process import Echo, ThreadRunner, retry, submit
+from tests.support.in_process import Echo, LocalPool, retry, submit
 from tests.support.jobs import assert_each_once, make_job, prompts, rows_of, write_jsonl
 from tests.support.server import answer, prompt_of
 
@@ -67,7 +67,7 @@ def test_a_failed_check_leaves_a_finished_job_finished(tmp_path, monkeypatch):
     job = make_job(tmp_path, prompts(3))
     finished = submit(job)
     write_jsonl(tmp_path / "in" / "b.jsonl", prompts(1))
-    monkeypatch.setattr(ThreadRunner, "check", refuse)
+    monkeypatch.setattr(LocalPool, "check", refuse)
     with pytest.raises(UsageError):
         submit(job)
     assert batchgen.status(job) == finished

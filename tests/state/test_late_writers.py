@@ -2,12 +2,11 @@
 
 import msgspec
 
-from batchgen.pipeline.dispatch import Dispatch
 from batchgen.prepare import windows
 from batchgen.prepare.tasks import prepare_group
 from batchgen.records import Result
 from batchgen.replica.tasks import OpenTask
-from batchgen.state.documents import Snapshot, TaskRef
+from batchgen.state.documents import Snapshot
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 from tests.run.test_crash_points import Cutting
@@ -20,6 +19,7 @@ def late_writer(output):
     ledger = Ledger(output)
     ((ref,),) = (manifest.tasks for manifest in ledger.windows())
     task = OpenTask(output, ref, ledger.scope, None)
+    task.start()
     for pending in task.requests:
         task.finish(pending, Result("ok", 0, text="late"))
     return task
@@ -74,20 +74,3 @@ def test_it_adopts_the_windows_of_an_attempt_that_cut_them_elsewhere(tmp_path, m
     next(second), next(second)
     adopted += first
     assert [manifest.records.get(0, 0) for manifest in adopted] == [2, 5, 3]
-
-
-def test_a_lost_replicas_tasks_go_first_and_a_task_is_handed_out_once():
-    dispatch, (a, b) = Dispatch(), (TaskRef(name, "x", 1) for name in "ab")
-    dispatch.offer(a)
-    assert dispatch.take("one").task == a
-    dispatch.offer(a)
-    assert dispatch.take("two") is None
-    dispatch.offer(b)
-    dispatch.lose("one")
-    assert [(given.task, given.losses) for given in map(dispatch.take, ["two"] * 2)] == [
-        (a, 1),
-        (b, 0),
-    ]
-    dispatch.done("a")
-    dispatch.offer(a)
-    assert not dispatch.is_waiting(a)

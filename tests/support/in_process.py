@@ -1,6 +1,7 @@
-"""The real driver, planner and worker, with a thread in place of Ray."""
+"""The real driver, scheduler, readers and replicas, on one event loop in place of Ray."""
 
 import asyncio
+import itertools
 import threading
 from contextlib import contextmanager
 
@@ -8,10 +9,11 @@ from batchgen.engines import Engine, EngineConfig
 from batchgen.engines.registry import build_engine
 from batchgen.errors import Failure
 from batchgen.prepare.tasks import prepare_group
-from batchgen.replica.replica import Assignment, Worker
+from batchgen.replica.replica import Replica
 from batchgen.results.summary import ReplicaStatus
 from batchgen.run.run import RunOptions, run_job
-from batchgen.run.runner import Readiness, StatusUpdate
+from batchgen.run.runner import Readiness
+from batchgen.scheduler.scheduler import Scheduler
 from batchgen.state.documents import Selection
 from batchgen.state.output import Output
 from tests.support.server import answer
@@ -22,94 +24,79 @@ class Echo(Engine):
         return answer(request.body)
 
 
-class ThreadRunner:
+class LocalPool:
+    """Does what Ray does for a run: it starts the readers and replicas, and restarts a replica."""
+
     def __init__(self, output, engine=build_engine):
         self.output, self.engine = output, engine
+        self._names = itertools.count()
 
     def check(self, job, files, model_revision):
         return Readiness()
 
     @contextmanager
     def start(self, work):
-        self._news, self._lock, self._changed = StatusUpdate(), threading.Lock(), threading.Event()
-        self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
-        self._queue = asyncio.Queue()
-        config = EngineConfig(work.job)
-        self._worker = Worker(work.job, self.output, work.scope, self, lambda: self.engine(config))
-        thread = threading.Thread(target=self._run, args=(work,), daemon=True)
+        self._work, self._loop, self._running = work, asyncio.new_event_loop(), []
+        thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         thread.start()
+        self._call(self._start())
         try:
-            yield self._follow()
+            yield (self._call(self._scheduler.next_update()) for _ in itertools.count())
         finally:
-            self._loop.call_soon_threadsafe(self._stop.set)
+            self._call(self._stop())
+            self._loop.call_soon_threadsafe(self._loop.stop)
             thread.join()
             self._loop.close()
 
-    async def take(self):
-        return Assignment(await self._queue.get())
+    def _call(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
-    async def done(self, task, part):
-        with self._lock:
-            self._news.parts[task.name] = part
-            self._news.replicas = self._replicas()
-        self._changed.set()
+    async def _start(self):
+        work, replicas = self._work, self._work.job.engine.replicas
+        size, stall_s = replicas.max if replicas else 1, work.job.retry.stall_timeout_s
+        self._scheduler = Scheduler(work.tasks, len(work.groups), size, stall_s, self._restart)
+        self._slots = {slot: self._start_replica(slot) for slot in map(str, range(size))}
+        self._running.append(asyncio.create_task(self._read()))
 
-    def _replicas(self):
-        return [self._worker.status(ReplicaStatus("only"))[0]]
+    def _start_replica(self, slot):
+        work, identity = self._work, ReplicaStatus(f"replica-{next(self._names)}")
+        replica = Replica(
+            work.job,
+            self.output,
+            work.scope,
+            self._scheduler,
+            lambda: self.engine(EngineConfig(work.job)),
+            identity,
+        )
+        self._running.append(asyncio.create_task(replica.run(slot, slot, work.lease)))
+        return self._running[-1]
 
-    async def _report(self):
-        while True:
-            await asyncio.sleep(0.25)
-            with self._lock:
-                self._news.replicas = self._replicas()
+    def _restart(self, slot):
+        self._slots[slot].cancel()
+        self._slots[slot] = self._start_replica(slot)
 
-    def _follow(self):
-        while True:
-            self._changed.wait(0.05)
-            self._changed.clear()
-            with self._lock:
-                news, self._news = self._news, StatusUpdate()
-            yield news
-
-    def _run(self, work):
-        self._loop.run_until_complete(self._main(work))
-        self._loop.run_until_complete(self._loop.shutdown_default_executor())
-
-    async def _main(self, work):
-        stages = [self._reporting(self._worker.run()), self._reporting(self._prepare(work))]
-        tasks = [asyncio.create_task(stage) for stage in (*stages, self._report())]
-        await self._stop.wait()
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-        await self._reporting(self._worker.save())
-
-    async def _reporting(self, stage):
+    async def _read(self):
+        work = self._work
         try:
-            await stage
+            for group in work.groups:
+                manifests = prepare_group(work.job, self.output, work.scope, group)
+                while manifest := await asyncio.to_thread(next, manifests, None):
+                    if not await self._scheduler.add_manifest(manifest):
+                        return
         except Exception as error:
-            with self._lock:
-                self._news.failure = self._news.failure or Failure.of(error)
-            self._changed.set()
+            await self._scheduler.fail(Failure.of(error))
 
-    async def _prepare(self, work):
-        for task in work.tasks:
-            self._queue.put_nowait(task)
-        for group in work.groups:
-            manifests = prepare_group(work.job, self.output, work.scope, group)
-            while manifest := await asyncio.to_thread(next, manifests, None):
-                with self._lock:
-                    self._news.manifests.append(manifest)
-                self._changed.set()
-                for task in manifest.tasks:
-                    self._queue.put_nowait(task)
+    async def _stop(self):
+        await self._scheduler.stop(2)
+        await asyncio.wait(self._running)
+        await self._loop.shutdown_default_executor()
 
 
-def submit(job, engine=Echo, output=None, **options):
+def submit(job, engine=Echo, output=None, show=lambda summary: None, **options):
     """`engine` is called with an EngineConfig; pass None for the job's own."""
     output = output or Output.open(job.output)
-    runner = ThreadRunner(output, engine or build_engine)
-    return run_job(job, RunOptions(**options), output, runner, lambda summary: None)
+    pool = LocalPool(output, engine or build_engine)
+    return run_job(job, RunOptions(**options), output, pool, show)
 
 
 def retry(job, engine=Echo, output=None, **selection):

@@ -1,0 +1,55 @@
+"""Sets Ray Data up, and runs a dataset on a thread from which it can be stopped."""
+
+import threading
+from typing import Any
+
+import ray
+from ray.data._internal.execution.execution_callback import ExecutionCallback
+
+_current = threading.local()
+
+
+def configure_ray_data() -> None:
+    settings = ray.data.DataContext.get_current()
+    settings.enable_progress_bars = settings.print_on_execution_start = False
+    # A block holds one row, so that each is handed on as soon as it exists.
+    settings.target_max_block_size = settings.target_min_block_size = 1
+    settings._max_num_blocks_in_streaming_gen_buffer = 64
+    # A replica's call lasts the whole run, so it is no hang; the scheduler watches the replicas.
+    settings.execution_no_progress_timeout_s = -1
+    settings.max_consecutive_actor_init_deaths = 5
+    settings.custom_execution_callback_classes = [_NoteExecutor]
+
+
+class _NoteExecutor(ExecutionCallback):  # type: ignore[misc]
+    """Ray Data has no public way to end an execution, and shows its executor only to callbacks."""
+
+    def before_execution_starts(self, executor: Any) -> None:
+        getattr(_current, "executors", []).append(executor)
+
+
+class Execution:
+    def __init__(self, dataset: Any) -> None:
+        self.error: BaseException | None = None
+        self._executors: list[Any] = []
+        self._thread = threading.Thread(target=self._run, args=(dataset,), daemon=True)
+        self._thread.start()
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
+
+    def stop(self) -> None:
+        """Ends the readers and the actors, those that are frozen or waiting for a node too."""
+        while self.is_running:  # the executor may not have started yet
+            for executor in self._executors:
+                executor.shutdown(force=True)
+            self._thread.join(0.5)
+
+    def _run(self, dataset: Any) -> None:
+        _current.executors = self._executors
+        try:
+            for _ in dataset.iter_internal_ref_bundles():
+                pass
+        except BaseException as error:
+            self.error = error

@@ -1,0 +1,71 @@
+"""Fetches a replica's next tasks before it needs them, within a bound on memory."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from batchgen.replica.tasks import OpenTask
+from batchgen.scheduler.messages import Assignment
+from batchgen.state.documents import TaskRef
+from batchgen.state.tally import PartInfo
+
+MOST_BYTES = 32 << 20
+MOST_TASKS = 256
+_MOST_AT_ONCE = 8
+
+Fetch = Callable[[TaskRef], Awaitable[OpenTask | PartInfo]]
+
+
+class ReadAhead:
+    def __init__(self, fetch: Fetch) -> None:
+        self._fetch = fetch
+        self._reserved: list[TaskRef] = []
+        self._fetches: dict[str, asyncio.Future[OpenTask | PartInfo]] = {}
+        self._sizes: dict[str, int] = {}  # of those that have arrived
+        self._largest = 0
+
+    @property
+    def wanted(self) -> int:
+        """Returns how many tasks to have reserved: a few more than it has begun to fetch."""
+        return min(MOST_TASKS, len(self._fetches) + _MOST_AT_ONCE)
+
+    async def open(self, assignment: Assignment) -> OpenTask | PartInfo:
+        """Returns the assigned task, and goes on with those that are reserved behind it."""
+        name, self._reserved = assignment.task.name, assignment.ahead
+        fetch = self._fetches.pop(name, None) if assignment.was_reserved else None
+        fetch = fetch or asyncio.ensure_future(self._fetch(assignment.task))
+        for taken_over in self._fetches.keys() - {ref.name for ref in self._reserved}:
+            self._fetches.pop(taken_over).cancel()
+        self._sizes = {name: size for name, size in self._sizes.items() if name in self._fetches}
+        self._fetch_more()
+        task = await fetch
+        if not self._largest:
+            self._largest = _size(task)
+            self._fetch_more()
+        return task
+
+    def close(self) -> None:
+        self._reserved = []
+        while self._fetches:
+            self._fetches.popitem()[1].cancel()
+
+    def _fetch_more(self) -> None:
+        """A task on its way counts as the largest so far. One is fetched whatever its size."""
+        held = sum(self._sizes.values())
+        for ref in self._reserved[len(self._fetches) :]:
+            on_the_way = len(self._fetches) - len(self._sizes)
+            needed = held + (on_the_way + 1) * (self._largest or MOST_BYTES)
+            if self._fetches and (on_the_way >= _MOST_AT_ONCE or needed > MOST_BYTES):
+                return
+            self._fetches[ref.name] = asyncio.ensure_future(self._fetch_ahead(ref))
+
+    async def _fetch_ahead(self, ref: TaskRef) -> OpenTask | PartInfo:
+        task = await self._fetch(ref)
+        self._largest = max(self._largest, _size(task))
+        if ref.name in self._fetches:
+            self._sizes[ref.name] = _size(task)
+        self._fetch_more()
+        return task
+
+
+def _size(task: OpenTask | PartInfo) -> int:
+    return task.size if isinstance(task, OpenTask) else 0

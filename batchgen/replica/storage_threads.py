@@ -1,0 +1,37 @@
+"""Runs a replica's storage operations beside its event loop, and notices when they hang."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+
+_THREADS = 24
+OUTAGE_S = 5.0
+
+
+class StorageThreads:
+    """They are not the loop's own threads, which an outage would take from the engine."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(_THREADS, "storage")
+        self._began: dict[object, float] = {}  # oldest first
+
+    @property
+    def is_out(self) -> bool:
+        return any(time.monotonic() - at > OUTAGE_S for at in list(self._began.values())[:1])
+
+    async def run(self, operation: Callable[..., Value], *arguments: Any) -> Value:
+        def timed() -> Value:
+            self._began[key := object()] = time.monotonic()
+            try:
+                return operation(*arguments)
+            finally:
+                del self._began[key]
+
+        return await asyncio.wrap_future(self._pool.submit(timed))
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._pool.shutdown, cancel_futures=True)

@@ -1,0 +1,51 @@
+"""Defines what the scheduler, the replicas and the driver tell each other."""
+
+from dataclasses import dataclass, field
+
+from batchgen.errors import Failure
+from batchgen.results.summary import ReplicaStatus
+from batchgen.state.documents import Manifest, TaskRef
+from batchgen.state.tally import PartInfo, Tally
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Gives a replica its next task."""
+
+    task: TaskRef
+    deaths: int = 0  # of replicas while they ran it, in this run
+    was_reserved: bool = False  # so what the replica read ahead is still current
+    ahead: list[TaskRef] = field(default_factory=list)  # all that is reserved for it now, in order
+
+
+@dataclass(frozen=True)
+class Report:
+    """Says how a replica stands. Each report replaces the one before."""
+
+    status: ReplicaStatus
+    unpublished: dict[str, Tally] = field(default_factory=dict)  # for each task that it runs
+    latency_s: float = 0  # the mean over its latest requests, those in flight included
+    stalled_s: float = 0  # how long it has held requests, with no answer and no token
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Answers a report."""
+
+    dropped: list[str]  # those of its tasks that others have finished or taken over
+    ready_replicas: int
+    next_report_s: float
+    driver_silent_s: float
+
+
+@dataclass
+class StatusUpdate:
+    """Tells the driver what has happened since the last update, and how things stand."""
+
+    manifests: list[Manifest] = field(default_factory=list)
+    parts: dict[str, PartInfo] = field(default_factory=dict)
+    replicas: list[ReplicaStatus] = field(default_factory=list)
+    unpublished: dict[str, Tally] = field(default_factory=dict)
+    restarts: int = 0
+    failure: Failure | None = None
+    waiting_for: str | None = None

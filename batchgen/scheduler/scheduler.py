@@ -1,0 +1,264 @@
+"""Serves the task queue to replicas, watches them, and tells the driver how things stand.
+
+It holds nothing that storage does not: losing it costs a run, never a record.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from batchgen.errors import Failure
+from batchgen.scheduler import policy
+from batchgen.scheduler.messages import Assignment, Reply, Report, StatusUpdate
+from batchgen.scheduler.policy import Pace
+from batchgen.scheduler.queue import TaskQueue
+from batchgen.state.documents import Manifest, TaskRef
+from batchgen.state.tally import PartInfo
+
+_MOST_DEATHS_WHILE_LOADING = 3
+# This is enough to search the largest batch for a few killers, with no answer in between.
+_MOST_DEATHS_WITHOUT_ANSWER = 20
+
+
+@dataclass(eq=False)
+class _Replica:
+    report: Report
+    actor: Any  # what `restart` takes
+    heard_at: float
+    busy_at: float | None = None  # when it last held a task or had just loaded; None while loading
+    is_restarting: bool = False
+    is_to_blame: bool = True  # its death may be a record's doing
+    dismissed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Scheduler:
+    """All of its methods run on one event loop. On Ray, that is an actor beside the driver."""
+
+    def __init__(
+        self,
+        tasks: list[TaskRef],
+        open_groups: int,
+        pool_size: int,
+        stall_timeout_s: float,
+        restart: Callable[[Any], None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._queue = TaskQueue(pool_size)
+        self._queue.add(tasks)
+        self._open_groups, self._stall_s = open_groups, stall_timeout_s
+        self._restart, self._clock = restart, clock
+        self._windows: set[tuple[int, int, int]] = set()
+        self._replicas: dict[str, _Replica] = {}
+        self._ready: set[str] = set()  # those that have loaded their model, and are not silent
+        self._asking: dict[str, tuple[int, asyncio.Future[Assignment | None]]] = {}
+        self._latest: dict[str, str] = {}  # each slot's current replica
+        self._deaths_while_loading: Counter[str] = Counter()
+        self._deaths_without_answer = 0
+        self._update = StatusUpdate()
+        self._driver_heard_at = clock()
+        self._is_stopping = False
+        self._has_ended = asyncio.Event()  # with every task done, or with a failure
+        self._someone_left = asyncio.Event()
+
+    # Readers call these.
+
+    async def add_manifest(self, manifest: Manifest) -> bool:
+        """Returns whether the reader should go on."""
+        window = manifest.snapshot, manifest.group, manifest.window
+        if window not in self._windows:  # Ray runs a reader again if its process dies
+            self._windows.add(window)
+            self._open_groups -= manifest.next is None
+            self._update.manifests.append(manifest)
+            self._queue.add(manifest.tasks)
+            self._hand_out()
+            self._note_end()
+        return not self._is_stopping
+
+    async def fail(self, failure: Failure) -> None:
+        self._update.failure = self._update.failure or failure
+        self._has_ended.set()
+
+    # Replicas call these.
+
+    async def join(self, slot: str, actor: Any, report: Report) -> None:
+        """`slot` names a place in the pool. A second replica there shows that the first died."""
+        name = report.status.id
+        earlier, self._latest[slot] = self._latest.get(slot, ""), name
+        self._replicas[name] = _Replica(report, actor, self._clock())
+        if self._is_stopping:
+            self._replicas[name].dismissed.set()
+        if dead := self._replicas.get(earlier):
+            self._remove(earlier, blame=dead.is_to_blame)
+            if self._count_death(slot, dead):
+                message = "Replicas keep dying with nothing done."
+                await self.fail(Failure(f"{message} Their nodes may be short of memory."))
+
+    async def report(self, report: Report) -> Reply:
+        self._hear(report)
+        return Reply(
+            [name for name in report.unpublished if not self._queue.runs(report.status.id, name)],
+            max(1, len(self._ready)),
+            policy.report_interval(len(self._replicas)),
+            self._clock() - self._driver_heard_at,
+        )
+
+    async def take(self, name: str, ahead: int) -> Assignment | None:
+        """Waits for a task, and reserves up to `ahead` more. Returns None once it is dismissed."""
+        replica = self._replicas.get(name)
+        if replica is None or replica.dismissed.is_set():
+            return None
+        replica.busy_at = self._clock()
+        self._ready.add(name)
+        if assignment := self._queue.take(name, ahead):
+            return assignment
+        self._asking[name] = ahead, asyncio.get_running_loop().create_future()
+        return await asyncio.shield(self._asking[name][1])
+
+    async def done(self, name: str, part: PartInfo, report: Report) -> None:
+        self._hear(report)
+        self._update.parts[name] = part
+        for other in self._queue.done(name) - {report.status.id}:
+            replica = self._replicas[other]
+            if policy.is_proven_stuck(replica.report, self._stall_s):
+                self._order_restart(replica, blame=False)
+        self._note_end()
+
+    async def until_dismissed(self, name: str) -> None:
+        if replica := self._replicas.get(name):
+            await replica.dismissed.wait()
+
+    async def leave(self, name: str) -> None:
+        """The replica has saved what it finished, and takes no more tasks."""
+        if name in self._replicas:
+            self._remove(name, blame=False)
+            self._someone_left.set()
+
+    # The driver calls these.
+
+    async def next_update(self, wait_s: float | None = None) -> StatusUpdate:
+        """Waits a moment, unless the work has ended. Replicas are reviewed once for each update."""
+        if wait_s is None:
+            wait_s = policy.report_interval(len(self._replicas)) / 2
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._has_ended.wait(), wait_s)
+        self._has_ended.clear()
+        self._driver_heard_at = self._clock()
+        heard = self._review()
+        update, self._update = self._update, StatusUpdate(restarts=self._update.restarts)
+        update.replicas = [report.status for report in heard]
+        update.unpublished = {n: t for report in heard for n, t in report.unpublished.items()}
+        return update
+
+    async def stop(self, wait_s: float) -> None:
+        """Dismisses every replica, and waits until those that hold a task have saved it."""
+        self._is_stopping = True
+        for name in self._replicas:
+            self._dismiss(name)
+        busy = [name for name in self._replicas if self._queue.is_busy(name)]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait_s):
+                for name in busy:
+                    while name in self._replicas:
+                        self._someone_left.clear()
+                        await self._someone_left.wait()
+
+    def _hear(self, report: Report) -> None:
+        if replica := self._replicas.get(report.status.id):
+            if replica.report.status.records < report.status.records:
+                self._deaths_without_answer = 0
+            if self._silent_s(replica) > 0:
+                self._queue.give_up_shared(report.status.id)
+            replica.report, replica.heard_at = report, self._clock()
+
+    def _silent_s(self, replica: _Replica) -> float:
+        """Returns for how long the replica has counted as silent. It is negative if it does not."""
+        allowed_s = policy.report_interval(len(self._replicas)) + policy.SILENCE_S
+        return self._clock() - replica.heard_at - allowed_s
+
+    def _review(self) -> list[Report]:
+        """Acts on how each replica stands, and returns the reports of those that are not silent."""
+        now = self._clock()
+        heard: dict[str, Report] = {}
+        stuck: set[str] = set()
+        for name, replica in self._replicas.items():
+            silent_s = self._silent_s(replica)
+            if silent_s > self._stall_s and replica.busy_at is not None:
+                self._order_restart(replica, blame=True)
+            if silent_s > 0 or replica.is_restarting:
+                stuck.add(name)
+            else:
+                heard[name] = replica.report
+            if self._queue.is_busy(name):
+                replica.busy_at = now
+        self._ready = {name for name in heard if self._replicas[name].busy_at is not None}
+        usual = policy.usual_latency(heard.values())
+        paces = {name: policy.pace_of(one, usual, self._stall_s) for name, one in heard.items()}
+        stuck |= {name for name, pace in paces.items() if pace is Pace.STUCK}
+        self._queue.mark(stuck, {name for name, pace in paces.items() if pace is Pace.BEHIND})
+        self._hand_out()
+        if not self._open_groups and not self._queue.has_spare_task():
+            self._release_idle(paces)
+        return list(heard.values())
+
+    def _hand_out(self) -> None:
+        """Serves the replicas that are waiting for a task, longest first."""
+        served = []
+        for name, (ahead, waiting) in self._asking.items():
+            if not self._queue.has_spare_task():
+                break
+            if assignment := self._queue.take(name, ahead):
+                waiting.set_result(assignment)
+                served.append(name)
+        for name in served:
+            del self._asking[name]
+
+    def _release_idle(self, paces: dict[str, Pace]) -> None:
+        """Frees the GPUs that the job's last tasks do not need. The quick ones stay longest."""
+        now = self._clock()
+        idle = [
+            name
+            for name in sorted(paces, key=lambda name: paces[name] is not Pace.KEEPING_UP)
+            if name in self._asking
+            and now - (self._replicas[name].busy_at or now) > policy.SILENCE_S
+        ]
+        busy = sum(map(self._queue.is_busy, self._replicas))
+        for name in idle[policy.spares_wanted(busy) :]:
+            self._dismiss(name)
+
+    def _count_death(self, slot: str, dead: _Replica) -> bool:
+        """Returns whether there have been too many."""
+        self._update.restarts += 1
+        self._deaths_without_answer += 1
+        if dead.busy_at is None:
+            self._deaths_while_loading[slot] += 1
+        else:
+            self._deaths_while_loading[slot] = 0
+        return (
+            self._deaths_while_loading[slot] > _MOST_DEATHS_WHILE_LOADING
+            or self._deaths_without_answer > _MOST_DEATHS_WITHOUT_ANSWER * len(self._latest)
+        )
+
+    def _order_restart(self, replica: _Replica, *, blame: bool) -> None:
+        if not replica.is_restarting:
+            replica.is_restarting, replica.is_to_blame = True, blame
+            self._restart(replica.actor)
+
+    def _dismiss(self, name: str) -> None:
+        self._replicas[name].dismissed.set()
+        if asking := self._asking.pop(name, None):
+            asking[1].set_result(None)
+
+    def _remove(self, name: str, *, blame: bool) -> None:
+        self._dismiss(name)
+        del self._replicas[name]
+        self._ready.discard(name)
+        self._queue.remove_replica(name, blame=blame)
+        self._hand_out()
+
+    def _note_end(self) -> None:
+        if not self._open_groups and not self._queue:
+            self._has_ended.set()
