@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+import msgspec
+
 from batchgen.jsontext import JsonObject
 from batchgen.secrets import redact
 
@@ -74,7 +76,7 @@ class Record(NamedTuple):
     error_message: str | None = None
 
 
-class Result(NamedTuple):
+class Result(msgspec.Struct, gc=False):
     """What became of a record: its row, less the columns that come from the record."""
 
     status: str
@@ -101,7 +103,9 @@ class Result(NamedTuple):
 
     def with_error(self, code: ErrorCode, message: str) -> "Result":
         message = redact(message)[:_MAX_MESSAGE_CHARS].encode(errors="replace").decode()
-        return self._replace(status=code.status.value, error_code=code.value, error_message=message)
+        return msgspec.structs.replace(
+            self, status=code.status.value, error_code=code.value, error_message=message
+        )
 
 
 def now_micros() -> int:

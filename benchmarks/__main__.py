@@ -6,13 +6,14 @@ from pathlib import Path
 import click
 
 from batchgen.checks.node import inspect_node
-from benchmarks import chaos, engine, overhead, pool, scale, workloads
+from benchmarks import bucket, chaos, engine, overhead, pool, scale, scheduler, workloads
 from benchmarks.gpu import compare as gpu
 from benchmarks.gpu.contestants import PEERS, YARDSTICK
 from benchmarks.gpu.works import WORKS
 from tests.support.offline import CHAT_MODEL, EMBEDDING_MODEL, go_offline
 
 _RIVALS = (*PEERS, YARDSTICK)
+_runs = click.option("--runs", default=3, type=click.IntRange(1))
 
 
 @click.group()
@@ -45,7 +46,7 @@ def compare_engines(folder, workload, model, kv_cache_bytes, against):
     help="A folder with classify.jsonl, embed.jsonl and generate.jsonl. Default: generated.",
 )
 @click.option("--records", type=click.IntRange(1), help="Use only the first so many.")
-@click.option("--runs", default=3, type=click.IntRange(1))
+@_runs
 @click.option("--against", multiple=True, type=click.Choice(_RIVALS), default=_RIVALS)
 @click.option(
     "--far-behind",
@@ -62,18 +63,40 @@ def compare_at_gpu_rates(folder, works, simulated, **options):
 
 @main.command("overhead")
 @click.option("--records", default=1_000_000)
+@_runs
 @click.pass_obj
-def measure_overhead(folder, records):
+def measure_overhead(folder, records, runs):
     """An engine that answers at once, against a bare Ray Data pipeline."""
-    overhead.compare(folder, records)
+    overhead.compare(folder, records, runs)
 
 
 @main.command("pool")
 @click.option("--seconds", default=180)
+@click.option("--slow-replica", is_flag=True, help="One replica is ten times slower than the rest.")
+@_runs
 @click.pass_obj
-def simulate_pool(folder, seconds):
+def simulate_pool(folder, seconds, slow_replica, runs):
     """Eight simulated replicas, against handing each record to the first free slot."""
-    pool.compare(folder, seconds)
+    pool.compare(folder, seconds, slow_replica, runs)
+
+
+@main.command("scheduler")
+@click.option("--seconds", default=20, help="How long each measurement lasts.")
+@click.option("--against-ray-data", is_flag=True, help="Also let Ray Data hand out such tasks.")
+@_runs
+@click.pass_obj
+def load_scheduler(folder, seconds, against_ray_data, runs):
+    """The scheduler's and the driver's CPU, with 100 and with 1,000 simulated replicas."""
+    scheduler.compare(folder, seconds, against_ray_data, runs)
+
+
+@main.command("bucket")
+@click.option("--records", default=6000)
+@_runs
+@click.pass_obj
+def compare_stores(folder, records, runs):
+    """Output on MinIO with 50 to 100 ms added to each request, against output on disk."""
+    bucket.compare(folder, records, runs)
 
 
 @main.command("scale")
@@ -86,11 +109,11 @@ def measure_scale(folder, records):
 
 @main.command("chaos")
 @click.option("--records", default=100_000)
-@click.option("--kills", default=20)
+@click.option("--faults", "--kills", default=20)
 @click.pass_obj
-def run_chaos(folder, records, kills):
-    """Random SIGKILLs of the driver and of actors."""
-    chaos.run(folder, records, kills)
+def run_chaos(folder, records, faults):
+    """Kills the driver and replicas, freezes replicas and removes nodes, all at random."""
+    chaos.run(folder, records, faults)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,11 @@ import psutil
 
 from tests.support.jobs import ROOT
 
-_TITLES = {"reader": "MapBatches(read_group)", "replica": "MapBatches(ReplicaActor)"}
+_TITLES = {
+    "scheduler": "ray::Scheduler",
+    "reader": "MapBatches(read_group)",
+    "replica": "MapBatches(ReplicaActor)",
+}
 
 
 @dataclass

@@ -1,4 +1,7 @@
-"""What batchgen costs for each record, with the journal on."""
+"""Measures what batchgen costs for each record, with the journal on."""
+
+import shutil
+import statistics
 
 import pyarrow.dataset
 
@@ -6,11 +9,21 @@ from benchmarks import measure, workloads
 from tests.support.jobs import job_file
 
 
-def compare(folder, records):
+def compare(folder, records, runs):
     source = workloads.short_records(folder / "in", records)
-    ours = measure.submit(job_file(folder, engine={"type": "benchmarks.simulated:Instant"}))
-    bare = measure.python("-m", "benchmarks.peers", "ray.data", source, folder / "bare")
-    for name, run, results in (("batchgen", ours, "out/results"), ("Ray Data", bare, "bare")):
-        assert pyarrow.dataset.dataset(folder / results).count_rows() == records
-        print(f"{name}: {run.seconds:.1f} s, {records / run.seconds:,.0f} records/s")
-    print(f"ratio: {bare.seconds / ours.seconds:.2f}")
+    job = job_file(folder, engine={"type": "benchmarks.simulated:Instant"})
+    ratios = []
+    for _ in range(runs):
+        ours = measure.submit(job)
+        bare = measure.python("-m", "benchmarks.peers", "ray.data", source, folder / "bare")
+        for results in ("out/results", "bare"):
+            assert pyarrow.dataset.dataset(folder / results).count_rows() == records
+            shutil.rmtree(folder / results.partition("/")[0])
+        ratios.append(bare.seconds / ours.seconds)
+        first = ours.time_of("first_request_at") - ours.began
+        print(
+            f"batchgen: {ours.seconds:.1f} s, with the first request after {first:.1f} s. "
+            f"Ray Data: {bare.seconds:.1f} s. Ratio: {ratios[-1]:.2f}",
+            flush=True,
+        )
+    print(f"Median ratio: {statistics.median(ratios):.2f}")

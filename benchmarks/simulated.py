@@ -31,11 +31,12 @@ class Sleeping(Engine):
                 os.close(os.open(note, os.O_CREAT | os.O_EXCL))
             except FileExistsError:
                 continue
+            self._slowness = 10 if number == self.config.engine.args.get("slow") else 1
             await asyncio.sleep(number * STAGGER_S)
             note.write_text(str(time.time()))
             return
 
     async def send(self, request):
         _, _, latency = request.body["messages"][0]["content"].partition(" takes ")
-        await asyncio.sleep(float(latency or 0))
+        await asyncio.sleep(float(latency or 0) * self._slowness)
         return reply("done")

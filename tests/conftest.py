@@ -1,13 +1,12 @@
 import os
-import shutil
-import subprocess
 import uuid
 
 import fsspec
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.jobs import ROOT, free_port, is_listening, started, wait_for
+from tests.support.jobs import started
+from tests.support.minio import PROGRAM, running_minio
 from tests.support.offline import go_offline
 from tests.support.server import Server
 
@@ -48,23 +47,10 @@ def server():
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
     """Its storage_options."""
-    program = shutil.which("minio", path=f"{ROOT}/.tools/minio/bin:{os.environ['PATH']}")
-    if not program:
+    if not PROGRAM:
         pytest.skip("MinIO is not installed")
-    port, login = (
-        free_port(),
-        {"MINIO_ROOT_USER": "test-user", "MINIO_ROOT_PASSWORD": "hush-hush-1"},
-    )
-    process = subprocess.Popen(
-        [program, "server", tmp_path_factory.mktemp("minio"), "--address", f"127.0.0.1:{port}"],
-        env=os.environ | login | {"MINIO_BROWSER": "off"},
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-    )
-    wait_for(lambda: is_listening(port))
-    yield {"endpoint_url": f"http://127.0.0.1:{port}", "key": "test-user", "secret": "hush-hush-1"}
-    process.kill()
-    process.wait()
+    with running_minio(tmp_path_factory.mktemp("minio")) as options:
+        yield options
 
 
 @pytest.fixture

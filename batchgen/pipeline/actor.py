@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import ray
+import uvloop
 
 from batchgen.engines.processes import guard_group
 from batchgen.pipeline.context import Context
@@ -46,10 +47,6 @@ def remote_scheduler(actor: Any) -> Scheduler:
     return cast(Scheduler, _Remote(actor))
 
 
-def restart_actor(actor: Any) -> None:
-    ray.kill(actor, no_restart=False)
-
-
 class ReplicaActor:
     def __init__(self, setup: Setup) -> None:
         setup.context.enter()
@@ -65,7 +62,7 @@ class ReplicaActor:
         if not self._has_run:
             self._has_run = True
             try:
-                asyncio.run(self._run())
+                uvloop.run(self._run())
             except ray.exceptions.RayError:
                 # A reply was lost, and a task with it. The restart makes the scheduler free that.
                 os._exit(1)

@@ -41,6 +41,10 @@ def reservation(placement: Placement) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+def restart_actor(actor: Any) -> None:
+    ray.kill(actor, no_restart=False)
+
+
 def submit(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
     return ray.remote(_as_data).options(max_retries=0, **options).remote(function, *args)
 

@@ -12,7 +12,7 @@ import ray
 
 from batchgen.errors import BatchgenError, Failure, describe
 from batchgen.pipeline import cluster
-from batchgen.pipeline.actor import ReplicaActor, Setup, restart_actor
+from batchgen.pipeline.actor import ReplicaActor, Setup
 from batchgen.pipeline.context import Context
 from batchgen.pipeline.execution import Execution, configure_ray_data
 from batchgen.pipeline.placement import Placement
@@ -52,7 +52,7 @@ def start_scheduler(work: Work, replicas: int) -> Any:
     # Ray would otherwise record every call, which costs more than serving it.
     actor = ray.remote(Scheduler).options(**options, enable_task_events=False)
     stall_s = work.job.retry.stall_timeout_s
-    return actor.remote(work.tasks, len(work.groups), replicas, stall_s, restart_actor)
+    return actor.remote(work.tasks, len(work.groups), replicas, stall_s, cluster.restart_actor)
 
 
 def _updates(scheduler: Any, execution: Execution, placement: Placement) -> Iterator[StatusUpdate]:

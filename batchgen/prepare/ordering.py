@@ -5,6 +5,8 @@ script. Any depth-first walk of their prefix tree suits the cache equally well; 
 here visits the branch with the longest work first, so that a job does not end on it.
 """
 
+import bisect
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,6 +19,8 @@ MAX_TASK_BYTES = 16 << 20
 # A GPU answers this many short requests in under a second, and a task costs the host some 50 ms.
 _FULL_BATCH = 1024
 _LEAST_TASKS_PER_REPLICA = 8
+# With this many each, replicas end within half a per cent of each other. More only cost time.
+_MOST_TASKS_PER_REPLICA = 256
 
 
 class Place(NamedTuple):
@@ -66,9 +70,10 @@ def shared_steps(a: bytes, b: bytes) -> int:
     return low
 
 
-def task_size(records: float) -> int:
-    """Small jobs spread over replicas, and huge ones leave few files."""
-    return max(MIN_TASK_REQUESTS, min(MAX_TASK_REQUESTS, math.isqrt(int(records))))
+def task_size(records: float, replicas: int = 1) -> int:
+    """Small jobs spread over replicas, and large ones leave few files."""
+    size = max(math.isqrt(int(records)), int(records) // (_MOST_TASKS_PER_REPLICA * replicas))
+    return max(MIN_TASK_REQUESTS, min(MAX_TASK_REQUESTS, size))
 
 
 def batch_task_size(records: float, replicas: int) -> int:
@@ -80,16 +85,16 @@ def cut(shared: Sequence[int], sizes: Sequence[int], target: int) -> list[range]
     """Tasks of half to twice `target` items, each ending where the least prefix is lost."""
     tasks, start = [], 0
     while start < len(shared):
-        end, total = start, 0
-        while end < min(len(shared), start + 2 * target) and total < MAX_TASK_BYTES:
-            total += sizes[end]
-            end += 1
+        totals = list(itertools.accumulate(sizes[start : start + 2 * target]))
+        end = start + min(len(totals), bisect.bisect_left(totals, MAX_TASK_BYTES) + 1)
         if len(shared) - start > target * 3 // 2 or end < len(shared):
             ideal = start + min(target, end - start)
-            choices = range((start + ideal + 1) // 2, end + 1)
-            end = min(
-                choices, key=lambda at: (shared[at] if at < len(shared) else 0, abs(at - ideal))
-            )
+            first = (start + ideal + 1) // 2
+            losses = [*shared[first : end + 1], 0][: end + 1 - first]  # nothing is lost at the end
+            least = min(losses)
+            choices = [at for at, loss in enumerate(losses, first) if loss == least]
+            nearest = bisect.bisect_left(choices, ideal)
+            end = min(choices[max(0, nearest - 1) : nearest + 1], key=lambda at: abs(at - ideal))
         tasks.append(range(start, end))
         start = end
     return tasks

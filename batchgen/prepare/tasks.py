@@ -62,6 +62,7 @@ def find_duplicates(records: list[Record], deduplicate: bool) -> tuple[list[Dupl
     requests: list[Duplicates] = []
     costs: list[int] = []
     shared: dict[bytes, Duplicates] = {}
+    latest = None
     for record in records:
         if (duplicates := shared.get(record.body)) is not None:
             duplicates.append(record)
@@ -70,12 +71,13 @@ def find_duplicates(records: list[Record], deduplicate: bool) -> tuple[list[Dupl
         if not record.body:
             costs.append(0)
             continue
-        params = msgspec.structs.asdict(_read_params(record.body))
-        kind = KINDS[record.kind]
-        limit = kind.answer_tokens(params)
-        tokens = _UNLIMITED_TOKENS if limit is None else limit
-        costs.append(tokens * _COST_OF_ANSWER_TOKEN + len(record.body))
-        if deduplicate and kind.is_deterministic(params):
+        if (key := (record.kind, _read_params(record.body))) != latest:  # seldom, in most jobs
+            latest, kind, params = key, KINDS[record.kind], msgspec.structs.asdict(key[1])
+            limit = kind.answer_tokens(params)
+            answer_cost = (_UNLIMITED_TOKENS if limit is None else limit) * _COST_OF_ANSWER_TOKEN
+            may_share = deduplicate and kind.is_deterministic(params)
+        costs.append(answer_cost + len(record.body))
+        if may_share:
             shared[record.body] = requests[-1]
     return requests, costs
 
@@ -96,7 +98,7 @@ def cut_tasks(records: list[Record], optimize: OptimizeSpec, size: int) -> list[
 
 def _sort_key(body: bytes) -> bytes:
     model, _, rest = body.partition(b'","')
-    return model.ljust(-(-len(model) // ordering.STEP_BYTES) * ordering.STEP_BYTES) + rest
+    return model.ljust(len(model) + -len(model) % ordering.STEP_BYTES) + rest
 
 
 def _store_tasks(
@@ -104,7 +106,7 @@ def _store_tasks(
 ) -> Manifest:
     records = window.all_records()
     in_snapshot = len(records) * max(1, group.snapshot_bytes / max(1, window.input_bytes))
-    size = ordering.task_size(in_snapshot)
+    size = ordering.task_size(in_snapshot, replicas or 1)
     if replicas and job.engine.type == "vllm":
         size = max(size, ordering.batch_task_size(in_snapshot, replicas))
     tasks = cut_tasks(records, job.optimize, size)

@@ -84,7 +84,7 @@ class OpenTask:
         for position in pending.positions:
             self._results[position] = self._unsaved[position] = result
             if len(pending.positions) > 1:
-                result = result._replace(deduplicated=True)
+                result = msgspec.structs.replace(result, deduplicated=True)
         self.left -= 1
 
     def take_unsaved(self) -> tuple[dict[int, Result], Notes] | None:
@@ -104,8 +104,6 @@ class OpenTask:
         )
         if info.round >= self.round:
             self._journal.sweep()
-        # The allocator would keep a task's worth of memory for each thread that has published.
-        pa.default_memory_pool().release_unused()
         return info
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ import array
 import base64
 
 import numpy as np
+from msgspec.structs import replace
 
 from batchgen import jsontext
 from batchgen.jsontext import JsonObject
@@ -30,7 +31,7 @@ class Embedding(Kind):
         if not vector.size:
             raise ValueError
         if others:
-            return result._replace(response=jsontext.dumps(response))
+            return replace(result, response=jsontext.dumps(response))
         rest = {key: value for key, value in first.items() if key != "embedding"}
         without = jsontext.dumps(response | {"data": [rest]})
-        return result._replace(embedding=vector, response=without)
+        return replace(result, embedding=vector, response=without)

@@ -37,25 +37,28 @@ class Generation(Kind):
         return text[:head] + text[len(text) - (length - head) :]
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
-        choices = response["choices"]
-        messages, texts = zip(*map(self.read_choice, choices), strict=True)
-        reasons = [text_of(choice.get("finish_reason")) for choice in choices]
-        if reasons[0] in ("abort", "error") or not (texts[0] or reasons[0] or len(messages[0]) > 2):
+        first, *others = choices = response["choices"]
+        message, result.text = self.read_choice(first)
+        reason = text_of(first.get("finish_reason"))
+        if reason in ("abort", "error") or not (result.text or reason or len(message) > 2):
             raise ValueError
-        reason = "length" if "length" in reasons else reasons[0]
-        result = result._replace(
-            text=texts[0],
-            texts=list(texts) if len(texts) > 1 else None,
-            reasoning=_reasoning(messages[0]),
-            finish_reason=reason and _FINISH_REASONS.get(reason, reason),
-            response=jsontext.dumps(response),
-        )
+        if others:
+            result.texts = [self.read_choice(choice)[1] for choice in choices]
+            reason = "length" if any(map(_was_cut, others)) else reason
+        result.reasoning = _reasoning(message)
+        result.finish_reason = reason and _FINISH_REASONS.get(reason, reason)
+        result.response = jsontext.dumps(response)
         schema = answer_schema.schema_of(body)
         if schema is not None or reason == "length":
-            for message, text, why in zip(messages, texts, reasons, strict=True):
-                if problem := _problem(message, text or "", why == "length", schema):
+            for choice in choices:
+                message, text = self.read_choice(choice)
+                if problem := _problem(message, text or "", _was_cut(choice), schema):
                     return result.with_error(ErrorCode.BAD_OUTPUT, problem)
         return result
+
+
+def _was_cut(choice: JsonObject) -> bool:
+    return choice.get("finish_reason") == "length"
 
 
 def _problem(message: JsonObject, text: str, was_cut: bool, schema: Any) -> str | None:

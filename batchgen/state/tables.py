@@ -1,8 +1,11 @@
 """The result schema, and the Arrow files that hold tasks and journal entries."""
 
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from batchgen.records import Record, Result
@@ -33,7 +36,7 @@ RESULT_SCHEMA = pa.schema(
         ("finished_at", pa.timestamp("us", tz="UTC")),
     ]
 )
-_RESULT = pa.schema([RESULT_SCHEMA.field(name) for name in Result._fields])
+_RESULT = pa.schema([RESULT_SCHEMA.field(name) for name in Result.__struct_fields__])
 _OWN_TYPES = {"kind": pa.string(), "body": pa.binary()}
 _RECORD = pa.schema(
     [(name, _OWN_TYPES.get(name) or RESULT_SCHEMA.field(name).type) for name in Record._fields]
@@ -48,13 +51,13 @@ def task_table(requests: Sequence[Sequence[Record]]) -> pa.Table:
 
 
 def results_table(results: Sequence[Result]) -> pa.Table:
-    return _table(results, _RESULT)
+    return _table(list(map(msgspec.structs.astuple, results)), _RESULT)
 
 
 def results_of(table: pa.Table) -> list[Result]:
     columns = [
         table[name].cast(pa.int64()) if name == "finished_at" else table[name]
-        for name in Result._fields
+        for name in _RESULT.names
     ]
     return [Result(*row) for row in zip(*(column.to_pylist() for column in columns), strict=True)]
 
@@ -75,4 +78,10 @@ def _table(rows: Sequence[tuple[Any, ...]], schema: pa.Schema) -> pa.Table:
     if not rows:
         return schema.empty_table()
     columns = zip(zip(*rows, strict=True), schema, strict=True)
-    return pa.table([pa.array(values, field.type) for values, field in columns], schema=schema)
+    return pa.table([_array(values, field.type) for values, field in columns], schema=schema)
+
+
+def _array(values: tuple[Any, ...], kind: pa.DataType) -> pa.Array:
+    """Most columns of most jobs are empty, and Arrow is slow to find that out."""
+    is_empty = values[0] is None and not any(map(operator.is_not, values, itertools.repeat(None)))
+    return pa.nulls(len(values), kind) if is_empty else pa.array(values, kind)

@@ -17,7 +17,7 @@ from batchgen.storage.opening import storage_for
 from tests.support import server as server_program
 from tests.support import simulated
 from tests.support.cluster import Cluster
-from tests.support.faults import FlakyProxy
+from tests.support.faults import Proxy
 from tests.support.jobs import (
     ROOT,
     assert_each_once,
@@ -169,7 +169,7 @@ def test_one_job_and_a_true_exit_code_whatever_the_scheduler_does(
     # Written after the journal, so both came within the 3 s that Ray allows.
     assert batchgen.status(job).exit_code == 143
 
-    proxy = FlakyProxy(cluster.url)
+    proxy = Proxy(cluster.url, is_flaky=True)
     resumed = submitter(proxy.url)
     wait_for(lambda: running_replicas(job))
     proxy.is_cut, server.delay = True, 0

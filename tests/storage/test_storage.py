@@ -15,7 +15,7 @@ from batchgen.state.lease import Lease, Standing
 from batchgen.state.output import Output
 from batchgen.storage import bucket as bucket_module
 from batchgen.storage.opening import storage_for
-from tests.support.faults import FlakyProxy
+from tests.support.faults import Proxy
 from tests.support.in_process import submit
 from tests.support.jobs import assert_each_once, make_job, prompts
 
@@ -89,7 +89,7 @@ def test_storage_mistakes_are_explained(minio, bucket, monkeypatch):
 def test_over_a_thousand_files_through_storage_that_fails_one_request_in_ten(
     tmp_path, minio, bucket
 ):
-    records, proxy = prompts(1050), FlakyProxy(minio["endpoint_url"])
+    records, proxy = prompts(1050), Proxy(minio["endpoint_url"], is_flaky=True)
     storage = storage_for(bucket, minio)
     with ThreadPoolExecutor(8) as pool:
         for record in records:

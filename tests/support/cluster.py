@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import urllib.request
 from contextlib import suppress
 from pathlib import Path
@@ -115,5 +116,5 @@ class Cluster:
         ]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         self._nodes.append(node := subprocess.Popen(command, env=self.environment, **quiet))
-        wait_for(lambda: self.live_nodes() == len(self._nodes))
+        wait_for(lambda: time.sleep(0.2) or self.live_nodes() == len(self._nodes))
         return node

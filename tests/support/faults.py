@@ -5,6 +5,7 @@ import random
 import socket
 import struct
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from batchgen.errors import StorageError
@@ -85,13 +86,17 @@ class Faulty:
         return operate
 
 
-class FlakyProxy(ThreadingHTTPServer):
-    """Of every ten requests, one gets a 503, a reset before it is passed on, or a cut reply."""
+class Proxy(ThreadingHTTPServer):
+    """Adds a time in the range `added_s` to each request.
+
+    If it `is_flaky`, one request in ten gets a 503, a reset before it is passed on, or a cut reply.
+    """
 
     daemon_threads = True
     request_queue_size = 256
 
-    def __init__(self, upstream):
+    def __init__(self, upstream, *, is_flaky=False, added_s=(0, 0)):
+        self.is_flaky, self.added_s = is_flaky, added_s
         super().__init__(("127.0.0.1", 0), _Relay)
         self.upstream = upstream.removeprefix("http://")
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
@@ -104,10 +109,12 @@ class FlakyProxy(ThreadingHTTPServer):
 
 class _Relay(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def _relay(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        fault = self.server.random.randrange(30)
+        time.sleep(random.uniform(*self.server.added_s))
+        fault = self.server.random.randrange(30) if self.server.is_flaky else 3
         self.server.spoiled += fault < 3
         if fault == 0:
             return self._reply(503, [], b"<Error><Code>SlowDown</Code></Error>")
