@@ -33,7 +33,7 @@ quickstart: $(QUICKSTART)/.vllm
 
 test: lint wheel-check .venv-airflow/.done .tools/vllm-gpu/.done .tools/minio/.done
 	$(BIN)/python -m tests.support.offline
-	$(BIN)/pytest --durations 10
+	$(BIN)/pytest --durations 10 -n 2 --dist loadgroup
 
 test-fast: .venv/.dev
 	$(BIN)/pytest -q -m "not slow" -n auto --maxprocesses 4 --dist worksteal

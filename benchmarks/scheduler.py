@@ -86,6 +86,7 @@ def _measure(folder, size, seconds, runs):
     follow(TASK_S + 3)
     counters = (lambda: len(ledger.parts), lambda: _cpu_s(process), time.process_time)
     found = [_rates(counters, lambda: follow(seconds)) for _ in range(runs)]
+    ray.get(scheduler.stop.remote(0))
     ray.kill(pool)
     ray.kill(scheduler)
     return found

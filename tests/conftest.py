@@ -1,10 +1,15 @@
 import os
 import uuid
+from contextlib import closing
+from unittest import mock
 
 import fsspec
 import pytest
 from hypothesis import HealthCheck, settings
 
+from batchgen.spec.job import OutputSpec
+from batchgen.state.output import Output
+from tests.support.cluster import Cluster
 from tests.support.jobs import started
 from tests.support.minio import PROGRAM, running_minio
 from tests.support.offline import go_offline
@@ -20,6 +25,21 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps the cluster's users in one process, and vLLM's, so that each starts once."""
+    for item in items:
+        if "cluster" in item.fixturenames:
+            group = "cluster"
+        elif item.get_closest_marker("vllm"):
+            group = "vllm"
+        else:
+            group = f"{item.path.stem}-{getattr(item.cls, '__name__', '')}"
+        item.add_marker(pytest.mark.xdist_group(group))
+    # The slow ones go first, so that no process is left waiting for one at the end.
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -58,3 +78,39 @@ def bucket(minio):
     name = f"b{uuid.uuid4().hex[:12]}"
     fsspec.filesystem("s3", **minio).mkdir(name)
     return f"s3://{name}"
+
+
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow)])
+def stored(request, tmp_path):
+    """An empty output folder, on each kind of storage."""
+    if request.param == "disk":
+        return Output.open(OutputSpec(path=str(tmp_path)))
+    options = request.getfixturevalue("minio")
+    return Output.open(
+        OutputSpec(path=request.getfixturevalue("bucket") + "/o", storage_options=options)
+    )
+
+
+@pytest.fixture(scope="session")
+def private_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("not-shared")
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(private_folder):
+    with closing(Cluster()) as running:
+        running.add_node(2, hiding=private_folder)
+        yield running
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """A head, and one node with two GPUs."""
+    yield shared_cluster
+    shared_cluster.shrink_to(2)
+
+
+@pytest.fixture(autouse=True)
+def restored_environment():
+    with mock.patch.dict(os.environ):  # vLLM sets variables, which later tests must not see
+        yield

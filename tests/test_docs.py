@@ -1,5 +1,6 @@
 """The manual and the schemas say what the code does."""
 
+import ast
 import json
 import re
 import shlex
@@ -45,7 +46,9 @@ def test_a_summary_meets_its_schema(tmp_path):
 
 
 def test_example_jobs_meet_the_schema_and_a_misspelt_key_does_not():
-    for path in ROOT.glob("jobs/*.yaml"):
+    paths = list(ROOT.glob("jobs/*.yaml"))
+    assert len(paths) > 10
+    for path in paths:
         jsonschema.validate(yaml.safe_load(path.read_text()), schema("job.json"))
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(
@@ -77,17 +80,39 @@ def test_the_commands_in_the_docs_parse():
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+    links = [
+        (page, path, anchor)
+        for page in PAGES
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    ]
+    assert len(links) > 20
+    for page, path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists(), f"{page.name}: {path}"
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], anchor
+
+
+def test_the_files_that_the_docs_name_exist():
+    named = re.findall(r"`([\w/]+/\w+\.py)`", "".join(page.read_text() for page in PAGES))
+    assert len(named) > 15
+    assert [n for n in named if not ((ROOT / n).exists() or (ROOT / "batchgen" / n).exists())] == []
 
 
 def test_troubleshooting_quotes_real_messages():
-    source = "".join(path.read_text() for path in ROOT.glob("batchgen/**/*.py"))
-    for message in re.findall(
-        r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M
-    ):
-        assert message in source
+    """Only strings in the code count, and not its comments or docstrings."""
+    nodes = [
+        n for path in ROOT.glob("batchgen/**/*.py") for n in ast.walk(ast.parse(path.read_text()))
+    ]
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    texts = [str(n.value) for n in nodes if isinstance(n, ast.Constant) and n not in docstrings]
+    lines = (ROOT / "docs/troubleshooting.md").read_text().splitlines()
+    _header, _rule, *rows = (line for line in lines if line.startswith("|"))
+    assert len(rows) > 10
+    for row in rows:
+        message = row.split("|")[1].strip(" `")
+        assert message and any(message in text for text in texts), message
 
 
 @pytest.mark.slow

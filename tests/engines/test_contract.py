@@ -3,13 +3,15 @@
 import asyncio
 import json
 import sys
+from contextlib import contextmanager
 
+import psutil
 import pytest
 
 from batchgen.engines import Engine, ErrorCode, InvalidRecord
 from batchgen.records import Request
 from tests.support import dialects
-from tests.support.jobs import make_job
+from tests.support.jobs import make_job, wait_for
 from tests.support.offline import CHAT_MODEL
 from tests.support.server import answer, prompt_of
 from tests.support.shared_engine import running
@@ -36,15 +38,32 @@ class Answers:
         assert [row["completion_tokens"] for row in rows] == [4, 1, 3, 2]
         assert all(rows[0]["text"].startswith(row["text"]) for row in rows)
 
-    def test_a_cancelled_request_leaves_it_working(self, engine, tmp_path):
-        async def cancel():
-            body = {"model": engine.config.model.name} | QUESTION | GREEDY
-            sending = asyncio.create_task(engine.send(Request("completion", body)))
-            await asyncio.sleep(0.001)
-            sending.cancel()
-            await asyncio.wait([sending])
+    @contextmanager
+    def holding_a_request(self, engine):
+        """Yields parameters that make a request last, and a test of whether one is under way.
 
-        asyncio.run(cancel())
+        A real server shows that by the time that its processes spend.
+        """
+        server = psutil.Process(engine.engine._server._process.pid)
+        family = [server, *server.children(recursive=True)]
+
+        def spent_s():
+            return sum(process.cpu_times().user for process in family)
+
+        before = spent_s()
+        yield {"max_tokens": 60, "prompt": "1, 2, 3, 4, 5, 6,"}, lambda: spent_s() > before + 0.3
+
+    def test_a_cancelled_request_leaves_it_working(self, engine, tmp_path):
+        async def cancel(params, is_under_way):
+            body = {"model": engine.config.model.name} | QUESTION | GREEDY | params
+            sending = asyncio.create_task(engine.engine.send(Request("completion", body)))
+            await asyncio.to_thread(wait_for, lambda: sending.done() or is_under_way())
+            assert sending.cancel(), "it was answered before it could be cancelled"
+            with pytest.raises(asyncio.CancelledError):
+                await sending
+
+        with self.holding_a_request(engine) as held:
+            engine.call(cancel(*held))
         assert engine.answer(tmp_path, [QUESTION], params=GREEDY)[0]["status"] == "ok"
 
 
@@ -83,12 +102,24 @@ class TestDocumentedServers(Contract):
     @pytest.fixture(params=["Tgi", "TensorRt", "RayServe", "SageMaker"])
     def engine(self, request, server, monkeypatch, tmp_path):
         section = dialects.engine_for(getattr(dialects, request.param)(), server, monkeypatch)
+        self.server = server
         with running(make_job(tmp_path, engine=section)) as engine:
             yield engine
 
+    @contextmanager
+    def holding_a_request(self, engine):
+        dialect, self.server.script = self.server.script, lambda *_: asyncio.sleep(60)
+        yield {}, lambda: self.server.in_flight
+        self.server.script = dialect
+
 
 class Parrot(Engine):
+    is_holding = False
+
     async def send(self, request):
+        if request.body.get("hold"):
+            self.is_holding = True
+            await asyncio.sleep(60)
         words = prompt_of(request.body).split()
         if len(words) > self.config.engine.args["context"]:
             raise InvalidRecord("Too many words.", ErrorCode.CONTEXT_LENGTH)
@@ -105,6 +136,10 @@ class TestOwnEngine(Contract):
         section = {"type": f"{__name__}:Parrot", "args": {"context": 256}}
         with running(make_job(tmp_path, engine=section)) as engine:
             yield engine
+
+    @contextmanager
+    def holding_a_request(self, engine):
+        yield {"hold": True}, lambda: engine.engine.is_holding
 
 
 @pytest.mark.slow

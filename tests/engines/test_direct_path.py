@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 from collections import Counter
 from unittest import mock
 
@@ -17,12 +16,6 @@ from tests.support.offline import CHAT_MODEL, EMBEDDING_MODEL
 from tests.support.shared_engine import running
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
-
-
-@pytest.fixture(autouse=True)
-def _restore_environment():
-    with mock.patch.dict(os.environ):  # vLLM sets variables, which later tests must not see
-        yield
 
 
 class TestEachTokenizer:
@@ -135,9 +128,13 @@ def test_a_record_that_kills_or_hangs_the_engine_is_found_on_the_direct_path(tmp
     assert summary.paths.direct == 2
 
 
-def test_a_release_that_is_not_known_takes_the_serving_code(tmp_path, monkeypatch):
-    monkeypatch.setattr(vllm_settings, "installed_version", lambda: "0.34.1+cpu")
+@pytest.mark.parametrize("why", ["it is turned off", "the release is not known"])
+def test_everything_takes_the_serving_code_if(tmp_path, monkeypatch, why):
     sections = {"request": {"params": {"max_tokens": 2}}, "model": CHAT_MODEL}
+    if why == "it is turned off":
+        sections["optimize"] = {"direct": False}
+    else:
+        monkeypatch.setattr(vllm_settings, "installed_version", lambda: "0.34.1+cpu")
     job = make_job(tmp_path, prompts(3), engine=simulated.engine_section(tmp_path), **sections)
     summary = submit(job, engine=None)
     assert (summary.records.ok, summary.paths.direct, summary.paths.serving) == (3, 0, 3)

@@ -1,13 +1,11 @@
 """Whole jobs on real vLLM, held against what its own server says when asked directly."""
 
 import json
-import os
 import subprocess
 import sys
 import time
 import urllib.request
 from contextlib import suppress
-from unittest import mock
 
 import fsspec
 import psutil
@@ -71,12 +69,6 @@ def bare_answers(base_url):
     return [ask(record["prompt"]) for record in RECORDS]
 
 
-@pytest.fixture(autouse=True)
-def _restore_environment():
-    with mock.patch.dict(os.environ):  # vLLM sets variables, which later tests must not see
-        yield
-
-
 @pytest.fixture
 def gcs():
     port = free_port()
@@ -126,7 +118,7 @@ class TestVllmServer(VllmContract):
 
 def test_gcs_to_gcs_through_vllms_server(tmp_path, gcs, base_url, bare_answers):
     path = bucket_job(tmp_path, "gs://prompts", gcs, {"type": "openai", "base_url": base_url})
-    cli("submit", path)
+    submit(batchgen.load_job(path), engine=None)
     assert_results(path, bare_answers)
 
 

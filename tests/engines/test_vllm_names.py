@@ -84,6 +84,7 @@ def test_members_exist(module, owner, members):
 
 def test_the_handlers_keep_their_names():
     """The adapter reads them with getattr, so a new name would pass for a missing task."""
+    assert len(KINDS) > 2
     source = "".join(file.read_text() for file in (RELEASE / "vllm/entrypoints").rglob("*.py"))
     for kind in KINDS.values():
         definition(*kind.vllm.request_type.split(":"))

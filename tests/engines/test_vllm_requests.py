@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from contextlib import contextmanager
 
 import pytest
 
@@ -43,7 +44,10 @@ def with_schema(schema, **params):
 
 
 class TestVllm(VllmContract):
-    pass
+    @contextmanager
+    def holding_a_request(self, engine):
+        before = engine.progress()
+        yield {"max_tokens": 200, "ignore_eos": True}, lambda: engine.progress() > before + 2
 
 
 def test_json_schema(engine, tmp_path):

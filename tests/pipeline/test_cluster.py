@@ -1,6 +1,8 @@
 """A real head with more nodes, and the Ray Jobs API."""
 
+import asyncio
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -9,17 +11,17 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import psutil
 import pytest
 
 import batchgen
+from batchgen.engines import Misconfigured, TryAgain
 from batchgen.engines.models import local_copy
 from batchgen.storage.opening import storage_for
+from tests.support import in_process, simulated
 from tests.support import server as server_program
-from tests.support import simulated
-from tests.support.cluster import Cluster
 from tests.support.faults import Proxy
 from tests.support.jobs import (
-    ROOT,
     assert_each_once,
     cli,
     finish,
@@ -30,33 +32,13 @@ from tests.support.jobs import (
     wait_for,
 )
 from tests.support.offline import CHAT_MODEL, COMPLETION_MODEL
+from tests.support.server import WARM_UP, answer, prompt_of
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def private_folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("not-shared")
-
-
-@pytest.fixture(scope="module")
-def shared_cluster(private_folder):
-    running = Cluster()
-    try:
-        running.add_node(2, hiding=private_folder)
-        yield running
-    finally:
-        running.close()
-
-
-@pytest.fixture
-def cluster(shared_cluster):
-    """A head, and one node with two GPUs."""
-    yield shared_cluster
-    shared_cluster.shrink_to(2)
-
-
 def running_replicas(job):
+    time.sleep(0.25)
     try:
         return [replica for replica in batchgen.status(job).replicas if replica.records]
     except batchgen.UsageError:
@@ -77,7 +59,7 @@ def test_replicas_hold_disjoint_gpus_and_free_them(tmp_path, cluster):
     cluster.add_node(4)
     records = [{"prompt": f"GPUS {n}"} for n in range(300)]
     job = job_file(tmp_path, records, engine=own_server(0.6))
-    cli("submit", job, "--address", cluster.address, env=cluster.environment)
+    finish(cluster.submit(job))
     worked = Counter(row["text"] for row in rows_of(job))
     assert sorted(text.split()[0] for text in worked) == ["0,1", "0,1", "2,3"]
     assert batchgen.status(job).gpu_hours > 0
@@ -93,16 +75,77 @@ def test_the_pool_grows_onto_a_new_node_and_outlives_its_loss(tmp_path, cluster,
         "max_concurrency": 4,
     }
     job = job_file(tmp_path, prompts(2000), engine=engine | {"replicas": {"min": 1, "max": 2}})
-    driver = start_cli("submit", job, "--address", cluster.address, env=cluster.environment)
+    driver = cluster.submit(job)
     wait_for(lambda: running_replicas(job))
     node = cluster.add_node(2)
     wait_for(lambda: len(running_replicas(job)) == 2)
     wait_for(lambda: "ray_batchgen_records_total" in cluster.metrics(), 60)
+    # Ray Data has had the ten seconds that it leaves between two requests to the autoscaler.
+    wait_for(lambda: time.time() - server.answered[0][0] > 15)
+    assert cluster.load()["requestDemand"] == [] and cluster.gpus_in_use() == 4
     cluster.remove_node(node)
     server.delay = 0
     finish(driver)
     assert_each_once(job, prompts(2000))
     assert {row["attempts"] for row in rows_of(job)} == {1}
+
+
+def served(server, gpus, **engine):
+    sharing = {"resources": {"GPU": gpus}, "max_concurrency": 4}
+    return {"type": "openai", "base_url": server.url} | sharing | engine
+
+
+def test_a_frozen_replica_loses_its_work_and_is_restarted(tmp_path, cluster, server):
+    server.delay = 0.5
+    job = job_file(tmp_path, prompts(1200), engine=served(server, 1), retry={"stall_timeout_s": 2})
+    driver = cluster.submit(job, "--json")
+    wait_for(lambda: len(running_replicas(job)) == 2)
+    pids = [replica.pid for replica in running_replicas(job)]
+    psutil.Process(pids[0]).suspend()
+    wait_for(lambda: {replica.pid for replica in running_replicas(job)} - set(pids))
+    assert not psutil.pid_exists(pids[0])
+    server.delay = 0
+    assert json.loads(finish(driver).stdout)["engine_restarts"] == 1
+    assert_each_once(job, prompts(1200))
+    assert {row["attempts"] for row in rows_of(job)} == {1}
+
+
+def test_the_last_record_keeps_only_its_own_replica_and_a_spare(tmp_path, cluster, server):
+    may_answer = []
+
+    async def hold(body, tries):
+        while prompt_of(body) == "p0" and not may_answer:
+            await asyncio.sleep(0.1)
+
+    server.script = hold
+    job = job_file(tmp_path, prompts(100), engine=served(server, 0.5, replicas=3))
+    driver = cluster.submit(job)
+    wait_for(lambda: server.seen["p0"] and cluster.gpus_in_use() == 1.5)
+    wait_for(lambda: cluster.gpus_in_use() == 1)
+    may_answer.append(True)
+    finish(driver)
+    assert_each_once(job, prompts(100))
+
+
+def test_a_runs_second_pool_gets_the_gpus_of_its_first(tmp_path, cluster, server):
+    def raising(error):
+        class Raising(in_process.Echo):
+            async def send(self, request):
+                if error is Misconfigured or prompt_of(request.body) != WARM_UP:
+                    raise error("no")
+                return await super().send(request)
+
+        return Raising
+
+    path = job_file(tmp_path, prompts(2), engine=served(server, 2), retry={"max_attempts": 1})
+    job = batchgen.load_job(path)
+    in_process.submit(job, raising(TryAgain))
+    with pytest.raises(Misconfigured):
+        in_process.retry(job, raising(Misconfigured))
+    # The open round is finished first, and cuts its answers. The new one then runs them again.
+    server.script = lambda body, tries: answer(body, finish_reason="length") if tries == 1 else None
+    finish(cluster.submit(path, "--truncated", command="retry"))
+    assert [(row["round"], row["finish_reason"]) for row in rows_of(job)] == [(2, "stop")] * 2
 
 
 def test_a_replica_spans_nodes(tmp_path, cluster):
@@ -111,10 +154,24 @@ def test_a_replica_spans_nodes(tmp_path, cluster):
     job = job_file(
         tmp_path, prompts(40), engine={"type": "tests.support.engines:Reporting"} | sizes
     )
-    cli("submit", job, "--address", cluster.address, env=cluster.environment, cwd=ROOT)
+    finish(cluster.submit(job))
     (bundles,) = {row["text"] for row in rows_of(job)}
     assert list(Counter(bundles.split()).values()) == [2, 2]
     wait_for(lambda: cluster.gpus_in_use() == 0)
+
+
+def test_a_record_that_kills_the_actor_itself_is_quarantined(tmp_path, cluster):
+    engine = {"type": "tests.support.engines:Segfaulting"}
+    job = job_file(tmp_path, [{"prompt": "KILL"}, *prompts(1)], engine=engine)
+    finish(cluster.submit(job), 3)
+    assert [row["error_code"] for row in rows_of(job)] == ["engine_crash", None]
+
+
+def test_an_error_that_cannot_be_pickled_reaches_the_user(tmp_path, cluster):
+    job = job_file(tmp_path, prompts(1), engine={"type": "tests.support.engines:Unpicklable"})
+    error = finish(cluster.submit(job), 1).stderr
+    assert "the real cause" in error
+    assert os.path.exists(error.split("Log: ")[1].strip())
 
 
 def test_what_the_cluster_cannot_do_is_refused_at_the_start(tmp_path, cluster, private_folder):
@@ -223,7 +280,7 @@ def test_replicas_of_real_vllm_share_one_gpu(tmp_path, cluster):
     engine = simulated.engine_section(tmp_path) | {"replicas": 2, "replicas_per_gpu": 2}
     sections = {"model": CHAT_MODEL, "request": {"params": {"max_tokens": 500}}}
     job = job_file(tmp_path, prompts(1000), engine=engine | {"max_concurrency": 4}, **sections)
-    process = start_cli("submit", job, "--address", cluster.address, env=cluster.environment)
+    process = cluster.submit(job)
     wait_for(lambda: time.sleep(1) or process.poll() or len(running_replicas(job)) == 2, 400)
     first, second = running_replicas(job)
     assert (first.gpus, second.gpus, first.gpu_ids) == (0.5, 0.5, second.gpu_ids)

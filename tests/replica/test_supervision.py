@@ -1,17 +1,21 @@
 """Errors that are a record's, errors that are the engine's, and telling the two apart."""
 
 import asyncio
+import gzip
 import sys
 import threading
 import time
 from collections import Counter
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import batchgen
 from batchgen.engines import Engine, EngineDied
 from batchgen.errors import BatchgenError, StorageError, UsageError
 from batchgen.replica import attempt, health, publisher
+from batchgen.state import tables
 from batchgen.state.output import Output
 from batchgen.storage.disk import Disk
 from tests.support import server as server_program
@@ -234,7 +238,7 @@ def test_records_of_a_kind_that_the_engine_lacks_do_not_block_the_job(tmp_path, 
 
 def test_a_key_in_the_address_stays_out_of_errors(tmp_path):
     engine = {"type": "openai", "base_url": f"http://127.0.0.1:{free_port()}/v1?api-key=in-the-url"}
-    with pytest.raises(BatchgenError, match="has not answered") as raised:
+    with pytest.raises(BatchgenError, match=r"has not answered.*127\.0\.0\.1") as raised:
         submit(make_job(tmp_path, prompts(1), engine=engine), None)
     assert "in-the-url" not in str(raised.value) + batchgen.status(tmp_path / "out").to_json()
 
@@ -247,16 +251,33 @@ def test_a_bad_parameter_in_the_job_spoils_no_record(tmp_path, server):
     assert rows_of(job) == []
 
 
+def readable(data):
+    """Unpacks anything that batchgen stores."""
+    if data.startswith(b"PAR1"):
+        file = pq.ParquetFile(pa.BufferReader(data))
+        return f"{file.read().to_pylist()} {file.metadata.metadata}"
+    if data.startswith(b"ARROW1"):
+        return str(tables.from_bytes(data).to_pylist())
+    return (gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data).decode()
+
+
 def test_a_key_is_sent_and_never_stored(tmp_path, server, monkeypatch):
     monkeypatch.setenv("MY_KEY", "sk-very-secret")
     server.script = lambda body, _: (
         error(400, "bad, sk-very-secret") if prompt_of(body) == "p1" else None
     )
-    job = served(tmp_path, server, prompts(2), {"api_key_env": "MY_KEY"})
-    submit(job, None)
+    job, written = served(tmp_path, server, prompts(2), {"api_key_env": "MY_KEY"}), []
+
+    class Noting(Disk):
+        def _staged(self, url, data):
+            written.append(readable(data))
+            return super()._staged(url, data)
+
+    submit(job, None, Output(job.output.path, Noting()))
     assert server.headers["Authorization"] == "Bearer sk-very-secret"
     assert rows_of(job)[1]["error_message"] == "bad, ***"
-    assert not any(b"very-secret" in p.read_bytes() for p in (tmp_path / "out").rglob("*.*"))
+    assert sum("bad, ***" in text for text in written) >= 3  # the part, the tallies and the summary
+    assert not any("very-secret" in text for text in written)
 
 
 def test_a_full_disk_stops_the_job_and_the_journal_spares_the_work(tmp_path, server, monkeypatch):

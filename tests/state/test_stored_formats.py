@@ -48,6 +48,7 @@ def test_a_half_finished_job_resumes_where_it_stopped(tmp_path):
     assert (batchgen.status(job).state, len(rows_of(job))) == ("interrupted", 16)
     assert submit(job, Counting).exit_code == 0
     assert_each_once(job, RECORDS)
+    assert export(job.output, str(tmp_path / "answers.jsonl")) == 60
     assert len(sent) == 1 + 60 - 20  # the warm-up, less 16 rows in a part and 4 in the journal
 
 

@@ -1,18 +1,12 @@
 import json
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from batchgen.engines.models import local_copy
-from batchgen.errors import AccessDeniedError, OutputBusyError, StorageError, UsageError
-from batchgen.spec.job import OutputSpec
-from batchgen.state import lease
-from batchgen.state.lease import Lease, Standing
-from batchgen.state.output import Output
+from batchgen.errors import AccessDeniedError, StorageError, UsageError
 from batchgen.storage import bucket as bucket_module
 from batchgen.storage.opening import storage_for
 from tests.support.faults import Proxy
@@ -20,18 +14,8 @@ from tests.support.in_process import submit
 from tests.support.jobs import assert_each_once, make_job, prompts
 
 
-@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow)])
-def output(request, tmp_path):
-    if request.param == "disk":
-        return Output.open(OutputSpec(path=str(tmp_path)))
-    options = request.getfixturevalue("minio")
-    return Output.open(
-        OutputSpec(path=request.getfixturevalue("bucket") + "/o", storage_options=options)
-    )
-
-
-def test_a_race_to_create_or_replace_has_one_winner(output):
-    storage = output.storage
+def test_a_race_to_create_or_replace_has_one_winner(stored):
+    storage = stored.storage
 
     def race(write):
         with ThreadPoolExecutor(6) as pool:
@@ -40,35 +24,14 @@ def test_a_race_to_create_or_replace_has_one_winner(output):
         return b"%d" % won.index(True)
 
     for n in range(10):
-        url = f"{output.url}/part[{n}]"
+        url = f"{stored.url}/part[{n}]"
         assert race(lambda data, url=url: storage.create(url, data)) == storage.read(url)
         old = storage.stat(url).version
         assert (
             race(lambda data, url=url, old=old: storage.replace(url, b"v" + data, old))
             == storage.read(url)[1:]
         )
-    assert [e.url for e in storage.files(output.url, "part[3")] == [f"{output.url}/part[3]"]
-
-
-def test_a_live_run_keeps_the_lease_and_a_silent_one_loses_it(output, monkeypatch):
-    monkeypatch.setattr(lease, "SILENCE_S", 1)
-    first = Lease.acquire(output)
-    assert first.store_honours_conditions()
-    threading.Timer(0.3, first.beat).start()
-    with pytest.raises(OutputBusyError):
-        Lease.acquire(output)
-    second = Lease.acquire(output)
-    assert lease.standing(output, first.number) is Standing.SUPERSEDED
-    lease.request_cancel(output, first.number)
-    assert lease.standing(output, second.number) is Standing.HELD
-
-
-def test_a_missing_process_proves_a_death_only_on_its_own_machine(tmp_path):
-    output = Output.open(OutputSpec(path=str(tmp_path)))
-    Lease.acquire(output)
-    gone = replace(lease.latest_holder(output), pid=2**22 + 1)
-    assert gone.is_over
-    assert not replace(gone, pid_space="elsewhere").is_over
+    assert [e.url for e in storage.files(stored.url, "part[3")] == [f"{stored.url}/part[3]"]
 
 
 @pytest.mark.slow

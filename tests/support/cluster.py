@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.jobs import free_port, wait_for
+from tests.support.jobs import ROOT, free_port, start_cli, wait_for
 
 # The setting that keeps Ray on loopback also makes its command line refuse a second node.
 _RAY_ON_LOOPBACK = """
@@ -92,11 +92,19 @@ class Cluster:
             )
         return 0
 
+    def load(self):
+        """What the autoscaler sees."""
+        return self.get("/api/cluster_status")["data"]["clusterStatus"]["loadMetricsReport"]
+
     def gpus_in_use(self):
-        usage = self.get("/api/cluster_status")["data"]["clusterStatus"]["loadMetricsReport"][
-            "usage"
-        ]
-        return usage["GPU"][0]
+        time.sleep(0.2)
+        return self.load()["usage"]["GPU"][0]
+
+    def submit(self, job, *options, command="submit"):
+        """Starts the command, as a driver on this cluster."""
+        return start_cli(
+            command, job, "--address", self.address, *options, env=self.environment, cwd=ROOT
+        )
 
     def close(self):
         for node in reversed(self._nodes):

@@ -1,0 +1,50 @@
+"""What a running job writes and reads besides its work: the lease and the summary."""
+
+import asyncio
+import threading
+
+from batchgen.errors import StorageError
+from batchgen.replica import replica
+from batchgen.run import summary_writer
+from batchgen.state import lease
+from batchgen.state.output import Output
+from batchgen.storage.disk import Disk
+from tests.support.in_process import Echo, submit
+from tests.support.jobs import assert_each_once, make_job, prompts
+
+DAY_S = 86_400
+
+
+class Slow(Echo):
+    async def send(self, request):
+        await asyncio.sleep(0.6)
+        return await super().send(request)
+
+
+def test_a_summary_that_cannot_be_written_is_reported_and_the_job_goes_on(tmp_path, monkeypatch):
+    class Refusing(Disk):
+        def put(self, url, data):
+            if url.endswith("summary.json") and b'"replica-0"' in data:
+                raise StorageError("The quota is used up.")
+            super().put(url, data)
+
+    monkeypatch.setattr(summary_writer, "interval_after", lambda elapsed_s: 0)
+    job = make_job(tmp_path, prompts(2))
+    (warning,) = submit(job, Slow, Output(job.output.path, Refusing())).warnings
+    assert "The summary could not be written" in warning and "quota" in warning
+    assert_each_once(job, prompts(2))
+
+
+def test_a_replica_leaves_the_lease_to_a_driver_that_is_alive(tmp_path, monkeypatch):
+    monkeypatch.setattr(replica, "_LEASE_INTERVAL_S", 0.01)
+    askers, standing = set(), lease.standing
+    monkeypatch.setattr(
+        lease, "standing", lambda *_: askers.add(threading.current_thread().name) or standing(*_)
+    )
+    submit(make_job(tmp_path, prompts(2)), Slow)
+    assert askers and not any(name.startswith("storage") for name in askers)
+
+
+def test_a_long_job_writes_under_thirty_thousand_versions_a_day():
+    assert DAY_S / lease.HEARTBEAT_S + DAY_S / summary_writer.interval_after(3600) < 30_000
+    assert lease.SILENCE_S > 2 * lease.HEARTBEAT_S  # one late beat must not lose the lease

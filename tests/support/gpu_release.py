@@ -1,0 +1,37 @@
+"""Run with the GPU release of vLLM first on the path: holds its two paths against each other."""
+
+import sys
+from pathlib import Path
+
+from batchgen.engines.vllm_settings import installed_version
+from tests.support import both_paths, simulated
+from tests.support.jobs import make_job
+from tests.support.offline import EMBEDDING_MODEL
+from tests.support.shared_engine import running
+
+
+def compare(engine, folder, records, task, left_to_serving):
+    direct, served, left = both_paths.answer(engine, folder / task, records, task=task)
+    for record, ours, theirs in zip(records, direct, served, strict=True):
+        assert ours == theirs, (record, ours, theirs)
+    assert left == left_to_serving, left
+    assert sum(row["status"] == "ok" for row in direct) >= len(records) - left
+
+
+def main(folder, version):
+    kind = "byte-level BPE"
+    model, specials = simulated.model_section(folder, kind), simulated.TOKENIZERS[kind][1]
+    with running(make_job(folder, model=model, engine=simulated.engine_section(folder))) as engine:
+        for task in ("chat", "completion"):
+            records = both_paths.records(task, specials)
+            compare(engine, folder, records, task, both_paths.LEFT_TO_SERVING)
+    records = [{"prompt": text[-250:]} for text in both_paths.texts(["[SEP]"])]
+    section = simulated.engine_section(folder, "110M")
+    with running(make_job(folder, model=EMBEDDING_MODEL, engine=section)) as engine:
+        compare(engine, folder, [*records, {"prompt": "word " * 300}], "embedding", 1)
+    assert installed_version() == version
+    print(sys.modules["vllm"].__file__)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])
