@@ -1,4 +1,4 @@
-"""The Python functions. Each run gets a process of its own, so they are safe in a notebook."""
+"""Defines the Python functions. Each run has its own process, so they are safe in a notebook."""
 
 import os
 import sys
@@ -61,7 +61,7 @@ def plan(job: JobLike, *, address: str | None = None) -> PlanReport:
 
 
 def status(where: JobLike) -> Summary:
-    """`where` is a job, a job file or an output folder."""
+    """Returns the summary. `where` is a job, a job file or an output folder."""
     return read_status(Output.open(output_of(where)))
 
 
@@ -71,7 +71,7 @@ def cancel(where: JobLike) -> bool:
 
 
 def read_results(where: JobLike) -> "pyarrow.dataset.Dataset":
-    """The rows that have been published so far, in no order."""
+    """Returns the rows that have been published so far, in no order."""
     from batchgen.results.reading import dataset
 
     return dataset(output_of(where))

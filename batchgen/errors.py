@@ -1,4 +1,4 @@
-"""Errors that end a command. Each says what failed, what is safe, and what to do next."""
+"""Defines the errors that end a command. Each says what failed, what is safe and what to do."""
 
 import difflib
 import traceback
@@ -59,7 +59,7 @@ _ERROR_TYPES = {
 
 
 class Stopped(KeyboardInterrupt):
-    """SIGINT or SIGTERM."""
+    """The process received SIGINT or SIGTERM."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
@@ -68,7 +68,7 @@ class Stopped(KeyboardInterrupt):
 
 @dataclass(frozen=True)
 class Failure:
-    """An exception as plain data, so that any error can cross to another process."""
+    """Holds an exception as plain data, so that any error can cross to another process."""
 
     message: str
     exit_code: int = 1
@@ -105,13 +105,13 @@ def missing_extra(need: str, extra: str) -> UsageError:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest known word, or nothing if none is near."""
+    """Returns a sentence that names the nearest known word, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean `{nearest[0]}`?" if nearest else ""
 
 
 def listed(items: Iterable[str], most: int = 10) -> str:
-    """Indented lines, cut off after `most`."""
+    """Returns the items as indented lines, cut off after `most`."""
     lines = list(items)
     if len(lines) > most:
         lines[most:] = [f"and {len(lines) - most:,} more"]

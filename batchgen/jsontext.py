@@ -1,4 +1,4 @@
-"""JSON that keeps users' values as they wrote them: `1.10` stays `1.10`."""
+"""Reads and writes JSON that keeps users' values as they wrote them: `1.10` stays `1.10`."""
 
 import json
 import re
@@ -13,7 +13,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class WrittenFloat(float):
-    """A number that prints as it was written."""
+    """This number prints as it was written."""
 
     __slots__ = ("text",)
 
@@ -66,7 +66,7 @@ def clean(value: Any, depth: int = 0) -> Any:
 
 
 def as_text(value: object) -> str:
-    """A field as a prompt or an id shows it. Lists, objects and booleans are JSON."""
+    """Returns a field as a prompt or an id shows it. Lists, objects and booleans are JSON."""
     if isinstance(value, list | dict | bool):
         return msgspec.json.format(dumps(value), indent=0)
     return str(value)

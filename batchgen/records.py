@@ -1,4 +1,4 @@
-"""The few types that every part of batchgen speaks."""
+"""Defines the few types that every part of batchgen speaks."""
 
 import time
 from collections.abc import Collection
@@ -57,14 +57,14 @@ class InvalidRecord(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """An OpenAI request body, and which endpoint it is for."""
+    """Holds an OpenAI request body, and the name of its kind."""
 
     kind: str  # a value of `request.task`
     body: JsonObject
 
 
 class Record(NamedTuple):
-    """One input record, rendered. It has either a request body or an error."""
+    """Holds one input record, rendered. It has either a request body or an error."""
 
     id: str
     source: str
@@ -77,7 +77,7 @@ class Record(NamedTuple):
 
 
 class Result(msgspec.Struct, gc=False):
-    """What became of a record: its row, less the columns that come from the record."""
+    """Says what became of a record. It is a row, less the columns that come from the record."""
 
     status: str
     finished_at: int  # microseconds since 1970

@@ -1,4 +1,4 @@
-"""An operator for Airflow 3. It needs batchgen's `airflow` extra."""
+"""Provides an operator for Airflow 3. It needs batchgen's `airflow` extra."""
 
 from batchgen.airflow.operator import BatchgenOperator
 

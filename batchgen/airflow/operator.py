@@ -76,7 +76,7 @@ class BatchgenOperator(BaseOperator):  # type: ignore[misc]
         return self._conclude(context, Outcome.model_validate(event))
 
     def on_kill(self) -> None:
-        """Called from Airflow's signal handler. Unwinding `execute` is what stops the job."""
+        """Airflow's signal handler calls this. Unwinding `execute` is what stops the job."""
         if self._is_waiting:
             self._is_waiting = False
             raise Stopped(signal.SIGTERM)

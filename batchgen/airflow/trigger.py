@@ -104,7 +104,7 @@ class RayJobTrigger(BaseTrigger):  # type: ignore[misc]
 
 
 def _headers() -> dict[str, str]:
-    """From the same places as Ray's own client."""
+    """Takes the headers from the same places as Ray's own client does."""
     headers: dict[str, str] = json.loads(os.environ.get("RAY_JOB_HEADERS") or "{}")
     if os.environ.get("RAY_AUTH_MODE", "").lower() != "token":
         return headers

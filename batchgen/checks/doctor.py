@@ -1,4 +1,4 @@
-"""Every check, with none stopping the rest."""
+"""Runs every check, and lets none stop the rest."""
 
 from collections.abc import Iterator
 

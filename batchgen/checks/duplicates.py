@@ -12,11 +12,11 @@ class IdIndex:
         self._db.execute("create table ids (id text, file integer, line integer)")
 
     def add(self, ids: Iterable[tuple[str, int, int]]) -> None:
-        """Each id with its file's number and its line."""
+        """Takes each id with its file's number and its line."""
         self._db.executemany("insert into ids values (?, ?, ?)", ids)
 
     def duplicates(self, sources: list[str]) -> tuple[int, list[Spot]]:
-        """How many records repeat an earlier one's id, and the first few."""
+        """Returns how many records repeat an earlier one's id, and the first few."""
         db = self._db
         db.execute("create index by_id on ids (id, file, line)")
         (count,) = db.execute("select count(*) - count(distinct id) from ids").fetchone()

@@ -1,4 +1,4 @@
-"""What is known of a node, and what follows from it for a job. Plain functions over facts."""
+"""Works out what a node's facts mean for a job, in plain functions."""
 
 from dataclasses import dataclass, field
 from typing import Literal

@@ -1,4 +1,4 @@
-"""`plan` as a Ray Data job: one task for each group of files."""
+"""Runs `plan` as a Ray Data job, with one reader for each group of files."""
 
 import pickle
 from collections.abc import Iterator

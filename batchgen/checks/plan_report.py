@@ -1,4 +1,4 @@
-"""What `plan` finds out about the input. One window is surveyed at a time, and they add up."""
+"""Counts what `plan` reports, one window at a time."""
 
 import itertools
 from collections import Counter
@@ -28,7 +28,7 @@ _ROOM_FOR_UNLIMITED_ANSWER = 1024
 
 @dataclass(frozen=True)
 class Spot:
-    """A place in the input, and what is to be said of it."""
+    """Names a place in the input, and what is to be said of it."""
 
     source: str
     line: int
@@ -37,7 +37,7 @@ class Spot:
 
 
 class PlanReport(BaseModel):
-    """The result of `batchgen plan`. Token figures are None if no tokenizer could be had."""
+    """Holds what `batchgen plan` found. Token figures are None if no tokenizer could be had."""
 
     files: int
     records: int
@@ -195,7 +195,7 @@ def _tokenized(
 
 
 def _shared_tokens(a: list[int], b: list[int]) -> int:
-    """Whole cache blocks only; an engine always computes a prompt's last token."""
+    """Counts whole cache blocks only. An engine always computes a prompt's last token."""
     shared, step = 0, _CACHE_BLOCK_TOKENS
     while shared + step < len(b) and a[shared : shared + step] == b[shared : shared + step]:
         shared += step

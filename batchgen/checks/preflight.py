@@ -1,4 +1,4 @@
-"""The checks that run before every job, and that `doctor` shows. No weights are fetched."""
+"""Makes the checks that run before every job, and that `doctor` shows. It fetches no weights."""
 
 import shutil
 import tempfile
@@ -150,7 +150,7 @@ def _local_paths(job: Job, files: list[InputFile], cleanup: ExitStack) -> list[s
 
 
 def _marker_folder(path: str) -> "tempfile.TemporaryDirectory[str]":
-    """Something new and short-lived at or above `path`. A node that sees it shares that disk."""
+    """Makes a short-lived folder at or above `path`. A node that sees it shares that disk."""
     folder = next(place for place in (Path(path), *Path(path).parents) if place.exists())
     try:
         return tempfile.TemporaryDirectory(prefix=".batchgen-", dir=folder)

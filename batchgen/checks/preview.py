@@ -1,4 +1,4 @@
-"""`preview`: a few records through a real worker, into a folder that is then thrown away."""
+"""Runs a few records through a real replica, into a folder that is then thrown away."""
 
 import asyncio
 import tempfile
@@ -27,7 +27,7 @@ _SHOWN = ["id", "source", "row", "status", "text", "reasoning", "finish_reason",
 def preview(
     context: Context, revision: str | None, placement: Placement, records: list[Record]
 ) -> list[JsonObject]:
-    """Each record's row, with its request as it was sent."""
+    """Returns each record's row, with its request as it was sent."""
     options = cluster.reservation(placement)
     rows = cluster.result(cluster.submit(_run, context, revision, placement, records, **options))
     by_place = {(row["source"], row["row"]): row for row in rows}

@@ -50,7 +50,7 @@ class Tokenizer:
         self._tokenizer = _load(name, source.revision, bool(self._args.get("trust_remote_code")))
 
     def texts(self, kind: str, body: JsonObject) -> list[str | list[int]]:
-        """What the model reads, once for each of the request's prompts."""
+        """Returns what the model reads, once for each of the request's prompts."""
         prompt = body[KINDS[kind].prompt_key]
         if kind != "chat":
             return (

@@ -1,1 +1,1 @@
-"""The commands, and what they draw."""
+"""Defines the commands, and what they draw."""

@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` is instant."""
+"""Defines the commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
 import functools
 import sys
@@ -289,7 +289,7 @@ def report(where: str, dest: str, overrides: tuple[str, ...]) -> None:
 @main.command("run-command", hidden=True)
 @click.option("--attached", is_flag=True)
 def run_handed_over(attached: bool) -> None:
-    """What a child process or a Ray job runs."""
+    """A child process or a Ray job runs this."""
     from batchgen.cli.running import run_handed_over as run
 
     run(attached)

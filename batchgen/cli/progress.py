@@ -1,4 +1,4 @@
-"""Progress: one live line on a terminal, and a plain line now and then anywhere else."""
+"""Shows progress as one live line on a terminal, and as a line now and then anywhere else."""
 
 import sys
 import time

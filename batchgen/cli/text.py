@@ -1,4 +1,4 @@
-"""What the commands print for a person."""
+"""Words what the commands print for a person."""
 
 import json
 import re

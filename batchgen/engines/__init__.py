@@ -1,4 +1,4 @@
-"""Engines. These names are all that an engine of your own needs."""
+"""Exports all the names that an engine of your own needs."""
 
 from batchgen.engines.base import (
     Engine,

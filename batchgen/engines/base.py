@@ -1,4 +1,4 @@
-"""What an engine is: OpenAI request bodies in, OpenAI response bodies or typed errors out."""
+"""Defines an engine. It takes OpenAI request bodies, and gives responses or typed errors."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class EngineDied(Exception):
 
 
 class DirectResponse(JsonObject):
-    """A response that came by vLLM's direct path. The summary counts these."""
+    """Marks a response that came by vLLM's direct path. The summary counts these."""
 
 
 @dataclass(frozen=True)
@@ -74,13 +74,13 @@ class Engine(ABC):
         """Free everything. Also called after a death, and after a start that failed."""
 
     def capacity(self) -> int:
-        """How many requests to keep in flight now."""
+        """Returns how many requests to keep in flight now."""
         return self.config.engine.max_concurrency or DEFAULT_CONCURRENCY
 
     def progress(self) -> int | None:
-        """A number that changes whenever a token is processed, or None if that cannot be seen."""
+        """Returns a number that changes with every token, or None if tokens cannot be seen."""
         return None
 
     def queued(self) -> int | None:
-        """How many requests wait for their turn inside the engine, or None if that is unknown."""
+        """Returns how many requests wait inside the engine, or None if that is unknown."""
         return None

@@ -1,4 +1,4 @@
-"""Any server that speaks the OpenAI API: one that runs already, or one for each replica."""
+"""Talks to any OpenAI-compatible server: one that runs already, or one for each replica."""
 
 import os
 from urllib.parse import urlsplit

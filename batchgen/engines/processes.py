@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive this one, and whose last words are kept."""
+"""Keeps child processes from outliving this one, and keeps their last lines of output."""
 
 import os
 import re
@@ -37,7 +37,7 @@ def guard_group(group: int) -> int:
 
 
 class OutputTail:
-    """A pipe for children to write to. Lines go on to standard error, less any secret."""
+    """Gives children a pipe to write to. Lines go on to standard error, less any secret."""
 
     def __init__(self) -> None:
         reader, self.descriptor = os.pipe()
@@ -50,7 +50,7 @@ class OutputTail:
 
     @contextmanager
     def inherited(self) -> Iterator[None]:
-        """For children that someone else starts."""
+        """Lends the pipe to children that other code starts."""
         saved = {number: os.dup(number) for number in (1, 2)}
         for number in saved:
             os.dup2(self.descriptor, number)
@@ -63,7 +63,7 @@ class OutputTail:
             self.release()
 
     def cause(self) -> str:
-        """The error lines that were printed, or failing those the last lines."""
+        """Returns the error lines that were printed, or failing those the last lines."""
         lines = [_PREFIX.sub("", line).strip()[:1000] for line in list(self._lines)]
         errors = [line for line in lines if _ERROR_LINE.search(line) and not _POINTER.search(line)]
         shown = list(dict.fromkeys(errors))[-4:] or [line for line in lines if line][-8:]

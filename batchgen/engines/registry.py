@@ -1,4 +1,4 @@
-"""From `engine.type` to a class, imported only where it runs."""
+"""Finds the class for `engine.type`, and imports it only where it runs."""
 
 import importlib.util
 import pkgutil
@@ -29,7 +29,7 @@ def build_engine(config: EngineConfig) -> Engine:
 
 
 def find_module(name: str) -> Path:
-    """The top-level package or module of a user's engine, found without importing it."""
+    """Finds the top-level package or module of a user's engine, without importing it."""
     top = name.partition(":")[0].partition(".")[0]
     if not (spec := importlib.util.find_spec(top) if top else None):
         raise _not_found(name, f"there is no module `{top}`")

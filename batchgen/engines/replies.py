@@ -1,6 +1,6 @@
 """Reads an HTTP reply from vLLM, Ray Serve LLM, TGI, trtllm-serve or a hosted API.
 
-A status alone does not say whose fault an error is, so the worker checks the engine's health
+A status alone does not say whose fault an error is, so the replica checks the engine's health
 before it holds any error but a prompt's length against a record.
 """
 

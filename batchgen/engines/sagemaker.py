@@ -1,4 +1,4 @@
-"""A SageMaker endpoint whose container takes OpenAI bodies."""
+"""Talks to a SageMaker endpoint whose container takes OpenAI bodies."""
 
 from contextlib import AsyncExitStack
 

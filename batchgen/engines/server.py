@@ -1,4 +1,4 @@
-"""A server that a replica starts for itself, from `engine.command`."""
+"""Runs the server that a replica starts for itself, from `engine.command`."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""vLLM in this process: one AsyncLLM, fed by the direct path or by vLLM's own serving code."""
+"""Runs one AsyncLLM in this process, fed by the direct path or by vLLM's own serving code."""
 
 import argparse
 import asyncio
@@ -105,7 +105,7 @@ class VllmEngine(Engine):
             await asyncio.to_thread(self._llm.shutdown, 0)
 
     def capacity(self) -> int:
-        """Whatever runs now, and a full batch waiting behind it."""
+        """Allows whatever runs now, and a full batch waiting behind it."""
         wanted = self._activity.running + self._batch
         return min(wanted, self.config.engine.max_concurrency or wanted)
 
@@ -152,7 +152,7 @@ class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
 
 
 def _parse(arguments: dict[str, Any]) -> argparse.Namespace:
-    """Through vLLM's own parser, so that values mean what they mean to `vllm serve`."""
+    """Uses vLLM's own parser, so that values mean what they mean to `vllm serve`."""
     parser = make_arg_parser(_Parser())
     actions = {action.dest: action for action in parser._actions}
     words, switches = ["-i", "unused", "-o", "unused"], {}

@@ -1,4 +1,4 @@
-"""How vLLM's core is started: from a fork server, and one at a time on a shared GPU.
+"""Starts vLLM's core from a fork server, and one at a time on a shared GPU.
 
 Inside a Ray actor vLLM would spawn its core, which would import all of vLLM again, and again at
 every restart. The server imports vLLM while the replica does. It has not touched a GPU, so forking

@@ -1,4 +1,4 @@
-"""vLLM's own OpenAI serving objects, called in this process with no HTTP in between."""
+"""Calls vLLM's own OpenAI serving objects in this process, with no HTTP in between."""
 
 import dataclasses
 import pkgutil

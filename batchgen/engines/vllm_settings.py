@@ -1,4 +1,4 @@
-"""vLLM's arguments for a job. Nothing here imports vLLM."""
+"""Works out vLLM's arguments for a job. Nothing here imports vLLM."""
 
 import importlib.metadata
 import re
@@ -32,7 +32,7 @@ _ADVICE = {
 
 
 def installed_version() -> str | None:
-    """Ends in `+cpu` for a CPU build, whichever distribution it came in."""
+    """The version ends in `+cpu` for a CPU build, whichever distribution it came in."""
     with suppress(importlib.metadata.PackageNotFoundError):
         return importlib.metadata.version("vllm")
     with suppress(importlib.metadata.PackageNotFoundError):
@@ -80,7 +80,7 @@ def engine_arguments(config: EngineConfig, model: str, on_cpu: bool) -> dict[str
 
 
 def gpu_memory_share(spec: EngineSpec) -> float:
-    """The share of a GPU's memory that one replica may use."""
+    """Returns the share of a GPU's memory that one replica may use."""
     whole = spec.args.get("gpu_memory_utilization") or _GPU_MEMORY_UTILIZATION
     return float(whole) / spec.replicas_per_gpu
 

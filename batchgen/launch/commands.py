@@ -1,4 +1,4 @@
-"""A command that needs Ray, as data: it can run here, in a child process, or as a Ray job."""
+"""Describes a command as data, so that it can run here, in a child process or as a Ray job."""
 
 import base64
 import zlib
@@ -31,7 +31,7 @@ class Command(BaseModel):
         return (self.address or "").startswith(("http://", "https://"))
 
     def pack(self) -> str:
-        """Base64, since Ray expands `${...}` in a job's variables."""
+        """Uses Base64, because Ray expands `${...}` in a job's variables."""
         text = self.model_dump_json(exclude_unset=True)
         return base64.b64encode(zlib.compress(text.encode())).decode()
 

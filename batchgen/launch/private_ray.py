@@ -1,4 +1,4 @@
-"""A Ray for this process alone: on loopback, silent to the outside, and gone with it."""
+"""Starts a Ray for this process alone. It stays on loopback, and ends with the process."""
 
 import os
 import secrets
@@ -74,7 +74,7 @@ def private_ray() -> Iterator[dict[str, str]]:
 
 
 def _wait_until_dead(processes: list[psutil.Process]) -> None:
-    """So that the next job finds the GPUs free. A dead orphan may stay a zombie for a while."""
+    """Waits, so that the next job finds the GPUs free. A dead orphan may stay a zombie."""
     deadline = time.monotonic() + 10
     for process in processes:
         with suppress(psutil.Error):

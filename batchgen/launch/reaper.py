@@ -23,7 +23,7 @@ def kill_all(processes: Iterable[psutil.Process]) -> None:
 
 
 def _watch(driver: psutil.Process) -> set[psutil.Process]:
-    """The driver's descendants when it died. They cannot be looked up afterwards."""
+    """Returns the driver's descendants when it died. They cannot be looked up afterwards."""
     family: set[psutil.Process] = set()
     while True:
         with suppress(psutil.Error):

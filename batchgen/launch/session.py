@@ -1,4 +1,4 @@
-"""This process's link to Ray, made only when something needs it."""
+"""Connects this process to Ray, once something needs it."""
 
 import os
 import socket
@@ -32,7 +32,7 @@ def is_ray_job() -> bool:
 
 
 class Session(ExitStack):
-    """The driver's Runner. A process has one, and exits when it is closed."""
+    """Runs the driver's work on Ray. A process has one, and exits when it is closed."""
 
     def __init__(self, address: str | None) -> None:
         super().__init__()

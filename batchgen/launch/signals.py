@@ -22,7 +22,7 @@ def install() -> None:
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """For starting Ray, which must not be cut short, and which takes SIGTERM for itself."""
+    """Holds signals back while Ray starts. That must not be cut short, and Ray takes SIGTERM."""
     global _deferring, received
     _deferring = True
     try:
@@ -46,6 +46,6 @@ def _handle(number: int, frame: object) -> None:
 
 
 def ignore() -> None:
-    """For the last moments, once the outcome is settled."""
+    """Ignores signals in the last moments, once the outcome is settled."""
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -1,4 +1,4 @@
-"""Questions to the Ray cluster that this process has joined."""
+"""Talks to the Ray cluster that this process has joined."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -27,14 +27,14 @@ def capacity() -> Capacity:
 
 
 def on_node(node: str | None = None) -> Any:
-    """By default, the driver's: the one node whose loss ends the run anyway."""
+    """Pins work to a node. The default is the driver's, whose loss ends the run anyway."""
     return NodeAffinitySchedulingStrategy(
         node or ray.get_runtime_context().get_node_id(), soft=False
     )
 
 
 def reservation(placement: Placement) -> dict[str, Any]:
-    """Ray's options for a replica. It reserves no CPU, which would starve the stage before it."""
+    """Returns Ray's options for a replica. It reserves no CPU, which would starve the readers."""
     rest = {} if placement.spans_nodes else dict(placement.resources)
     options: dict[str, Any] = {"num_cpus": rest.pop("CPU", 0), "num_gpus": rest.pop("GPU", None)}
     options |= {"memory": rest.pop("memory", None), "resources": rest or None}
@@ -50,7 +50,7 @@ def submit(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
 
 
 def result(pending: Any, timeout_s: float | None = None) -> Any:
-    """What a submitted function returned. Its error is raised whole, picklable or not."""
+    """Returns what a submitted function returned, or raises its error, picklable or not."""
     try:
         value = ray.get(pending, timeout=timeout_s)
     except ray.exceptions.RayError as error:

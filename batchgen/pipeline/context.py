@@ -1,4 +1,4 @@
-"""What every task and actor is told. It travels as an argument, which Ray shows nowhere."""
+"""Holds what every Ray worker is told. It travels as an argument, which Ray shows nowhere."""
 
 import os
 import sys
@@ -26,7 +26,7 @@ class Context:
     import_paths: list[str] = field(default_factory=list)
 
     def enter(self) -> None:
-        """The first thing that a worker process does."""
+        """A Ray worker calls this before anything else."""
         os.environ.update(self.environment)
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         sys.path.extend(path for path in self.import_paths if path not in sys.path)
@@ -34,6 +34,6 @@ class Context:
 
 
 def credentials(job: Job) -> dict[str, str]:
-    """Those in this process's environment that the job's workers may need."""
+    """Returns the variables of this process that the job's readers and replicas may need."""
     names = (*_CREDENTIALS, job.engine.api_key_env or "")
     return {name: os.environ[name] for name in names if name in os.environ}

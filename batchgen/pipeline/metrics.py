@@ -1,4 +1,4 @@
-"""A replica's counts as Ray metrics. Prometheus sees them as `ray_batchgen_*_total`."""
+"""Exports a replica's counts as Ray metrics. Prometheus sees `ray_batchgen_*_total`."""
 
 import asyncio
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""How many replicas to run, and what each reserves. Plain functions over resource counts."""
+"""Decides how many replicas to run and what each reserves, in plain functions."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""A replica whose GPUs are on several nodes.
+"""Runs a replica whose GPUs are on several nodes.
 
 vLLM's Ray executor must run on one of those nodes, and a pool's actor may land anywhere. So the
 actor reserves the GPUs, and runs the real engine in a second actor among them.

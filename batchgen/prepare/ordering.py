@@ -82,7 +82,7 @@ def batch_task_size(records: float, replicas: int) -> int:
 
 
 def cut(shared: Sequence[int], sizes: Sequence[int], target: int) -> list[range]:
-    """Tasks of half to twice `target` items, each ending where the least prefix is lost."""
+    """Cuts tasks of half to twice `target` items, each where the least prefix is lost."""
     tasks, start = [], 0
     while start < len(shared):
         totals = list(itertools.accumulate(sizes[start : start + 2 * target]))

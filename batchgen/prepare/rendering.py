@@ -1,4 +1,4 @@
-"""From a record's fields to its id and its request."""
+"""Turns a record's fields into its id and its request."""
 
 import contextlib
 from typing import Any

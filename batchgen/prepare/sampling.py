@@ -1,4 +1,4 @@
-"""A look at the first records, for mistakes that would spoil every one."""
+"""Looks at the first records, for mistakes that would spoil every one."""
 
 import itertools
 from collections.abc import Iterator

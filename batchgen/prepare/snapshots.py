@@ -18,7 +18,7 @@ _USUAL_COMPRESSION = 4
 def next_snapshot(
     ledger: Ledger, found: list[InputFile], spec: InputSpec, sync: bool
 ) -> Snapshot | None:
-    """The snapshot that brings the job up to date with `found`, or None if it already is."""
+    """Returns the snapshot that brings the job up to date, or None if it already is."""
     now = {file.url: file for file in found}
     kept: set[str] = set()
     dropped: list[str] = []

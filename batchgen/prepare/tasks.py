@@ -24,7 +24,7 @@ _UNLIMITED_TOKENS = 1 << 20
 
 
 class _Params(msgspec.Struct):
-    """The few fields of a body that planning reads."""
+    """Holds the few fields of a body that ordering reads."""
 
     temperature: object = None
     max_tokens: object = None
@@ -37,7 +37,7 @@ _read_params = msgspec.json.Decoder(_Params).decode
 def prepare_group(
     job: Job, output: Output, scope: Scope, group: OpenGroup, replicas: int | None = None
 ) -> Iterator[Manifest]:
-    """Yields each window's stored manifest. If another attempt stored one first, it is adopted."""
+    """Yields each window's stored manifest. If another reader stored one first, it is adopted."""
     reading = {"format": group.format, "csv": CsvSpec(**group.csv)}
     job = job.model_copy(update={"input": job.input.model_copy(update=reading)})
     dropped = frozenset(file.url for file in group.files if scope.drops(file.url, group.snapshot))
@@ -58,7 +58,7 @@ def prepare_group(
 
 
 def find_duplicates(records: list[Record], deduplicate: bool) -> tuple[list[Duplicates], list[int]]:
-    """The records as requests, and a rough cost for each."""
+    """Groups the records by request, and gives each request a rough cost."""
     requests: list[Duplicates] = []
     costs: list[int] = []
     shared: dict[bytes, Duplicates] = {}

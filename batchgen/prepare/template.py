@@ -1,4 +1,4 @@
-"""The prompt template: sandboxed Jinja2 in which a null or absent field is an error to print."""
+"""Renders the prompt in sandboxed Jinja2, where printing a null or absent field is an error."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -27,7 +27,7 @@ class MissingField(InvalidRecord):
 
 
 class _Missing(jinja2.Undefined):
-    """False in a test, so that `{% if note %}` works."""
+    """It is false in a test, so that `{% if note %}` works."""
 
     def _fail(self, *args: Any, **kwargs: Any) -> Any:
         if self._undefined_exception is SecurityError:
@@ -146,7 +146,7 @@ class Template:
 
 
 def _subscripts(tree: nodes.Template) -> set[str]:
-    """The names in `record["..."]`."""
+    """Returns the names in `record["..."]`."""
     return {
         str(node.arg.value)
         for node in tree.find_all(nodes.Getitem)

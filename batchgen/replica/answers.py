@@ -1,4 +1,4 @@
-"""From an OpenAI response body to a result."""
+"""Turns an OpenAI response body into a result."""
 
 from typing import Any
 

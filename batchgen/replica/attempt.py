@@ -1,4 +1,4 @@
-"""One try at one pending, and the decision that follows from it."""
+"""Makes one attempt at one request, and decides what follows from it."""
 
 import asyncio
 import time
@@ -26,7 +26,7 @@ _decode = msgspec.json.Decoder().decode
 
 @dataclass(frozen=True)
 class SendLater:
-    """Send the pending again after a while."""
+    """Asks for the request to be sent again after a while."""
 
     delay_s: float
     overloaded: bool = False

@@ -31,7 +31,7 @@ async def send(engine: Engine, request: Request) -> JsonObject:
 
 
 class Health:
-    """Of one engine, from its start to its death."""
+    """Checks one engine's health, from its start to its death."""
 
     def __init__(self, engine: Engine, job: Job, pacer: Pacer) -> None:
         self._engine, self._job, self._pacer = engine, job, pacer
@@ -55,7 +55,7 @@ class Health:
             await self._warm_up(self._job.request.task, first)
 
     async def _warm_up(self, kind: str, first: bool) -> None:
-        """Also tries the job's own parameters, so that a bad one spoils no record."""
+        """Tries the job's own parameters too, so that a bad one spoils no record."""
         patience = min(FIRST_CONTACT_S, self._stall_s) if first else self._stall_s
         # A round's parameters are left out: a round that was refused here could never end.
         params = self._job.request.fields()

@@ -51,7 +51,7 @@ class Isolation(Generic[Item]):
         return suspects[0]
 
     def conclude(self, limit: int) -> int | None:
-        """Once every batch has run: a lower limit, if no record was to blame and load may be."""
+        """Ends a search. Returns a lower limit if no record was to blame and the load may be."""
         search, self._search = self._search, None
         if search is None or search.found_culprit or search.smallest_fatal_batch == 1:
             return None

@@ -1,4 +1,4 @@
-"""How many requests may be in flight, how often one may start, and how long to back off."""
+"""Decides how many requests may be in flight, how often one starts and how long to back off."""
 
 import asyncio
 import math

@@ -1,4 +1,4 @@
-"""Keeps one engine full: it admits requests in order, across tasks, behind one limit."""
+"""Keeps one engine full. It admits requests in order, across tasks, behind one limit."""
 
 import asyncio
 import time
@@ -57,7 +57,7 @@ class Sender:
 
     @property
     def has_room(self) -> bool:
-        """Whether the engine would be sent more requests, if there were any."""
+        """Tells whether the engine would be sent more requests, if there were any."""
         holds_some = self._ready or self._waiting or self._isolation.batches
         return not holds_some and len(self._in_flight) < self._limit.within(self._capacity)
 
@@ -120,7 +120,7 @@ class Sender:
         self._pump()
 
     async def first_kind(self) -> str:
-        """The kind of request to warm up with, once there is any work."""
+        """Returns the kind of request to warm up with, once there is any work."""
         while True:
             queued = [
                 *self._ready,

@@ -13,7 +13,7 @@ OUTAGE_S = 5.0
 
 
 class StorageThreads:
-    """They are not the loop's own threads, which an outage would take from the engine."""
+    """These are apart from the loop's own threads, which the engine needs during an outage."""
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(_THREADS, "storage")

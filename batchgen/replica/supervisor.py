@@ -1,4 +1,4 @@
-"""An engine's life: start it, warm it up, watch it, and build a new one when it dies."""
+"""Starts an engine, warms it up, watches it, and builds a new one when it dies."""
 
 import asyncio
 import logging
@@ -41,7 +41,7 @@ class Supervisor:
         self.first_request_at: float | None = None
 
     async def run(self) -> None:
-        """Until it is cancelled, or the engine is past saving."""
+        """Runs until it is cancelled, or the engine is past saving."""
         while True:
             try:
                 await self._live()

@@ -1,4 +1,4 @@
-"""A task in a worker's hands, from its stored records to its part. Nothing here is asynchronous."""
+"""Takes a task from its stored records to its part. Nothing here is asynchronous."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ _BYTES_PER_RESULT = 800
 
 @dataclass(slots=True, eq=False)
 class PendingRequest:
-    """One request, and the records that share its answer."""
+    """Holds one request that has no result yet, and the records that will share it."""
 
     task: "OpenTask"
     positions: list[int]
@@ -88,7 +88,7 @@ class OpenTask:
         self.left -= 1
 
     def take_unsaved(self) -> tuple[dict[int, Result], Notes] | None:
-        """What the next journal entry should hold, if one is due."""
+        """Returns what the next journal entry should hold, if one is due."""
         if not self._unsaved and self.notes == self._saved_notes:
             return None
         unsaved, self._unsaved, self._saved_notes = self._unsaved, {}, self.notes
@@ -107,7 +107,7 @@ class OpenTask:
         return info
 
     def close(self) -> None:
-        """Units point back at their task, which would keep it in memory until a full sweep."""
+        """Requests point back at their task, which would keep it in memory until a full sweep."""
         self.requests = []
 
     def _rows(self) -> pa.Table:
@@ -146,7 +146,7 @@ class OpenTask:
 
 
 def open_task(output: Output, ref: TaskRef, scope: Scope) -> OpenTask | PartInfo:
-    """The task, or its part if someone has already done it."""
+    """Returns the task, or its part if someone has already done it."""
     entry = output.storage.stat(output.part_url(ref.name))
     info = parts.read_info(output, entry) if entry else None
     if info and not scope.reopens(ref.name, info.round):

@@ -1,4 +1,4 @@
-"""The JSON schema that a request holds its answer to."""
+"""Finds the JSON schema that a request holds its answer to, and checks the answer."""
 
 from functools import lru_cache
 from typing import Any
@@ -11,7 +11,7 @@ from batchgen.records import InvalidRecord
 
 
 def schema_of(body: JsonObject) -> Any:
-    """None if the answer need not be JSON; an empty schema if any JSON will do."""
+    """Returns None if the answer need not be JSON, and an empty schema if any JSON will do."""
     wanted = body.get("response_format")
     if isinstance(wanted, dict) and wanted.get("type") in ("json_schema", "json_object"):
         named = wanted.get("json_schema")
@@ -28,7 +28,7 @@ def check_schema(schema: Any) -> None:
 
 
 def violation(text: str, schema: Any) -> str | None:
-    """Why `text` does not meet the schema, or None if it does."""
+    """Says why `text` does not meet the schema, or None if it does."""
     from referencing.exceptions import Unresolvable
 
     try:

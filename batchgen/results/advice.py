@@ -1,4 +1,4 @@
-"""What to do about each error code."""
+"""Says what to do about each error code."""
 
 REMEDIES = {
     "parse_error": "mend the lines, then: batchgen submit JOB --sync-input",

@@ -1,4 +1,4 @@
-"""The columns of an export: the result's own, the kept fields, and a JSON answer's properties."""
+"""Works out an export's columns: the result's, the kept fields and a JSON answer's properties."""
 
 import base64
 import contextlib
@@ -74,7 +74,7 @@ class Columns:
 
 
 def declared_types(files: list[InputFile], options: dict[str, Any]) -> dict[str, pa.DataType]:
-    """The types that the input's fields have, if all of it is Parquet and its files agree."""
+    """Returns the types of the input's fields, if all of it is Parquet and its files agree."""
     found: dict[str, set[pa.DataType]] = {}
     if any(named_format(file.url) not in ("parquet", None) for file in files):
         return {}
@@ -97,7 +97,7 @@ def _properties(state: JobState) -> JsonObject:
 
 
 def _free_name(name: str, prefix: str, taken: set[str], siblings: Iterable[str]) -> str:
-    """Compared without case, as DuckDB and spreadsheets do."""
+    """Compares names without case, as DuckDB and spreadsheets do."""
     column = name
     while column.casefold() in taken or (column != name and column in siblings):
         column = prefix + column

@@ -1,4 +1,4 @@
-"""Token counts in buckets that double: 0-1, 2-3, 4-7 and so on."""
+"""Puts token counts in buckets that double: 0-1, 2-3, 4-7 and so on."""
 
 from collections import Counter
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A job's rows: as a data set, part by part, or in input order."""
+"""Reads a job's rows as a data set, part by part, or in input order."""
 
 import functools
 from collections.abc import Iterator

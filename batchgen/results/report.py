@@ -1,4 +1,4 @@
-"""One self-contained HTML page about a job."""
+"""Writes one self-contained HTML page about a job."""
 
 import math
 from collections import Counter

@@ -1,4 +1,4 @@
-"""A job's summary, from storage alone."""
+"""Makes a job's summary, from storage alone."""
 
 import time
 from datetime import UTC, datetime

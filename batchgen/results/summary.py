@@ -1,4 +1,4 @@
-"""The summary: what `summary.json` holds and `status --json` prints."""
+"""Defines the summary, which `summary.json` holds and `status --json` prints."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -59,7 +59,7 @@ class Tokens(_Part):
 
 
 class Paths(_Part):
-    """How many records reached vLLM each way, in the latest run that had work to do."""
+    """Counts how many records reached vLLM each way, in the latest run that had work to do."""
 
     direct: int = 0
     serving: int = 0
@@ -67,7 +67,7 @@ class Paths(_Part):
 
 
 class Bottleneck(_Part):
-    """What limits the job: of late while it runs, and afterwards over its latest run."""
+    """Names what limits the job: of late while it runs, and afterwards over its latest run."""
 
     cause: Cause
     share: float
@@ -101,7 +101,7 @@ class RoundSummary(_Part):
 
 
 class Summary(_Part):
-    """The state of a batchgen job."""
+    """Describes the state of a batchgen job."""
 
     name: str
     state: State

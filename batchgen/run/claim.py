@@ -13,7 +13,7 @@ from batchgen.state.output import Output
 
 
 def existing_job(job: Job, output: Output) -> JobState | None:
-    """None if the folder is free for this job. Changes nothing."""
+    """Returns the job in the folder, or None if the folder is free for this one."""
     state = output.read_job()
     if state is None:
         _refuse_others_files(output)

@@ -1,4 +1,4 @@
-"""One run of a job: check, take the lease, snapshot, work until nothing is left, and conclude."""
+"""Runs a job once: it checks, takes the lease, lists the input, works and concludes."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -35,7 +35,7 @@ _NO_CONDITIONS = (
 
 @dataclass(frozen=True)
 class RunOptions:
-    """What a command asks of a run, besides finishing what is open."""
+    """Holds what a command asks of a run, besides finishing what is open."""
 
     add_input: bool = True
     sync_input: bool = False

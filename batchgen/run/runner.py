@@ -1,4 +1,4 @@
-"""What the driver needs of whatever runs the work. The pipeline provides it, with Ray."""
+"""Defines what the driver needs of whatever runs the work. Ray Data provides it."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager

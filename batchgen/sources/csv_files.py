@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets save them. Every cell stays text."""
+"""Reads CSV and TSV, as spreadsheets save them. Every cell stays text."""
 
 import csv
 import io
@@ -196,7 +196,7 @@ def _is_spaced(header: list[str], rows: list[list[str]]) -> bool:
 
 
 def _header_index(rows: list[list[str]], wanted: set[str]) -> int:
-    """The first row that names fields the job uses; failing that, the first that is no title."""
+    """Finds the first row that names fields the job uses, or else the first that is no title."""
     known = [_known(cells, wanted) for cells in rows[:_TITLE_ROWS]]
     usual = Counter(map(_width, rows)).most_common(1)[0][0]
     for index, count in enumerate(known):

@@ -1,4 +1,4 @@
-"""JSON Lines, a JSON array, and plain lines of text."""
+"""Reads JSON Lines and JSON arrays."""
 
 import itertools
 import json
@@ -59,7 +59,7 @@ def _is_line_by_line(head: bytes) -> bool:
 
 
 def _read_values(lines: Lines) -> Iterator[RawRecord]:
-    """The items of one array, or objects that follow one another over any number of lines."""
+    """Yields the items of one array, or objects that follow one another over several lines."""
     text = _Buffer(lines)
     in_array = text.take("[")
     closed = in_array and text.take("]")

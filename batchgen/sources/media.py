@@ -1,4 +1,4 @@
-"""Images and other media in chats. A record reaches only the places that the job allows."""
+"""Fetches images and other media for chats, only from the places that the job allows."""
 
 import base64
 import http.client
@@ -25,7 +25,7 @@ _SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8": "jpeg", b"GIF8": "gif", b"RIFF": 
 
 
 def image_part(image: Any) -> JsonObject:
-    """From a path, a URL, bytes, or the `{bytes, path}` of Hugging Face data sets."""
+    """Takes a path, a URL, bytes, or the `{bytes, path}` of Hugging Face data sets."""
     if isinstance(image, dict):
         image = image.get("bytes") or image.get("path") or image.get("url")
     if isinstance(image, bytes):

@@ -1,4 +1,4 @@
-"""Parquet input, a few thousand rows at a time."""
+"""Reads Parquet, a few thousand rows at a time."""
 
 import base64
 import datetime
@@ -56,7 +56,7 @@ def _read(stream: BinaryIO, first_row: int) -> Iterator[RawRecord]:
 
 
 def _values(column: pa.Array) -> list[Any]:
-    """JSON values that print as the column's own type does."""
+    """Returns JSON values that print as the column's own type does."""
     kind = column.type
     if pa.types.is_float32(kind):  # 0.1, and not 0.10000000149
         texts = column.cast(pa.string()).to_pylist()
@@ -86,7 +86,7 @@ def _plain(value: Any) -> Any:
 
 
 class _Binary(bytes):
-    """Base64 in JSON. In a prompt it is text where it is UTF-8, as old writers store strings."""
+    """Is Base64 in JSON. In a prompt it is text if it is UTF-8, as old writers store strings."""
 
     def __str__(self) -> str:
         try:

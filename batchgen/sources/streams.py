@@ -1,4 +1,4 @@
-"""A stored file as a stream of inflated UTF-8 lines, in bounded memory."""
+"""Reads a stored file as a stream of inflated UTF-8 lines, in bounded memory."""
 
 import bz2
 import codecs
@@ -53,7 +53,7 @@ class _Chunks(io.RawIOBase):
 
 
 def open_bytes(storage: Storage, file: InputFile, content: bytes | None) -> tuple[BinaryIO, bytes]:
-    """The file's bytes, inflated if they are compressed whatever its name, and their head."""
+    """Returns the file's bytes, inflated if they are compressed, and the first of them."""
     stream = (
         open_file(storage, file.url, file.size, _BLOCK_BYTES)
         if content is None
@@ -117,7 +117,7 @@ class Lines:
         return data
 
     def __iter__(self) -> Iterator[tuple[str, str | None]]:
-        """Each line with its ending, and what is wrong with it, if anything."""
+        """Yields each line with its ending, and what is wrong with it, if anything."""
         readline = self._stream.readline
         while data := readline(MAX_RECORD_BYTES + 1):
             self.line += 1
@@ -136,7 +136,7 @@ class Lines:
             yield text, problem
 
     def decoder(self) -> codecs.IncrementalDecoder:
-        """For a format that is not read by the line."""
+        """Returns a decoder for a format that is not read by the line."""
         legacy = not self._is_utf8 and not self.head[:-3].isascii()
         return codecs.getincrementaldecoder("cp1252" if legacy else "utf-8")()
 

@@ -1,1 +1,1 @@
-"""The job file."""
+"""Defines and reads the job file."""

@@ -1,4 +1,4 @@
-"""The settings that decide answers. They may not change once a job has results."""
+"""Picks the settings that decide answers. They may not change once a job has results."""
 
 import json
 from typing import Any
@@ -38,7 +38,7 @@ _DECIDING_ARGS = (
 
 
 def fingerprint(job: Job) -> dict[str, Any]:
-    """Key paths and their values. Defaults are left out, so that new keys break no old job."""
+    """Returns key paths and values. Defaults are left out, so that new keys break no old job."""
     settings: dict[str, Any] = {"model.name": job.model.name}
     if job.model.revision not in (None, "main"):
         settings["model.revision"] = job.model.revision

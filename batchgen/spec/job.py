@@ -1,4 +1,4 @@
-"""The job file's keys. Their descriptions become the JSON Schema and the reference page."""
+"""Defines the job file's keys. Their descriptions become the schema and the reference page."""
 
 import re
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
@@ -142,7 +142,7 @@ class RequestSpec(Section):
         return self
 
     def fields(self) -> dict[str, Any]:
-        """The request fields that this section sets for every record."""
+        """Returns the request fields that this section sets for every record."""
         fields = dict(self.params)
         if self.json_schema is not None:
             schema = {"name": "answer", "schema": self.json_schema}
@@ -330,7 +330,7 @@ class OutputSpec(Section):
 
 
 class Job(Section):
-    """A batchgen job."""
+    """Describes a batchgen job."""
 
     name: Text = "job"
     """Shown in the summary and in Ray. Default: the job file's stem."""
@@ -343,7 +343,7 @@ class Job(Section):
     output: OutputSpec
 
     def remember_secrets(self) -> None:
-        """Called once in each process that may print or store a message about this job."""
+        """Each process that may print or store a message about this job calls this once."""
         secrets.remember([self.input.storage_options, self.output.storage_options])
         secrets.remember([self.engine.args, self.engine.command])
         secrets.remember(dict(parse_qsl(urlsplit(self.engine.base_url or "").query)))

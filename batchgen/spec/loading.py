@@ -1,4 +1,4 @@
-"""From a job file and `--set` options to a Job, or to an error that gives the line."""
+"""Turns a job file and `--set` options into a Job, or into an error that gives the line."""
 
 import os
 import re
@@ -26,7 +26,7 @@ _SWITCHES = {"yes": True, "on": True, "true": True, "no": False, "off": False, "
 
 
 class JobFileWarning(UserWarning):
-    """Something in a job file that is allowed, but probably not meant."""
+    """Something in a job file is allowed, but is probably not meant."""
 
 
 def load_job(path: str | os.PathLike[str], overrides: Overrides = ()) -> Job:
@@ -55,7 +55,7 @@ def parse_pairs(pairs: Iterable[str], option: str) -> dict[str, Any]:
 
 
 class _Draft:
-    """A job's values before validation, and where each came from."""
+    """Holds a job's values before validation, and where each came from."""
 
     def __init__(self, file: Path, data: dict[str, Any], lines: dict[KeyPath, int]) -> None:
         self._file = file
@@ -189,7 +189,7 @@ class _Draft:
 
 
 def sections(model: type[Section] = Job, path: KeyPath = ()) -> dict[KeyPath, type[Section]]:
-    """Every section of a job file, by its key path."""
+    """Returns every section of a job file, by its key path."""
     found = {path: model}
     for name, field in model.model_fields.items():
         for kind in (field.annotation, *typing.get_args(field.annotation)):
@@ -220,7 +220,7 @@ def _read_schema(location: str, folder: Path) -> Any:
 
 
 def _read_chat_template(template: str, folder: Path) -> str:
-    """A file's text, so that it travels with the job and a change to it is noticed."""
+    """Returns a file's text, so that it travels with the job and a change to it is noticed."""
     if "{" in template:
         return template
     try:

@@ -1,4 +1,4 @@
-"""Request fields as people type them, under `request.params` or with `--param`.
+"""Reads request fields as people type them, under `request.params` or with `--param`.
 
 Any name is allowed, since each server has its own. Only what no server could mean is refused.
 """
@@ -65,7 +65,7 @@ def read_param(name: str, value: Any) -> Any:
 
 
 def misspelling(name: str) -> str | None:
-    """What to warn of. vLLM ignores a field that it does not know, so a slip would go unseen."""
+    """Returns a warning, if one is due. vLLM ignores unknown fields, so a slip goes unseen."""
     nearest = difflib.get_close_matches(name.lower(), _COMMON, n=1, cutoff=0.8)
     if nearest and name not in _COMMON:
         return f"may be ignored by the engine; the usual name is `{nearest[0]}`"
@@ -73,7 +73,7 @@ def misspelling(name: str) -> str | None:
 
 
 def round_params(given: Mapping[str, Any]) -> dict[str, Any]:
-    """A retry's parameters. In a name, a dot leads into an object."""
+    """Returns a retry's parameters. In a name, a dot leads into an object."""
     params: dict[str, Any] = {}
     for key, value in given.items():
         *parents, last = key.split(".")

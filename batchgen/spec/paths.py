@@ -1,4 +1,4 @@
-"""Locations as users write them, made absolute."""
+"""Makes locations absolute, however users write them."""
 
 import os
 from pathlib import Path
@@ -13,7 +13,7 @@ def is_local(location: str) -> bool:
 
 
 def resolve(location: str, folder: Path) -> str:
-    """An absolute path, or an `s3://` or `gs://` address, with no final slash."""
+    """Returns an absolute path, or an `s3://` or `gs://` address, with no final slash."""
     scheme, separator, rest = location.removeprefix("file://").partition("://")
     if not separator:
         return os.path.abspath(folder / os.path.expanduser(scheme))
@@ -23,7 +23,7 @@ def resolve(location: str, folder: Path) -> str:
 
 
 def resolve_model(name: str, folder: Path) -> str:
-    """Like `resolve`, but a name that is no path stays a hub id."""
+    """Works like `resolve`, but a name that is no path stays a hub id."""
     is_path = name.startswith(("/", "./", "../", "~")) or not is_local(name)
     return resolve(name, folder) if is_path or (folder / name).is_dir() else name
 

@@ -19,7 +19,7 @@ MAX_VALUES = 100_000  # counted with aliases expanded
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.2's plain values: `no`, `007`, `12:30` and dates are text, and `1e-5` is a number."""
+    """Follows YAML 1.2: `no`, `007`, `12:30` and dates are text, and `1e-5` is a number."""
 
     yaml_implicit_resolvers = {}  # noqa: RUF012
 
@@ -70,7 +70,7 @@ def read_text(text: str, name: str) -> tuple[Any, dict[KeyPath, int]]:
 
 
 def read_value(text: str) -> Any:
-    """A value typed on the command line: YAML if it is a number, list or the like, else text."""
+    """Reads a value from the command line. It is YAML if it is a number, list or the like."""
     try:
         value, _ = read_text(text, "value")
     except UsageError:
@@ -80,7 +80,7 @@ def read_value(text: str) -> Any:
 
 
 def section_at(data: dict[str, Any], keys: list[str]) -> dict[str, Any]:
-    """The mapping that `keys` lead to, made where there is none."""
+    """Returns the mapping that `keys` lead to, and makes it where there is none."""
     for key in keys:
         if not isinstance(data.get(key), dict):
             data[key] = {}

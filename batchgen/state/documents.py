@@ -1,4 +1,4 @@
-"""The documents under `_state/`. Their fields are the stored format: only add, with defaults."""
+"""Defines the documents under `_state/`. They are the stored format: only add, with defaults."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +11,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class JobState:
-    """Written once, by the first run."""
+    """The first run writes this, once."""
 
     format_version: int
     settings: dict[str, Any]
@@ -29,7 +29,7 @@ class InputFile:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The files that one run added to the job, and those it took out."""
+    """Lists the files that one run added to the job, and those it took out."""
 
     number: int
     groups: list[list[InputFile]]
@@ -43,7 +43,7 @@ class Snapshot:
 
 @dataclass(frozen=True, slots=True)
 class Cursor:
-    """Where reading goes on in a group."""
+    """Says where reading goes on in a group."""
 
     file: int = 0
     row: int = 0
@@ -52,7 +52,7 @@ class Cursor:
 
 
 class TaskRef(Struct, frozen=True):
-    """All that flows through Ray Data. A task's name is also its part's name."""
+    """Names a stored task. A task's name is also its part's name."""
 
     name: str
     writer: str = msgspec.field(name="attempt")  # the reader whose copy of the records counts
@@ -80,7 +80,7 @@ class Manifest(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Selection:
-    """Which rows a retry runs again, besides the failed ones, and with what parameters."""
+    """Says which rows a retry runs again, besides the failed ones, and with what parameters."""
 
     truncated: bool = False
     invalid: bool = False
@@ -97,7 +97,7 @@ class Round:
 
 @dataclass(frozen=True)
 class Scope:
-    """What a run knows of the job's history: all that a worker needs to bring a part up to date."""
+    """Holds as much of the job's history as a replica needs to bring a part up to date."""
 
     snapshot: int
     dropped: dict[str, int]  # a file's rows count only from this snapshot on

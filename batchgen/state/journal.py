@@ -1,4 +1,4 @@
-"""The journal: a task's finished records, saved before the whole task is done."""
+"""Saves a task's finished records before the whole task is done."""
 
 import uuid
 from dataclasses import dataclass, field
@@ -14,14 +14,14 @@ from batchgen.storage.base import in_parallel
 
 @dataclass(frozen=True)
 class Notes:
-    """How far the search for an engine-killing record has come, by position in the task."""
+    """Says how far the search for an engine-killing record has come, by position in the task."""
 
     suspects: list[int] = field(default_factory=list)
     blame: dict[int, int] = field(default_factory=dict)
 
 
 class Journal:
-    """One attempt's view of one task's journal in one round. Other rounds' entries are ignored."""
+    """Reads and extends one task's journal in one round. Other rounds' entries are ignored."""
 
     def __init__(self, output: Output, task: str, round_: int) -> None:
         self._output = output

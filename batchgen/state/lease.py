@@ -39,7 +39,7 @@ class Holder:
 
     @property
     def is_over(self) -> bool:
-        """Whether the run is known to have ended, without waiting for its silence."""
+        """Tells whether the run is known to have ended, without waiting for its silence."""
         if self.released or not self.pid_space or self.pid_space != _pid_space():
             return self.released
         try:

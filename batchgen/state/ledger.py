@@ -17,7 +17,7 @@ from batchgen.storage.base import in_parallel
 
 @dataclass(frozen=True)
 class FileState:
-    """A file that is part of the job now."""
+    """Describes a file that is part of the job now."""
 
     file: InputFile
     windows: list[Manifest]  # those that hold its records
@@ -28,7 +28,7 @@ class FileState:
 
 @dataclass(frozen=True)
 class OpenGroup:
-    """A group of files with windows still to be prepared."""
+    """Describes a group of files with windows still to be prepared."""
 
     snapshot: int
     group: int
@@ -115,7 +115,7 @@ class Ledger:
         return self._tally
 
     def latest_snapshot_tally(self) -> Tally:
-        """Of the files added last."""
+        """Returns the counts for the files that were added last."""
         snapshots: dict[str, Tally] = {}
         for name, info in self.parts.items():
             if info.tally.records:
@@ -123,7 +123,7 @@ class Ledger:
         return snapshots[max(snapshots, key=int)] if snapshots else Tally()
 
     def left_in_round(self) -> int:
-        """How many rows the latest round has yet to replace."""
+        """Returns how many rows the latest round has yet to replace."""
         selected = self.scope.round.tasks if self.scope.round else {}
         return sum(selected[name] for name in selected.keys() & self.pending.keys())
 

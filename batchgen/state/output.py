@@ -1,4 +1,4 @@
-"""The layout of an output folder, and its small documents."""
+"""Knows the layout of an output folder, and reads and writes its small documents."""
 
 from typing import Any, TypeVar
 
@@ -47,7 +47,7 @@ class Output:
         return f"{self.tasks}/{task.name}.{task.writer}.arrow"
 
     def read_job(self) -> JobState | None:
-        """The job that this folder holds, if any. Refuses a format newer than this code."""
+        """Returns the job that this folder holds, if any. Refuses a format newer than this code."""
         data = self.storage.read(self.job)
         if data is None:
             return None

@@ -1,4 +1,4 @@
-"""Parts: one Parquet file for each task, under the task's fixed name."""
+"""Reads and publishes parts. Each task has one Parquet file, under the task's fixed name."""
 
 import msgspec
 import pyarrow as pa

@@ -1,4 +1,4 @@
-"""The result schema, and the Arrow files that hold tasks and journal entries."""
+"""Defines the result schema, and the Arrow files that hold tasks and journal entries."""
 
 import itertools
 import operator
@@ -44,7 +44,7 @@ _RECORD = pa.schema(
 
 
 def task_table(requests: Sequence[Sequence[Record]]) -> pa.Table:
-    """A task's records in sending order. Those with one `unit` number are identical requests."""
+    """Lists a task's records in sending order. Identical requests share a `unit` number."""
     table = _table([record for records in requests for record in records], _RECORD)
     numbers = [number for number, records in enumerate(requests) for _ in records]
     return table.append_column("unit", pa.array(numbers, pa.int32()))

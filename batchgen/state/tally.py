@@ -1,4 +1,4 @@
-"""Counts over result rows. Each part carries its own, so a summary reads no rows."""
+"""Counts result rows. Each part carries its own counts, so a summary reads no rows."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -71,7 +71,7 @@ _COUNTS = [name for name, kind in Tally.__annotations__.items() if kind is int]
 
 
 class PartInfo(msgspec.Struct, frozen=True):
-    """What a part says of itself, in its Parquet footer."""
+    """Holds what a part says of itself, in its Parquet footer."""
 
     snapshot: int = msgspec.field(name="plan")  # the latest whose dropped files it leaves out
     round: int  # the latest round applied to it

@@ -1,4 +1,4 @@
-"""The operations that batchgen needs of a disk or a bucket."""
+"""Defines the operations that batchgen needs of a disk or a bucket."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,15 +22,15 @@ class Storage(Protocol):
     """Every write is whole or absent. Trouble that does not pass raises StorageError."""
 
     def files(self, folder: str, prefix: str = "") -> list[Entry]:
-        """Every file below `folder` whose path there starts with `prefix`, sorted."""
+        """Returns every file below `folder` whose path there starts with `prefix`, sorted."""
 
     def children(self, folder: str) -> list[str]:
-        """The names directly in `folder`."""
+        """Returns the names directly in `folder`."""
 
     def stat(self, url: str) -> Entry | None: ...
 
     def read(self, url: str, start: int = 0, end: int | None = None) -> bytes | None:
-        """None if there is no such file."""
+        """Returns None if there is no such file."""
 
     def put(self, url: str, data: bytes) -> None: ...
 

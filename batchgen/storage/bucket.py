@@ -1,4 +1,4 @@
-"""Storage on S3 and GCS, through fsspec, with bounded retries."""
+"""Stores files on S3 and GCS, through fsspec, with bounded retries."""
 
 import sys
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Storage on a local or shared file system."""
+"""Stores files on a local or shared file system."""
 
 import fcntl
 import os

@@ -1,1 +1,1 @@
-"""The direct path: token ids to vLLM's core and back, with the rows that its server would give."""
+"""Sends token ids to vLLM's core and back, and gives the rows that its server would."""
