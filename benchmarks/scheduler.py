@@ -112,16 +112,12 @@ async def _simulate(scheduler, name):
     await scheduler.join(name, None, report)
     async with asyncio.TaskGroup() as group:
         group.create_task(keep_reporting())
-        group.create_task(_awaited(scheduler.until_dismissed(name)))
+        group.create_task(scheduler.until_dismissed(name))
         while assignment := await scheduler.take(name, 8):
             report = Report(status, {assignment.task.name: tally}, latency_s=1)
             await asyncio.sleep(TASK_S)
             status = replace(status, records=status.records + TASK_RECORDS)
             await scheduler.done(assignment.task.name, PartInfo(1, 0, tally), Report(status))
-
-
-async def _awaited(call):
-    await call
 
 
 def _measure_ray_data(size, seconds, runs):

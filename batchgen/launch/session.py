@@ -21,7 +21,7 @@ _RAY_ENVIRONMENT = {
     # Under `uv run`, Ray would upload the current folder.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # Ray Data would ask the autoscaler for a replica more than the pool has. With these it asks for
-    # nothing, and nodes are added for the actors and readers that wait for one.
+    # nothing, and nodes are added only for the replicas that wait for one.
     "RAY_DATA_CLUSTER_AUTOSCALER": "V2",
     "RAY_DATA_CLUSTER_SCALING_UP_UTIL_THRESHOLD": "inf",
 }

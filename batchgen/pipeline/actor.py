@@ -39,7 +39,14 @@ class _Remote:
         self._actor = actor
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._actor, name).remote
+        async def call(*arguments: Any) -> Any:
+            try:
+                return await getattr(self._actor, name).remote(*arguments)
+            except ray.exceptions.RayActorError:
+                # The lost reply may have held a task. A restart makes the scheduler free it.
+                os._exit(1)
+
+        return call
 
 
 def remote_scheduler(actor: Any) -> Scheduler:
@@ -61,11 +68,7 @@ class ReplicaActor:
         """A later call is one that was meant for an actor which never found room."""
         if not self._has_run:
             self._has_run = True
-            try:
-                uvloop.run(self._run())
-            except ray.exceptions.RayError:
-                # A reply was lost, and a task with it. The restart makes the scheduler free that.
-                os._exit(1)
+            uvloop.run(self._run())
         return batch
 
     async def _run(self) -> None:

@@ -199,7 +199,7 @@ class _Run:
                     raise update.failure.error()
                 self._heartbeat.raise_if_ended()
                 self._show(summary)
-                if not ledger.has_work:
+                if update.is_finished or not ledger.has_work:
                     return
                 self._progress.learn(writer.offer(summary, ledger))
 

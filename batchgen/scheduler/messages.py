@@ -47,5 +47,6 @@ class StatusUpdate:
     replicas: list[ReplicaStatus] = field(default_factory=list)
     unpublished: dict[str, Tally] = field(default_factory=dict)
     restarts: int = 0
+    is_finished: bool = False  # every task has been reported done
     failure: Failure | None = None
     waiting_for: str | None = None

@@ -149,6 +149,7 @@ class Scheduler:
         self._driver_heard_at = self._clock()
         heard = self._review()
         update, self._update = self._update, StatusUpdate(restarts=self._update.restarts)
+        update.is_finished = self._is_finished()
         update.replicas = [report.status for report in heard]
         update.unpublished = {n: t for report in heard for n, t in report.unpublished.items()}
         return update
@@ -259,6 +260,9 @@ class Scheduler:
         self._queue.remove_replica(name, blame=blame)
         self._hand_out()
 
+    def _is_finished(self) -> bool:
+        return not self._open_groups and not self._queue
+
     def _note_end(self) -> None:
-        if not self._open_groups and not self._queue:
+        if self._is_finished():
             self._has_ended.set()

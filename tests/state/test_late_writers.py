@@ -9,6 +9,7 @@ from batchgen.replica.tasks import OpenTask
 from batchgen.state.documents import Snapshot
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
+from batchgen.storage.disk import Disk
 from tests.run.test_crash_points import Cutting
 from tests.support.in_process import retry, submit
 from tests.support.jobs import assert_each_once, make_job, prompts, rows_of, write_jsonl
@@ -74,3 +75,12 @@ def test_it_adopts_the_windows_of_an_attempt_that_cut_them_elsewhere(tmp_path, m
     next(second), next(second)
     adopted += first
     assert [manifest.records.get(0, 0) for manifest in adopted] == [2, 5, 3]
+
+
+def test_a_part_that_it_rewrites_during_a_round_gets_a_second_pass(tmp_path, monkeypatch):
+    job = make_job(tmp_path, prompts(3))
+    submit(job, Cutting)
+    replace, refusals = Disk.replace, [False]
+    monkeypatch.setattr(Disk, "replace", lambda *_: refusals.pop() if refusals else replace(*_))
+    retry(job, truncated=True)
+    assert not refusals and [row["round"] for row in rows_of(job)] == [1, 0, 0]
