@@ -38,5 +38,5 @@ def environment(tmp_path, version):
 def test_jobs_give_the_same_rows_on_both_paths(tmp_path, environment, version):
     command = [sys.executable, "-m", "tests.support.gpu_release", tmp_path, version]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr[-5000:]
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr.partition("nanobind")[0][-5000:]
     assert f"{tmp_path}/site/vllm/__init__.py" in done.stdout

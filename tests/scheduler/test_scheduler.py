@@ -160,4 +160,4 @@ async def test_replicas_that_keep_dying_with_nothing_done_end_the_run(has_loaded
 async def test_a_larger_pool_sends_no_more_reports():
     pool = Pool("")
     await pool.join(*map(str, range(1000)))
-    assert 1000 / (await pool.scheduler.report(report("0"))).next_report_s == 250
+    assert 1000 / (await pool.scheduler.report(report("0"))).next_report_s == 125

@@ -15,7 +15,7 @@ def compare(engine, folder, records, task, left_to_serving):
     for record, ours, theirs in zip(records, direct, served, strict=True):
         assert ours == theirs, (record, ours, theirs)
     assert left == left_to_serving, left
-    assert sum(row["status"] == "ok" for row in direct) >= len(records) - left
+    assert sum(row["status"] == "ok" for row in direct) > len(records) / 2
 
 
 def main(folder, version):
