@@ -72,7 +72,8 @@ def shared_steps(a: bytes, b: bytes) -> int:
 
 def task_size(records: float, replicas: int = 1) -> int:
     """Small jobs spread over replicas, and large ones leave few files."""
-    size = max(math.isqrt(int(records)), int(records) // (_MOST_TASKS_PER_REPLICA * replicas))
+    spread = min(MAX_TASK_REQUESTS // 2, int(records) // (_MOST_TASKS_PER_REPLICA * replicas))
+    size = max(math.isqrt(int(records)), spread)
     return max(MIN_TASK_REQUESTS, min(MAX_TASK_REQUESTS, size))
 
 

@@ -104,6 +104,8 @@ class OpenTask:
         )
         if info.round >= self.round:
             self._journal.sweep()
+        # The allocator would keep a task's worth of memory for each thread that has published.
+        pa.default_memory_pool().release_unused()
         return info
 
     def close(self) -> None:

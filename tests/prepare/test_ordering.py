@@ -62,6 +62,11 @@ def test_vllms_tasks_hold_a_batch_as_far_as_each_replica_gets_several(replicas, 
     assert ordering.batch_task_size(20_000, replicas) == size
 
 
+@pytest.mark.parametrize(("replicas", "size"), [(1, 3906), (2, 1953), (64, 1000)])
+def test_few_replicas_get_larger_tasks_as_far_as_each_still_gets_hundreds(replicas, size):
+    assert ordering.task_size(1_000_000, replicas) == size
+
+
 def test_a_huge_job_leaves_few_files():
     assert 100_000_000 / ordering.task_size(100_000_000) < 20_000
 
