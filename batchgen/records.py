@@ -75,6 +75,11 @@ class Record(NamedTuple):
     error_code: str | None = None
     error_message: str | None = None
 
+    @property
+    def size(self) -> int:
+        """Estimates its bytes in memory. One emoji makes every character of a text take four."""
+        return len(self.body) + len(self.input) * (1 if self.input.isascii() else 4)
+
 
 class Result(msgspec.Struct, gc=False):
     """Says what became of a record. It is a row, less the columns that come from the record."""

@@ -10,8 +10,8 @@ from pydantic import BaseModel
 
 from batchgen.checks.tokens import Tokenizer, TokenizerSource
 from batchgen.jsontext import JsonObject
-from batchgen.prepare import ordering
-from batchgen.prepare.tasks import find_duplicates
+from batchgen.prepare.cutting import order_requests
+from batchgen.prepare.duplicates import find_duplicates
 from batchgen.prepare.windows import Window
 from batchgen.records import ErrorCode, InvalidRecord, Record
 from batchgen.requests.kinds import KINDS
@@ -124,7 +124,7 @@ def count_window(
         (record.source, record.row): line for record, line in zip(records, lines, strict=True)
     }
     counts = Counts(unreadable=[f"{files[n].url}: {why}." for n, why in window.unreadable.items()])
-    requests, costs = find_duplicates(records, deduplicate=True)
+    requests, answers = find_duplicates(records, deduplicate=True)
     counts.totals.update(
         records=len(records),
         identical=len(records) - len(requests),
@@ -147,7 +147,7 @@ def count_window(
         return counts
     tokenizer = Tokenizer(job, source)
     previous: list[int] = []
-    places = ordering.order([same_request[0].body for same_request in requests], costs)
+    places = order_requests(requests, answers)
     ordered = [requests[place.item] for place in places if requests[place.item][0].body]
     for same_request, body, prompts in _tokenized(tokenizer, ordered):
         if isinstance(prompts, InvalidRecord):

@@ -82,12 +82,17 @@ def batch_task_size(records: float, replicas: int) -> int:
     return min(_FULL_BATCH, int(records) // (_LEAST_TASKS_PER_REPLICA * replicas))
 
 
-def cut(shared: Sequence[int], sizes: Sequence[int], target: int) -> list[range]:
-    """Cuts tasks of half to twice `target` items, each where the least prefix is lost."""
+def cut(
+    shared: Sequence[int], sizes: Sequence[int], target: int, most_bytes: int = MAX_TASK_BYTES
+) -> list[range]:
+    """Cuts tasks of half to twice `target` items, each where the least prefix is lost.
+
+    A task is over `most_bytes` only if one item is.
+    """
     tasks, start = [], 0
     while start < len(shared):
         totals = list(itertools.accumulate(sizes[start : start + 2 * target]))
-        end = start + min(len(totals), bisect.bisect_left(totals, MAX_TASK_BYTES) + 1)
+        end = start + max(1, bisect.bisect_right(totals, most_bytes))
         if len(shared) - start > target * 3 // 2 or end < len(shared):
             ideal = start + min(target, end - start)
             first = (start + ideal + 1) // 2

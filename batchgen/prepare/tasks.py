@@ -3,35 +3,15 @@
 import uuid
 from collections.abc import Iterator
 
-import msgspec
-
 from batchgen.prepare import ordering
+from batchgen.prepare.cutting import cut_tasks
 from batchgen.prepare.windows import Window, read_windows
-from batchgen.records import Record
-from batchgen.requests.kinds import KINDS
-from batchgen.spec.job import CsvSpec, Job, OptimizeSpec
+from batchgen.spec.job import CsvSpec, Job
 from batchgen.state import tables
 from batchgen.state.documents import Cursor, Manifest, Scope, TaskRef
 from batchgen.state.ledger import OpenGroup
 from batchgen.state.output import Output, window_name
 from batchgen.storage.base import in_parallel
-
-Duplicates = list[Record]  # identical requests, which are sent once
-
-# An answer's token takes far longer than a prompt's byte.
-_COST_OF_ANSWER_TOKEN = 100
-_UNLIMITED_TOKENS = 1 << 20
-
-
-class _Params(msgspec.Struct):
-    """Holds the few fields of a body that ordering reads."""
-
-    temperature: object = None
-    max_tokens: object = None
-    max_completion_tokens: object = None
-
-
-_read_params = msgspec.json.Decoder(_Params).decode
 
 
 def prepare_group(
@@ -55,50 +35,6 @@ def prepare_group(
             windows = None
         yield stored
         cursor, number = stored.next, number + 1
-
-
-def find_duplicates(records: list[Record], deduplicate: bool) -> tuple[list[Duplicates], list[int]]:
-    """Groups the records by request, and gives each request a rough cost."""
-    requests: list[Duplicates] = []
-    costs: list[int] = []
-    shared: dict[bytes, Duplicates] = {}
-    latest = None
-    for record in records:
-        if (duplicates := shared.get(record.body)) is not None:
-            duplicates.append(record)
-            continue
-        requests.append([record])
-        if not record.body:
-            costs.append(0)
-            continue
-        if (key := (record.kind, _read_params(record.body))) != latest:  # seldom, in most jobs
-            latest, kind, params = key, KINDS[record.kind], msgspec.structs.asdict(key[1])
-            limit = kind.answer_tokens(params)
-            answer_cost = (_UNLIMITED_TOKENS if limit is None else limit) * _COST_OF_ANSWER_TOKEN
-            may_share = deduplicate and kind.is_deterministic(params)
-        costs.append(answer_cost + len(record.body))
-        if may_share:
-            shared[record.body] = requests[-1]
-    return requests, costs
-
-
-def cut_tasks(records: list[Record], optimize: OptimizeSpec, size: int) -> list[list[Duplicates]]:
-    requests, costs = find_duplicates(records, optimize.deduplicate)
-    shared = [0] * len(requests)
-    if optimize.order:
-        # Padding makes the model's name a whole step, so that each adapter is a branch.
-        places = ordering.order([_sort_key(duplicates[0].body) for duplicates in requests], costs)
-        requests, shared = (
-            [requests[place.item] for place in places],
-            [place.shared for place in places],
-        )
-    sizes = [len(duplicates[0].body) + len(duplicates[0].input) for duplicates in requests]
-    return [requests[task.start : task.stop] for task in ordering.cut(shared, sizes, size)]
-
-
-def _sort_key(body: bytes) -> bytes:
-    model, _, rest = body.partition(b'","')
-    return model.ljust(len(model) + -len(model) % ordering.STEP_BYTES) + rest
 
 
 def _store_tasks(

@@ -114,6 +114,8 @@ class Replica:
         meter, name = self._supervisor.meter, self._identity.id
         while True:
             await self._sender.wants_task.wait()
+            meter.intake = "engine"
+            await self._publisher.can_run_more.wait()
             meter.intake = "storage"
             await self._publisher.has_room.wait()
             meter.intake = "reading"

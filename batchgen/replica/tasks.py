@@ -74,7 +74,7 @@ class OpenTask:
         """Estimates the bytes that it takes in memory."""
         stored: int = self._records.nbytes + (self._old_rows.nbytes if self._old else 0)
         bodies = sum(len(pending.body) for pending in self.requests)
-        return stored + bodies + sum(map(_size, self._results.values()))
+        return stored + bodies + sum(map(result_size, self._results.values()))
 
     @property
     def results(self) -> list[Result]:
@@ -164,7 +164,7 @@ def drop_stale_rows(output: Output, ref: TaskRef, scope: Scope, info: PartInfo) 
     return info
 
 
-def _size(result: Result) -> int:
+def result_size(result: Result) -> int:
     """An answer's texts are held twice: in their columns, and in the response."""
     vector = 0 if result.embedding is None else 4 * len(result.embedding)
     return _BYTES_PER_RESULT + 2 * len(result.response or "") + vector

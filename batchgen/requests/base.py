@@ -62,6 +62,10 @@ class Kind(ABC):
         """Returns the most tokens that the answer may take, or None if nothing limits them."""
         return 0
 
+    def answer_bytes(self, params: JsonObject) -> int:
+        """Estimates the bytes of the answer in its row, so that a task's rows fit in memory."""
+        return 0
+
     def shorten(self, body: JsonObject) -> bool:
         """Cuts the prompt's longest text a little, in place. Returns False if none is left to cut.
 
@@ -84,6 +88,11 @@ class Kind(ABC):
 def require_text(prompt: Any) -> None:
     if not prompt or (isinstance(prompt, str) and prompt.isspace()):
         raise InvalidRecord("The prompt is empty.", ErrorCode.EMPTY_PROMPT)
+
+
+def count_of(value: object, default: int) -> int:
+    """Reads a parameter that should be a count. Refusing a wrong one is left to the engine."""
+    return value if isinstance(value, int) and value > 0 else default
 
 
 def text_of(value: Any) -> str | None:

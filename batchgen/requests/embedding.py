@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from batchgen import jsontext
 from batchgen.jsontext import JsonObject
 from batchgen.records import Result
-from batchgen.requests.base import Kind, VllmHandler
+from batchgen.requests.base import Kind, VllmHandler, count_of
+
+_USUAL_MOST_DIMENSIONS = 4096
 
 
 class Embedding(Kind):
@@ -19,6 +21,9 @@ class Embedding(Kind):
     vllm = VllmHandler(
         "vllm.entrypoints.pooling.embed.protocol:EmbeddingRequest", "serving_embedding", "__call__"
     )
+
+    def answer_bytes(self, params: JsonObject) -> int:
+        return 4 * count_of(params.get("dimensions"), _USUAL_MOST_DIMENSIONS)
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
         first, *others = response["data"]

@@ -7,10 +7,14 @@ from batchgen import jsontext
 from batchgen.jsontext import JsonObject
 from batchgen.records import ErrorCode, Result, max_tokens
 from batchgen.requests import answer_schema
-from batchgen.requests.base import PROBE_TEXT, Kind, text_of
+from batchgen.requests.base import PROBE_TEXT, Kind, count_of, text_of
 
 # These are TGI's own words for a natural end.
 _FINISH_REASONS = {"eos_token": "stop", "stop_sequence": "stop"}
+# A token's text is in a row twice: in its column, and in the response.
+_TOKEN_BYTES = 8
+_LOGPROB_BYTES = 80
+_USUAL_MOST_TOKENS = 2048
 
 
 class Generation(Kind):
@@ -30,6 +34,11 @@ class Generation(Kind):
 
     def answer_tokens(self, params: JsonObject) -> int | None:
         return max_tokens(params)
+
+    def answer_bytes(self, params: JsonObject) -> int:
+        tokens = count_of(max_tokens(params), _USUAL_MOST_TOKENS) * count_of(params.get("n"), 1)
+        logprobs = count_of(params.get("logprobs"), 0) + count_of(params.get("top_logprobs"), 0)
+        return tokens * (_TOKEN_BYTES + _LOGPROB_BYTES * logprobs)
 
     def cut(self, text: str, length: int) -> str:
         """Drops the middle, because instructions sit at either end of a prompt."""

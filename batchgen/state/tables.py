@@ -55,11 +55,13 @@ def results_table(results: Sequence[Result]) -> pa.Table:
 
 
 def results_of(table: pa.Table) -> list[Result]:
-    columns = [
-        table[name].cast(pa.int64()) if name == "finished_at" else table[name]
-        for name in _RESULT.names
-    ]
-    return [Result(*row) for row in zip(*(column.to_pylist() for column in columns), strict=True)]
+    def values(name: str) -> Sequence[Any]:
+        if name == "embedding":  # as lists, vectors would take eight times the memory
+            return list(table[name].to_numpy())
+        column = table[name].cast(pa.int64()) if name == "finished_at" else table[name]
+        return list(column.to_pylist())
+
+    return [Result(*row) for row in zip(*map(values, _RESULT.names), strict=True)]
 
 
 def to_bytes(table: pa.Table) -> bytes:

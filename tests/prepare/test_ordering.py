@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchgen.prepare import ordering
-from batchgen.prepare.tasks import cut_tasks
+from batchgen import jsontext
+from batchgen.prepare import keys, ordering
+from batchgen.prepare.cutting import cut_tasks
 from batchgen.records import Record
 from batchgen.spec.job import OptimizeSpec
 
@@ -89,3 +90,71 @@ def test_ordering_shares_as_much_as_sorting_and_cutting_loses_nothing(items, tar
     tasks = ordering.cut([0, *shared], [1] * len(items), target)
     assert [n for task in tasks for n in task] == list(range(len(items)))
     assert all(0 < len(task) <= 2 * target for task in tasks)
+
+
+def chat(row, content, **params):
+    body = {"model": "m", "messages": [{"role": "user", "content": content}], **params}
+    return Record(str(row), "f", row, "{}", "chat", jsontext.encode(body))
+
+
+def runs_of(values):
+    return len(list(itertools.groupby(values)))
+
+
+@pytest.mark.parametrize("question_first", [False, True])
+def test_records_that_share_an_image_stay_together(question_first):
+    def asking(n):
+        parts = [
+            {"type": "image_url", "image_url": {"url": f"/{n % 10}.png"}},
+            {"type": "text", "text": f"{n}?"},
+        ]
+        return chat(n, parts[::-1] if question_first else parts, max_tokens=n % 7 + 1)
+
+    records = list(map(asking, range(60)))
+    assert (
+        runs_of(n % 10 for task in rows(cut_tasks(records, OptimizeSpec(), 16)) for n in task) == 10
+    )
+    assert runs_of(r.row % 10 for r in sorted(records, key=lambda r: keys.sort_key(r.body))) == 10
+
+
+@pytest.mark.parametrize("system_bytes", [0, 4100, 100_000])
+def test_keys_bring_a_document_together_behind_a_system_prompt_of_any_length(system_bytes):
+    records = [
+        chat(n, f"{'s' * system_bytes}{f'document {n % 50} ' * 80}question {n}") for n in range(400)
+    ]
+    in_order = sorted((keys.sort_key(record.body), record.row) for record in records)
+    assert runs_of(row % 50 for _, row in in_order) == 50
+    assert len(in_order[0][0]) < max(64, len(records[0].body) / 50)
+
+
+@given(blocks, blocks, blocks)
+def test_keys_say_how_much_two_bodies_share(common, a, b):
+    a, b = (b'{"model":"m","' + common + own for own in (a, b))
+    shared = keys.bytes_under(keys.shared_marks(keys.sort_key(a), keys.sort_key(b)))
+    assert shared == 64 * ordering.shared_steps(keys.sort_text(a), keys.sort_text(b))
+
+
+def test_a_task_mixes_long_prompts_with_long_answers_and_keeps_documents_whole():
+    reading = [chat(n, f"{n // 4} {'page ' * 2000}{n}", max_tokens=4) for n in range(128)]
+    writing = [chat(n, f"story {n}", max_tokens=900) for n in range(128, 256)]
+    tasks = rows(cut_tasks(reading + writing, OptimizeSpec(), 32))
+    assert sorted(n for task in tasks for n in task) == list(range(256))
+    assert all(2 <= sum(n < 128 for n in task[:8]) <= 6 for task in tasks[1:])
+    assert sum(len({n // 4 for n in task if n < 128}) for task in tasks) == 32
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "kept", "most"),
+    [
+        ("chat", {"messages": [], "temperature": 0, "max_tokens": 1}, 0, 16_384),
+        ("embedding", {"input": "a"}, 0, 4096),  # 64 MiB of 4,096-wide vectors
+        ("chat", {"messages": [], "temperature": 0, "max_tokens": 4096, "n": 8}, 0, 256),
+        ("embedding", {"input": "a", "dimensions": 8}, 1 << 20, 16),
+    ],
+)
+def test_a_task_of_identical_records_is_bounded(kind, body, kept, most):
+    one = Record("", "f", 0, "x" * kept, kind, jsontext.encode({"model": "m"} | body))
+    tasks = cut_tasks([one._replace(row=n) for n in range(40_000)], OptimizeSpec(), 300)
+    sizes = [sum(map(len, task)) for task in tasks]
+    assert sum(sizes) == 40_000 and most / 4 < max(sizes) <= most
+    assert sum(map(len, tasks)) <= 3 * 40_000 / most  # they are still merged

@@ -1,15 +1,18 @@
 """What a replica and the driver hold must not follow the size of the job."""
 
+import asyncio
 import gc
 import weakref
 
-from batchgen.records import Request
+from batchgen.records import Request, Result
+from batchgen.replica import publisher
 from batchgen.replica.answers import read_answer
 from batchgen.replica.tasks import OpenTask
+from batchgen.state import tables
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
-from tests.support.in_process import submit
-from tests.support.jobs import make_job, prompts, rows_of
+from tests.support.in_process import Echo, submit
+from tests.support.jobs import assert_each_once, make_job, prompts, rows_of
 
 
 def test_a_published_task_is_freed_without_a_garbage_collection(tmp_path, monkeypatch):
@@ -49,3 +52,28 @@ def test_a_second_ledger_shares_unchanged_parts_and_misses_no_loss(tmp_path):
     second = Ledger(output, first.parts)
     assert second.parts[kept] is first.parts[kept]
     assert list(second.pending) == [lost]
+
+
+def test_a_replica_starts_tasks_only_within_a_bound(tmp_path, monkeypatch):
+    monkeypatch.setattr(publisher, "MOST_RUNNING_BYTES", 500_000)
+    records = [record | {"prompt": record["prompt"] + "x" * 5000} for record in prompts(400)]
+    in_flight, most = set(), 0
+
+    class Slow(Echo):
+        async def send(self, request):
+            nonlocal most
+            in_flight.add(id(request))
+            most = max(most, len(in_flight))
+            await asyncio.sleep(0.1)
+            in_flight.remove(id(request))
+            return await super().send(request)
+
+    submit(job := make_job(tmp_path, records, engine={"max_concurrency": 1000}), Slow)
+    assert_each_once(job, records)
+    assert 50 <= most <= 100  # a record takes 10 KB, and the last task may pass the bound
+
+
+def test_a_journalled_embedding_comes_back_packed():
+    stored = tables.results_table([Result("ok", 0, embedding=[0.5] * 64), Result("ok", 0)])
+    vector, none = (result.embedding for result in tables.results_of(stored))
+    assert (memoryview(vector).nbytes, list(vector), none) == (256, [0.5] * 64, None)
