@@ -15,7 +15,7 @@ from batchgen.requests.kinds import KINDS, PROMPT_KEYS
 from batchgen.sources import media
 from batchgen.sources.base import RawRecord
 from batchgen.sources.files import partition_fields
-from batchgen.sources.names import FieldNames
+from batchgen.sources.names import FieldNames, normal
 from batchgen.spec.job import Job
 
 _ID_FIELDS = ("custom_id", "id")
@@ -39,6 +39,16 @@ class Renderer:
         self._source = ""
         self._partition: JsonObject = {}
         self.other_models = 0
+
+    def fields_needed(self, names: list[str], source: str) -> list[str]:
+        if self._job.input.keep is None or (self._template and self._template.sees_any_field):
+            return names
+        used = self.names.normal_forms | {"model", "params", "url"}
+        if not self._template:
+            aside = [*self._aside(partition_fields(source)), "model"]
+            others = {normal(name) for name in names} - set(map(normal, aside))
+            used |= others if len(others) == 1 else set()  # it would be the prompt
+        return [name for name in names if normal(name) in used]
 
     def fields(self, raw: RawRecord, source: str) -> JsonObject:
         if source is not self._source:
@@ -107,10 +117,14 @@ class Renderer:
             raise MissingField(name)
         return kind, kind.prompt_of_field(prompt), own
 
+    def _aside(self, partition: JsonObject) -> set[str]:
+        """Returns the fields that are never taken for the prompt."""
+        model = "model" if self._job.model.adapters else None
+        named = (*self._id_fields, *partition, "params", self._job.request.image_field, model)
+        return set(filter(None, named))
+
     def _only_field(self, fields: JsonObject) -> str:
-        aside = {*self._id_fields, *self._partition, "params", self._job.request.image_field}
-        if self._job.model.adapters:
-            aside.add("model")
+        aside = self._aside(self._partition)
         others = [name for name in fields if name not in aside]
         # A list of objects is a whole data set under one key, or a chat in another layout.
         if len(others) != 1 or _is_list_of_objects(fields[others[0]]):

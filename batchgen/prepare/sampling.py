@@ -81,7 +81,7 @@ def _scan(
     job: Job, renderer: Renderer, files: list[InputFile], per_file: int, unreadable: list[str]
 ) -> Iterator[tuple[RawRecord, str, int]]:
     for file in files:
-        reader = read_records(OpenFile(file, job.input, renderer.names.normal_forms), Cursor())
+        reader = read_records(OpenFile(file, job.input, renderer), Cursor())
         try:
             for row, raw in enumerate(itertools.islice(reader, per_file)):
                 yield raw, file.url, row

@@ -109,7 +109,8 @@ class Template:
             ) from None
         if any(tree.find_all((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends))):
             raise UsageError("request.prompt cannot read other files. Put their text in it.")
-        self.fields = meta.find_undeclared_variables(tree) | _subscripts(tree)
+        self.fields = meta.find_undeclared_variables(tree) | set(_subscripts(tree))
+        self.sees_any_field = _uses_whole_record(tree)
         self.render: Callable[[JsonObject], str] = self._render
         # Most templates only print fields, and that needs no interpreter.
         self._pieces = _plain_pieces(tree)
@@ -145,15 +146,21 @@ class Template:
         return "".join(texts)
 
 
-def _subscripts(tree: nodes.Template) -> set[str]:
+def _subscripts(tree: nodes.Template) -> list[str]:
     """Returns the names in `record["..."]`."""
-    return {
+    return [
         str(node.arg.value)
         for node in tree.find_all(nodes.Getitem)
         if isinstance(node.node, nodes.Name)
         and node.node.name == _WHOLE_RECORD
         and isinstance(node.arg, nodes.Const)
-    }
+    ]
+
+
+def _uses_whole_record(tree: nodes.Template) -> bool:
+    """Tells whether `record` stands anywhere but before a constant subscript."""
+    uses = sum(node.name == _WHOLE_RECORD for node in tree.find_all(nodes.Name))
+    return uses > len(_subscripts(tree))
 
 
 def _plain_pieces(tree: nodes.Template) -> list[tuple[bool, str]]:

@@ -60,7 +60,7 @@ def read_windows(
     for index, content in zip(wanted, _contents(job, [files[n] for n in wanted]), strict=True):
         cursor = start if index == start.file else Cursor(index)
         source = files[index].url
-        file = OpenFile(files[index], job.input, renderer.names.normal_forms, content)
+        file = OpenFile(files[index], job.input, renderer, content)
         records, lines = window.records.setdefault(index, []), window.lines.setdefault(index, [])
         try:
             for row, raw in enumerate(read_records(file, cursor), cursor.row):
@@ -69,7 +69,7 @@ def read_windows(
                 lines.append(raw.line)
                 window.input_bytes += raw.size
                 count += 1
-                size += len(record.body) + len(record.input)
+                size += record.size
                 if count >= WINDOW_RECORDS or size >= WINDOW_BYTES:
                     yield close(Cursor(index, row + 1, *file.position()))
                     gave_up = index in window.unreadable

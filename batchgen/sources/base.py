@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
-from typing import BinaryIO, ClassVar, NamedTuple
+from typing import BinaryIO, ClassVar, NamedTuple, Protocol
 
 from batchgen.jsontext import JsonObject
 from batchgen.sources import listing, streams
+from batchgen.sources.names import FieldNames
 from batchgen.spec.job import InputSpec
 from batchgen.state.documents import Cursor, InputFile
 from batchgen.storage.base import Entry
@@ -24,14 +25,23 @@ def unparsed(text: str, problem: str, line: int) -> RawRecord:
     return RawRecord({"raw": text.rstrip("\r\n")}, f"Line {line} {problem}.", line, len(text))
 
 
+class Needs(Protocol):
+    """Tells a source which fields the job uses."""
+
+    names: FieldNames
+
+    def fields_needed(self, names: list[str], source: str) -> list[str]:
+        """Returns those of a file's fields whose values matter. The others may be left null."""
+
+
 class OpenFile:
     """Gives a source one file of a snapshot. Nothing is fetched until the source asks for it."""
 
     def __init__(
-        self, file: InputFile, spec: InputSpec, wanted: set[str], content: bytes | None = None
+        self, file: InputFile, spec: InputSpec, needs: Needs, content: bytes | None = None
     ) -> None:
-        """`wanted` holds the normal forms of the fields that the job uses."""
-        self.file, self.spec, self.wanted, self._content = file, spec, wanted, content
+        self.file, self.spec, self.needs, self._content = file, spec, needs, content
+        self.wanted = needs.names.normal_forms
 
     @cached_property
     def _opened(self) -> tuple[BinaryIO, bytes]:

@@ -1,4 +1,4 @@
-"""Reads Parquet, a few thousand rows at a time."""
+"""Reads Parquet, and of its columns only those that the job needs."""
 
 import base64
 import datetime
@@ -6,17 +6,15 @@ import decimal
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from batchgen.errors import UnreadableFileError
-from batchgen.jsontext import WrittenFloat
+from batchgen.jsontext import JsonObject, WrittenFloat
 from batchgen.sources.base import OpenFile, RawRecord, Source
+from batchgen.sources.parquet_batches import ParquetBatches
 from batchgen.state.documents import Cursor
-
-_BATCH_BYTES = 8 << 20
 
 
 class Parquet(Source):
@@ -27,32 +25,34 @@ class Parquet(Source):
             return iter(())
         if not file.stream.seekable():
             raise UnreadableFileError("Parquet cannot be read inside an archive. Unpack it")
-        return _read(file.stream, start.row)
+        return _read(file, start.row)
 
 
 def is_parquet(head: bytes) -> bool:
     return head.startswith(b"PAR1\x15")
 
 
-def _read(stream: BinaryIO, first_row: int) -> Iterator[RawRecord]:
-    file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-    row = 0
-    for index in range(file.num_row_groups):
-        group = file.metadata.row_group(index)
-        if row + group.num_rows <= first_row or not group.num_rows:
+def _read(file: OpenFile, first_row: int) -> Iterator[RawRecord]:
+    parquet, row = ParquetBatches(file.stream), 0
+    needed = file.needs.fields_needed(parquet.names, file.file.url)
+    for index in range(parquet.metadata.num_row_groups):
+        group = parquet.metadata.row_group(index)
+        if row + group.num_rows <= first_row:
             row += group.num_rows
             continue
-        size = max(1, group.total_byte_size // group.num_rows)
-        batch_rows = max(1, min(2048, _BATCH_BYTES // size))
-        for batch in file.iter_batches(batch_rows, [index], use_threads=False):
+        for batch in parquet.read(index, needed):
             skip = min(batch.num_rows, max(0, first_row - row))
-            row += skip
-            size = batch.nbytes // batch.num_rows
-            columns = [_values(column) for column in batch.slice(skip).columns]
-            names = itertools.repeat(batch.schema.names)
-            for fields in map(zip, names, zip(*columns, strict=True)):
-                row += 1
-                yield RawRecord(dict(fields), None, row, size)
+            size = max(batch.nbytes // batch.num_rows, group.total_byte_size // group.num_rows)
+            for line, fields in enumerate(_rows(batch.slice(skip), parquet.names), row + skip + 1):
+                yield RawRecord(fields, None, line, size)
+            row += batch.num_rows
+
+
+def _rows(batch: pa.RecordBatch, names: list[str]) -> Iterator[JsonObject]:
+    """Columns that were not read are null, so that a message can still name them."""
+    read = dict(zip(batch.schema.names, batch.columns, strict=True))
+    columns = [_values(read[name]) if name in read else [None] * batch.num_rows for name in names]
+    return map(dict, map(zip, itertools.repeat(names), zip(*columns, strict=True)))
 
 
 def _values(column: pa.Array) -> list[Any]:
