@@ -37,6 +37,10 @@ class AccessDeniedError(StorageError):
     """Storage refused these credentials."""
 
 
+class NoSpaceError(StorageError):
+    """A disk is full."""
+
+
 class UnreadableFileError(BatchgenError):
     """An input file cannot be read to its end."""
 
@@ -52,6 +56,7 @@ _ERROR_TYPES = {
         OutputBusyError,
         StorageError,
         AccessDeniedError,
+        NoSpaceError,
         UnreadableFileError,
         Misconfigured,
     )

@@ -27,6 +27,7 @@ from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 from batchgen.state.tables import RESULT_SCHEMA
 from batchgen.storage.opening import storage_for
+from batchgen.storage.space import explaining_full_scratch
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?")
@@ -52,7 +53,7 @@ def export(
     ledger = Ledger(output)
     files = [known.file for known in ledger.files()]
     check_destination(output, url, [file.url for file in files])
-    written = 0
+    written, size = 0, sum(part.size for part in ledger.parts.values())
 
     def chosen(rows: pa.Table) -> pa.Table:
         nonlocal written
@@ -63,20 +64,20 @@ def export(
 
     ordered = map(chosen, reading.in_input_order(output, ledger, RESULT_SCHEMA.names))
     if format_ == "openai":
-        with destination_file(url, spec) as file:
+        with destination_file(url, spec, size) as file:
             _write_lines(file, ordered, lambda rows: map(_batch_line, rows.to_pylist()))
         return written
-    inputs = reading.by_part(output, ledger, ["input"])
-    texts = (text for _, rows in inputs for text in rows["input"].to_pylist())
+    inputs = reading.in_any_order(output, ledger, ["input"])
+    texts = (text for rows in inputs for text in rows["input"].to_pylist())
     declared = declared_types(files, spec.storage_options) if format_ == "parquet" else {}
     columns = Columns(state, texts, declared)
     if is_folder:
         _check_folder(url, spec, ledger)
         for name, rows in reading.by_part(output, ledger, RESULT_SCHEMA.names):
             with destination_file(f"{url}/part-{name}.parquet", spec) as file:
-                _write_parquet(file, [chosen(rows)], columns)
+                _write_parquet(file, map(chosen, rows), columns)
         return written
-    with destination_file(url, spec) as file:
+    with destination_file(url, spec, size) as file:
         if format_ == "jsonl":
             _write_lines(file, ordered, columns.rows)
         else:
@@ -91,9 +92,13 @@ def check_destination(output: Output, url: str, inputs: Collection[str]) -> None
 
 
 @contextmanager
-def destination_file(url: str, spec: OutputSpec) -> Iterator[IO[bytes]]:
-    """The file appears whole, or not at all."""
-    with tempfile.TemporaryDirectory(prefix="batchgen-") as folder:
+def destination_file(url: str, spec: OutputSpec, size: int = 0) -> Iterator[IO[bytes]]:
+    """The file appears whole, or not at all. `size` is that of its rows in memory, if known."""
+    # Rows may be there twice: while they are sorted, and in the file.
+    with (
+        explaining_full_scratch(2 * size),
+        tempfile.TemporaryDirectory(prefix="batchgen-") as folder,
+    ):
         path = Path(folder) / "export"
         with gzip.open(path, "wb") if url.endswith(".gz") else path.open("wb") as file:
             yield cast(IO[bytes], file)

@@ -1,6 +1,6 @@
 """Reads a job's rows as a data set, part by part, or in input order."""
 
-import functools
+import itertools
 from collections.abc import Iterator
 
 import fsspec
@@ -8,15 +8,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
 
+from batchgen.results import sorting
+from batchgen.sources.parquet_batches import BATCH_BYTES, ParquetBatches
 from batchgen.spec.job import OutputSpec
 from batchgen.spec.paths import is_local
 from batchgen.state import parts
+from batchgen.state.documents import snapshot_of
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 from batchgen.state.tables import RESULT_SCHEMA
 from batchgen.storage.base import in_parallel
 
-_BATCH_ROWS = 2000
+_ORDER = "order"
+_ROW_BITS = 38  # which leaves room for 33 million files
 
 
 def dataset(spec: OutputSpec) -> ds.Dataset:
@@ -28,27 +32,75 @@ def dataset(spec: OutputSpec) -> ds.Dataset:
     return ds.dataset(paths, schema=RESULT_SCHEMA, format="parquet", filesystem=system)
 
 
-def by_part(output: Output, ledger: Ledger, columns: list[str]) -> Iterator[tuple[str, pa.Table]]:
-    for name in sorted(ledger.parts):
-        yield name, parts.read_rows(output, name, columns)
+def by_part(
+    output: Output, ledger: Ledger, columns: list[str]
+) -> Iterator[tuple[str, Iterator[pa.Table]]]:
+    """Yields each part's name, and its rows in batches."""
+    for name, data in _fetched(output, ledger, sorted(ledger.parts)):
+        yield name, _batches(output, name, data, columns)
+
+
+def in_any_order(output: Output, ledger: Ledger, columns: list[str]) -> Iterator[pa.Table]:
+    return itertools.chain.from_iterable(rows for _, rows in by_part(output, ledger, columns))
 
 
 def in_input_order(output: Output, ledger: Ledger, columns: list[str]) -> Iterator[pa.Table]:
-    """Holds two windows at most. `columns` must include `source` and `row`."""
+    """Yields batches of bounded size. `columns` must include `source` and `row`."""
+    files = sorted((state.file for state in ledger.files()), key=lambda f: (f.rank, f.url))
+    places = {file.url: place for place, file in enumerate(files)}
 
-    @functools.lru_cache(maxsize=2)
-    def window(names: tuple[str, ...]) -> tuple[pa.Table, pa.Array, dict[str, range]]:
-        rows = pa.concat_tables(in_parallel(lambda n: parts.read_rows(output, n, columns), names))
-        order = pc.sort_indices(rows, [("source", "ascending"), ("row", "ascending")])
-        spans, start = {}, 0
-        for found in pc.value_counts(rows["source"].take(order)).to_pylist():
-            spans[found["values"]] = range(start, start := start + found["counts"])
-        return rows.combine_chunks(), order, spans
+    def numbered(names: list[str]) -> Iterator[pa.Table]:
+        for name, data in _fetched(output, ledger, names):
+            for rows in _batches(output, name, data, columns):
+                # A part may still hold rows of a file that has been taken out of the job.
+                sources = rows["source"].combine_chunks().dictionary_encode()
+                firsts = [
+                    None if ledger.scope.drops(url, snapshot_of(name)) else places[url] << _ROW_BITS
+                    for url in sources.dictionary.to_pylist()
+                ]
+                order = pc.add(pa.array(firsts, pa.int64()).take(sources.indices), rows["row"])
+                yield rows.append_column(_ORDER, order).filter(order.is_valid())
 
-    for state in sorted(ledger.files(), key=lambda state: (state.file.rank, state.file.url)):
-        for manifest in state.windows:
-            if names := tuple(task.name for task in manifest.tasks if task.name in ledger.parts):
-                rows, order, spans = window(names)
-                span = spans.get(state.file.url, range(0))
-                for start in span[::_BATCH_ROWS]:
-                    yield rows.take(order[start : min(span.stop, start + _BATCH_ROWS)])
+    for names in _stretches(ledger, places):
+        for rows in sorting.sorted_by(numbered(names), _ORDER):
+            yield from sorting.in_slices(rows.drop_columns(_ORDER), BATCH_BYTES)
+
+
+def _stretches(ledger: Ledger, places: dict[str, int]) -> Iterator[list[str]]:
+    """Groups the parts so that each group's rows all come before the next one's."""
+    spans = []
+    for manifest in ledger.windows():
+        files = ledger.snapshots[manifest.snapshot - 1].groups[manifest.group]
+        held = [
+            (places[url], manifest.group, manifest.window)
+            for url in (files[index].url for index in manifest.records)
+            if not ledger.scope.drops(url, manifest.snapshot)
+        ]
+        if held:
+            spans.append((min(held), max(held), [task.name for task in manifest.tasks]))
+    names: list[str] = []
+    end = (-1, 0, 0)
+    for first, last, tasks in sorted(spans):
+        if first > end and names:
+            yield names
+            names = []
+        names += [name for name in tasks if name in ledger.parts]
+        end = max(end, last)
+    yield names
+
+
+def _fetched(output: Output, ledger: Ledger, names: list[str]) -> Iterator[tuple[str, bytes]]:
+    """Fetches small parts several at a time."""
+    step = parts.at_once(ledger.parts[name] for name in names)
+    for start in range(0, len(names), step):
+        some = names[start : start + step]
+        contents = in_parallel(lambda name: output.storage.read(output.part_url(name)), some)
+        yield from ((name, contents.pop(0) or b"") for name in some)
+
+
+def _batches(output: Output, name: str, data: bytes, columns: list[str]) -> Iterator[pa.Table]:
+    with parts.explaining_damage(output.part_url(name)):
+        part = ParquetBatches(pa.BufferReader(data))
+        for group in range(part.metadata.num_row_groups):
+            for batch in part.read(group, columns):
+                yield pa.Table.from_batches([batch]).replace_schema_metadata()

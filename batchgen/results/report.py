@@ -65,7 +65,7 @@ def _charts(output: Output, ledger: Ledger) -> list[Chart]:
     seconds: Counter[int] = Counter()
     lengths: dict[str, Counter[int]] = {"prompt": Counter(), "completion": Counter()}
     columns = ["finished_at", "prompt_tokens", "completion_tokens"]
-    for _, rows in reading.by_part(output, ledger, columns):
+    for rows in reading.in_any_order(output, ledger, columns):
         seconds.update(pc.divide(rows["finished_at"].cast(pa.int64()), 10**6).to_pylist())
         for name, counts in lengths.items():
             counts.update(map(histogram.bucket_of, rows[f"{name}_tokens"].drop_null().to_pylist()))

@@ -20,6 +20,7 @@ from batchgen.run.sweep import leftovers
 from batchgen.scheduler.messages import StatusUpdate
 from batchgen.sources.files import list_input
 from batchgen.spec.job import Job
+from batchgen.state import parts
 from batchgen.state.documents import InputFile, JobState, Round, Selection
 from batchgen.state.lease import Lease, superseded
 from batchgen.state.ledger import Ledger, save_tallies
@@ -177,6 +178,7 @@ class _Run:
                     self._output, ref, ledger.scope, ledger.parts[ref.name]
                 ),
                 ledger.stale.values(),
+                parts.at_once(ledger.parts[name] for name in ledger.stale),
             )
             self._reload()
 

@@ -60,7 +60,11 @@ class TaskRef(Struct, frozen=True):
 
     @property
     def snapshot(self) -> int:
-        return int(self.name.partition("-")[0])
+        return snapshot_of(self.name)
+
+
+def snapshot_of(task: str) -> int:
+    return int(task.partition("-")[0])
 
 
 class Manifest(Struct, frozen=True):

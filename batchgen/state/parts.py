@@ -1,5 +1,8 @@
 """Reads and publishes parts. Each task has one Parquet file, under the task's fixed name."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,6 +19,8 @@ _INFO_KEY = b"batchgen"
 # Enough for any footer: examples are cut short, and long columns have no statistics.
 _FOOTER_BYTES = 128 << 10
 _SHORT_COLUMNS = ["status", "finish_reason", "error_code", "round", "model", "source"]
+_HELD_BYTES = 64 << 20
+_UNKNOWN_ROW_BYTES = 16 << 10
 
 
 def list_parts(output: Output) -> dict[str, Entry]:
@@ -41,9 +46,21 @@ def read_info(output: Output, entry: Entry) -> PartInfo:
 
 def read_rows(output: Output, task: str, columns: list[str] | None = None) -> pa.Table:
     url = output.part_url(task)
-    try:
+    with explaining_damage(url):
         file = pq.ParquetFile(pa.BufferReader(output.storage.read(url) or b""))
         return file.read(columns, use_threads=False).replace_schema_metadata()
+
+
+def at_once(infos: Iterable[PartInfo]) -> int:
+    """Returns how many of these parts to hold at a time."""
+    sizes = (info.size or info.tally.records * _UNKNOWN_ROW_BYTES for info in infos)
+    return max(1, min(16, _HELD_BYTES // max(1, max(sizes, default=0))))
+
+
+@contextmanager
+def explaining_damage(url: str) -> Iterator[None]:
+    try:
+        yield
     except (pa.ArrowException, OSError) as error:
         raise _damaged(url) from error
 
@@ -62,7 +79,7 @@ def publish(
         write_statistics=[*_SHORT_COLUMNS, "row", "finished_at"],
     ) as writer:
         writer.write_table(rows)
-        info = PartInfo(snapshot, round_, tally_of(rows))
+        info = PartInfo(snapshot, round_, tally_of(rows), rows.nbytes)
         writer.add_key_value_metadata({_INFO_KEY: msgspec.json.encode(info)})
     url, data = output.part_url(task), sink.getvalue().to_pybytes()
     if over is None:

@@ -76,4 +76,5 @@ class PartInfo(msgspec.Struct, frozen=True):
     snapshot: int = msgspec.field(name="plan")  # the latest whose dropped files it leaves out
     round: int  # the latest round applied to it
     tally: Tally
+    size: int = 0  # of its rows in memory; the first release left it out
     version: str = ""  # of the stored file; filled in on reading

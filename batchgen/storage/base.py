@@ -46,12 +46,14 @@ class Storage(Protocol):
         """Move a local file of any size into place."""
 
 
-def in_parallel(operation: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
+def in_parallel(
+    operation: Callable[[Item], Value], items: Iterable[Item], at_once: int = 16
+) -> list[Value]:
     """Overlap the round trips of many small storage operations."""
     todo = list(items)
     if len(todo) < 4:
         return [operation(item) for item in todo]
-    pool = ThreadPoolExecutor(16)
+    pool = ThreadPoolExecutor(at_once)
     try:
         return list(pool.map(operation, todo))
     finally:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from batchgen.errors import AccessDeniedError, StorageError
 from batchgen.storage.base import Entry
+from batchgen.storage.space import is_full_disk, no_space
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 
@@ -128,5 +129,8 @@ def _explained(verb: str, url: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if is_full_disk(error):
+            advice = "Nothing was lost. Make room there, and run the same command again."
+            raise no_space(os.path.dirname(url), advice) from error
         kind = AccessDeniedError if isinstance(error, PermissionError) else StorageError
         raise kind(f"Cannot {verb} {url}: {error.strerror or error}.") from error

@@ -5,6 +5,8 @@ import datetime
 import decimal
 import gzip
 import json
+import os
+import random
 import uuid
 
 import fsspec
@@ -14,9 +16,21 @@ import pytest
 
 from batchgen.errors import UsageError
 from batchgen.prepare import windows
+from batchgen.results import reading, sorting
 from batchgen.results.export import export
+from batchgen.state.ledger import Ledger
+from batchgen.state.output import Output
+from batchgen.state.tables import RESULT_SCHEMA
 from tests.support.in_process import Echo, submit
-from tests.support.jobs import make_job, prompts, rows_of, write_jsonl
+from tests.support.jobs import (
+    finish,
+    make_job,
+    on_small_disk,
+    prompts,
+    rows_of,
+    start_cli,
+    write_jsonl,
+)
 from tests.support.server import answer, prompt_of
 
 
@@ -161,3 +175,42 @@ def test_results_in_a_bucket_are_read_and_exported_to_it(tmp_path, minio, bucket
     export(job.output, f"{bucket}/e.jsonl")
     lines = fsspec.filesystem("s3", **minio).cat(f"{bucket}/e.jsonl").splitlines()
     assert [json.loads(line)["text"] for line in lines] == ["p0", "p1", "p2"]
+
+
+@pytest.mark.parametrize("most_runs", [2, 128])
+def test_rows_that_do_not_fit_in_memory_are_sorted_on_disk(monkeypatch, most_runs):
+    monkeypatch.setattr(sorting, "MEMORY_BYTES", 1 << 20)
+    monkeypatch.setattr(sorting, "_BLOCK_BYTES", 16 << 10)
+    monkeypatch.setattr(sorting, "MOST_RUNS", most_runs)
+    numbers = random.Random(0).sample(range(20_000), 20_000)
+    batches = (
+        pa.table({"n": some, "text": [f"{n:1000}" for n in some]})
+        for some in (numbers[at : at + 100] for at in range(0, 20_000, 100))
+    )
+    found, before, most = [], pa.total_allocated_bytes(), 0
+    for rows in sorting.sorted_by(batches, "n"):
+        found += map(int, rows["text"].to_pylist())
+        most = max(most, pa.total_allocated_bytes() - before)
+    assert found == sorted(numbers)
+    assert most < 4 << 20  # of 20 MB
+
+
+def test_large_rows_are_exported_a_few_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(sorting, "MEMORY_BYTES", 4 << 20)
+    records = [{"id": str(n), "prompt": f"{n % 7} {n:100000}"} for n in range(100)]
+    output = Output.open(finished(tmp_path, records).output)
+    batches = list(reading.in_input_order(output, Ledger(output), RESULT_SCHEMA.names))
+    assert [id_ for rows in batches for id_ in rows["id"].to_pylist()] == [r["id"] for r in records]
+    assert max(rows.nbytes for rows in batches) <= 4 << 20  # of 30 MB
+
+
+@pytest.mark.slow
+def test_a_temporary_folder_that_is_too_small_is_named_with_its_size(tmp_path):
+    noise = [{"prompt": random.Random(n).randbytes(20_000).hex()} for n in range(50)]
+    job, small = finished(tmp_path, noise), tmp_path / "small"
+    environment = os.environ | {"TMPDIR": str(small)}
+    arguments = ("export", job.output.path, tmp_path / "e.jsonl")
+    error = finish(start_cli(*arguments, prefix=on_small_disk(small, "1m"), env=environment), 1)
+    assert f"no space left in {small}. Its disk has 1.0 MiB" in error.stderr
+    assert "Set TMPDIR to a folder with room for up to 11.5 MiB" in error.stderr
+    assert not (tmp_path / "e.jsonl").exists()

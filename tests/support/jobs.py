@@ -48,8 +48,15 @@ def assert_each_once(where, records):
     assert found == sorted((r["id"], "ok", f"re: {r['prompt']}") for r in records)
 
 
-def start_cli(*arguments, **options):
-    command = [sys.executable, "-m", "batchgen", *map(str, arguments)]
+def on_small_disk(folder, size):
+    """Returns a prefix under which a command finds a disk of that size at `folder`."""
+    folder.mkdir(exist_ok=True)
+    script = f'mount -t tmpfs -o size={size} none "$0" && exec "$@"'
+    return ["unshare", "-rm", "sh", "-c", script, str(folder)]
+
+
+def start_cli(*arguments, prefix=(), **options):
+    command = [*prefix, sys.executable, "-m", "batchgen", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     started.append(subprocess.Popen(command, **pipes | options))
     return started[-1]
