@@ -1,22 +1,32 @@
-"""Finds repeated ids among any number of records, on disk."""
+"""Finds repeated ids and requests among any number of records, on disk."""
 
 import sqlite3
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from batchgen.checks.plan_report import EXAMPLES, Spot
 
 
-class IdIndex:
+class Repeats(NamedTuple):
+    """Counts the ids and the requests that repeat an earlier one."""
+
+    ids: int
+    id_examples: list[Spot]
+    requests: int
+
+
+class RecordIndex:
     def __init__(self) -> None:
         self._db = sqlite3.connect("")  # a temporary file, removed on closing
         self._db.execute("create table ids (id text, file integer, line integer)")
+        self._db.execute("create table requests (hash integer)")
 
-    def add(self, ids: Iterable[tuple[str, int, int]]) -> None:
-        """Takes each id with its file's number and its line."""
+    def add(self, ids: Iterable[tuple[str, int, int]], requests: Iterable[int]) -> None:
+        """Takes each id with its file's number and its line, and the requests' hashes."""
+        self._db.executemany("insert into requests values (?)", zip(requests))
         self._db.executemany("insert into ids values (?, ?, ?)", ids)
 
-    def duplicates(self, sources: list[str]) -> tuple[int, list[Spot]]:
-        """Returns how many records repeat an earlier one's id, and the first few."""
+    def repeats(self, sources: list[str]) -> Repeats:
         db = self._db
         db.execute("create index by_id on ids (id, file, line)")
         (count,) = db.execute("select count(*) - count(distinct id) from ids").fetchone()
@@ -30,5 +40,7 @@ class IdIndex:
             examples.append(
                 Spot(sources[file], line, id_, f"first at {sources[first_file]}:{first_line}")
             )
+        db.execute("create index by_hash on requests (hash)")
+        (requests,) = db.execute("select count(*) - count(distinct hash) from requests").fetchone()
         db.close()
-        return count, examples
+        return Repeats(count, examples, requests)

@@ -1,54 +1,106 @@
-"""Runs `plan` as a Ray Data job, with one reader for each group of files."""
+"""Runs `plan` as a Ray Data job, with one reader for each group of files or piece of one."""
 
 import pickle
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import ray
 
-from batchgen.checks.duplicates import IdIndex
-from batchgen.checks.plan_report import Counts, PlanReport, count_window
+from batchgen.checks.counting import Counts, count_window
+from batchgen.checks.distinct import hash_of
+from batchgen.checks.duplicates import RecordIndex
+from batchgen.checks.field_order import NotingRenderer
+from batchgen.checks.plan_report import PlanReport
 from batchgen.checks.tokens import TokenizerSource
 from batchgen.errors import Failure
 from batchgen.pipeline.context import Context
 from batchgen.pipeline.execution import configure_ray_data
+from batchgen.prepare.choice import choose_order
+from batchgen.prepare.pieces import count_piece, split_groups
 from batchgen.prepare.snapshots import group_files
 from batchgen.prepare.windows import read_windows
-from batchgen.state.documents import Cursor, InputFile
+from batchgen.spec.job import Job
+from batchgen.state.documents import Cursor, InputFile, Piece
+from batchgen.state.preparation import piece_starts
+from batchgen.storage.space import explaining_full_scratch
+
+Found = TypeVar("Found")
 
 
 def plan_input(context: Context, files: list[InputFile], source: TokenizerSource) -> PlanReport:
     configure_ray_data()
-    groups, first = [], 0
-    for group in group_files(files):
-        groups.append({"group": pickle.dumps((first, group))})
-        first += len(group)
-    windows = ray.data.from_items(groups, override_num_blocks=len(groups)).map_batches(
-        _count_group, fn_args=(context, source), batch_size=1, batch_format="pyarrow"
+    job, whole = context.job, group_files(files)
+    order, estimate = choose_order(job, whole)
+    groups, pieces = split_groups(job, whole)
+    uncounted = [(n, groups[n][0], piece) for n, piece in pieces.items() if piece.needs_count]
+    starts = piece_starts(pieces, dict(_on_cluster(context, _count_piece, uncounted)))
+    numbers = {file.url: number for number, file in enumerate(files)}
+    readings = [
+        (source, numbers[group[0].url], group, starts.get(n, Cursor()), pieces.get(n))
+        for n, group in enumerate(groups)
+    ]
+    total = Counts()
+    with explaining_full_scratch():
+        index = RecordIndex()
+        for counts, ids, requests in _on_cluster(context, _count_group, readings):
+            total.add(counts)
+            index.add(ids, requests)
+        repeats = index.repeats(list(numbers))
+    return total.report(len(files), source, repeats, order, estimate)
+
+
+def _count_piece(
+    job: Job, group: int, file: InputFile, piece: Piece
+) -> Iterator[tuple[int, Cursor | None]]:
+    yield group, count_piece(job, file, piece)
+
+
+def _count_group(
+    job: Job,
+    source: TokenizerSource,
+    first: int,
+    files: list[InputFile],
+    start: Cursor,
+    piece: Piece | None,
+) -> Iterator[tuple[Counts, list[tuple[str, int, int]], list[int]]]:
+    """Yields each window's counts, its ids with their places, and its requests' hashes."""
+    renderer = NotingRenderer(job)
+    for window in read_windows(job, files, start, piece=piece, renderer=renderer):
+        ids = [
+            (record.id, first + index, line)
+            for index, records in window.records.items()
+            for record, line in zip(records, window.lines[index], strict=True)
+            if record.id != f"{record.source}:{record.row}"
+        ]
+        counts, mergeable = count_window(job, source, files, window)
+        counts.field_orders = renderer.take_notes()
+        hashes = list(map(hash_of, mergeable))
+        del window, mergeable
+        yield counts, ids, hashes
+
+
+def _on_cluster(
+    context: Context, function: Callable[..., Iterator[Found]], calls: list[Any]
+) -> Iterator[Found]:
+    """Calls the function with the job and each tuple of arguments, and yields what it yields."""
+    if not calls:
+        return
+    rows = ray.data.from_items(list(map(pickle.dumps, calls)), override_num_blocks=len(calls))
+    results = rows.map_batches(
+        _call, fn_args=(context, function), batch_size=1, batch_format="pyarrow"
     )
-    total, ids = Counts(), IdIndex()
-    for row in windows.iter_rows():
-        found = pickle.loads(row["window"])
-        if isinstance(found, Failure):
+    for row in results.iter_rows():
+        if isinstance(found := pickle.loads(row["item"]), Failure):
             raise found.error()
-        total.add(found[0])
-        ids.add(found[1])
-    return total.report(len(files), source, ids.duplicates([file.url for file in files]))
+        yield found
 
 
-def _count_group(batch: Any, context: Context, source: TokenizerSource) -> Iterator[dict[str, Any]]:
+def _call(
+    batch: Any, context: Context, function: Callable[..., Iterator[Any]]
+) -> Iterator[dict[str, Any]]:
     context.enter()
-    first, files = pickle.loads(batch["group"][0].as_py())
     try:
-        for window in read_windows(context.job, files, Cursor()):
-            ids = [
-                (record.id, first + index, line)
-                for index, records in window.records.items()
-                for record, line in zip(records, window.lines[index], strict=True)
-                if record.id != f"{record.source}:{record.row}"
-            ]
-            yield {
-                "window": [pickle.dumps((count_window(context.job, source, files, window), ids))]
-            }
+        for found in function(context.job, *pickle.loads(batch["item"][0].as_py())):
+            yield {"item": [pickle.dumps(found)]}
     except Exception as error:
-        yield {"window": [pickle.dumps(Failure.of(error))]}
+        yield {"item": [pickle.dumps(Failure.of(error))]}

@@ -44,7 +44,7 @@ def _run(
     task = TaskRef("0001-preview", "only", len(records))
 
     async def work(output: Output) -> None:
-        scheduler = Scheduler([task], 0, 1, context.job.retry.stall_timeout_s, lambda _: None)
+        scheduler = Scheduler([task], False, 1, context.job.retry.stall_timeout_s, lambda _: None)
         replica = Replica(
             context.job,
             output,

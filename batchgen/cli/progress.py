@@ -25,7 +25,7 @@ class ProgressDisplay(ExitStack):
         self._stream, self._whole = stream, whole
         self._began = time.monotonic()
         self._printed_at = 0.0
-        self._printed_activity: str | None = None
+        self._printed_activity: tuple[str | None, str | None] | None = None
         self._spinner: Spinner | None = None
         if stream.isatty():
             self._spinner = Spinner("dots", first_words)
@@ -43,8 +43,10 @@ class ProgressDisplay(ExitStack):
             )
             return
         interval = min(60, max(5, (now - self._began) / 10))
-        if summary.activity != self._printed_activity or now - self._printed_at > interval:
-            self._printed_at, self._printed_activity = now, summary.activity
+        stage = summary.ordering and summary.ordering.stage
+        activity = summary.activity, stage.name if stage else None
+        if activity != self._printed_activity or now - self._printed_at > interval:
+            self._printed_at, self._printed_activity = now, activity
             with suppress(OSError):  # a closed log is no reason to stop the job
                 print(f"{time.strftime('%H:%M:%S')} {progress_line(summary)}", file=self._stream)
 

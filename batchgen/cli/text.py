@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MARKS = {"ok": "ok     ", "warning": "WARNING", "error": "ERROR  "}
 _MOST_REPLICAS = 16
+_ORDERS = {"job": "across the whole job", "window": "within windows", "none": "as in the input"}
 _CAUSES = {
     "engine": "the engine",
     "host_cpu": "the host's CPU",
@@ -57,6 +58,9 @@ def progress_line(summary: "Summary") -> str:
         words.append(f"{timings.tokens_per_s:,.0f} tokens/s")
     if timings.time_left_s is not None:
         words.append(f"{_duration(timings.time_left_s)} left")
+    if stage := summary.ordering and summary.ordering.stage:
+        left = "" if stage.time_left_s is None else f", {_duration(stage.time_left_s)} left"
+        words.append(f"ordering the job ({stage.name}, {stage.share_done:.0%}{left})")
     if summary.activity not in (None, "running"):
         words.append(str(summary.activity))
     return plain(", ".join(words))
@@ -83,6 +87,8 @@ def summary_text(summary: "Summary", where: str = "") -> str:
     if tokens.prompt:
         cached = f"{summary.cache_hit_rate or 0:.0%} from the cache"
         line("tokens", f"{tokens.prompt:,} prompt ({cached}), {tokens.completion:,} completion")
+    if order := summary.ordering:
+        line("order", _order_text(order.mode, order.saving, order.is_estimate))
     if (paths := summary.paths) and paths.direct + paths.serving:
         line("path", f"{paths.direct:,} direct, {paths.serving:,} through vLLM's serving code")
     if limit := summary.bottleneck:
@@ -111,6 +117,15 @@ def summary_text(summary: "Summary", where: str = "") -> str:
     return plain("\n".join([*lines, *filter(None, [summary.error])]))
 
 
+def _order_text(mode: str, saving: float | None, is_estimate: bool) -> str:
+    if saving is None:
+        return _ORDERS[mode]
+    share = f"{'about ' * is_estimate}{saving:.0%}"
+    if mode == "job":
+        return f"{_ORDERS[mode]}, which leaves {share} less to compute than windows would"
+    return f"{_ORDERS[mode]}; ordering the whole job would save {share} more"
+
+
 def _plan_text(report: "PlanReport") -> str:
     lines = []
 
@@ -127,6 +142,7 @@ def _plan_text(report: "PlanReport") -> str:
     line("Duplicate ids", f"{report.duplicate_ids:,}")
     lines += [f"  {s.source}:{s.line}: `{s.id}`, {s.message}" for s in report.duplicate_id_examples]
     line("Identical requests", f"{report.identical_requests:,}")
+    line("Order", _order_text(report.order, report.order_saving, is_estimate=True))
     if report.prompt_tokens is not None:
         line(
             "Prompt tokens", f"{report.prompt_tokens:,} (longest prompt: {report.longest_prompt:,})"

@@ -3,7 +3,6 @@
 import os
 import socket
 import sys
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 
 from batchgen.checks.preflight import Preflight
@@ -12,8 +11,7 @@ from batchgen.launch import signals
 from batchgen.launch.private_ray import private_ray
 from batchgen.pipeline.context import Context, credentials
 from batchgen.pipeline.placement import Placement
-from batchgen.run.runner import Readiness, Work
-from batchgen.scheduler.messages import StatusUpdate
+from batchgen.run.runner import Pipeline, Readiness, Work
 from batchgen.spec.job import Job
 from batchgen.state.documents import InputFile
 
@@ -75,11 +73,11 @@ class Session(ExitStack):
         warnings = [finding.message for finding in findings if finding.level == "warning"]
         return Readiness(preflight.model.revision, warnings, preflight.versions)
 
-    def start(self, work: Work) -> AbstractContextManager[Iterator[StatusUpdate]]:
+    def start(self, work: Work) -> AbstractContextManager[Pipeline]:
         context = self.context(work.job)
-        from batchgen.pipeline.graph import run_pipeline
+        from batchgen.pipeline.graph import RayPipeline
 
-        return run_pipeline(context, work, self.placement)
+        return RayPipeline(context, work, self.placement)
 
     def _join(self, address: str) -> None:
         import ray

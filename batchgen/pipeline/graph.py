@@ -1,13 +1,13 @@
-"""Runs the readers and the pool of replicas on Ray Data, beside the scheduler's actor."""
+"""Runs readers, merges and the pool of replicas on Ray Data, beside the scheduler's actor."""
 
 import gc
+import pickle
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
-import msgspec
 import ray
 
 from batchgen.errors import BatchgenError, Failure, describe
@@ -16,12 +16,12 @@ from batchgen.pipeline.actor import ReplicaActor, Setup
 from batchgen.pipeline.context import Context
 from batchgen.pipeline.execution import Execution, configure_ray_data
 from batchgen.pipeline.placement import Placement
-from batchgen.prepare.tasks import prepare_group
+from batchgen.prepare.steps import run_step
 from batchgen.run.runner import Work
 from batchgen.scheduler.messages import StatusUpdate
 from batchgen.scheduler.scheduler import Scheduler
-from batchgen.state.ledger import OpenGroup
 from batchgen.state.output import Output
+from batchgen.state.preparation import Step
 
 # Ray Jobs allows 3 s between SIGTERM and SIGKILL.
 _SAVE_S = 2.0
@@ -29,22 +29,74 @@ _SAVE_S = 2.0
 _REPLICA_ENVIRONMENT = {"ARROW_DEFAULT_MEMORY_POOL": "system"}
 
 
-@contextmanager
-def run_pipeline(
-    context: Context, work: Work, placement: Placement
-) -> Iterator[Iterator[StatusUpdate]]:
-    if not work.groups:
-        placement = replace(placement, replicas=min(placement.replicas, len(work.tasks)))
-    scheduler = start_scheduler(work, placement.replicas)
-    setup = Setup(context, scheduler, work.scope, work.lease, work.model_revision, placement)
-    execution = Execution(_dataset(setup, work.groups))
-    try:
-        yield _updates(scheduler, execution, placement)
-    finally:
+class RayPipeline:
+    def __init__(self, context: Context, work: Work, placement: Placement) -> None:
+        if not work.expects_tasks:
+            placement = replace(placement, replicas=min(placement.replicas, len(work.tasks)))
+        configure_ray_data()
+        self._scheduler = start_scheduler(work, placement.replicas)
+        self._setup = Setup(
+            context, self._scheduler, work.scope, work.lease, work.model_revision, placement
+        )
+        self._executions: list[Execution] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         with suppress(ray.exceptions.RayError):
-            ray.get(scheduler.stop.remote(_SAVE_S), timeout=_SAVE_S + 0.2)
+            ray.get(self._scheduler.stop.remote(_SAVE_S), timeout=_SAVE_S + 0.2)
         # The summary must be written within those 3 s too, so nothing waits for this.
-        threading.Thread(target=_shut_down, args=(execution, scheduler), daemon=True).start()
+        threading.Thread(target=self._shut_down, daemon=True).start()
+
+    def start_replicas(self) -> None:
+        """Ray Data keeps asking for an actor while a row waits, so a node may join at any time."""
+        placement = self._setup.placement
+        pool = _rows([""] * placement.replicas).map_batches(
+            ReplicaActor,
+            fn_constructor_args=(self._setup,),
+            batch_size=1,
+            compute=ray.data.ActorPoolStrategy(
+                size=placement.replicas, max_tasks_in_flight_per_actor=1
+            ),
+            runtime_env={"env_vars": _REPLICA_ENVIRONMENT},
+            **cluster.reservation(placement),
+        )
+        self._executions.append(Execution(pool))
+
+    def prepare(self, steps: list[Step]) -> None:
+        rows = _rows([pickle.dumps(step) for step in steps])
+        done = rows.map_batches(
+            prepare_step, fn_args=(self._setup,), batch_size=1, batch_format="pyarrow", num_cpus=0.5
+        )
+        self._executions.append(Execution(done))
+
+    def close_input(self) -> None:
+        self._scheduler.close_input.remote()
+
+    def updates(self) -> Iterator[StatusUpdate]:
+        """Ends if nothing runs, and the driver starts nothing on hearing the last update."""
+        placement, running = self._setup.placement, True
+        while running or self._is_running():
+            running = self._is_running()
+            try:
+                update: StatusUpdate = ray.get(self._scheduler.next_update.remote())
+            except ray.exceptions.RayError as error:
+                raise BatchgenError(f"The Ray cluster was lost. {describe(error)}") from None
+            for execution in self._executions:
+                if execution.error and not update.failure:
+                    update.failure = Failure(f"The pipeline failed. {describe(execution.error)}")
+            if placement.resources:
+                update.waiting_for = f"waiting for a replica to start with {placement.wanted}"
+            yield update
+
+    def _is_running(self) -> bool:
+        return any(execution.is_running for execution in self._executions)
+
+    def _shut_down(self) -> None:
+        for execution in self._executions:
+            execution.stop()
+        ray.kill(self._scheduler)
 
 
 def start_scheduler(work: Work, replicas: int) -> Any:
@@ -52,62 +104,21 @@ def start_scheduler(work: Work, replicas: int) -> Any:
     # Ray would otherwise record every call, which costs more than serving it.
     actor = ray.remote(Scheduler).options(**options, enable_task_events=False)
     stall_s = work.job.retry.stall_timeout_s
-    return actor.remote(work.tasks, len(work.groups), replicas, stall_s, cluster.restart_actor)
+    return actor.remote(work.tasks, work.expects_tasks, replicas, stall_s, cluster.restart_actor)
 
 
-def _updates(scheduler: Any, execution: Execution, placement: Placement) -> Iterator[StatusUpdate]:
-    running = True
-    while running:
-        running = execution.is_running
-        try:
-            update: StatusUpdate = ray.get(scheduler.next_update.remote())
-        except ray.exceptions.RayError as error:
-            raise BatchgenError(f"The Ray cluster was lost. {describe(error)}") from None
-        if execution.error and not update.failure:
-            update.failure = Failure(f"The pipeline failed. {describe(execution.error)}")
-        if placement.resources:
-            update.waiting_for = f"waiting for a replica to start with {placement.wanted}"
-        yield update
-
-
-def _shut_down(execution: Execution, scheduler: Any) -> None:
-    execution.stop()
-    ray.kill(scheduler)
-
-
-def _dataset(setup: Setup, groups: list[OpenGroup]) -> Any:
-    """Has a row for each replica, and one for each group of files that is still to be read.
-
-    Ray Data keeps asking for an actor while a row waits for one, so a node may join at any time.
-    """
-    configure_ray_data()
-    replicas = setup.placement.replicas
-    pool = _rows([""] * replicas).map_batches(
-        ReplicaActor,
-        fn_constructor_args=(setup,),
-        batch_size=1,
-        compute=ray.data.ActorPoolStrategy(size=replicas, max_tasks_in_flight_per_actor=1),
-        runtime_env={"env_vars": _REPLICA_ENVIRONMENT},
-        **cluster.reservation(setup.placement),
-    )
-    if not groups:
-        return pool
-    encoded = _rows([msgspec.json.encode(group).decode() for group in groups])
-    return pool.union(encoded.map_batches(read_group, fn_args=(setup,), batch_size=1, num_cpus=0.5))
-
-
-def _rows(values: list[str]) -> Any:
+def _rows(values: list[Any]) -> Any:
     return ray.data.from_items(values, override_num_blocks=len(values))
 
 
-def read_group(batch: dict[str, Any], setup: Setup) -> dict[str, Any]:
-    """Stores a group's tasks, and gives them to the scheduler window by window."""
+def prepare_step(batch: Any, setup: Setup) -> dict[str, Any]:
+    """Runs a step, and gives its manifests to the scheduler window by window."""
     setup.context.enter()
     gc.set_threshold(50_000)  # a window is many objects and no cycles
     job, replicas = setup.context.job, setup.placement.replicas
-    group = msgspec.json.decode(str(batch["item"][0]), type=OpenGroup)
+    step = pickle.loads(batch["item"][0].as_py())
     try:
-        for manifest in prepare_group(job, Output.open(job.output), setup.scope, group, replicas):
+        for manifest in run_step(job, Output.open(job.output), setup.scope, step, replicas):
             if not ray.get(setup.scheduler.add_manifest.remote(manifest)):
                 break
     except Exception as error:

@@ -26,14 +26,14 @@ _NOT_PARAMETERS = frozenset({"model", "stream", "stream_options", *PROMPT_KEYS})
 class Renderer:
     def __init__(self, job: Job) -> None:
         self._job, self._kind = job, KINDS[job.request.task]
-        self._template = Template(job.request.prompt) if job.request.prompt else None
+        self.template = Template(job.request.prompt) if job.request.prompt else None
         self._id_fields = (job.input.id_column,) if job.input.id_column else _ID_FIELDS
         self._params = _parameters(job.request.fields())
         try:
             self._check_schema(self._params)
         except InvalidRecord as error:
             raise UsageError(f"{error}\nFix the schema under `request` in the job.") from None
-        used = sorted(self._template.fields) if self._template else _REQUEST_FIELDS
+        used = sorted(self.template.fields) if self.template else _REQUEST_FIELDS
         named = [job.request.image_field, *(job.input.keep or ())]
         self.names = FieldNames([*used, *filter(None, named), *self._id_fields])
         self._source = ""
@@ -41,10 +41,10 @@ class Renderer:
         self.other_models = 0
 
     def fields_needed(self, names: list[str], source: str) -> list[str]:
-        if self._job.input.keep is None or (self._template and self._template.sees_any_field):
+        if self._job.input.keep is None or (self.template and self.template.sees_any_field):
             return names
         used = self.names.normal_forms | {"model", "params", "url"}
-        if not self._template:
+        if not self.template:
             aside = [*self._aside(partition_fields(source)), "model"]
             others = {normal(name) for name in names} - set(map(normal, aside))
             used |= others if len(others) == 1 else set()  # it would be the prompt
@@ -99,8 +99,8 @@ class Renderer:
 
     def _prompt(self, fields: JsonObject) -> tuple[Kind, Any, JsonObject]:
         kind, own = self._kind, _object(fields.get("params"))
-        if self._template:
-            return kind, self._template.render(fields), own
+        if self.template:
+            return kind, self.template.render(fields), own
         if isinstance(body := fields.get("body"), dict):
             kind = _kind_of_batch_line(fields.get("url"), body, kind)
             if (prompt := body.get(kind.prompt_key)) is None:
@@ -139,7 +139,7 @@ class Renderer:
         if isinstance(named, str) and named in model.adapters:
             return named
         # Under a template, a column named `model` may well be about cars.
-        self.other_models += bool(in_request or model.adapters or not self._template)
+        self.other_models += bool(in_request or model.adapters or not self.template)
         return model.name
 
     @staticmethod

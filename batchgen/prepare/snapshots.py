@@ -43,7 +43,7 @@ def next_snapshot(
     new = [file for file in found if file.url not in kept]
     if not new and not dropped:
         return None
-    size = sum(map(_weight, new))
+    size = sum(map(weight, new))
     number = len(ledger.snapshots) + 1
     return Snapshot(number, group_files(new), size, spec.format, spec.csv.model_dump(), dropped)
 
@@ -65,10 +65,10 @@ def group_files(files: list[InputFile]) -> list[list[InputFile]]:
     groups: list[list[InputFile]] = []
     size = 0
     for file in files:
-        size += _weight(file)
+        size += weight(file)
         if not groups or size > GROUP_BYTES or len(groups[-1]) >= GROUP_FILES:
             groups.append([])
-            size = _weight(file)
+            size = weight(file)
         groups[-1].append(file)
     return groups
 
@@ -78,9 +78,11 @@ def _change(state: FileState, now: InputFile | None, allow_removed: bool) -> str
         return None if allow_removed and state.fully_read else "gone"
     if now.content_tag == state.file.content_tag:
         return None
-    only_touched = now.size == state.file.size and state.digest and state.digest == digest(now.url)
-    return None if only_touched else "changed"
+    count = len(state.digests)
+    is_same = (known == digest(now, index, count) for index, known in enumerate(state.digests))
+    return None if count and now.size == state.file.size and all(is_same) else "changed"
 
 
-def _weight(file: InputFile) -> int:
+def weight(file: InputFile) -> int:
+    """Guesses the file's size once it is inflated."""
     return file.size * (_USUAL_COMPRESSION if _COMPRESSED.search(file.url) else 1)

@@ -110,6 +110,12 @@ class Template:
         if any(tree.find_all((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends))):
             raise UsageError("request.prompt cannot read other files. Put their text in it.")
         self.fields = meta.find_undeclared_variables(tree) | set(_subscripts(tree))
+        printed = (
+            name.name for out in tree.find_all(nodes.Output) for name in out.find_all(nodes.Name)
+        )
+        self.printed_fields = [
+            n for n in dict.fromkeys(printed) if n in self.fields - {_WHOLE_RECORD}
+        ]
         self.sees_any_field = _uses_whole_record(tree)
         self.render: Callable[[JsonObject], str] = self._render
         # Most templates only print fields, and that needs no interpreter.

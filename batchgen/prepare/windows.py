@@ -13,7 +13,7 @@ from batchgen.sources.base import OpenFile
 from batchgen.sources.files import read_records
 from batchgen.spec.job import Job
 from batchgen.spec.paths import is_local
-from batchgen.state.documents import Cursor, InputFile
+from batchgen.state.documents import Cursor, InputFile, Piece
 from batchgen.storage.base import in_parallel
 from batchgen.storage.opening import storage_for
 
@@ -33,6 +33,7 @@ class Window:
     input_bytes: int = 0
     other_models: int = 0
     next: Cursor | None = None
+    share_read: float = 1
 
     def all_records(self) -> list[Record]:
         return [record for records in self.records.values() for record in records]
@@ -45,22 +46,27 @@ class Window:
 
 
 def read_windows(
-    job: Job, files: list[InputFile], start: Cursor, skip: frozenset[str] = frozenset()
+    job: Job,
+    files: list[InputFile],
+    start: Cursor,
+    skip: frozenset[str] = frozenset(),
+    piece: Piece | None = None,
+    renderer: Renderer | None = None,
 ) -> Iterator[Window]:
-    renderer = Renderer(job)
+    renderer = renderer or Renderer(job)
     window, count, size = Window(), 0, 0
 
     def close(next_: Cursor | None) -> Window:
         window.next = next_
         window.other_models, renderer.other_models = renderer.other_models, 0
-        _verify(job, files, window)
+        _verify(job, files, window, piece)
         return window
 
     wanted = [n for n in range(start.file, len(files)) if files[n].url not in skip]
     for index, content in zip(wanted, _contents(job, [files[n] for n in wanted]), strict=True):
         cursor = start if index == start.file else Cursor(index)
         source = files[index].url
-        file = OpenFile(files[index], job.input, renderer, content)
+        file = OpenFile(files[index], job.input, renderer, content, piece)
         records, lines = window.records.setdefault(index, []), window.lines.setdefault(index, [])
         try:
             for row, raw in enumerate(read_records(file, cursor), cursor.row):
@@ -71,6 +77,7 @@ def read_windows(
                 count += 1
                 size += record.size
                 if count >= WINDOW_RECORDS or size >= WINDOW_BYTES:
+                    window.share_read = _share_read(files, index, file, row + 1)
                     yield close(Cursor(index, row + 1, *file.position()))
                     gave_up = index in window.unreadable
                     window, count, size = Window(), 0, 0
@@ -83,14 +90,22 @@ def read_windows(
     yield close(None)
 
 
-def _verify(job: Job, files: list[InputFile], window: Window) -> None:
+def _share_read(files: list[InputFile], index: int, file: OpenFile, rows: int) -> float:
+    if piece := file.piece:
+        reached = rows if piece.unit == "rows" else file.position()[1]
+        return min(1, (reached - piece.start) / (piece.end - piece.start))
+    sizes = [stored.size for stored in files]
+    return (sum(sizes[:index]) + file.stored.tell()) / sum(sizes)
+
+
+def _verify(job: Job, files: list[InputFile], window: Window, piece: Piece | None) -> None:
     """Records count only if their file is still the version that was planned."""
 
     def check(index: int) -> None:
         file = files[index]
         finished = window.next is None or index < window.next.file
         if finished and is_local(file.url):
-            window.digests[index] = digest(file.url)
+            window.digests[index] = digest(file, *((piece.index, piece.count) if piece else (0, 1)))
         entry = storage_for(file.url, job.input.storage_options).stat(file.url)
         if entry is None or entry.content_tag != file.content_tag:
             window.give_up(index, "it changed or was removed while it was being read")
@@ -100,12 +115,18 @@ def _verify(job: Job, files: list[InputFile], window: Window) -> None:
     in_parallel(check, list(window.records))
 
 
-def digest(path: str) -> str:
+def digest(file: InputFile, index: int, count: int) -> str:
+    """Hashes one of `count` equal stretches of a local file."""
+    start, end = (file.size * n // count for n in (index, index + 1))
+    hashed = hashlib.sha256()
     try:
-        with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        with open(file.url, "rb") as stream:
+            stream.seek(start)
+            while block := stream.read(min(1 << 20, end - stream.tell())):
+                hashed.update(block)
     except OSError:
         return ""
+    return hashed.hexdigest()[:32]
 
 
 def _contents(job: Job, files: list[InputFile]) -> Iterator[bytes | None]:

@@ -12,11 +12,11 @@ from batchgen import jsontext
 from batchgen.errors import BatchgenError
 from batchgen.jsontext import JsonObject
 from batchgen.requests import answer_schema
-from batchgen.sources import streams
 from batchgen.sources.names import normal
 from batchgen.sources.registry import named_format
 from batchgen.state.documents import InputFile, JobState
 from batchgen.state.tables import RESULT_SCHEMA
+from batchgen.storage.files import open_file
 from batchgen.storage.opening import storage_for
 
 _MOST_FIELDS = 2000
@@ -81,7 +81,7 @@ def declared_types(files: list[InputFile], options: dict[str, Any]) -> dict[str,
     for file in files[:: max(1, len(files) // 50)]:
         # The input may be gone by now; types then follow from the values.
         with contextlib.suppress(BatchgenError, pa.ArrowException, OSError):
-            stream, _ = streams.open_bytes(storage_for(file.url, options), file, None)
+            stream = open_file(storage_for(file.url, options), file.url, file.size, 64 << 10)
             for field in pq.read_schema(stream):
                 kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
                 if isinstance(kind, pa.BaseExtensionType):  # such as a UUID, which is text by now

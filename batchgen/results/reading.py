@@ -1,6 +1,7 @@
 """Reads a job's rows as a data set, part by part, or in input order."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 
 import fsspec
@@ -68,16 +69,16 @@ def in_input_order(output: Output, ledger: Ledger, columns: list[str]) -> Iterat
 
 def _stretches(ledger: Ledger, places: dict[str, int]) -> Iterator[list[str]]:
     """Groups the parts so that each group's rows all come before the next one's."""
-    spans = []
+    tasks_of: dict[tuple[int, ...], list[str]] = defaultdict(list)
+    held: dict[tuple[int, ...], list[tuple[int, int, int]]] = defaultdict(list)
     for manifest in ledger.windows():
-        files = ledger.snapshots[manifest.snapshot - 1].groups[manifest.group]
-        held = [
-            (places[url], manifest.group, manifest.window)
-            for url in (files[index].url for index in manifest.records)
-            if not ledger.scope.drops(url, manifest.snapshot)
-        ]
-        if held:
-            spans.append((min(held), max(held), [task.name for task in manifest.tasks]))
+        snapshot, where = ledger.snapshots[manifest.snapshot - 1], (manifest.group, manifest.window)
+        ordered_together = (snapshot.number, *(() if snapshot.order == "job" else where))
+        tasks_of[ordered_together] += (task.name for task in manifest.tasks)
+        for url in (snapshot.groups[manifest.group][index].url for index in manifest.records):
+            if not ledger.scope.drops(url, snapshot.number):
+                held[ordered_together].append((places[url], *where))
+    spans = [(min(found), max(found), tasks_of[key]) for key, found in held.items()]
     names: list[str] = []
     end = (-1, 0, 0)
     for first, last, tasks in sorted(spans):

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pydantic
 
-from batchgen.results.summary import Records, RoundSummary, Summary, Timings, Tokens
+from batchgen.results.summary import Ordering, Records, RoundSummary, Summary, Timings, Tokens
 from batchgen.state import lease
 from batchgen.state.documents import JobState
 from batchgen.state.ledger import Ledger
@@ -71,7 +71,8 @@ def with_counts(summary: Summary, ledger: Ledger, unpublished: Tally | None = No
                 truncated=tally.truncated,
                 deduplicated=tally.deduplicated,
             ),
-            "input_fully_read": ledger.is_fully_read,
+            "input_fully_read": ledger.preparation.is_fully_read,
+            "ordering": _ordering(ledger),
             "errors": dict(sorted(tally.errors.items())),
             "error_examples": dict(sorted(tally.examples.items())),
             "tokens": Tokens(
@@ -95,3 +96,12 @@ def with_counts(summary: Summary, ledger: Ledger, unpublished: Tally | None = No
             ],
         }
     )
+
+
+def _ordering(ledger: Ledger) -> Ordering | None:
+    snapshot = next((one for one in reversed(ledger.snapshots) if one.groups), None)
+    if snapshot is None:
+        return None
+    if (saving := ledger.preparation.saving(snapshot)) is not None:
+        return Ordering(mode=snapshot.order, saving=saving, is_estimate=False)
+    return Ordering(mode=snapshot.order, saving=snapshot.estimated_saving)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from batchgen.state.documents import Order
 from batchgen.state.tally import Example
 
 State = Literal["running", "succeeded", "completed_with_errors", "interrupted"]
@@ -75,6 +76,26 @@ class Bottleneck(_Part):
     advice: str
 
 
+class Stage(_Part):
+    """Says how far the ordering of a whole job has come."""
+
+    name: Literal["reading", "merging"]
+    share_done: float
+    time_left_s: float | None = None
+    """In this stage."""
+
+
+class Ordering(_Part):
+    """Says how the files that were added last are ordered."""
+
+    mode: Order
+    saving: float | None = None
+    """The share of the prompt text that windows would compute, and `job` does not."""
+    is_estimate: bool = True
+    """The saving is from a sample, and not counted."""
+    stage: Stage | None = None
+
+
 class Timings(_Part):
     started_at: datetime
     """When the job's first run began."""
@@ -120,6 +141,7 @@ class Summary(_Part):
     error_examples: dict[str, Example] = {}
     tokens: Tokens = Tokens()
     cache_hit_rate: float | None = None
+    ordering: Ordering | None = None
     paths: Paths | None = None
     bottleneck: Bottleneck | None = None
     warnings: list[str] = []

@@ -44,10 +44,11 @@ def establish(job: Job, output: Output, revision: str | None, held: lease.Lease)
         if not (held.follows_clean_end and has_no_results(output)):
             raise other_settings(output, changed)
         # Last first, so that what remains at any moment is still a valid job.
-        for folder in (output.manifests, output.snapshots):
+        for folder in (output.merges, output.exchanges, output.manifests, output.snapshots):
             for entry in reversed(output.storage.files(folder)):
                 output.storage.delete(entry.url)
         output.clear(output.tasks)
+        output.clear(output.segments)
         output.storage.delete(output.summary)
         output.storage.put(output.job, msgspec.json.encode(state))
         return state

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from datetime import UTC, datetime
 
 from batchgen.results.status import with_counts
-from batchgen.results.summary import Cause, Paths, ReplicaStatus, Summary
+from batchgen.results.summary import Cause, Paths, ReplicaStatus, Stage, Summary
 from batchgen.run.bottleneck import Bottlenecks
 from batchgen.scheduler.messages import StatusUpdate
 from batchgen.spec.job import Job
@@ -30,7 +30,7 @@ class Progress:
         self._summary.warnings = list(dict.fromkeys([*self._summary.warnings, *warnings]))
         self._summary.versions |= versions or {}
 
-    def running(self, ledger: Ledger, update: StatusUpdate) -> Summary:
+    def running(self, ledger: Ledger, update: StatusUpdate, stage: Stage | None = None) -> Summary:
         now = time.monotonic()
         self._worked = True
         self._summary.gpu_hours += (
@@ -52,6 +52,8 @@ class Progress:
         summary.state, summary.exit_code, summary.error = "running", None, None
         summary.replicas, summary.activity = update.replicas, _activity(update)
         summary.bottleneck = self._bottlenecks.recent()
+        if summary.ordering:
+            summary.ordering.stage = stage
         left = summary.records.pending
         if summary.rounds:
             summary.rounds[-1].pending = max(0, summary.rounds[-1].pending - again.records)
@@ -131,7 +133,7 @@ def _wait_for_task(ledger: Ledger, update: StatusUpdate) -> Cause:
     """Says why a replica that waits for a task has none."""
     if len(ledger.pending) > len(update.unpublished) + len(update.replicas):
         return "host_cpu"  # tasks are ready, and are handed out too slowly
-    return "engine" if ledger.is_fully_read else "reading"  # an engine has the last records
+    return "engine" if ledger.preparation.is_done else "reading"  # an engine has the last records
 
 
 def _activity(update: StatusUpdate) -> str:

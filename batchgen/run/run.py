@@ -5,7 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from batchgen.errors import BatchgenError, Failure, OutputBusyError, UnreadableFileError, listed
+from batchgen.errors import (
+    BatchgenError,
+    Failure,
+    NoSpaceError,
+    OutputBusyError,
+    UnreadableFileError,
+    listed,
+)
+from batchgen.prepare.choice import arranged
 from batchgen.prepare.sampling import check_fields
 from batchgen.prepare.snapshots import next_snapshot, refuse_changes
 from batchgen.replica.tasks import drop_stale_rows
@@ -14,7 +22,8 @@ from batchgen.results.summary import Summary
 from batchgen.run import claim
 from batchgen.run.heartbeat import Heartbeat
 from batchgen.run.progress import Progress
-from batchgen.run.runner import Readiness, Runner, Work
+from batchgen.run.runner import Pipeline, Readiness, Runner, Work
+from batchgen.run.stages import Stages
 from batchgen.run.summary_writer import SummaryWriter, store_summary
 from batchgen.run.sweep import leftovers
 from batchgen.scheduler.messages import StatusUpdate
@@ -98,7 +107,9 @@ class _Run:
             if snapshot:
                 if snapshot.groups:
                     self._get_ready([file for group in snapshot.groups for file in group])
+                    snapshot = arranged(self._job, snapshot)
                 self._reopen()
+                self._output.raise_format()
                 if self._output.add_snapshot(snapshot) != snapshot:
                     raise superseded(self._output)
                 self._reload()
@@ -116,7 +127,7 @@ class _Run:
     def _get_ready(self, new_files: Sequence[InputFile] = ()) -> None:
         """Comes before any change, so that a mistake leaves the job as it was."""
         if self._readiness is None:
-            unread = [file for g in self._ledger.open_groups() for file in g.files[g.cursor.file :]]
+            unread = [s.file for s in self._ledger.files() if not (s.fully_read or s.unreadable)]
             revision = self._state.model_revision
             self._readiness = self._runner.check(self._job, [*new_files, *unread], revision)
         self._progress.learn(self._readiness.warnings, self._readiness.versions)
@@ -184,26 +195,38 @@ class _Run:
 
     def _one_pass(self) -> None:
         ledger, revision = self._ledger, self._state.model_revision
-        groups = ledger.open_groups()
-        tasks = list(ledger.pending.values())
-        work = Work(self._job, revision, self._lease.number, ledger.scope, tasks, groups)
+        tasks, expects_tasks = list(ledger.pending.values()), not ledger.preparation.is_done
+        work = Work(self._job, revision, self._lease.number, ledger.scope, tasks, expects_tasks)
         with (
             SummaryWriter(self._output, self._heartbeat) as writer,
-            self._runner.start(work) as updates,
+            self._runner.start(work) as pipeline,
         ):
-            for update in updates:
-                for manifest in update.manifests:
-                    ledger.add_manifest(manifest)
-                for name, part in update.parts.items():
-                    ledger.add_part(name, part)
-                summary = self._progress.running(ledger, update)
-                if update.failure:
-                    raise update.failure.error()
-                self._heartbeat.raise_if_ended()
-                self._show(summary)
-                if update.is_finished or not ledger.has_work:
-                    return
-                self._progress.learn(writer.offer(summary, ledger))
+            stages = Stages(self._job, self._output, ledger, pipeline)
+            try:
+                self._follow(pipeline, stages, writer)
+            except NoSpaceError as error:
+                raise stages.explained(error) from None
+
+    def _follow(self, pipeline: Pipeline, stages: Stages, writer: SummaryWriter) -> None:
+        ledger = self._ledger
+        stages.advance()
+        for update in pipeline.updates():
+            for manifest in update.manifests:
+                ledger.add_manifest(manifest)
+            for name, part in update.parts.items():
+                ledger.add_part(name, part)
+            if update.manifests and not update.failure:
+                stages.advance()
+            if not stages.has_replicas:
+                update.waiting_for = "no replica is needed yet"
+            summary = self._progress.running(ledger, update, stages.current)
+            if update.failure:
+                raise update.failure.error()
+            self._heartbeat.raise_if_ended()
+            self._show(summary)
+            if update.is_finished or not ledger.has_work:
+                return
+            self._progress.learn(writer.offer(summary, ledger))
 
     def _conclude(self) -> Summary:
         ledger, output = self._ledger, self._output

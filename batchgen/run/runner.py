@@ -8,7 +8,7 @@ from typing import Protocol
 from batchgen.scheduler.messages import StatusUpdate
 from batchgen.spec.job import Job
 from batchgen.state.documents import InputFile, Scope, TaskRef
-from batchgen.state.ledger import OpenGroup
+from batchgen.state.preparation import Step
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Work:
     lease: int
     scope: Scope
     tasks: list[TaskRef]
-    groups: list[OpenGroup]
+    expects_tasks: bool  # more will come from the input
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,23 @@ class Readiness:
     versions: dict[str, str] = field(default_factory=dict)
 
 
+class Pipeline(Protocol):
+    """Holds a scheduler, and runs around it what the driver asks for."""
+
+    def start_replicas(self) -> None: ...
+
+    def prepare(self, steps: list[Step]) -> None:
+        """Starts the steps, whose manifests then arrive in the updates."""
+
+    def close_input(self) -> None:
+        """Says that no more tasks will come."""
+
+    def updates(self) -> Iterator[StatusUpdate]: ...
+
+
 class Runner(Protocol):
     def check(self, job: Job, files: list[InputFile], model_revision: str | None) -> Readiness:
         """Raises if the job cannot run here. Fetches no weights."""
 
-    def start(self, work: Work) -> AbstractContextManager[Iterator[StatusUpdate]]:
-        """Yields updates as the work goes on. Leaving saves results and frees the GPUs."""
+    def start(self, work: Work) -> AbstractContextManager[Pipeline]:
+        """Leaving saves results and frees the GPUs."""

@@ -1,4 +1,4 @@
-"""Finds what dead readers and replicas left in the output folder."""
+"""Finds what the ordering, and dead readers and replicas, left in the output folder."""
 
 import os
 import time
@@ -13,9 +13,11 @@ _OLDEST_STAGED_S = 600
 def leftovers(output: Output, ledger: Ledger) -> list[str]:
     """Returns the files that a job with no work left does not need."""
     real = {output.task_url(task) for window in ledger.windows() for task in window.tasks}
-    newer = f"{output.tasks}/{len(ledger.snapshots) + 1:04}"
-    urls = [entry.url for entry in output.storage.files(output.tasks)]
-    spare = [url for url in urls if url not in real and url < newer]
+    spare = []
+    for folder in (output.tasks, output.segments):
+        newer = f"{folder}/{len(ledger.snapshots) + 1:04}"
+        urls = [entry.url for entry in output.storage.files(folder)]
+        spare += [url for url in urls if url not in real and url < newer]
     spare += [entry.url for entry in output.storage.files(output.journal)]
     return spare + [e.url for e in output.storage.files(output.scratch) if _is_old(e.url)]
 

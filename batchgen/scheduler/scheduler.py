@@ -41,7 +41,7 @@ class Scheduler:
     def __init__(
         self,
         tasks: list[TaskRef],
-        open_groups: int,
+        expects_tasks: bool,
         pool_size: int,
         stall_timeout_s: float,
         restart: Callable[[Any], None],
@@ -49,9 +49,9 @@ class Scheduler:
     ) -> None:
         self._queue = TaskQueue(pool_size)
         self._queue.add(tasks)
-        self._open_groups, self._stall_s = open_groups, stall_timeout_s
+        self._expects_tasks, self._stall_s = expects_tasks, stall_timeout_s
         self._restart, self._clock = restart, clock
-        self._windows: set[tuple[int, int, int]] = set()
+        self._windows: set[tuple[int, int, int, int]] = set()
         self._replicas: dict[str, _Replica] = {}
         self._ready: set[str] = set()  # those that have loaded their model, and are not silent
         self._asking: dict[str, tuple[int, asyncio.Future[Assignment | None]]] = {}
@@ -61,26 +61,28 @@ class Scheduler:
         self._update = StatusUpdate()
         self._driver_heard_at = clock()
         self._is_stopping = False
-        self._has_ended = asyncio.Event()  # with every task done, or with a failure
+        self._needs_driver = (
+            asyncio.Event()
+        )  # a step or all the work has ended, or something has failed
         self._someone_left = asyncio.Event()
 
-    # Readers call these.
+    # Readers and merges call these.
 
     async def add_manifest(self, manifest: Manifest) -> bool:
-        """Returns whether the reader should go on."""
-        window = manifest.snapshot, manifest.group, manifest.window
-        if window not in self._windows:  # Ray runs a reader again if its process dies
+        """Returns whether the step should go on."""
+        window = manifest.snapshot, manifest.stage, manifest.group, manifest.window
+        if window not in self._windows:  # Ray runs a step again if its process dies
             self._windows.add(window)
-            self._open_groups -= manifest.next is None
             self._update.manifests.append(manifest)
             self._queue.add(manifest.tasks)
             self._hand_out()
-            self._note_end()
+            if manifest.next is None:  # other steps may be waiting for this one
+                self._needs_driver.set()
         return not self._is_stopping
 
     async def fail(self, failure: Failure) -> None:
         self._update.failure = self._update.failure or failure
-        self._has_ended.set()
+        self._needs_driver.set()
 
     # Replicas call these.
 
@@ -139,13 +141,18 @@ class Scheduler:
 
     # The driver calls these.
 
+    async def close_input(self) -> None:
+        """Says that no more tasks will come."""
+        self._expects_tasks = False
+        self._note_end()
+
     async def next_update(self, wait_s: float | None = None) -> StatusUpdate:
-        """Waits a moment, unless the work has ended. Replicas are reviewed once for each update."""
+        """Waits a moment, unless the driver is needed. Each update reviews the replicas."""
         if wait_s is None:
             wait_s = policy.report_interval(len(self._replicas)) / 2
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._has_ended.wait(), wait_s)
-        self._has_ended.clear()
+            await asyncio.wait_for(self._needs_driver.wait(), wait_s)
+        self._needs_driver.clear()
         self._driver_heard_at = self._clock()
         heard = self._review()
         update, self._update = self._update, StatusUpdate(restarts=self._update.restarts)
@@ -201,7 +208,7 @@ class Scheduler:
         stuck |= {name for name, pace in paces.items() if pace is Pace.STUCK}
         self._queue.mark(stuck, {name for name, pace in paces.items() if pace is Pace.BEHIND})
         self._hand_out()
-        if not self._open_groups and not self._queue.has_spare_task():
+        if not self._expects_tasks and not self._queue.has_spare_task():
             self._release_idle(paces)
         return list(heard.values())
 
@@ -261,8 +268,8 @@ class Scheduler:
         self._hand_out()
 
     def _is_finished(self) -> bool:
-        return not self._open_groups and not self._queue
+        return not self._expects_tasks and not self._queue
 
     def _note_end(self) -> None:
         if self._is_finished():
-            self._has_ended.set()
+            self._needs_driver.set()

@@ -11,8 +11,11 @@ from batchgen.state.documents import Cursor
 
 
 class Auto(Source):
+    def for_file(self, file: OpenFile) -> Source:
+        return source_named(_format_of(file))
+
     def read(self, file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
-        return source_named(_format_of(file)).read(file, start)
+        return self.for_file(file).read(file, start)
 
 
 def _format_of(file: OpenFile) -> str:

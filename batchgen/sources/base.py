@@ -1,17 +1,24 @@
 """Defines what a source of records does: it lists a snapshot, and reads from a cursor."""
 
+import io
+import itertools
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
-from typing import BinaryIO, ClassVar, NamedTuple, Protocol
+from typing import BinaryIO, ClassVar, Literal, NamedTuple, Protocol
 
 from batchgen.jsontext import JsonObject
 from batchgen.sources import listing, streams
 from batchgen.sources.names import FieldNames
 from batchgen.spec.job import InputSpec
-from batchgen.state.documents import Cursor, InputFile
+from batchgen.state.documents import Cursor, InputFile, Piece
 from batchgen.storage.base import Entry
+from batchgen.storage.files import open_file
 from batchgen.storage.opening import storage_for
+
+# This much is inflated to learn a file's ratio. It is far more than a decompressor reads ahead.
+_TRIAL_BYTES = 8 << 20
 
 
 class RawRecord(NamedTuple):
@@ -21,8 +28,24 @@ class RawRecord(NamedTuple):
     size: int
 
 
+class Quota(NamedTuple):
+    """Says what a sample takes from one file."""
+
+    records: int
+    of_records: float  # about how many the file has
+    record_bytes: float  # the mean size of a record
+    places: int  # at which to read, in a file that can be entered anywhere
+    scan_bytes: float  # how far to read into any other
+    dice: random.Random
+
+
 def unparsed(text: str, problem: str, line: int) -> RawRecord:
     return RawRecord({"raw": text.rstrip("\r\n")}, f"Line {line} {problem}.", line, len(text))
+
+
+def pieces_between(bounds: list[int], unit: Literal["rows", "bytes"]) -> list[Piece]:
+    spans = list(itertools.pairwise(sorted(set(bounds))))
+    return [Piece(index, len(spans), *span, unit) for index, span in enumerate(spans)]
 
 
 class Needs(Protocol):
@@ -38,15 +61,33 @@ class OpenFile:
     """Gives a source one file of a snapshot. Nothing is fetched until the source asks for it."""
 
     def __init__(
-        self, file: InputFile, spec: InputSpec, needs: Needs, content: bytes | None = None
+        self,
+        file: InputFile,
+        spec: InputSpec,
+        needs: Needs,
+        content: bytes | None = None,
+        piece: Piece | None = None,
+        block_bytes: int = streams.BLOCK_BYTES,
     ) -> None:
-        self.file, self.spec, self.needs, self._content = file, spec, needs, content
+        """With a `piece`, reading ends where that does. `block_bytes` are fetched at a time."""
+        self.file, self.spec, self.needs, self.piece = file, spec, needs, piece
+        self._content, self._block_bytes = content, block_bytes
+        self.storage = storage_for(file.url, spec.storage_options)
         self.wanted = needs.names.normal_forms
+
+    def reopened(self, content: bytes | None = None) -> "OpenFile":
+        """Returns the file from its start again, or with other content."""
+        return OpenFile(self.file, self.spec, self.needs, content, self.piece, self._block_bytes)
+
+    @cached_property
+    def stored(self) -> BinaryIO:
+        if self._content is not None:
+            return io.BytesIO(self._content)
+        return open_file(self.storage, self.file.url, self.file.size, self._block_bytes)
 
     @cached_property
     def _opened(self) -> tuple[BinaryIO, bytes]:
-        storage = storage_for(self.file.url, self.spec.storage_options)
-        return streams.open_bytes(storage, self.file, self._content)
+        return streams.inflated(self.stored)
 
     @property
     def stream(self) -> BinaryIO:
@@ -73,6 +114,35 @@ class Source(ABC):
     def list_files(self, path: str, spec: InputSpec) -> list[Entry]:
         """Returns the files that one entry of `input.path` holds now, in input order."""
         return listing.match(storage_for(path, spec.storage_options), path)
+
+    def for_file(self, file: OpenFile) -> "Source":
+        """Returns the source that really reads this file."""
+        return self
+
+    def split(self, file: OpenFile, count: int) -> list[Piece]:
+        """Returns about `count` pieces, or none if the file can only be read from its start."""
+        return []
+
+    def count(self, file: OpenFile) -> Cursor:
+        """Returns the records and lines of a piece in bytes, and the offset at which they end."""
+        raise NotImplementedError
+
+    def estimate_records(self, file: OpenFile, record_bytes: float) -> float:
+        size: float = file.file.size
+        if file.stream is not file.stored:
+            trial = file.reopened()
+            size *= len(trial.stream.read(_TRIAL_BYTES)) / trial.stored.tell()
+        return max(1, size / record_bytes)
+
+    def sample(self, file: OpenFile, quota: Quota) -> Iterator[tuple[float, RawRecord]]:
+        """Yields records at random, each with the share of the file that comes before it."""
+        size, scanned = quota.of_records * quota.record_bytes, 0
+        rate = quota.records * quota.record_bytes / min(size, quota.scan_bytes)
+        for raw in self.read(file, Cursor()):
+            if quota.dice.random() < rate:
+                yield min(1, scanned / size), raw
+            if (scanned := scanned + raw.size) > quota.scan_bytes:
+                return
 
     @abstractmethod
     def read(self, file: OpenFile, start: Cursor) -> Iterator[RawRecord]:

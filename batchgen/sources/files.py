@@ -3,13 +3,14 @@
 import csv
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from batchgen.errors import AccessDeniedError, UnreadableFileError, UsageError
 from batchgen.jsontext import JsonObject
-from batchgen.sources.base import OpenFile, RawRecord
+from batchgen.sources.base import OpenFile, RawRecord, Source
 from batchgen.sources.registry import source_named
 from batchgen.spec.job import InputSpec
 from batchgen.spec.paths import is_inside
@@ -38,8 +39,18 @@ def list_input(spec: InputSpec, output_url: str) -> list[InputFile]:
 
 def read_records(file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
     """Yields a file's records. Raises UnreadableFileError if it does not reach a proper end."""
+    with explaining_damage():
+        yield from source_for(file).read(file, start)
+
+
+def source_for(file: OpenFile) -> Source:
+    return source_named(file.spec.format).for_file(file)
+
+
+@contextmanager
+def explaining_damage() -> Iterator[None]:
     try:
-        yield from source_named(file.spec.format).read(file, start)
+        yield
     except AccessDeniedError:
         raise UnreadableFileError("access to it was denied") from None
     except _DAMAGE as error:

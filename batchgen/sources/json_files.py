@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 from batchgen import jsontext
 from batchgen.errors import UnreadableFileError
-from batchgen.sources.base import OpenFile, RawRecord, unparsed
+from batchgen.sources.base import OpenFile, RawRecord, pieces_between, unparsed
 from batchgen.sources.streams import HEAD_BYTES, MAX_RECORD_BYTES, Lines
 from batchgen.sources.text_files import BLANK, TextFormat
-from batchgen.state.documents import Cursor
+from batchgen.state.documents import Cursor, Piece
 
 _SPACE = re.compile(r"\s*")
 _OPENING_LINE = re.compile(rb'^[ \t]*(\{|\[[ \t\r]*($|[]{"[])).*', re.M)
@@ -24,7 +24,24 @@ class Json(TextFormat):
         if not _is_line_by_line(file.lines.head):
             return itertools.islice(_read_values(file.lines), start.row, None)
         file.lines.skip_to(start.offset, start.line)
+        if file.piece:
+            file.lines.end = file.piece.end
         return _read_lines(file.lines)
+
+    def split(self, file: OpenFile, count: int) -> list[Piece]:
+        if not (file.lines.is_as_stored and _is_line_by_line(file.lines.head)):
+            return []
+        return pieces_between([file.file.size * n // count for n in range(count + 1)], "bytes")
+
+    def count(self, file: OpenFile) -> Cursor:
+        assert file.piece
+        lines = file.lines
+        if file.piece.start > lines.offset:  # the line that runs into the piece is not its own
+            lines.skip_to(file.piece.start - 1, 0)
+            next(iter(lines), None)
+        lines.line, lines.end = 0, file.piece.end
+        records = sum(1 for text, problem in lines if problem or text.strip(BLANK))
+        return Cursor(0, records, lines.line, lines.offset)
 
 
 class JsonLines(Json):

@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import io
+import math
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,13 +13,10 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from batchgen.errors import UnreadableFileError
-from batchgen.state.documents import InputFile
-from batchgen.storage.base import Storage
-from batchgen.storage.files import open_file
 
 MAX_RECORD_BYTES = 64 << 20
 HEAD_BYTES = 256 << 10
-_BLOCK_BYTES = 4 << 20
+BLOCK_BYTES = 4 << 20
 # Western text in Windows-1252 has no long runs of accented letters; other alphabets do.
 _FOREIGN = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}")
 # A compressed file is known by its first bytes, because people's file names cannot be trusted.
@@ -52,13 +50,8 @@ class _Chunks(io.RawIOBase):
         return size
 
 
-def open_bytes(storage: Storage, file: InputFile, content: bytes | None) -> tuple[BinaryIO, bytes]:
-    """Returns the file's bytes, inflated if they are compressed, and the first of them."""
-    stream = (
-        open_file(storage, file.url, file.size, _BLOCK_BYTES)
-        if content is None
-        else io.BytesIO(content)
-    )
+def inflated(stream: BinaryIO) -> tuple[BinaryIO, bytes]:
+    """Returns a file's bytes, inflated if they are compressed, and the first of them."""
     head = stream.read(HEAD_BYTES)
     stream.seek(0)
     for signature, decompress in _DECOMPRESSORS.items():
@@ -73,6 +66,7 @@ class Lines:
     def __init__(self, stream: BinaryIO, head: bytes, encoding: str | None) -> None:
         self._stream, self.head = stream, head
         self.line = self.offset = 0
+        self.end = math.inf  # no line that begins at this offset or later is read
         named = encoding and codecs.lookup(encoding).name
         if head.startswith(codecs.BOM_UTF8):
             named = "utf-8"
@@ -89,6 +83,11 @@ class Lines:
         if self.head.startswith(codecs.BOM_UTF8):
             self.head = self.head[3:]
             self.skip_to(3, 0)
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Tells whether offsets are those of the stored file, so that any is reached at once."""
+        return self._stream.seekable()
 
     def check_encoding(self) -> None:
         """Refuse a file that is plainly in some third encoding, which cannot be told on sight."""
@@ -107,7 +106,7 @@ class Lines:
         if self._stream.seekable():
             self._stream.seek(offset)
             self.offset = offset
-        while self.offset < offset and self.read(min(_BLOCK_BYTES, offset - self.offset)):
+        while self.offset < offset and self.read(min(BLOCK_BYTES, offset - self.offset)):
             pass
         self.line = line
 
@@ -119,13 +118,13 @@ class Lines:
     def __iter__(self) -> Iterator[tuple[str, str | None]]:
         """Yields each line with its ending, and what is wrong with it, if anything."""
         readline = self._stream.readline
-        while data := readline(MAX_RECORD_BYTES + 1):
+        while self.offset < self.end and (data := readline(MAX_RECORD_BYTES + 1)):
             self.line += 1
             self.offset += len(data)
             if len(data) > MAX_RECORD_BYTES:
                 start = data[:1000].decode(errors="replace")
                 while data and not data.endswith(b"\n"):
-                    data = readline(_BLOCK_BYTES)
+                    data = readline(BLOCK_BYTES)
                     self.offset += len(data)
                 yield start, f"is over the limit of {MAX_RECORD_BYTES >> 20} MiB for one record"
                 continue

@@ -4,7 +4,15 @@ import re
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import parse_qsl, urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from batchgen import secrets
 from batchgen.errors import suggest
@@ -310,12 +318,21 @@ class RetrySpec(Section):
 
 
 class OptimizeSpec(Section):
-    order: bool = True
-    """Send requests that share a prefix together, and long ones first."""
+    order: bool | Literal["job", "window"] = True
+    """Send shared prefixes together: across the `job`, or in each `window`. `true` chooses."""
     deduplicate: bool = True
     """Run identical deterministic requests once."""
     direct: bool = True
     """`vllm`: feed the engine token ids. With `false`, everything takes vLLM's serving code."""
+
+    @field_validator("order", mode="wrap")
+    @classmethod
+    def _known_order(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(value.strip().lower() if isinstance(value, str) else value)
+        except ValidationError:
+            hint = suggest(str(value).lower(), ("job", "window"))
+            raise ValueError(f"must be true, false, job or window.{hint}") from None
 
 
 class OutputSpec(Section):

@@ -1,12 +1,16 @@
 """Defines the documents under `_state/`. They are the stored format: only add, with defaults."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# These are the first stages of a snapshot. Its exchanges, if it has any, count on from 1.
+COUNTING, READING = -1, 0
+
+Order = Literal["job", "window", "none"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,22 @@ class InputFile:
     rank: int = 0  # which entry of `input.path` found it
 
 
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Holds the rows of a large file from `start` to `end`, or the lines that begin there."""
+
+    index: int
+    count: int
+    start: int
+    end: int
+    unit: Literal["rows", "bytes"]
+
+    @property
+    def needs_count(self) -> bool:
+        """Tells whether the next piece's first row is known only once this one is counted."""
+        return self.unit == "bytes" and self.index < self.count - 1
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """Lists the files that one run added to the job, and those it took out."""
@@ -39,16 +59,22 @@ class Snapshot:
     csv: dict[str, Any]
     # Rows of these files that came from earlier snapshots no longer count.
     dropped: list[str] = field(default_factory=list)
+    # A file that is split has a group for each piece. These are by the number of that group.
+    pieces: dict[int, Piece] = field(default_factory=dict)
+    order: Order = "window"
+    # The share of the prompt text that windows would compute and `job` would not, by a sample.
+    estimated_saving: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Cursor:
-    """Says where reading goes on in a group."""
+    """Says where reading goes on in a group, or merging in a range of keys."""
 
     file: int = 0
     row: int = 0
     line: int = 0
     offset: int = 0  # in the file's bytes once inflated and decoded
+    key: bytes = b""
 
 
 class TaskRef(Struct, frozen=True):
@@ -67,11 +93,45 @@ def snapshot_of(task: str) -> int:
     return int(task.partition("-")[0])
 
 
+class SegmentRef(Struct, frozen=True, array_like=True):
+    name: str
+    index_at: int
+    size: int
+
+
+class Segment(Struct, frozen=True):
+    """Describes a stored file of records in key order."""
+
+    ref: SegmentRef
+    records: int
+    size: int  # of its records in memory
+    samples: list[bytes]  # evenly spread keys
+
+
+class Merge(Struct, frozen=True, array_like=True):
+    """Takes the keys from `low` to just before `high`, from one of its exchange's sets."""
+
+    set: int
+    low: bytes
+    high: bytes | None
+
+
+class Exchange(Struct, frozen=True):
+    """Fixes a stage's merges. Between them they take each record of the stage before once."""
+
+    snapshot: int
+    stage: int
+    sets: list[list[SegmentRef]]
+    merges: list[Merge]
+    is_last: bool  # so its merges write tasks
+    records: int
+
+
 class Manifest(Struct, frozen=True):
-    """Makes one window's tasks real. Files are named by their index in the group."""
+    """Makes one window's tasks or segment real. Files are named by their index in the group."""
 
     snapshot: int = msgspec.field(name="plan")
-    group: int
+    group: int  # or the number of a merge
     window: int
     tasks: list[TaskRef]
     records: dict[int, int]
@@ -80,6 +140,15 @@ class Manifest(Struct, frozen=True):
     # Of local files read to their end, to tell a touched file from a changed one.
     digests: dict[int, str] = msgspec.field(default_factory=dict)
     other_models: int = 0  # records that named a model which the job does not run
+    stage: int = READING
+    segment: Segment | None = None
+    counted: Cursor | None = None  # a piece's records and lines, and the offset at which they end
+    share_read: float = 0  # of the group, with this window
+    new_bytes: int = 0  # of its requests in key order, less what repeats the request before
+
+    @property
+    def stored_records(self) -> int:
+        return self.segment.records if self.segment else sum(task.records for task in self.tasks)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,27 @@
 """Works out what is done and what is left, from snapshots, manifests, rounds and parts."""
 
 import gzip
+import itertools
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
 from batchgen.state import parts
-from batchgen.state.documents import Cursor, InputFile, Manifest, Round, Scope, Snapshot, TaskRef
+from batchgen.state.documents import (
+    READING,
+    Exchange,
+    InputFile,
+    Manifest,
+    Round,
+    Scope,
+    Snapshot,
+    TaskRef,
+    snapshot_of,
+)
 from batchgen.state.output import Output
+from batchgen.state.preparation import Preparation
 from batchgen.state.tally import PartInfo, Tally
 from batchgen.storage.base import in_parallel
 
@@ -23,21 +34,7 @@ class FileState:
     windows: list[Manifest]  # those that hold its records
     fully_read: bool
     unreadable: str | None
-    digest: str | None
-
-
-@dataclass(frozen=True)
-class OpenGroup:
-    """Describes a group of files with windows still to be prepared."""
-
-    snapshot: int
-    group: int
-    window: int
-    cursor: Cursor
-    files: list[InputFile]
-    format: str
-    csv: dict[str, Any]
-    snapshot_bytes: int
+    digests: list[str]  # one for each piece, if it is local and has been read to its end
 
 
 class Ledger:
@@ -51,40 +48,34 @@ class Ledger:
         dropped = {url: snapshot.number for snapshot in self.snapshots for url in snapshot.dropped}
         self.scope = Scope(len(self.snapshots), dropped, self.rounds[-1] if self.rounds else None)
         self.parts = self._read_parts(known or self._cached_parts())
-        self.manifests: dict[tuple[int, int], dict[int, Manifest]] = {}
+        self.preparation = Preparation(self.snapshots, output.read_all(output.exchanges, Exchange))
         self.pending: dict[str, TaskRef] = {}
         self.stale: dict[str, TaskRef] = {}  # parts that hold rows of dropped files
         self.total_records = 0
         self._tally: Tally | None = None
         self.other_models = 0
-        # The next window of each group that has one, and where it starts.
-        self._open = {
-            (snapshot.number, group): (0, Cursor())
+        # For each snapshot, the latest one that dropped any of its files.
+        self._last_drop = {
+            snapshot.number: max(
+                (dropped.get(file.url, 0) for files in snapshot.groups for file in files), default=0
+            )
             for snapshot in self.snapshots
-            for group in range(len(snapshot.groups))
         }
-        for manifest in output.read_all(output.manifests, Manifest):
-            self.add_manifest(manifest)
+        for folder in (output.manifests, output.merges):
+            for manifest in output.read_all(folder, Manifest):
+                self.add_manifest(manifest)
 
     def add_manifest(self, manifest: Manifest) -> None:
-        if manifest.snapshot > len(self.snapshots):  # a newer run's
+        is_newer_runs = manifest.snapshot > len(self.snapshots)
+        if is_newer_runs or not self.preparation.add_manifest(manifest):
             return
-        key = manifest.snapshot, manifest.group
-        windows = self.manifests.setdefault(key, {})
-        if manifest.window in windows:
-            return
-        windows[manifest.window] = manifest
         self.other_models += manifest.other_models
-        while key in self._open and (reached := windows.get(self._open[key][0])):
-            if reached.next is None:
-                del self._open[key]
-            else:
-                self._open[key] = reached.window + 1, reached.next
-        files = self.snapshots[manifest.snapshot - 1].groups[manifest.group]
-        last_drop = 0
+        # A merge's tasks may hold records of any of the snapshot's files.
+        last_drop = self._last_drop[manifest.snapshot] if manifest.stage > READING else 0
         for index, count in manifest.records.items():
-            if self.scope.drops(files[index].url, manifest.snapshot):
-                last_drop = max(last_drop, self.scope.dropped[files[index].url])
+            url = self.snapshots[manifest.snapshot - 1].groups[manifest.group][index].url
+            if self.scope.drops(url, manifest.snapshot):
+                last_drop = max(last_drop, self.scope.dropped[url])
             else:
                 self.total_records += count
         for task in manifest.tasks:
@@ -116,51 +107,46 @@ class Ledger:
 
     def latest_snapshot_tally(self) -> Tally:
         """Returns the counts for the files that were added last."""
-        snapshots: dict[str, Tally] = {}
+        snapshots: dict[int, Tally] = {}
         for name, info in self.parts.items():
             if info.tally.records:
-                snapshots.setdefault(name.partition("-")[0], Tally()).add(info.tally)
-        return snapshots[max(snapshots, key=int)] if snapshots else Tally()
+                snapshots.setdefault(snapshot_of(name), Tally()).add(info.tally)
+        return snapshots[max(snapshots)] if snapshots else Tally()
 
     def left_in_round(self) -> int:
         """Returns how many rows the latest round has yet to replace."""
         selected = self.scope.round.tasks if self.scope.round else {}
         return sum(selected[name] for name in selected.keys() & self.pending.keys())
 
-    def open_groups(self) -> list[OpenGroup]:
-        found = []
-        for (number, group), (window, cursor) in self._open.items():
-            snapshot = self.snapshots[number - 1]
-            reading = (snapshot.groups[group], snapshot.format, snapshot.csv, snapshot.bytes)
-            found.append(OpenGroup(number, group, window, cursor, *reading))
-        return found
-
-    @property
-    def is_fully_read(self) -> bool:
-        return not self._open
-
     @property
     def has_work(self) -> bool:
-        return bool(self.pending or self._open)
+        return bool(self.pending) or not self.preparation.is_done
 
     def files(self) -> Iterator[FileState]:
         for snapshot in self.snapshots:
-            for group, files in enumerate(snapshot.groups):
-                _, cursor = self._open.get((snapshot.number, group), (0, None))
-                windows = [
-                    m for _, m in sorted(self.manifests.get((snapshot.number, group), {}).items())
-                ]
-                unreadable = {n: why for m in windows for n, why in m.unreadable.items()}
-                digests = {n: digest for m in windows for n, digest in m.digests.items()}
-                for n, file in enumerate(files):
-                    if not self.scope.drops(file.url, snapshot.number):
-                        holding = [manifest for manifest in windows if n in manifest.records]
-                        read = (cursor is None or n < cursor.file) and n not in unreadable
-                        yield FileState(file, holding, read, unreadable.get(n), digests.get(n))
+            states = (
+                state
+                for group in range(len(snapshot.groups))
+                for state in self._files_of(snapshot, group)
+                if not self.scope.drops(state.file.url, snapshot.number)
+            )
+            for _, pieces in itertools.groupby(states, lambda state: state.file.url):
+                yield _joined(list(pieces))
 
     def windows(self) -> Iterator[Manifest]:
-        for windows in self.manifests.values():
+        for windows in self.preparation.manifests.values():
             yield from windows.values()
+
+    def _files_of(self, snapshot: Snapshot, group: int) -> Iterator[FileState]:
+        cursor = self.preparation.cursor_of(snapshot.number, group)
+        numbered = self.preparation.manifests.get((snapshot.number, READING, group), {})
+        windows = [manifest for _, manifest in sorted(numbered.items())]
+        unreadable = {n: why for m in windows for n, why in m.unreadable.items()}
+        digests = {n: [digest] for m in windows for n, digest in m.digests.items()}
+        for n, file in enumerate(snapshot.groups[group]):
+            holding = [manifest for manifest in windows if n in manifest.records]
+            read = (cursor is None or n < cursor.file) and n not in unreadable
+            yield FileState(file, holding, read, unreadable.get(n), digests.get(n, []))
 
     def _needs_engine(self, task: str) -> bool:
         return task not in self.parts or self.scope.reopens(task, self.parts[task].round)
@@ -182,6 +168,17 @@ class Ledger:
         unknown = [name for name in entries if name not in known]
         infos = in_parallel(lambda name: parts.read_info(self._output, entries[name]), unknown)
         return known | dict(zip(unknown, infos, strict=True))
+
+
+def _joined(pieces: list[FileState]) -> FileState:
+    digests = [digest for piece in pieces for digest in piece.digests]
+    return FileState(
+        pieces[0].file,
+        [manifest for piece in pieces for manifest in piece.windows],
+        all(piece.fully_read for piece in pieces),
+        next((piece.unreadable for piece in pieces if piece.unreadable), None),
+        digests if len(digests) == len(pieces) and all(digests) else [],
+    )
 
 
 def save_tallies(output: Output, infos: dict[str, PartInfo]) -> None:

@@ -1,5 +1,6 @@
 """Knows the layout of an output folder, and reads and writes its small documents."""
 
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import msgspec
@@ -7,7 +8,18 @@ import msgspec
 from batchgen.errors import StorageError, UsageError
 from batchgen.spec.job import OutputSpec
 from batchgen.spec.paths import is_local
-from batchgen.state.documents import FORMAT_VERSION, JobState, Manifest, Round, Snapshot, TaskRef
+from batchgen.state.documents import (
+    COUNTING,
+    FORMAT_VERSION,
+    READING,
+    Exchange,
+    JobState,
+    Manifest,
+    Round,
+    SegmentRef,
+    Snapshot,
+    TaskRef,
+)
 from batchgen.storage.base import Storage, in_parallel
 from batchgen.storage.disk import Disk
 from batchgen.storage.opening import storage_for
@@ -27,6 +39,9 @@ class Output:
         self.job = f"{url}/{JOB_STATE}"
         self.snapshots = f"{url}/_state/plans"
         self.manifests = f"{url}/_state/windows"
+        self.exchanges = f"{url}/_state/exchanges"
+        self.merges = f"{url}/_state/merges"
+        self.segments = f"{url}/_state/segments"
         self.tasks = f"{url}/_state/tasks"
         self.journal = f"{url}/_state/journal"
         self.rounds = f"{url}/_state/rounds"
@@ -45,6 +60,12 @@ class Output:
 
     def task_url(self, task: TaskRef) -> str:
         return f"{self.tasks}/{task.name}.{task.writer}.arrow"
+
+    def segment_url(self, segment: SegmentRef) -> str:
+        return f"{self.segments}/{segment.name}"
+
+    def exchange_url(self, snapshot: int, stage: int) -> str:
+        return f"{self.exchanges}/{snapshot:04}-{stage}.json"
 
     def read_job(self) -> JobState | None:
         """Returns the job that this folder holds, if any. Refuses a format newer than this code."""
@@ -66,19 +87,29 @@ class Output:
             )
         return state
 
+    def raise_format(self) -> None:
+        """Marks an earlier release's job as this one's, so that the earlier release refuses it."""
+        entry, state = self.storage.stat(self.job), self.require_job()
+        if entry and state.format_version < FORMAT_VERSION:
+            raised = msgspec.json.encode(replace(state, format_version=FORMAT_VERSION))
+            self.storage.replace(self.job, raised, entry.version)
+
     def add_snapshot(self, snapshot: Snapshot) -> Snapshot:
         return self.settle(f"{self.snapshots}/{snapshot.number:06}.json", snapshot)
 
     def add_round(self, round_: Round) -> Round:
         return self.settle(f"{self.rounds}/{round_.number:06}.json", round_)
 
-    def add_manifest(self, manifest: Manifest) -> Manifest:
-        return self.settle(
-            self.manifest_url(manifest.snapshot, manifest.group, manifest.window), manifest
-        )
+    def add_exchange(self, exchange: Exchange) -> Exchange:
+        return self.settle(self.exchange_url(exchange.snapshot, exchange.stage), exchange)
 
-    def manifest_url(self, snapshot: int, group: int, window: int) -> str:
-        return f"{self.manifests}/{window_name(snapshot, group, window)}.json"
+    def add_manifest(self, manifest: Manifest) -> Manifest:
+        url = self.manifest_url(manifest.snapshot, manifest.stage, manifest.group, manifest.window)
+        return self.settle(url, manifest)
+
+    def manifest_url(self, snapshot: int, stage: int, group: int, window: int) -> str:
+        folder = self.merges if stage > READING else self.manifests
+        return f"{folder}/{window_name(snapshot, stage, group, window)}.json"
 
     def settle(self, url: str, document: Document) -> Document:
         """Create a document once. Returns the one that is stored, whoever wrote it."""
@@ -102,8 +133,9 @@ class Output:
         in_parallel(lambda entry: self.storage.delete(entry.url), entries)
 
 
-def window_name(snapshot: int, group: int, window: int) -> str:
-    return f"{snapshot:04}-{group:05}-{window:05}"
+def window_name(snapshot: int, stage: int, group: int, window: int) -> str:
+    mark = {COUNTING: "c-", READING: ""}.get(stage, f"m{stage}-")
+    return f"{snapshot:04}-{mark}{group:05}-{window:05}"
 
 
 def _scratch(url: str) -> str:

@@ -8,8 +8,7 @@ import pytest
 
 from batchgen.cli.text import summary_text
 from batchgen.engines import Engine
-from batchgen.prepare import tasks as prepare
-from batchgen.prepare import windows
+from batchgen.prepare import readers, windows
 from batchgen.results.summary import ReplicaStatus
 from batchgen.run.bottleneck import Bottlenecks
 from batchgen.state.output import Output
@@ -67,7 +66,7 @@ def test_slow_reading(tmp_path, monkeypatch):
             time.sleep(2.5 * (number == 1))
             yield window
 
-    monkeypatch.setattr(prepare, "read_windows", slowly)
+    monkeypatch.setattr(readers, "read_windows", slowly)
     monkeypatch.setattr(windows, "WINDOW_RECORDS", 20)
     limit = submit(make_job(tmp_path, prompts(30)), Echo).bottleneck
     assert (limit.cause, "input.path" in limit.advice) == ("reading", True)

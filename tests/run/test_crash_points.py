@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from batchgen.engines import Engine
 from batchgen.errors import BatchgenError
-from batchgen.prepare import ordering, windows
+from batchgen.prepare import exchanges, ordering, segments, snapshots, windows
 from batchgen.replica import publisher
 from batchgen.state import lease
 from batchgen.state.output import Output
@@ -41,10 +41,16 @@ def small_and_quick(monkeypatch):
     monkeypatch.setattr(ordering, "MIN_TASK_REQUESTS", 3)
     monkeypatch.setattr(publisher, "JOURNAL_INTERVAL_S", 0.001)
     monkeypatch.setattr(lease, "SILENCE_S", 0)
+    monkeypatch.setattr(segments, "BLOCK_RECORDS", 2)
 
 
-def new_job(folder):
-    return make_job(folder, FIRST, engine={"max_concurrency": 1})
+@pytest.fixture(params=["window", "job"])
+def order(request):
+    return request.param
+
+
+def new_job(folder, order):
+    return make_job(folder, FIRST, engine={"max_concurrency": 1}, optimize={"order": order})
 
 
 def visible(store):
@@ -86,20 +92,38 @@ def assert_finishes(job, store, records, command="submit"):
     assert sorted(after) == sorted(record["id"] for record in records)
     assert (summary.state, summary.records.ok) == ("succeeded", len(records))
     assert not any("/journal/" in url for url in store.objects)
+    assert summary.ordering.mode == job.optimize.order
     for id_, row in before.items():
         if id_ in after and row["finish_reason"] != "length":
             assert after[id_] == row
     return after
 
 
-def test_a_first_run(tmp_path):
-    job = new_job(tmp_path)
+def test_a_first_run(tmp_path, order):
+    job = new_job(tmp_path, order)
     for store in crashes(job, Memory(), "submit"):
         assert_finishes(job, store, FIRST)
 
 
-def test_a_resume_with_a_new_file_that_sorts_first(tmp_path):
-    job = new_job(tmp_path)
+def test_a_split_file_that_takes_two_exchanges(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshots, "GROUP_BYTES", 80)
+    monkeypatch.setattr(exchanges, "MOST_SEGMENTS", 2)
+    job = new_job(tmp_path, "job")
+    for store in crashes(job, Memory(), "submit"):
+        kept = {url: stored for url, stored in store.objects.items() if is_manifest(url)}
+        rows = assert_finishes(job, store, FIRST)
+        assert [rows[record["id"]]["row"] for record in FIRST] == list(range(len(FIRST)))
+        assert kept.items() <= store.objects.items()
+        assert not any("/segments/" in url for url in store.objects)
+    assert all(any(mark in url for url in store.objects) for mark in ("-c-", "-m1-", "-m2-"))
+
+
+def is_manifest(url):
+    return "/windows/" in url or "/merges/" in url
+
+
+def test_a_resume_with_a_new_file_that_sorts_first(tmp_path, order):
+    job = new_job(tmp_path, order)
     half_done = next(store for store in crashes(job, Memory(), "submit") if visible(store))
     assert len(visible(half_done)) < len(FIRST)
     write_jsonl(tmp_path / "in" / "0.jsonl", EARLIER)
@@ -107,8 +131,8 @@ def test_a_resume_with_a_new_file_that_sorts_first(tmp_path):
         assert_finishes(job, store, FIRST + EARLIER)
 
 
-def test_a_retry(tmp_path):
-    job, done = new_job(tmp_path), Memory()
+def test_a_retry(tmp_path, order):
+    job, done = new_job(tmp_path, order), Memory()
     run(job, done)
     for store in crashes(job, done, "retry"):
         rows = assert_finishes(job, store, FIRST, "retry")
@@ -116,8 +140,8 @@ def test_a_retry(tmp_path):
         assert {row["finish_reason"] for row in rows.values()} == {"stop"}
 
 
-def test_a_sync(tmp_path):
-    job, done = new_job(tmp_path), Memory()
+def test_a_sync(tmp_path, order):
+    job, done = new_job(tmp_path, order), Memory()
     write_jsonl(tmp_path / "in" / "0.jsonl", prompts(2, "old"))
     run(job, done)
     write_jsonl(tmp_path / "in" / "0.jsonl", EARLIER)
@@ -134,9 +158,9 @@ mishaps = st.tuples(
 
 @settings(max_examples=40)
 @given(st.lists(mishaps, min_size=1, max_size=5), st.integers(0, 99))
-def test_crashes_zombies_and_lost_replies_together(tmp_path_factory, steps, seed):
+def test_crashes_zombies_and_lost_replies_together(tmp_path_factory, order, steps, seed):
     folder = tmp_path_factory.mktemp("job")
-    job, store, records = new_job(folder), Memory(), list(FIRST)
+    job, store, records = new_job(folder, order), Memory(), list(FIRST)
     thaw, threads, published = threading.Event(), [], {}
 
     def attempt(storage, command):

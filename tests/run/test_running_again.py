@@ -8,6 +8,7 @@ import batchgen
 from batchgen.engines import Engine, InvalidRecord, Misconfigured, TryAgain
 from batchgen.errors import BatchgenError, UsageError
 from batchgen.prepare import windows
+from batchgen.state.documents import FORMAT_VERSION
 from tests.support.in_process import Echo, LocalPool, retry, submit
 from tests.support.jobs import assert_each_once, make_job, prompts, rows_of, write_jsonl
 from tests.support.server import answer, prompt_of
@@ -167,7 +168,7 @@ def test_a_cut_file_may_be_removed_in_place_of_being_mended(tmp_path, monkeypatc
 
 def test_a_file_that_changes_while_it_is_read_gives_no_rows(tmp_path, monkeypatch):
     job, digest = make_job(tmp_path, prompts(5)), windows.digest
-    monkeypatch.setattr(windows, "digest", lambda path: os.utime(path, (1, 1)) or digest(path))
+    monkeypatch.setattr(windows, "digest", lambda f, *at: os.utime(f.url, (1, 1)) or digest(f, *at))
     with pytest.raises(BatchgenError, match="changed or was removed while"):
         submit(job)
     assert rows_of(job) == []
@@ -192,7 +193,9 @@ def test_someone_elses_folder_is_left_alone(tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     job = make_job(tmp_path, prompts(1))
     submit(job)
-    (tmp_path / "out" / "_state" / "job.json").write_text('{"format_version": 2}')
+    (tmp_path / "out" / "_state" / "job.json").write_text(
+        json.dumps({"format_version": FORMAT_VERSION + 1})
+    )
     for command in (submit, batchgen.status):
         with pytest.raises(UsageError, match="newer batchgen"):
             command(job)

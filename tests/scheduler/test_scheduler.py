@@ -27,11 +27,11 @@ def report(name, tasks="", records=1, latency_s=1.0, stalled_s=0.0):
 
 
 class Pool:
-    def __init__(self, tasks, open_groups=0):
+    def __init__(self, tasks, expects_tasks=False):
         self.now, self.restarted = 1000.0, []
         refs = [TaskRef(name, "x", 1) for name in tasks]
         self.scheduler = Scheduler(
-            refs, open_groups, 2, STALL_S, self.restarted.append, lambda: self.now
+            refs, expects_tasks, 2, STALL_S, self.restarted.append, lambda: self.now
         )
 
     async def join(self, *names, slot=None):
@@ -123,10 +123,10 @@ async def test_a_replica_is_restarted_if_it_answers_nothing_of_what_another_fini
         assert (await (await pool.ask("next"))).deaths == 0
 
 
-@pytest.mark.parametrize(("open_groups", "released"), [(0, 2), (1, 0)])
+@pytest.mark.parametrize(("expects_tasks", "released"), [(False, 2), (True, 0)])
 @on_a_loop
-async def test_at_the_end_idle_replicas_are_released_but_for_a_spare(open_groups, released):
-    pool, names = Pool("a", open_groups), ["busy", "x", "y", "z"]
+async def test_at_the_end_idle_replicas_are_released_but_for_a_spare(expects_tasks, released):
+    pool, names = Pool("a", expects_tasks), ["busy", "x", "y", "z"]
     await pool.join(*names)
     _, *idle = [await pool.ask(name) for name in names]
     await pool.after(5, *map(report, names))
@@ -137,7 +137,10 @@ async def test_at_the_end_idle_replicas_are_released_but_for_a_spare(open_groups
 
 @on_a_loop
 async def test_a_window_that_is_reported_twice_is_queued_once():
-    pool, manifest = Pool("", open_groups=1), Manifest(1, 0, 0, [TaskRef("a", "x", 1)], {}, None)
+    pool, manifest = (
+        Pool("", expects_tasks=True),
+        Manifest(1, 0, 0, [TaskRef("a", "x", 1)], {}, None),
+    )
     await pool.join("one", "two")
     for name in ("one", "two"):
         await pool.scheduler.add_manifest(manifest)

@@ -3,7 +3,7 @@
 import msgspec
 
 from batchgen.prepare import windows
-from batchgen.prepare.tasks import prepare_group
+from batchgen.prepare.steps import run_step
 from batchgen.records import Result
 from batchgen.replica.tasks import OpenTask
 from batchgen.state.documents import Snapshot
@@ -67,7 +67,7 @@ def test_it_adopts_the_windows_of_an_attempt_that_cut_them_elsewhere(tmp_path, m
     )
     ledger = Ledger(output)
     first, second = (
-        prepare_group(job, output, ledger.scope, ledger.open_groups()[0]) for _ in range(2)
+        run_step(job, output, ledger.scope, ledger.preparation.ready_steps()[0]) for _ in range(2)
     )
     monkeypatch.setattr(windows, "WINDOW_RECORDS", 2)
     adopted = [next(first)]

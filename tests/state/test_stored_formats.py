@@ -1,5 +1,6 @@
 """Output folders that earlier releases wrote. They are never written again."""
 
+import json
 import shutil
 
 import pytest
@@ -9,9 +10,11 @@ from batchgen.prepare import windows
 from batchgen.results.export import export
 from batchgen.sources import base
 from batchgen.spec.job import Job
+from batchgen.state.output import Output
+from batchgen.storage.disk import Disk
 from tests.support.faults import Memory
 from tests.support.in_process import Echo, retry, submit
-from tests.support.jobs import ROOT, assert_each_once, prompts, rows_of
+from tests.support.jobs import ROOT, assert_each_once, prompts, rows_of, write_jsonl
 from tests.support.server import prompt_of
 
 SOURCE = "s3://fixture/in/a.jsonl"
@@ -66,3 +69,21 @@ def test_a_finished_job_is_read_exported_and_retried(tmp_path):
         if old != new
     ]
     assert changed == [("p1", 2)]
+
+
+def test_new_files_are_ordered_as_a_whole_and_the_format_is_raised_first(tmp_path, monkeypatch):
+    job, added = copy_of("half-finished", tmp_path), prompts(20, "new")
+    write_jsonl(path := tmp_path / "added.jsonl", added)
+    job = Job(input=[SOURCE, str(path)], model="m", output=job.output, optimize={"order": "job"})
+    for module in (base, windows):
+        monkeypatch.setattr(
+            module, "storage_for", lambda url, _: stored_input() if url == SOURCE else Disk()
+        )
+    output = Output.open(job.output)
+    assert output.require_job().format_version == 1
+    assert submit(job).ordering.mode == "job"
+    assert output.require_job().format_version == 2
+    assert_each_once(job, RECORDS + added)
+    export(job.output, str(tmp_path / "e.jsonl"))
+    lines = (tmp_path / "e.jsonl").read_text().splitlines()
+    assert [json.loads(line)["id"] for line in lines] == [r["id"] for r in RECORDS + added]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from batchgen.engines import Engine, EngineConfig
 from batchgen.engines.registry import build_engine
 from batchgen.errors import Failure
-from batchgen.prepare.tasks import prepare_group
+from batchgen.prepare.steps import run_step
 from batchgen.replica.replica import Replica
 from batchgen.results.summary import ReplicaStatus
 from batchgen.run.run import RunOptions, run_job
@@ -41,22 +41,40 @@ class LocalPool:
         thread.start()
         self._call(self._start())
         try:
-            yield (self._call(self._scheduler.next_update()) for _ in itertools.count())
+            yield self
         finally:
             self._call(self._stop())
             self._loop.call_soon_threadsafe(self._loop.stop)
             thread.join()
             self._loop.close()
 
+    def start_replicas(self):
+        self._call(self._start_replicas())
+
+    def prepare(self, steps):
+        self._call(self._prepare(steps))
+
+    def close_input(self):
+        self._call(self._scheduler.close_input())
+
+    def updates(self):
+        return (self._call(self._scheduler.next_update()) for _ in itertools.count())
+
     def _call(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     async def _start(self):
         work, replicas = self._work, self._work.job.engine.replicas
-        size, stall_s = replicas.max if replicas else 1, work.job.retry.stall_timeout_s
-        self._scheduler = Scheduler(work.tasks, len(work.groups), size, stall_s, self._restart)
-        self._slots = {slot: self._start_replica(slot) for slot in map(str, range(size))}
-        self._running.append(asyncio.create_task(self._read()))
+        self._size, stall_s = replicas.max if replicas else 1, work.job.retry.stall_timeout_s
+        self._scheduler = Scheduler(
+            work.tasks, work.expects_tasks, self._size, stall_s, self._restart
+        )
+
+    async def _start_replicas(self):
+        self._slots = {slot: self._start_replica(slot) for slot in map(str, range(self._size))}
+
+    async def _prepare(self, steps):
+        self._running.append(asyncio.create_task(self._read(steps)))
 
     def _start_replica(self, slot):
         work, identity = self._work, ReplicaStatus(f"replica-{next(self._names)}")
@@ -75,11 +93,11 @@ class LocalPool:
         self._slots[slot].cancel()
         self._slots[slot] = self._start_replica(slot)
 
-    async def _read(self):
+    async def _read(self, steps):
         work = self._work
         try:
-            for group in work.groups:
-                manifests = prepare_group(work.job, self.output, work.scope, group)
+            for step in steps:
+                manifests = run_step(work.job, self.output, work.scope, step)
                 while manifest := await asyncio.to_thread(next, manifests, None):
                     if not await self._scheduler.add_manifest(manifest):
                         return
@@ -88,7 +106,8 @@ class LocalPool:
 
     async def _stop(self):
         await self._scheduler.stop(2)
-        await asyncio.wait(self._running)
+        if self._running:
+            await asyncio.wait(self._running)
         await self._loop.shutdown_default_executor()
 
 

@@ -1,0 +1,56 @@
+"""Splits a large file into pieces that readers take at the same time."""
+
+import math
+
+from batchgen.errors import UnreadableFileError
+from batchgen.prepare import snapshots
+from batchgen.prepare.rendering import Renderer
+from batchgen.sources.base import OpenFile
+from batchgen.sources.files import explaining_damage, source_for
+from batchgen.spec.job import Job
+from batchgen.state.documents import Cursor, InputFile, Piece
+from batchgen.storage.base import in_parallel
+from batchgen.storage.opening import storage_for
+
+
+def split_groups(
+    job: Job, groups: list[list[InputFile]]
+) -> tuple[list[list[InputFile]], dict[int, Piece]]:
+    """Returns the groups with one for each piece, and the pieces by the number of their group."""
+    renderer = Renderer(job)
+
+    def pieces_of(group: list[InputFile]) -> list[Piece]:
+        count = math.ceil(snapshots.weight(group[0]) / snapshots.GROUP_BYTES)
+        if len(group) > 1 or count < 2:
+            return []
+        file = OpenFile(group[0], job.input, renderer)
+        try:
+            with explaining_damage():
+                return source_for(file).split(file, count)
+        except UnreadableFileError:  # its reader meets that too, and reports it
+            return []
+
+    split: list[list[InputFile]] = []
+    pieces: dict[int, Piece] = {}
+    for group, found in zip(groups, in_parallel(pieces_of, groups), strict=True):
+        if len(found) > 1:
+            pieces |= enumerate(found, len(split))
+        split += [group] * max(1, len(found))
+    return split, pieces
+
+
+def count_piece(job: Job, stored: InputFile, piece: Piece) -> Cursor:
+    """A wrong count would misnumber every later row, so trouble here ends the run."""
+    file = OpenFile(stored, job.input, Renderer(job), piece=piece)
+    try:
+        with explaining_damage():
+            counted = source_for(file).count(file)
+        entry = storage_for(stored.url, job.input.storage_options).stat(stored.url)
+        if entry is None or entry.content_tag != stored.content_tag:
+            raise UnreadableFileError("it changed or was removed while it was being read")
+    except UnreadableFileError as error:
+        raise UnreadableFileError(
+            f"{stored.url} could not be read to its end: {error}.\n"
+            "Finished records are saved. Restore it and submit again, or pass --sync-input."
+        ) from None
+    return counted

@@ -1,0 +1,58 @@
+"""Reads a group of files, and stores each window as tasks or as a sorted segment."""
+
+import itertools
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from batchgen.prepare import segments
+from batchgen.prepare.pieces import count_piece
+from batchgen.prepare.tasks import store_tasks
+from batchgen.prepare.windows import Window, read_windows
+from batchgen.spec.job import CsvSpec, Job
+from batchgen.state.documents import COUNTING, Cursor, Manifest, Scope
+from batchgen.state.output import Output, window_name
+from batchgen.state.preparation import OpenGroup
+
+
+def read_group(
+    job: Job, output: Output, scope: Scope, group: OpenGroup, replicas: int | None
+) -> Iterator[Manifest]:
+    """Yields a manifest for each window, which the caller has yet to store."""
+    reading = {"format": group.format, "csv": CsvSpec(**group.csv)}
+    job = job.model_copy(update={"input": job.input.model_copy(update=reading)})
+    dropped = frozenset(file.url for file in group.files if scope.drops(file.url, group.snapshot))
+    if group.stage == COUNTING:
+        assert group.piece
+        counted = Cursor() if dropped else count_piece(job, group.files[0], group.piece)
+        yield Manifest(
+            group.snapshot, group.group, 0, [], {}, None, stage=COUNTING, counted=counted
+        )
+        return
+    windows = read_windows(job, group.files, group.cursor, dropped, group.piece)
+    for number in itertools.count(group.window):
+        yield _store(job, output, group, number, next(windows), replicas)
+
+
+def _store(
+    job: Job, output: Output, group: OpenGroup, number: int, window: Window, replicas: int | None
+) -> Manifest:
+    manifest = Manifest(
+        group.snapshot,
+        group.group,
+        number,
+        [],
+        {index: len(found) for index, found in window.records.items() if found},
+        window.next,
+        window.unreadable,
+        window.digests,
+        window.other_models,
+        share_read=window.share_read,
+    )
+    name, records = window_name(*group.key, number), window.all_records()
+    if group.orders_job:
+        keyed = segments.with_keys(records, group.group, number)
+        segment = segments.store(output, name, keyed)
+        return replace(manifest, segment=segment, new_bytes=segments.new_bytes(keyed))
+    in_snapshot = len(records) * max(1, group.snapshot_bytes / max(1, window.input_bytes))
+    return replace(manifest, tasks=store_tasks(job, output, name, records, in_snapshot, replicas))
