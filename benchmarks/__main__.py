@@ -6,7 +6,18 @@ from pathlib import Path
 import click
 
 from batchgen.checks.node import inspect_node
-from benchmarks import bucket, chaos, engine, overhead, pool, scale, scheduler, workloads
+from benchmarks import (
+    bucket,
+    chaos,
+    engine,
+    memory,
+    order,
+    overhead,
+    pool,
+    scale,
+    scheduler,
+    workloads,
+)
 from benchmarks.gpu import compare as gpu
 from benchmarks.gpu.contestants import PEERS, YARDSTICK
 from benchmarks.gpu.works import WORKS
@@ -105,6 +116,32 @@ def compare_stores(folder, records, runs):
 def measure_scale(folder, records):
     """Memory and time at two sizes, as many files and as one gzip file."""
     scale.compare(folder, records)
+
+
+@main.command("order")
+@click.option("--megabytes", multiple=True, type=click.IntRange(1), default=[1000])
+@click.option("--shuffled", is_flag=True)
+@_runs
+@click.pass_obj
+def order_documents(folder, megabytes, shuffled, runs):
+    """Eight questions about each document, against a bare Ray Data sort."""
+    order.documents(folder, megabytes, shuffled, runs)
+
+
+@main.command("twins")
+@click.option("--records", default=1_000_000)
+@click.pass_obj
+def merge_twins(folder, records):
+    """Each record twice, far apart."""
+    order.twins(folder, records)
+
+
+@main.command("memory")
+@click.argument("shapes", nargs=-1, type=click.Choice(memory.SHAPES))
+@click.pass_obj
+def measure_memory(folder, shapes):
+    """The largest processes of `submit` and `export`, on input of awkward shapes."""
+    memory.run(folder, shapes or memory.SHAPES)
 
 
 @main.command("chaos")

@@ -16,7 +16,7 @@ from tests.support.jobs import ROOT
 
 _TITLES = {
     "scheduler": "ray::Scheduler",
-    "reader": "MapBatches(read_group)",
+    "reader": "MapBatches(prepare_step)",
     "replica": "MapBatches(ReplicaActor)",
 }
 
@@ -80,13 +80,17 @@ def vllm_flags(settings):
 
 
 def _note_peaks(pid, run):
-    def peak(process):
+    def size(process, name):
         with open(f"/proc/{process.pid}/status") as status:
-            return sum(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
+            return sum(int(line.split()[1]) << 10 for line in status if line.startswith(name))
 
-    with suppress(psutil.Error, OSError):
+    with suppress(psutil.Error):
         driver = psutil.Process(pid)
-        run.peaks |= {"driver": peak(driver)}
-        for child in driver.children(recursive=True):
-            title = " ".join(child.cmdline())
-            run.peaks |= {kind: peak(child) for kind, mark in _TITLES.items() if mark in title}
+        for process in [driver, *driver.children(recursive=True)]:
+            with suppress(psutil.Error, OSError):
+                title = " ".join(process.cmdline())
+                kinds = [kind for kind, mark in _TITLES.items() if mark in title]
+                kinds += ["any", "driver"] if process is driver else ["any"]
+                run.peaks |= dict.fromkeys(kinds, size(process, "VmHWM"))
+                # The object store is shared memory, of which a process counts what it has touched.
+                run.peaks |= {"object store": size(process, "RssShmem")}

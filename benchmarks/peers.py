@@ -70,10 +70,22 @@ def bare_ray_data(source, destination):
     answers.write_parquet(destination)
 
 
+def bare_sort(source, destination):
+    """Notes the time from Ray's being ready until the sorted prompts are in its object store."""
+    import ray
+
+    ray.init(address="local", include_dashboard=False)
+    began = time.time()
+    ray.data.read_json(source).sort("prompt").materialize()
+    Path(destination).write_text(json.dumps(time.time() - began))
+
+
 if __name__ == "__main__":
     name, source, destination, *rest = sys.argv[1:]
     if name == "ray.data":
         bare_ray_data(source, destination)
+    elif name == "ray.data sort":
+        bare_sort(source, destination)
     else:
         batch = [json.loads(line) for line in Path(source).open()]  # noqa: SIM115
         contestant = {"LLM.chat": bare_chat, "ray.data.llm": ray_data_llm}[name]

@@ -69,7 +69,7 @@ def _measure(folder, size, seconds, runs):
     ledger = Ledger(output)
     state = JobState(1, {"model.name": "m"}, None, "2000-01-01T00:00:00+00:00")
     progress = Progress(job, first_summary(output, state))
-    scheduler = start_scheduler(Work(job, None, 1, ledger.scope, tasks, []), size)
+    scheduler = start_scheduler(Work(job, None, 1, ledger.scope, tasks, False), size)
     process = psutil.Process(ray.get(scheduler.__ray_call__.remote(lambda _: os.getpid())))
     pool = ray.remote(_SimulatedPool).options(num_cpus=0).remote()
     ray.get(pool.start.remote(scheduler, size))

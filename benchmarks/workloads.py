@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import string
 
 SHAPES = ("docqa", "plain")
 _WORDS = "river town market winter bridge letter garden engine harbor school north old".split()  # noqa: SIM905
@@ -46,4 +47,23 @@ def short_records(folder, count, per_file=50_000, compressed=False):
             file.writelines(
                 f'{{"id": "{n}", "prompt": "What is {n} in words?"}}\n' for n in numbers
             )
+    return folder
+
+
+def questions(folder, documents, count, length, shuffled):
+    """Asks `count` questions about each document, in as many files. Its first line names it."""
+    folder.mkdir(parents=True)
+    dice = random.Random(0)
+    words = [
+        "".join(dice.choices(string.ascii_lowercase, k=dice.randint(2, 9))) for _ in range(5000)
+    ]
+    texts = [" ".join(dice.choices(words, k=length // 6))[:length] for _ in range(documents)]
+    asks = [(question, number) for question in range(count) for number in range(documents)]
+    if shuffled:
+        dice.shuffle(asks)
+    for part in range(count):
+        with (folder / f"{part}.jsonl").open("w") as file:
+            for question, number in asks[part * documents : (part + 1) * documents]:
+                prompt = f"Document {number}\n{texts[number]}\n\nQuestion {question}?"
+                print(json.dumps({"id": f"{number}-{question}", "prompt": prompt}), file=file)
     return folder
