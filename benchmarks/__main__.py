@@ -54,7 +54,7 @@ def compare_engines(folder, workload, model, kv_cache_bytes, against):
 @click.option(
     "--inputs",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="A folder with classify.jsonl, embed.jsonl and generate.jsonl. Default: generated.",
+    help="A folder with classify.jsonl, docqa.jsonl and so on. Default: generated.",
 )
 @click.option("--records", type=click.IntRange(1), help="Use only the first so many.")
 @_runs

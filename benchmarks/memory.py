@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -71,6 +72,7 @@ def run(folder: Path, names: Iterable[str]) -> None:
         submit = measure.submit(job, watch_memory=True)
         assert submit.summary["records"]["ok"] == shape.records
         peaks = {kind: submit.peaks[kind] for kind in ("driver", "reader", "replica")}
+        began = time.monotonic()
         for suffix in shape.exports:
             arguments = ("-m", "batchgen", "export", job, place / f"e.{suffix}")
             peaks[f"export to {suffix}"] = measure.python(*arguments, watch_memory=True).peaks[
@@ -78,5 +80,6 @@ def run(folder: Path, names: Iterable[str]) -> None:
             ]
             (place / f"e.{suffix}").unlink()
         shown = ", ".join(f"{kind} {size >> 20}" for kind, size in peaks.items())
-        print(f"{name}, in MiB: {shown}", flush=True)
+        times = f"{submit.seconds:.0f} s to run, {time.monotonic() - began:.0f} s to export"
+        print(f"{name}, in MiB: {shown}; {times}", flush=True)
         shutil.rmtree(place)

@@ -96,6 +96,7 @@ class OpenTask:
 
     def save(self, results: dict[int, Result], notes: Notes) -> None:
         self._journal.append(results, notes)
+        pa.default_memory_pool().release_unused()
 
     def publish(self) -> PartInfo:
         name, over = self.ref.name, self._old.version if self._old else None

@@ -2,7 +2,7 @@
 
 import base64
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -50,7 +50,10 @@ class Columns:
         self.schema = pa.schema([first[0], *kept, *first[1:], *answer, *rest])
 
     def rows(self, results: pa.Table) -> list[JsonObject]:
-        flat = []
+        return [{name: row[name] for name in self.schema.names} for row in self._widened(results)]
+
+    def _widened(self, results: pa.Table) -> Iterator[JsonObject]:
+        """Yields each row with its kept fields and its answer's properties."""
         for row in results.to_pylist():
             fields, answer = jsontext.parse(row.pop("input")), None
             if self._answer and row["status"] == "ok":
@@ -59,11 +62,10 @@ class Columns:
             answer = answer if isinstance(answer, dict) else {}
             row |= {column: fields.get(name) for name, column in self._kept.items()}
             row |= {column: answer.get(name) for name, column in self._answer.items()}
-            flat.append({name: row[name] for name in self.schema.names})
-        return flat
+            yield row
 
     def table(self, results: pa.Table) -> pa.Table:
-        rows = self.rows(results)
+        rows = list(self._widened(results.select(["input", "status", "text"])))
         arrays = [
             results[field.name]
             if field.name in results.column_names

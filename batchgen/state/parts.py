@@ -19,6 +19,7 @@ _INFO_KEY = b"batchgen"
 # Enough for any footer: examples are cut short, and long columns have no statistics.
 _FOOTER_BYTES = 128 << 10
 _SHORT_COLUMNS = ["status", "finish_reason", "error_code", "round", "model", "source"]
+_ROW_GROUP_BYTES = 16 << 20
 _HELD_BYTES = 64 << 20
 _UNKNOWN_ROW_BYTES = 16 << 10
 
@@ -78,7 +79,8 @@ def publish(
         use_dictionary=_SHORT_COLUMNS,
         write_statistics=[*_SHORT_COLUMNS, "row", "finished_at"],
     ) as writer:
-        writer.write_table(rows)
+        # The writer takes several times a row group's size.
+        writer.write_table(rows, max(1, rows.num_rows * _ROW_GROUP_BYTES // max(1, rows.nbytes)))
         info = PartInfo(snapshot, round_, tally_of(rows), rows.nbytes)
         writer.add_key_value_metadata({_INFO_KEY: msgspec.json.encode(info)})
     url, data = output.part_url(task), sink.getvalue().to_pybytes()

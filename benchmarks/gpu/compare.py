@@ -1,5 +1,6 @@
 """Runs batchgen, its peers and the direct feed on each kind of work, and prints the medians."""
 
+import math
 import shutil
 import statistics
 import sys
@@ -39,6 +40,10 @@ def _compare_work(folder: Path, name: str, options: Options) -> bool:
     model = options.embedding_model if work.input == "embed" else options.chat_model
     lines = works.requests(work, model, options.inputs)[: options.records]
     write_jsonl(source := folder / "in.jsonl", lines)
+    shutil.rmtree(files := folder / "files", ignore_errors=True)
+    size = math.ceil(len(lines) / work.files)
+    for start in range(0, len(lines), size):
+        write_jsonl(files / f"{start:09}.jsonl", lines[start : start + size])
     device = f"SIMULATED {work.size} model on a SIMULATED H100" if options.simulated else model
     print(f"\n{name}: {len(lines):,} records, {device}", flush=True)
     scores: dict[str, list[Score]] = {who: [] for who in (OURS, *options.against)}
@@ -48,7 +53,9 @@ def _compare_work(folder: Path, name: str, options: Options) -> bool:
             if not (turn and _is_far_behind(who, scores, options.far_behind)):
                 place = folder / "run"
                 arguments = _arguments(work, model, place / "steps", options.simulated)
-                found.append(contestants.run(who, source, place, arguments))
+                found.append(
+                    contestants.run(who, files if who == OURS else source, place, arguments)
+                )
                 shutil.rmtree(place)
                 print(f"  run {turn + 1}, {who}: {found[-1].rate:,.0f}/s", file=sys.stderr)
     return _report(scores, options.simulated)

@@ -14,6 +14,7 @@ from typing import Any
 import batchgen
 from benchmarks import measure
 from benchmarks.gpu import direct_feed, peers
+from benchmarks.order import ordering_seconds
 from tests.support.jobs import job_file
 
 OURS, YARDSTICK = "batchgen", "direct feed"
@@ -23,7 +24,7 @@ _PROGRAMS = {"LLM": peers.bare_llm, "ray.data.llm": peers.ray_data_llm, YARDSTIC
 
 @dataclass(frozen=True)
 class Score:
-    rate: float  # records a second, from the device's first step to its last
+    rate: float  # records a second, from the device's first step to its last, plus any ordering
     tokens_per_step: float
     busy: float  # the share of that time in which the simulated device worked
     first_step_s: float
@@ -39,7 +40,9 @@ def run(name: str, source: Path, folder: Path, settings: dict[str, Any]) -> Scor
         starts, lengths, tokens = zip(*map(json.loads, log), strict=True)
     span = starts[-1] + lengths[-1] - starts[0]
     per_step = sum(tokens) / len(tokens)
-    return Score(len(answers) / span, per_step, sum(lengths) / span, starts[0] - began, answers)
+    # The ordering counts in full, though it runs while the engine starts.
+    rate = len(answers) / (span + (ordering_seconds(folder / "out") if name == OURS else 0))
+    return Score(rate, per_step, sum(lengths) / span, starts[0] - began, answers)
 
 
 def _batchgen(

@@ -1,7 +1,8 @@
 """A yardstick: about the least that a runner can cost.
 
 It hands token ids straight to the engine's core. It stores nothing, survives nothing, and takes
-for granted that a chat can be split before its last turn.
+for granted that a chat can be split before its last turn, or at a question about a document.
+Such questions are sorted in memory first.
 """
 
 import json
@@ -12,6 +13,7 @@ from typing import Any
 from benchmarks.gpu.peers import Answers, Line, sampling_fields, sampling_params, vector_digest
 
 _IN_FLIGHT, _BURST = 2048, 256
+_QUESTION = "\n\nQuestion"
 
 
 def run(lines: list[Line], settings: dict[str, Any]) -> Answers:
@@ -76,10 +78,15 @@ def _chats(lines: list[Line], tokenizer: Any, config: Any) -> Iterator[tuple[Any
     template, backend = jinja2.Template(tokenizer.chat_template), tokenizer.backend_tokenizer
     specials = [token.content for token in backend.get_added_tokens_decoder().values()]
     head, head_ids, known = "\0", [], {}
+    if _QUESTION in lines[0]["body"]["messages"][-1]["content"]:
+        lines = sorted(lines, key=lambda line: line["body"]["messages"][-1]["content"])
     for line in lines:
         body = line["body"]
         text = template.render(messages=body["messages"], add_generation_prompt=True)
-        if not text.startswith(head):
+        if _QUESTION in text:
+            if (document := text[: text.rindex(_QUESTION) + len(_QUESTION)]) != head:
+                head, head_ids = document, backend.encode(document, add_special_tokens=False).ids
+        elif not text.startswith(head):
             last_turn = text.rindex(body["messages"][-1]["content"])
             head = text[: max(0, *(text.rfind(token, 0, last_turn) for token in specials))]
             head_ids = backend.encode(head, add_special_tokens=False).ids

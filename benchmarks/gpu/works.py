@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download
 
 from tests.support.offline import CHAT_MODEL
 
+_QUESTIONS = 16
 _LABELS = ["billing", "delivery", "account", "other"]
 _SCHEMA = {
     "type": "object",
@@ -25,6 +26,7 @@ class Work:
     input: str
     size: str  # of the simulated model
     params: dict[str, Any] = field(default_factory=dict)  # set on every request
+    files: int = 1  # that batchgen's input is cut into
 
 
 WORKS = {
@@ -34,6 +36,7 @@ WORKS = {
     "generate-8b": Work("generate", "8B"),
     "choices": Work("classify", "1B", {"structured_outputs": {"choice": _LABELS}, "max_tokens": 9}),
     "schema": Work("classify", "1B", {"response_format": _JSON, "max_tokens": 24}),
+    "docqa": Work("docqa", "8B", files=_QUESTIONS),
 }
 
 
@@ -70,6 +73,12 @@ def _generated(shape: str) -> list[dict[str, Any]]:
 
     if shape == "embed":
         return [{"input": question()} for _ in range(20_000)]
+    if shape == "docqa":  # every document's first question, then every second one, and so on
+        reports = [f"Report {dice.randrange(10**9)}\n{text(3000)}" for _ in range(1200)]
+        asks = (
+            f"{report}\n\nQuestion: {text(18)}?" for _ in range(_QUESTIONS) for report in reports
+        )
+        return [chat(8) | {"messages": [{"role": "user", "content": ask}]} for ask in asks]
     if shape == "generate":
         return [chat(dice.choice([64, 128, 256, 512])) for _ in range(3000)]
     system = {"role": "system", "content": f"You label support tickets. {text(280)}."}
