@@ -14,7 +14,7 @@ from benchmarks.gpu import contestants, settings, works
 from benchmarks.gpu.contestants import OURS, PEERS, Score
 from tests.support.jobs import write_jsonl
 
-_MEASURES = ("rate", "tokens_per_step", "busy", "first_step_s")
+_MEASURES = ("rate", "tokens_per_step", "busy", "first_step_s", "last_step_s")
 
 
 @dataclass(frozen=True)
@@ -87,21 +87,22 @@ def _report(scores: dict[str, list[Score]], simulated: bool) -> bool:
     ours = medians[OURS][0]
     print(
         f"{'':14}{'runs':>5}{'records/s':>11}{'batchgen is':>13}{'tokens/step':>13}"
-        f"{'device busy':>13}{'first step':>12}{'same answers':>14}"
+        f"{'device busy':>13}{'first step':>12}{'last step':>12}{'same answers':>14}"
     )
     agreed, label = True, " (simulated)" if simulated else ""
-    for who, (rate, tokens, busy, first_step) in medians.items():
+    for who, (rate, tokens, busy, first_step, last_step) in medians.items():
         same = min(_agreement(scores[OURS][0], score, simulated) for score in scores[who])
         agreed &= same >= (1 if simulated else engine.LEAST_AGREEMENT)
         print(
             f"{who:14}{len(scores[who]):5}{rate:11,.1f}{ours / rate:12.2f}x{tokens:13,.0f}"
-            f"{f'{busy:.0%}' if simulated else '':>13}{first_step:10.1f} s{same:14.2%}{label}"
+            f"{f'{busy:.0%}' if simulated else '':>13}{first_step:10.1f} s{last_step:10.1f} s"
+            f"{same:14.2%}{label}"
         )
     if peers := [who for who in PEERS if who in medians]:
         best = max(peers, key=lambda who: medians[who][0])
         print(f"Against the fastest peer, {best}: {ours / medians[best][0]:.2f}x{label}")
     if "LLM" in medians:
-        ratio = medians[OURS][-1] / medians["LLM"][-1]
+        ratio = medians[OURS][-2] / medians["LLM"][-2]
         print(f"Time to the first step, against LLM: {ratio:.2f}x{label}", flush=True)
     return agreed
 

@@ -28,6 +28,7 @@ class Score:
     tokens_per_step: float
     busy: float  # the share of that time in which the simulated device worked
     first_step_s: float
+    last_step_s: float
     answers: peers.Answers
 
 
@@ -42,7 +43,8 @@ def run(name: str, source: Path, folder: Path, settings: dict[str, Any]) -> Scor
     per_step = sum(tokens) / len(tokens)
     # The ordering counts in full, though it runs while the engine starts.
     rate = len(answers) / (span + (ordering_seconds(folder / "out") if name == OURS else 0))
-    return Score(rate, per_step, sum(lengths) / span, starts[0] - began, answers)
+    first = starts[0] - began
+    return Score(rate, per_step, sum(lengths) / span, first, first + span, answers)
 
 
 def _batchgen(

@@ -14,11 +14,13 @@ from batchgen.errors import BatchgenError, UsageError
 from batchgen.prepare import exchanges, merges, readers, segments, snapshots, windows
 from batchgen.results.export import export
 from batchgen.run import stages
+from batchgen.spec.job import OutputSpec
 from batchgen.state.output import Output
 from tests.support.documents import questions_by_file, save_files, text, times_computed
 from tests.support.faults import Faulty
 from tests.support.in_process import Echo, retry, submit
 from tests.support.jobs import (
+    ROOT,
     assert_each_once,
     finish,
     job_file,
@@ -27,6 +29,7 @@ from tests.support.jobs import (
     prompts,
     rows_of,
     start_cli,
+    wait_for,
 )
 from tests.support.server import answer, prompt_of
 
@@ -236,3 +239,23 @@ def test_a_disk_that_is_too_small_is_named_with_the_size_and_nothing_is_lost(tmp
     finish(start_cli("submit", job))
     assert (out / "_state/windows/0001-00000-00000.json").read_bytes() == ordered
     assert_each_once(job, records)
+
+
+@pytest.mark.slow
+def test_on_ray_and_a_bucket_a_kill_during_the_ordering_repeats_none_of_it(tmp_path, minio, bucket):
+    """Its windows are of the real size, and 2,000 files make a group."""
+    records = save_files(tmp_path / "in", [[r] for f in questions_by_file(1100, 4) for r in f])
+    spec = {"path": f"{bucket}/out", "storage_options": minio}
+    engine = {"type": "tests.support.engines:Segfaulting"}
+    job = job_file(tmp_path, engine=engine, output=spec)
+    output = Output.open(OutputSpec(**spec))
+    first = start_cli("submit", job, cwd=ROOT)
+    wait_for(lambda: output.storage.files(output.manifests))
+    first.kill()
+    first.wait()
+    ordered = output.storage.files(output.manifests)
+    assert not output.storage.files(output.results)
+    assert "across the whole job" in finish(start_cli("submit", job, cwd=ROOT)).stdout
+    assert_each_once(job, records)
+    assert set(ordered) <= set(output.storage.files(output.manifests))
+    assert len(output.storage.files(output.manifests)) == 3
