@@ -76,7 +76,7 @@ class Counts:
                 f"The tokens of {totals['with_media']:,} records' images are not counted."
             )
         shared = totals["shared_tokens"]
-        if totals["new_tokens"] and estimate is not None:
+        if totals["new_tokens"] and totals["windows"] > 1:
             repeated = max(0, totals["new_tokens"] - self.new_tokens.total)
             estimate = round(repeated / totals["new_tokens"], 2)
             shared += round(repeated) * (order == "job")
@@ -126,6 +126,7 @@ def count_window(
     counts = Counts(unreadable=[f"{files[n].url}: {why}." for n, why in window.unreadable.items()])
     requests, answers = find_duplicates(records, deduplicate=True)
     counts.totals.update(
+        windows=bool(records),
         records=len(records),
         identical=len(records) - len(requests),
         other_models=window.other_models,

@@ -1,6 +1,7 @@
 """Finds repeated ids and requests among any number of records, on disk."""
 
 import sqlite3
+import tempfile
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ class Repeats(NamedTuple):
 class RecordIndex:
     def __init__(self) -> None:
         self._db = sqlite3.connect("")  # a temporary file, removed on closing
+        folder = tempfile.gettempdir().replace("'", "''")  # SQLite would prefer /var/tmp
+        self._db.execute(f"pragma temp_store_directory = '{folder}'")
         self._db.execute("create table ids (id text, file integer, line integer)")
         self._db.execute("create table requests (hash integer)")
 

@@ -123,7 +123,7 @@ def _order_text(mode: str, saving: float | None, is_estimate: bool) -> str:
     share = f"{'about ' * is_estimate}{saving:.0%}"
     if mode == "job":
         return f"{_ORDERS[mode]}, which leaves {share} less to compute than windows would"
-    return f"{_ORDERS[mode]}; ordering the whole job would save {share} more"
+    return f"{_ORDERS[mode]}; `optimize.order: job` would leave {share} less to compute"
 
 
 def _plan_text(report: "PlanReport") -> str:

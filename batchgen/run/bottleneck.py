@@ -49,7 +49,7 @@ class Bottlenecks:
 def advice(cause: Cause, job: Job) -> str:
     engine = job.engine
     if cause == "reading":
-        return "Split input.path into more files and add CPUs, or keep fewer fields (input.keep)."
+        return "Add CPUs, split large CSV or compressed files in input.path, or set input.keep."
     if cause == "storage":
         return "Put output.path on faster or nearer storage, or keep fewer fields (input.keep)."
     if cause == "host_cpu":

@@ -46,7 +46,7 @@ def test_it_names_the_order_and_counts_what_that_saves(tmp_path):
     chosen, in_windows = planned(tmp_path), planned(tmp_path, optimize={"order": "window"})
     assert (chosen.order, in_windows.order) == ("job", "window")
     assert 0.7 < chosen.order_saving < 0.75 and 0.7 < chosen.prefix_saving < 0.77
-    assert in_windows.prefix_saving < 0.05
+    assert in_windows.prefix_saving < 0.05 and in_windows.order_saving == chosen.order_saving
     shown = result_text("plan", chosen.model_dump(), "job.yaml")
     assert f"across the whole job, which leaves about {chosen.order_saving:.0%} less" in shown
 
