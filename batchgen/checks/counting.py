@@ -151,7 +151,7 @@ def count_window(
     tokenizer = Tokenizer(job, source)
     cache = _Cache()
     places = order_requests(requests, answers)
-    ordered = [requests[place.item] for place in places if requests[place.item][0].body]
+    ordered = [requests[item] for item, _ in places if requests[item][0].body]
     for same_request, body, chars, prompts in _tokenized(tokenizer, ordered):
         if isinstance(prompts, InvalidRecord):
             invalid(same_request, ErrorCode.BAD_REQUEST.value, str(prompts))

@@ -118,7 +118,7 @@ def summary_text(summary: "Summary", where: str = "") -> str:
 
 
 def _order_text(mode: str, saving: float | None, is_estimate: bool) -> str:
-    if saving is None:
+    if not saving:
         return _ORDERS[mode]
     share = f"{'about ' * is_estimate}{saving:.0%}"
     if mode == "job":

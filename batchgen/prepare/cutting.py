@@ -1,6 +1,7 @@
 """Decides which of a window's records go into which task, and in what order."""
 
 import heapq
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from batchgen.prepare import ordering
@@ -16,19 +17,22 @@ _ROOM_FOR_ANSWERS = 4
 _WORTH_MIXING = 0.3
 
 
-class _Request(NamedTuple):
-    records: Duplicates
-    shared: int  # steps in common with the request before it
-    load: int  # counts against a task's limit in bytes
-    answer_cost: int
+class _Line(NamedTuple):
+    """Holds a window's requests in sending order, as columns."""
+
+    records: list[Duplicates]
+    shared: list[int]  # steps in common with the request before
+    loads: list[int]  # these count against a task's limit in bytes
+    answer_costs: list[int]
 
 
 def cut_tasks(records: list[Record], optimize: OptimizeSpec, size: int) -> list[list[Duplicates]]:
     """Returns tasks of about `size` requests, bounded in records, bytes and answers' bytes."""
-    requests = _in_sending_order(records, optimize)
-    tasks = _mixed(requests, size) if optimize.order else None
-    tasks = tasks or _cut(requests, size, ordering.MAX_TASK_BYTES)
-    return [[request.records for request in task] for task in tasks]
+    line = _in_sending_order(records, optimize)
+    if optimize.order and (tasks := _mixed(line, size)):
+        return [[line.records[at] for at in task] for task in tasks]
+    spans = ordering.cut(line.shared, line.loads, size, ordering.MAX_TASK_BYTES)
+    return [line.records[span.start : span.stop] for span in spans]
 
 
 def order_requests(requests: list[Duplicates], answers: list[Answer]) -> list[ordering.Place]:
@@ -37,53 +41,55 @@ def order_requests(requests: list[Duplicates], answers: list[Answer]) -> list[or
     return ordering.order(list(map(sort_text, bodies)), costs)
 
 
-def _in_sending_order(records: list[Record], optimize: OptimizeSpec) -> list[_Request]:
+def _in_sending_order(records: list[Record], optimize: OptimizeSpec) -> _Line:
     requests, answers = find_duplicates(records, optimize.deduplicate)
-    places = (
-        order_requests(requests, answers)
-        if optimize.order
-        else [ordering.Place(item, 0) for item in range(len(requests))]
-    )
     least = ordering.MAX_TASK_BYTES // MAX_TASK_RECORDS
-    found = []
-    for item, shared in places:
-        duplicates, answer = requests[item], answers[item]
-        each = max(least, answer.size // _ROOM_FOR_ANSWERS)
-        if len(duplicates) == 1:
-            found.append(_Request(duplicates, shared, max(each, duplicates[0].size), answer.cost))
-            continue
+    floors = {answer: max(least, answer.size // _ROOM_FOR_ANSWERS) for answer in set(answers)}
+    if optimize.order:
+        places = order_requests(requests, answers)
+        shared = [steps for _, steps in places]
+        requests = [requests[item] for item, _ in places]
+        answers = [answers[item] for item, _ in places]
+    else:
+        shared = [0] * len(requests)
+    costs = [answer.cost for answer in answers]
+    each = list(map(floors.__getitem__, answers))
+    # In most jobs no request has a copy, and none is large enough to weigh more than its floor.
+    if len(requests) == len(records) and all(
+        len(record.body) + 4 * len(record.input) <= least for record in records
+    ):
+        return _Line(requests, shared, each, costs)
+    line = _Line([], [], [], [])
+    for duplicates, steps, floor, cost in zip(requests, shared, each, costs, strict=True):
         # Each copy is a row that holds the whole answer, so very many are sent more than once.
-        each = max(each, max(record.size for record in duplicates))
-        most = max(1, ordering.MAX_TASK_BYTES // 2 // each)
+        load = max(floor, *(record.size for record in duplicates))
+        most = max(1, ordering.MAX_TASK_BYTES // 2 // load)
         for start in range(0, len(duplicates), most):
-            some = duplicates[start : start + most]
-            found.append(_Request(some, shared, each * len(some), answer.cost))
-    return found
+            line.records.append(some := duplicates[start : start + most])
+            line.shared.append(steps)
+            line.loads.append(load * len(some))
+            line.answer_costs.append(cost)
+    return line
 
 
-def _cut(requests: list[_Request], size: int, most_bytes: int) -> list[list[_Request]]:
-    shared, loads = [r.shared for r in requests], [r.load for r in requests]
-    return [requests[at.start : at.stop] for at in ordering.cut(shared, loads, size, most_bytes)]
-
-
-def _mixed(requests: list[_Request], size: int) -> list[list[_Request]] | None:
+def _mixed(line: _Line, size: int) -> list[Sequence[int]] | None:
     """Makes each task of two halves from opposite ends: long answers, and long prompts.
 
     A device then computes prompts in the steps that extend answers, which leave it half idle.
-    Returns None if the work is all of one kind.
+    Returns places in the line, or None if the work is all of one kind.
     """
-    longest_prompt = max((len(request.records[0].body) for request in requests), default=0)
-    if all(request.answer_cost * _WORTH_MIXING >= longest_prompt for request in requests):
+    lengths = [len(duplicates[0].body) for duplicates in line.records]
+    if not lengths or min(line.answer_costs) * _WORTH_MIXING >= max(lengths):
         return None
-    everywhere = min((request.shared for request in requests[1:]), default=0)
+    everywhere = min(line.shared[1:], default=0)
 
-    def answers_share(half: list[_Request]) -> float:
-        answers = sum(request.answer_cost for request in half)
-        prompts = sum(len(request.records[0].body) for request in half)
-        cached = sum(max(everywhere, request.shared) for request in half) * ordering.STEP_BYTES
+    def answers_share(half: Sequence[int]) -> float:
+        answers = sum(line.answer_costs[at] for at in half)
+        prompts = sum(lengths[at] for at in half)
+        cached = sum(max(everywhere, line.shared[at]) for at in half) * ordering.STEP_BYTES
         return answers / (answers + max(1, prompts - cached))
 
-    halves = _cut(requests, (size + 1) // 2, ordering.MAX_TASK_BYTES // 2)
+    halves = ordering.cut(line.shared, line.loads, (size + 1) // 2, ordering.MAX_TASK_BYTES // 2)
     halves.sort(key=answers_share, reverse=True)
     if answers_share(halves[0]) - answers_share(halves[-1]) < _WORTH_MIXING:
         return None
@@ -93,6 +99,6 @@ def _mixed(requests: list[_Request], size: int) -> list[list[_Request]] | None:
     return sorted(tasks, key=answers_share, reverse=True)  # so that a job ends on short answers
 
 
-def _interleaved(*halves: list[_Request]) -> list[_Request]:
-    spread = ([(n / len(half), request) for n, request in enumerate(half)] for half in halves)
-    return [request for _, request in heapq.merge(*spread, key=lambda pair: pair[0])]
+def _interleaved(*halves: range) -> Sequence[int]:
+    spread = ([(n / len(half), at) for n, at in enumerate(half)] for half in halves)
+    return [at for _, at in heapq.merge(*spread, key=lambda pair: pair[0])]

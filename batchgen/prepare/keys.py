@@ -18,7 +18,7 @@ _CHECKSUM_BYTES = 4
 
 def sort_text(body: bytes) -> bytes:
     """Pads the body so that an adapter, and a chat's first image, weigh as a shared prefix does."""
-    if b'_url":{' in body and (media := _MEDIA.search(body)):
+    if body.find(b'_url":{') >= 0 and (media := _MEDIA.search(body)):
         # The engine encodes an image once wherever it stands, so it goes before a short question.
         turn = body.rfind(b'{"role":', 0, media.start())
         at = turn + 2 if turn > 0 and media.start() - turn < _MEDIA_BYTES else media.start()

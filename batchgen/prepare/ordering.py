@@ -8,8 +8,8 @@ here visits the branch with the longest work first, so that a job does not end o
 import bisect
 import itertools
 import math
+import operator
 from collections.abc import Sequence
-from typing import NamedTuple
 
 # Prefixes are measured in steps of about one cache block.
 STEP_BYTES = 64
@@ -23,14 +23,9 @@ _LEAST_TASKS_PER_REPLICA = 8
 _MOST_TASKS_PER_REPLICA = 256
 
 
-class Place(NamedTuple):
-    item: int
-    shared: int  # steps in common with the item before it
-
-
-class _Branch(NamedTuple):
-    longest: int
-    places: list[Place]
+# These are plain tuples, since a window makes a few for each of its requests.
+Place = tuple[int, int]  # an item, and the steps that it has in common with the one before it
+_Branch = tuple[int, list[Place]]  # with the cost of its longest work
 
 
 def order(bodies: Sequence[bytes], costs: Sequence[int]) -> list[Place]:
@@ -39,9 +34,10 @@ def order(bodies: Sequence[bytes], costs: Sequence[int]) -> list[Place]:
     indexes = sorted(range(len(bodies)), key=bodies.__getitem__)
     # The path from the root to the current request: each fork's depth, and its finished branches.
     forks: list[tuple[int, list[_Branch]]] = []
-    for index, following in zip(indexes, [*indexes[1:], None], strict=True):
-        depth = -1 if following is None else shared_steps(bodies[index], bodies[following])
-        branch = _Branch(costs[index], [Place(index, 0)])
+    in_order = [bodies[index] for index in indexes]
+    depths = [*map(shared_steps, in_order, in_order[1:]), -1]
+    for index, depth in zip(indexes, depths, strict=True):
+        branch = (costs[index], [(index, 0)])
         while forks and forks[-1][0] > depth:
             fork_depth, branches = forks.pop()
             branch = _join([*branches, branch], fork_depth)
@@ -49,15 +45,16 @@ def order(bodies: Sequence[bytes], costs: Sequence[int]) -> list[Place]:
             forks[-1][1].append(branch)
         else:
             forks.append((depth, [branch]))
-    return branch.places
+    return branch[1]
 
 
 def _join(branches: list[_Branch], depth: int) -> _Branch:
-    branches.sort(key=lambda branch: -branch.longest)
-    for branch in branches[1:]:
+    branches.sort(key=operator.itemgetter(0), reverse=True)
+    joined = branches[0][1]
+    for _, places in branches[1:]:
         if depth:
-            branch.places[0] = Place(branch.places[0].item, depth)
-        branches[0].places.extend(branch.places)
+            places[0] = (places[0][0], depth)
+        joined += places
     return branches[0]
 
 

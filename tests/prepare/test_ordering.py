@@ -79,11 +79,11 @@ blocks = st.lists(st.sampled_from([b"a" * 64, b"b" * 64, b"c" * 64]), max_size=5
 def test_ordering_shares_as_much_as_sorting_and_cutting_loses_nothing(items, target):
     bodies, costs = zip(*items, strict=True)
     places = ordering.order(bodies, costs)
-    assert sorted(place.item for place in places) == list(range(len(items)))
+    assert sorted(item for item, _ in places) == list(range(len(items)))
     shared = [
-        ordering.shared_steps(bodies[a.item], bodies[b.item]) for a, b in itertools.pairwise(places)
+        ordering.shared_steps(bodies[a], bodies[b]) for (a, _), (b, _) in itertools.pairwise(places)
     ]
-    assert [place.shared for place in places] == [0, *shared]
+    assert [steps for _, steps in places] == [0, *shared]
     assert sum(shared) == sum(
         itertools.starmap(ordering.shared_steps, itertools.pairwise(sorted(bodies)))
     )
