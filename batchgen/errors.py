@@ -49,6 +49,10 @@ class Misconfigured(BatchgenError):
     """No record could pass, as with a wrong key. The job stops, and its records stay pending."""
 
 
+class LimitError(BatchgenError):
+    """The job has spent what a key under `limits` allows."""
+
+
 _ERROR_TYPES = {
     kind.__name__: kind
     for kind in (
@@ -59,6 +63,7 @@ _ERROR_TYPES = {
         NoSpaceError,
         UnreadableFileError,
         Misconfigured,
+        LimitError,
     )
 }
 

@@ -35,12 +35,12 @@ def remember(value: object, *, secret: bool = False) -> None:
             remember(rest, secret=True)
 
 
-def remember_environment(*names: str | None) -> None:
+def remember_environment(*names: str) -> None:
     """Learn the usual credential variables, and the named ones."""
     for name, value in os.environ.items():
         usual = name.startswith(("AWS_", "HF_", "HUGGING", "RAY_AUTH")) and is_secret_name(name)
         if name in names or (usual and not name.endswith(("_FILE", "_PATH", "_URI"))):
-            remember(value, secret=True)
+            remember(value.strip(), secret=True)
 
 
 def redact(text: str) -> str:

@@ -17,6 +17,7 @@ import psutil
 from batchgen.launch.session import Session
 from batchgen.results.status import first_summary
 from batchgen.results.summary import ReplicaStatus
+from batchgen.run.account import Account
 from batchgen.run.progress import Progress
 from batchgen.run.runner import Work
 from batchgen.scheduler.messages import Report
@@ -68,7 +69,7 @@ def _measure(folder, size, seconds, runs):
     output.add_manifest(Manifest(1, 0, 0, tasks, {0: count * TASK_RECORDS}, None))
     ledger = Ledger(output)
     state = JobState(1, {"model.name": "m"}, None, "2000-01-01T00:00:00+00:00")
-    progress = Progress(job, first_summary(output, state))
+    progress = Progress(job, first_summary(output, state), Account(job, output, 1, ledger.tally, 0))
     scheduler = start_scheduler(Work(job, None, 1, ledger.scope, tasks, False), size)
     process = psutil.Process(ray.get(scheduler.__ray_call__.remote(lambda _: os.getpid())))
     pool = ray.remote(_SimulatedPool).options(num_cpus=0).remote()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from batchgen.checks.ceiling import ceiling, count_request
 from batchgen.checks.distinct import DistinctSum, hash_of
 from batchgen.checks.duplicates import Repeats
 from batchgen.checks.field_order import FieldOrders
@@ -58,6 +59,7 @@ class Counts:
 
     def report(
         self,
+        job: Job,
         files: int,
         source: TokenizerSource,
         repeats: Repeats,
@@ -89,6 +91,8 @@ class Counts:
                 f"({advice.tokens / max(1, tokens):.0%}) would come from the cache. "
                 "That may change answers, so the prompt was left as it is."
             )
+        most, about_most = ceiling(job, totals, counted)
+        has_price = most and job.engine.price_per_million_tokens
         return PlanReport(
             files=files,
             records=totals["records"],
@@ -107,10 +111,12 @@ class Counts:
             prefix_saving=shared / totals["tokens"] if totals["tokens"] else None,
             suggested_max_model_len=-(-self.longest_request // 256) * 256 or None,
             unreadable=sorted(set(self.unreadable)),
-            warnings=warnings,
+            warnings=warnings + about_most,
             order=order,
             order_saving=estimate,
             template_advice=advice,
+            most_tokens=most.tokens if most else None,
+            most_cost=most.cost(job.engine) if most and has_price else None,
         )
 
 
@@ -147,6 +153,9 @@ def count_window(
         if same_request[0].error_code:
             invalid(same_request, same_request[0].error_code, same_request[0].error_message or "")
     if source.name is None:
+        for first, times in ((same[0], len(same)) for same in requests if same[0].body):
+            body = msgspec.json.decode(first.body)
+            count_request(counts.totals, first.kind, body, times, len(first.body), None)
         return counts, mergeable
     tokenizer = Tokenizer(job, source)
     cache = _Cache()
@@ -158,7 +167,10 @@ def count_window(
             continue
         longest = max(map(len, prompts))
         answer = KINDS[same_request[0].kind].answer_tokens(body)
-        counts.totals["tokens"] += sum(map(len, prompts)) * len(same_request)
+        length, times = sum(map(len, prompts)), len(same_request)
+        left = source.max_length and source.max_length - min(map(len, prompts))
+        count_request(counts.totals, same_request[0].kind, body, times, length, left)
+        counts.totals["tokens"] += length * times
         counts.totals["chars"] += chars * len(same_request)
         counts.totals["shared_tokens"] += cache.take(body["model"], prompts[0])
         counts.totals["with_media"] += b'"image_url"' in same_request[0].body

@@ -46,7 +46,7 @@ def plan_input(context: Context, files: list[InputFile], source: TokenizerSource
             total.add(counts)
             index.add(ids, requests)
         repeats = index.repeats(list(numbers))
-    return total.report(len(files), source, repeats, order, estimate)
+    return total.report(job, len(files), source, repeats, order, estimate)
 
 
 def _count_piece(

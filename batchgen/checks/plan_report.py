@@ -45,3 +45,6 @@ class PlanReport(BaseModel):
     order: Order = "window"
     order_saving: float | None = None  # the share of what windows would compute that `job` saves
     template_advice: TemplateAdvice | None = None
+    # With one try for each record. They are None if nothing bounds an answer's length.
+    most_tokens: int | None = None
+    most_cost: float | None = None  # by `engine.price_per_million_tokens`

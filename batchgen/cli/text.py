@@ -87,6 +87,12 @@ def summary_text(summary: "Summary", where: str = "") -> str:
     if tokens.prompt:
         cached = f"{summary.cache_hit_rate or 0:.0%} from the cache"
         line("tokens", f"{tokens.prompt:,} prompt ({cached}), {tokens.completion:,} completion")
+    if whole := summary.spent.prompt_tokens + summary.spent.completion_tokens:
+        guessed = summary.spent.estimated_tokens
+        line(
+            "spent",
+            f"{whole:,} tokens over all tries" + f", {guessed:,} by estimate" * (guessed > 0),
+        )
     if order := summary.ordering:
         line("order", _order_text(order.mode, order.saving, order.is_estimate))
     if (paths := summary.paths) and paths.direct + paths.serving:
@@ -95,8 +101,9 @@ def summary_text(summary: "Summary", where: str = "") -> str:
         line("limit", f"{_CAUSES[limit.cause]}, {limit.share:.0%} of the time")
         line("", limit.advice)
     if summary.gpu_hours:
-        cost = "" if summary.cost is None else f", costing {summary.cost:,.2f}"
-        line("GPU hours", f"{summary.gpu_hours:,.3f}{cost}")
+        line("GPU hours", f"{summary.gpu_hours:,.3f}")
+    if summary.cost is not None:
+        line("cost", _money(summary.cost))
     if summary.engine_restarts:
         line("restarts", f"{summary.engine_restarts:,}")
     for replica in summary.replicas[:_MOST_REPLICAS]:
@@ -155,6 +162,9 @@ def _plan_text(report: "PlanReport") -> str:
     if report.too_long is not None:
         over = f"{report.too_long:,} over the limit of {report.max_model_len:,} tokens"
         line("Too long", over, report.too_long_examples)
+    if report.most_tokens is not None:
+        cost = "" if report.most_cost is None else f", costing {_money(report.most_cost)}"
+        line("At most", f"{report.most_tokens:,} tokens{cost}, at one try for each record")
     if report.suggested_max_model_len:
         line("Suggested", f"engine.args.max_model_len: {report.suggested_max_model_len}")
     lines += [f"Cannot be read to its end: {problem}" for problem in report.unreadable]
@@ -186,6 +196,10 @@ def _preview_text(row: dict[str, Any]) -> str:
 def _finding_text(finding: dict[str, Any]) -> str:
     message = finding["message"].replace("\n", "\n" + " " * 23)
     return f"{_MARKS[finding['level']]} {finding['check']:<14} {message}"
+
+
+def _money(cost: float) -> str:
+    return f"{cost:,.2f}" if cost >= 1 else f"{cost:.2g}"
 
 
 def _duration(seconds: float) -> str:

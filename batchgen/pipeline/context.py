@@ -35,5 +35,5 @@ class Context:
 
 def credentials(job: Job) -> dict[str, str]:
     """Returns the variables of this process that the job's readers and replicas may need."""
-    names = (*_CREDENTIALS, job.engine.api_key_env or "")
+    names = (*_CREDENTIALS, *job.secret_variables)
     return {name: os.environ[name] for name in names if name in os.environ}

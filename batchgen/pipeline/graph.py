@@ -22,6 +22,7 @@ from batchgen.scheduler.messages import StatusUpdate
 from batchgen.scheduler.scheduler import Scheduler
 from batchgen.state.output import Output
 from batchgen.state.preparation import Step
+from batchgen.state.spending import Spending
 
 # Ray Jobs allows 3 s between SIGTERM and SIGKILL.
 _SAVE_S = 2.0
@@ -44,9 +45,7 @@ class RayPipeline:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with suppress(ray.exceptions.RayError):
-            ray.get(self._scheduler.stop.remote(_SAVE_S), timeout=_SAVE_S + 0.2)
-        # The summary must be written within those 3 s too, so nothing waits for this.
+        # The summary must be written within Ray Jobs' 3 s too, so nothing waits for this.
         threading.Thread(target=self._shut_down, daemon=True).start()
 
     def start_replicas(self) -> None:
@@ -90,6 +89,12 @@ class RayPipeline:
                 update.waiting_for = f"waiting for a replica to start with {placement.wanted}"
             yield update
 
+    def stop(self) -> Spending | None:
+        spent: Spending | None = None
+        with suppress(ray.exceptions.RayError):
+            spent = ray.get(self._scheduler.stop.remote(_SAVE_S), timeout=_SAVE_S + 0.2)
+        return spent
+
     def _is_running(self) -> bool:
         return any(execution.is_running for execution in self._executions)
 
@@ -104,7 +109,9 @@ def start_scheduler(work: Work, replicas: int) -> Any:
     # Ray would otherwise record every call, which costs more than serving it.
     actor = ray.remote(Scheduler).options(**options, enable_task_events=False)
     stall_s = work.job.retry.stall_timeout_s
-    return actor.remote(work.tasks, work.expects_tasks, replicas, stall_s, cluster.restart_actor)
+    return actor.remote(
+        work.tasks, work.expects_tasks, replicas, stall_s, cluster.restart_actor, spent=work.spent
+    )
 
 
 def _rows(values: list[Any]) -> Any:

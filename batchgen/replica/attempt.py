@@ -11,6 +11,7 @@ from batchgen.engines.base import DirectResponse, Engine, Misconfigured, SlowDow
 from batchgen.errors import describe
 from batchgen.records import ErrorCode, InvalidRecord, Request, Result
 from batchgen.replica.answers import read_answer
+from batchgen.replica.budget import Budget
 from batchgen.replica.health import Health, send
 from batchgen.replica.limits import Pacer, backoff
 from batchgen.replica.tasks import PendingRequest
@@ -33,8 +34,11 @@ class SendLater:
 
 
 class Attempts:
-    def __init__(self, engine: Engine, job: Job, health: Health, pacer: Pacer) -> None:
+    def __init__(
+        self, engine: Engine, job: Job, health: Health, pacer: Pacer, budget: Budget
+    ) -> None:
         self._engine, self._job, self._health, self._pacer = engine, job, health, pacer
+        self._budget = budget
 
     async def make(self, pending: PendingRequest) -> Result | SendLater:
         """Raises EngineDied, or a BatchgenError that ends the job."""
@@ -79,7 +83,7 @@ class Attempts:
     async def _send(self, pending: PendingRequest, request: Request) -> Result:
         guess = await self._pacer.wait(request, len(pending.body)) if self._pacer.is_on else 0
         sent_at = time.monotonic()
-        response = await send(self._engine, request)
+        response = await send(self._engine, request, self._budget, len(pending.body))
         result = read_answer(request, response, pending.attempts + 1, pending.prompt_truncated)
         pending.direct = isinstance(response, DirectResponse)
         self._health.answered(sent_at)

@@ -9,8 +9,9 @@ import tenacity
 from batchgen.engines.base import Engine, EngineDied, Misconfigured, SlowDown, TryAgain
 from batchgen.errors import BatchgenError, UsageError, describe
 from batchgen.jsontext import JsonObject
-from batchgen.records import LENGTH_KEYS, InvalidRecord, Request
+from batchgen.records import LENGTH_KEYS, ErrorCode, InvalidRecord, Request
 from batchgen.replica.answers import read_answer
+from batchgen.replica.budget import Budget
 from batchgen.replica.limits import Pacer, backoff
 from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import Job
@@ -18,23 +19,34 @@ from batchgen.spec.job import Job
 # An engine that has never answered is more likely a wrong address than an outage.
 FIRST_CONTACT_S = 20.0
 _PROBES = 5
+_PROTOCOL_ERRORS = (InvalidRecord, TryAgain, SlowDown, EngineDied, BatchgenError)
 
 
-async def send(engine: Engine, request: Request) -> JsonObject:
-    """An exception outside the protocol is one failed try."""
+async def send(engine: Engine, request: Request, budget: Budget, size: int = 0) -> JsonObject:
+    """Makes a try, and counts what it spends. An exception outside the protocol fails the try."""
+    if budget.has_limits:
+        await budget.admit()
+    budget.sent(request, size)
     try:
-        return await engine.send(request)
-    except (InvalidRecord, TryAgain, SlowDown, EngineDied, BatchgenError):
+        response = await engine.send(request)
+    except BaseException as error:
+        timed_out = isinstance(error, TryAgain) and error.code is ErrorCode.TIMEOUT
+        if size and (timed_out or isinstance(error, EngineDied | asyncio.CancelledError)):
+            budget.lost()
+        else:
+            budget.refused()
+        if isinstance(error, Exception) and not isinstance(error, _PROTOCOL_ERRORS):
+            raise TryAgain(describe(error)) from error
         raise
-    except Exception as error:
-        raise TryAgain(describe(error)) from error
+    budget.answered(response, size)
+    return response
 
 
 class Health:
     """Checks one engine's health, from its start to its death."""
 
-    def __init__(self, engine: Engine, job: Job, pacer: Pacer) -> None:
-        self._engine, self._job, self._pacer = engine, job, pacer
+    def __init__(self, engine: Engine, job: Job, pacer: Pacer, budget: Budget) -> None:
+        self._engine, self._job, self._pacer, self._budget = engine, job, pacer, budget
         self._stall_s = job.retry.stall_timeout_s
         self._probe = Request("chat", {})
         self._check: asyncio.Task[None] | None = None
@@ -147,7 +159,9 @@ class Health:
         with suppress(TimeoutError):
             # A cold engine compiles on its first request, which is no stall.
             async with asyncio.timeout(max(self._stall_s, 0 if self.latest_answered_send else 30)):
-                response = await send(self._engine, Request(request.kind, dict(request.body)))
+                response = await send(
+                    self._engine, Request(request.kind, dict(request.body)), self._budget
+                )
                 read_answer(request, response, 0, False)
                 return self.answered(sent_at)
         raise TryAgain(f"A one-token request got no reply in {time.monotonic() - sent_at:.0f} s.")

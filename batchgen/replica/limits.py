@@ -11,7 +11,7 @@ from batchgen.spec.job import EngineSpec
 # A ceiling set after a death is doubled each time the engine has lived this long.
 _CALM_S = 600.0
 _MAX_BACKOFF_S = 30.0
-_BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4
 
 
 class Limit:
@@ -59,7 +59,7 @@ class Pacer:
 
     async def wait(self, request: Request, size: int) -> int:
         """Returns the tokens that were set aside, for `settle`."""
-        guess = size // _BYTES_PER_TOKEN + (max_tokens(request.body) or 0)
+        guess = size // BYTES_PER_TOKEN + (max_tokens(request.body) or 0)
         async with self._turn:
             while (
                 wait := max(self._requests_free_at, self._tokens_free_at) - time.monotonic()

@@ -10,6 +10,7 @@ from typing import Any
 from batchgen.engines.base import Engine
 from batchgen.errors import Failure, StorageError
 from batchgen.records import ErrorCode, Result
+from batchgen.replica.budget import Budget
 from batchgen.replica.limits import Pacer
 from batchgen.replica.publisher import Publisher
 from batchgen.replica.read_ahead import ReadAhead
@@ -45,8 +46,9 @@ class Replica:
         self._read_ahead = ReadAhead(lambda ref: storage.run(open_task, output, ref, scope))
         self._publisher = Publisher(storage, self._published)
         self._pacer = Pacer(job.engine)
-        self._sender = Sender(job, self._pacer, self._finish, self._publisher.save)
-        self._supervisor = Supervisor(job, build_engine, self._sender, self._pacer)
+        self._budget = Budget(job, identity.gpus, self._report)
+        self._sender = Sender(job, self._finish, self._publisher.save)
+        self._supervisor = Supervisor(job, build_engine, self._sender, self._pacer, self._budget)
         self._finished = Tally()
         self._direct = self._served = 0
         self._last_answer_at: float | None = None
@@ -68,7 +70,7 @@ class Replica:
             work.cancel()
             told = [self._scheduler.fail(Failure.of(error))] if error else []
             await asyncio.gather(self._save(), *map(_unless_silent, told))
-            await _unless_silent(self._scheduler.leave(name))
+            await _unless_silent(self._scheduler.leave(self.report()))
         finally:
             dismissal.cancel()
             self._read_ahead.close()
@@ -78,6 +80,7 @@ class Replica:
             await self._storage.close()
 
     def report(self) -> Report:
+        self._budget.count_time(holds_gpus=True)
         outage = ", but storage is not answering" if self._storage.is_out else ""
         status = replace(
             self._identity,
@@ -94,8 +97,14 @@ class Replica:
             served=self._served,
             limited_s=dict(self._supervisor.meter.seconds),
         )
-        unpublished = self._publisher.unpublished()
-        return Report(status, unpublished, self._sender.latency_s, self._sender.stalled_s)
+        return Report(
+            status,
+            self._publisher.unpublished(),
+            self._sender.latency_s,
+            self._sender.stalled_s,
+            self._budget.spent(),
+            self._budget.in_flight(),
+        )
 
     async def _work(self, lease_number: int) -> None:
         async with asyncio.TaskGroup() as group:
@@ -137,6 +146,8 @@ class Replica:
         records = len(pending.positions)
         self._publisher.finish(pending, result)
         self._finished.count(result, records)
+        if result.error_code:
+            self._budget.failed_records += records
         if pending.direct:
             self._direct += records
         else:
@@ -155,12 +166,13 @@ class Replica:
 
     async def _report(self) -> float:
         """Returns how long to wait before the next report."""
-        reply = await self._scheduler.report(self.report())
+        reply = await self._scheduler.report(report := self.report())
         self._driver_heard_at = time.monotonic() - reply.driver_silent_s
         self._pacer.share_among(reply.ready_replicas)
         for task in self._publisher.drop(reply.dropped):
             self._sender.drop(task)
             task.close()
+        self._budget.learn(reply.spent, report.spent, reply.ready_replicas)
         return reply.next_report_s
 
     async def _watch_lease(self, number: int) -> None:

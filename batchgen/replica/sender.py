@@ -8,9 +8,8 @@ from collections.abc import Awaitable, Callable
 from batchgen.engines.base import DEFAULT_CONCURRENCY, Engine, EngineDied
 from batchgen.records import ErrorCode, Result
 from batchgen.replica.attempt import Attempts, SendLater
-from batchgen.replica.health import Health
 from batchgen.replica.isolation import ENGINE_DEATH_BLAME, REPLICA_DEATH_BLAME, Isolation
-from batchgen.replica.limits import Limit, Pacer
+from batchgen.replica.limits import Limit
 from batchgen.replica.tasks import OpenTask, PendingRequest
 from batchgen.spec.job import Job
 from batchgen.state.journal import Notes
@@ -28,11 +27,10 @@ class Sender:
     def __init__(
         self,
         job: Job,
-        pacer: Pacer,
         finish: Callable[[PendingRequest, Result], None],
         save: Callable[[], Awaitable[None]],
     ) -> None:
-        self._job, self._pacer, self._finish, self._save = job, pacer, finish, save
+        self._job, self._finish, self._save = job, finish, save
         self._ready: deque[PendingRequest] = deque()
         self._in_flight: dict[PendingRequest, asyncio.Task[None]] = {}
         self._waiting: dict[PendingRequest, asyncio.TimerHandle] = {}
@@ -132,9 +130,9 @@ class Sender:
             self._added.clear()
             await self._added.wait()
 
-    async def serve(self, engine: Engine, health: Health) -> None:
+    async def serve(self, engine: Engine, attempts: Attempts) -> None:
         """Runs until cancelled, or raises EngineDied with the suspects set aside."""
-        self._serving = engine, Attempts(engine, self._job, health, self._pacer)
+        self._serving = engine, attempts
         self._trouble = asyncio.get_running_loop().create_future()
         self._pump()
         try:

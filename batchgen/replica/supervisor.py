@@ -8,6 +8,8 @@ from contextlib import suppress
 
 from batchgen.engines.base import Engine, EngineDied
 from batchgen.errors import BatchgenError
+from batchgen.replica.attempt import Attempts
+from batchgen.replica.budget import Budget
 from batchgen.replica.health import Health
 from batchgen.replica.limits import Pacer
 from batchgen.replica.meter import Meter
@@ -28,9 +30,10 @@ class Supervisor:
         build: Callable[[], Engine],
         sender: Sender,
         pacer: Pacer,
+        budget: Budget,
     ) -> None:
         self._job, self._build = job, build
-        self._sender, self._pacer = sender, pacer
+        self._sender, self._pacer, self._budget = sender, pacer, budget
         self._has_answered = False
         self._failed_starts = 0
         self.restarts_without_answer = 0  # its owner resets this when a record finishes
@@ -52,7 +55,7 @@ class Supervisor:
     async def _live(self) -> None:
         self._failed_starts += 1
         engine = await asyncio.to_thread(self._build)  # its imports are slow
-        health = Health(engine, self._job, self._pacer)
+        health = Health(engine, self._job, self._pacer, self._budget)
         watchdog = None
         try:
             await engine.start()
@@ -65,7 +68,8 @@ class Supervisor:
             self._has_answered, self._failed_starts, self.state = True, 0, "running"
             self.first_request_at = self.first_request_at or time.time()
             watchdog = asyncio.create_task(self._watch(engine, health))
-            await self._sender.serve(engine, health)
+            attempts = Attempts(engine, self._job, health, self._pacer, self._budget)
+            await self._sender.serve(engine, attempts)
         finally:
             self.state = "restarting the engine"
             if watchdog:

@@ -62,6 +62,10 @@ class Kind(ABC):
         """Returns the most tokens that the answer may take, or None if nothing limits them."""
         return 0
 
+    def answer_count(self, body: JsonObject) -> int:
+        """Returns how many answers the model writes for one request."""
+        return 0
+
     def answer_bytes(self, params: JsonObject) -> int:
         """Estimates the bytes of the answer in its row, so that a task's rows fit in memory."""
         return 0

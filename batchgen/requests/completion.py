@@ -25,5 +25,10 @@ class Completion(Generation):
         body.setdefault("max_tokens", body.pop("max_completion_tokens", None))
         return body
 
+    def answer_count(self, body: JsonObject) -> int:
+        prompt = body["prompt"]
+        is_several = isinstance(prompt, list) and not isinstance(prompt[0], int)
+        return super().answer_count(body) * (len(prompt) if is_several else 1)
+
     def read_choice(self, choice: JsonObject) -> tuple[JsonObject, str | None]:
         return choice, text_of(choice["text"])

@@ -35,6 +35,9 @@ class Generation(Kind):
     def answer_tokens(self, params: JsonObject) -> int | None:
         return max_tokens(params)
 
+    def answer_count(self, body: JsonObject) -> int:
+        return max(count_of(body.get("n"), 1), count_of(body.get("best_of"), 1))
+
     def answer_bytes(self, params: JsonObject) -> int:
         tokens = count_of(max_tokens(params), _USUAL_MOST_TOKENS) * count_of(params.get("n"), 1)
         logprobs = count_of(params.get("logprobs"), 0) + count_of(params.get("top_logprobs"), 0)

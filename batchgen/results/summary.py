@@ -59,6 +59,17 @@ class Tokens(_Part):
     cached: int = 0
 
 
+class Spent(_Part):
+    """Counts every try of every run and round, where `tokens` counts only the rows' own."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    estimated_tokens: int = 0
+    """Of those two, the ones that no engine reported: tries that were cut off, and kills."""
+    failed_records: int = 0
+    """How often a record that was sent did not end `ok`."""
+
+
 class Paths(_Part):
     """Counts how many records reached vLLM each way, in the latest run that had work to do."""
 
@@ -150,8 +161,12 @@ class Summary(_Part):
     replicas: list[ReplicaStatus] = []
     engine_restarts: int = 0
     """In the latest run that had work to do."""
+    spent: Spent = Spent()
     gpu_hours: float = 0
     cost: float | None = None
+    """Of `spent` and `gpu_hours`, at the latest run's prices."""
+    engines: list[dict[str, str]] = []
+    """The settings of each engine that has answered, earliest first."""
     versions: dict[str, str] = {}
     ray_job_id: str | None = None
 

@@ -4,10 +4,13 @@ import time
 from collections import Counter, deque
 from datetime import UTC, datetime
 
+from batchgen.errors import listed
 from batchgen.results.status import with_counts
-from batchgen.results.summary import Cause, Paths, ReplicaStatus, Stage, Summary
+from batchgen.results.summary import Cause, Paths, ReplicaStatus, Spent, Stage, Summary
+from batchgen.run.account import Account
 from batchgen.run.bottleneck import Bottlenecks
 from batchgen.scheduler.messages import StatusUpdate
+from batchgen.spec.fingerprint import differences
 from batchgen.spec.job import Job
 from batchgen.state.ledger import Ledger
 from batchgen.state.tally import Tally
@@ -16,8 +19,8 @@ _RATE_SPAN_S = 60
 
 
 class Progress:
-    def __init__(self, job: Job, earlier: Summary) -> None:
-        self._job = job
+    def __init__(self, job: Job, earlier: Summary, account: Account) -> None:
+        self._job, self._account = job, account
         self._summary = earlier.model_copy(deep=True, update={"name": job.name, "warnings": []})
         self._began = self._ticked = time.monotonic()
         self._elapsed_before = earlier.timings.elapsed_s
@@ -33,9 +36,6 @@ class Progress:
     def running(self, ledger: Ledger, update: StatusUpdate, stage: Stage | None = None) -> Summary:
         now = time.monotonic()
         self._worked = True
-        self._summary.gpu_hours += (
-            sum(r.gpus for r in update.replicas) * (now - self._ticked) / 3600
-        )
         self._bottlenecks.add(update.replicas, now - self._ticked, _wait_for_task(ledger, update))
         self._ticked = now
         self._seen |= {replica.id: replica for replica in update.replicas}
@@ -97,8 +97,15 @@ class Progress:
             timings.last_answer_at = datetime.fromtimestamp(max(lasts), UTC) if lasts else None
             summary.bottleneck = self._bottlenecks.whole()
             summary.paths = self._paths()
-        price = self._job.engine.price_per_gpu_hour
-        summary.cost = None if price is None else summary.gpu_hours * price
+        spent = self._account.total
+        summary.spent = Spent.model_validate(spent, from_attributes=True)
+        summary.gpu_hours, summary.cost = spent.gpu_hours, spent.cost(self._job.engine)
+        summary.engines = self._account.engines()
+        if len(engines := self._account.engines(with_this=self._worked)) > 1:
+            summary.warnings.append(
+                "The engine has changed, so the results may mix the answers of several models.\n"
+                + listed(differences(*engines[-2:]))
+            )
         if others := ledger.other_models:
             summary.warnings.append(
                 f"{others:,} records name another model; {self._job.model.name} was used instead."

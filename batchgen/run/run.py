@@ -20,6 +20,7 @@ from batchgen.replica.tasks import drop_stale_rows
 from batchgen.results.status import first_summary, stored_summary
 from batchgen.results.summary import Summary
 from batchgen.run import claim
+from batchgen.run.account import Account
 from batchgen.run.heartbeat import Heartbeat
 from batchgen.run.progress import Progress
 from batchgen.run.runner import Pipeline, Readiness, Runner, Work
@@ -34,6 +35,7 @@ from batchgen.state.documents import InputFile, JobState, Round, Selection
 from batchgen.state.lease import Lease, superseded
 from batchgen.state.ledger import Ledger, save_tallies
 from batchgen.state.output import Output
+from batchgen.state.spending import enforce_limits
 from batchgen.state.tally import Tally
 from batchgen.storage.base import in_parallel
 
@@ -94,7 +96,9 @@ class _Run:
         self._lease, self._heartbeat = held, heartbeat
         self._runner, self._show, self._readiness = runner, show, readiness
         self._ledger = Ledger(output)
-        self._progress = Progress(job, stored_summary(output) or first_summary(output, state))
+        earlier = stored_summary(output) or first_summary(output, state)
+        self._account = Account(job, output, held.number, self._ledger.tally, earlier.gpu_hours)
+        self._progress = Progress(job, earlier, self._account)
         self._is_open = False
 
     def to_end(self, options: RunOptions, files: list[InputFile]) -> Summary:
@@ -126,6 +130,7 @@ class _Run:
 
     def _get_ready(self, new_files: Sequence[InputFile] = ()) -> None:
         """Comes before any change, so that a mistake leaves the job as it was."""
+        enforce_limits(self._job, self._account.total)
         if self._readiness is None:
             unread = [s.file for s in self._ledger.files() if not (s.fully_read or s.unreadable)]
             revision = self._state.model_revision
@@ -196,7 +201,8 @@ class _Run:
     def _one_pass(self) -> None:
         ledger, revision = self._ledger, self._state.model_revision
         tasks, expects_tasks = list(ledger.pending.values()), not ledger.preparation.is_done
-        work = Work(self._job, revision, self._lease.number, ledger.scope, tasks, expects_tasks)
+        number, spent = self._lease.number, self._account.total
+        work = Work(self._job, revision, number, ledger.scope, tasks, expects_tasks, spent)
         with (
             SummaryWriter(self._output, self._heartbeat) as writer,
             self._runner.start(work) as pipeline,
@@ -206,6 +212,8 @@ class _Run:
                 self._follow(pipeline, stages, writer)
             except NoSpaceError as error:
                 raise stages.explained(error) from None
+            finally:
+                self._account.settle(pipeline.stop())
 
     def _follow(self, pipeline: Pipeline, stages: Stages, writer: SummaryWriter) -> None:
         ledger = self._ledger
@@ -219,6 +227,8 @@ class _Run:
                 stages.advance()
             if not stages.has_replicas:
                 update.waiting_for = "no replica is needed yet"
+            has_answered = bool(update.parts) or any(one.records for one in update.replicas)
+            self._account.update(update.spent, update.in_flight, has_answered)
             summary = self._progress.running(ledger, update, stages.current)
             if update.failure:
                 raise update.failure.error()

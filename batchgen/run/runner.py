@@ -9,6 +9,7 @@ from batchgen.scheduler.messages import StatusUpdate
 from batchgen.spec.job import Job
 from batchgen.state.documents import InputFile, Scope, TaskRef
 from batchgen.state.preparation import Step
+from batchgen.state.spending import Spending
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Work:
     scope: Scope
     tasks: list[TaskRef]
     expects_tasks: bool  # more will come from the input
+    spent: Spending = field(default_factory=Spending)  # by the job so far
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,13 @@ class Pipeline(Protocol):
 
     def updates(self) -> Iterator[StatusUpdate]: ...
 
+    def stop(self) -> Spending | None:
+        """Has the replicas save their results. Returns what the job has spent, if it is known."""
+
 
 class Runner(Protocol):
     def check(self, job: Job, files: list[InputFile], model_revision: str | None) -> Readiness:
         """Raises if the job cannot run here. Fetches no weights."""
 
     def start(self, work: Work) -> AbstractContextManager[Pipeline]:
-        """Leaving saves results and frees the GPUs."""
+        """Leaving frees the GPUs."""

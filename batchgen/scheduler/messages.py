@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from batchgen.errors import Failure
 from batchgen.results.summary import ReplicaStatus
 from batchgen.state.documents import Manifest, TaskRef
+from batchgen.state.spending import Spending
 from batchgen.state.tally import PartInfo, Tally
 
 
@@ -26,6 +27,8 @@ class Report:
     unpublished: dict[str, Tally] = field(default_factory=dict)  # for each task that it runs
     latency_s: float = 0  # the mean over its latest requests, those in flight included
     stalled_s: float = 0  # how long it has held requests, with no answer and no token
+    spent: Spending = field(default_factory=Spending)  # since it started
+    in_flight: Spending = field(default_factory=Spending)  # an estimate, for unanswered requests
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Reply:
     ready_replicas: int
     next_report_s: float
     driver_silent_s: float
+    spent: Spending  # by the whole job, in all its runs
 
 
 @dataclass
@@ -50,3 +54,5 @@ class StatusUpdate:
     is_finished: bool = False  # every task has been reported done
     failure: Failure | None = None
     waiting_for: str | None = None
+    spent: Spending = field(default_factory=Spending)
+    in_flight: Spending = field(default_factory=Spending)

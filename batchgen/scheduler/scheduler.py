@@ -17,6 +17,7 @@ from batchgen.scheduler.messages import Assignment, Reply, Report, StatusUpdate
 from batchgen.scheduler.policy import Pace
 from batchgen.scheduler.queue import TaskQueue
 from batchgen.state.documents import Manifest, TaskRef
+from batchgen.state.spending import Spending
 from batchgen.state.tally import PartInfo
 
 _MOST_DEATHS_WHILE_LOADING = 3
@@ -46,7 +47,10 @@ class Scheduler:
         stall_timeout_s: float,
         restart: Callable[[Any], None],
         clock: Callable[[], float] = time.monotonic,
+        *,
+        spent: Spending | None = None,
     ) -> None:
+        self._spent, self._in_flight = spent or Spending(), Spending()
         self._queue = TaskQueue(pool_size)
         self._queue.add(tasks)
         self._expects_tasks, self._stall_s = expects_tasks, stall_timeout_s
@@ -91,6 +95,7 @@ class Scheduler:
         name = report.status.id
         earlier, self._latest[slot] = self._latest.get(slot, ""), name
         self._replicas[name] = _Replica(report, actor, self._clock())
+        self._spent += report.spent
         if self._is_stopping:
             self._replicas[name].dismissed.set()
         if dead := self._replicas.get(earlier):
@@ -106,6 +111,7 @@ class Scheduler:
             max(1, len(self._ready)),
             policy.report_interval(len(self._replicas)),
             self._clock() - self._driver_heard_at,
+            self._spent,
         )
 
     async def take(self, name: str, ahead: int) -> Assignment | None:
@@ -133,9 +139,10 @@ class Scheduler:
         if replica := self._replicas.get(name):
             await replica.dismissed.wait()
 
-    async def leave(self, name: str) -> None:
+    async def leave(self, report: Report) -> None:
         """The replica has saved what it finished, and takes no more tasks."""
-        if name in self._replicas:
+        self._hear(report)
+        if (name := report.status.id) in self._replicas:
             self._remove(name, blame=False)
             self._someone_left.set()
 
@@ -157,12 +164,16 @@ class Scheduler:
         heard = self._review()
         update, self._update = self._update, StatusUpdate(restarts=self._update.restarts)
         update.is_finished = self._is_finished()
+        update.spent, update.in_flight = self._spent, self._in_flight
         update.replicas = [report.status for report in heard]
         update.unpublished = {n: t for report in heard for n, t in report.unpublished.items()}
         return update
 
-    async def stop(self, wait_s: float) -> None:
-        """Dismisses every replica, and waits until those that hold a task have saved it."""
+    async def stop(self, wait_s: float) -> Spending:
+        """Dismisses every replica, and waits until those that hold a task have saved it.
+
+        Returns what the job has spent, with the requests that were left in flight.
+        """
         self._is_stopping = True
         for name in self._replicas:
             self._dismiss(name)
@@ -173,6 +184,7 @@ class Scheduler:
                     while name in self._replicas:
                         self._someone_left.clear()
                         await self._someone_left.wait()
+        return self._spent + self._in_flight
 
     def _hear(self, report: Report) -> None:
         if replica := self._replicas.get(report.status.id):
@@ -180,6 +192,8 @@ class Scheduler:
                 self._deaths_without_answer = 0
             if self._silent_s(replica) > 0:
                 self._queue.give_up_shared(report.status.id)
+            self._spent += report.spent - replica.report.spent
+            self._in_flight += report.in_flight - replica.report.in_flight
             replica.report, replica.heard_at = report, self._clock()
 
     def _silent_s(self, replica: _Replica) -> float:

@@ -1,8 +1,10 @@
 """Picks the settings that decide answers. They may not change once a job has results."""
 
 import json
+import shlex
 from typing import Any
 
+from batchgen.secrets import redact
 from batchgen.spec.job import Job, RequestSpec
 
 # Every other engine argument is taken to be about capacity.
@@ -54,6 +56,18 @@ def fingerprint(job: Job) -> dict[str, Any]:
     args = job.engine.args
     settings |= {f"engine.args.{key}": args[key] for key in _DECIDING_ARGS if key in args}
     return dict(json.loads(json.dumps(settings)))
+
+
+def engine_identity(job: Job) -> dict[str, str]:
+    """Returns the settings that may change, though they may well choose another model."""
+    spec = job.engine
+    found = {
+        "type": spec.type,
+        "command": spec.command and shlex.join(spec.command),
+        "endpoint_name": spec.endpoint_name,
+        "args": spec.is_custom and spec.args and json.dumps(spec.args, sort_keys=True),
+    }
+    return {f"engine.{key}": redact(str(value)) for key, value in found.items() if value}
 
 
 def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
@@ -38,9 +40,19 @@ else:
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(gt=0)]
+Quantity = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 BUILT_IN_ENGINES = ("vllm", "openai", "sagemaker")
 _IMPORT_PATH = re.compile(r"[\w.]+:\w+")
+
+
+def _variable_name(value: str) -> str:
+    if not value.isidentifier():
+        raise ValueError("takes the name of a variable, such as MY_KEY, and not its value")
+    return value
+
+
+VariableName = Annotated[str, AfterValidator(_variable_name)]
 
 
 class Section(BaseModel):
@@ -175,6 +187,13 @@ class ReplicaRange(Section):
         return self
 
 
+class TokenPrices(Section):
+    prompt: Quantity = 0
+    """For a million prompt tokens, cached or not."""
+    completion: Quantity = 0
+    """For a million tokens of answers, reasoning included."""
+
+
 class EngineSpec(Section):
     type: str = "vllm"
     """`vllm`, `openai`, `sagemaker`, or your own as `package.module:Class`."""
@@ -202,8 +221,10 @@ class EngineSpec(Section):
     """How long a `command` may take to be ready."""
     resources: dict[str, Amount] = {}
     """Ray resources for each replica, such as `{GPU: 2}` or `{neuron_cores: 2}`."""
-    api_key_env: str | None = None
+    api_key_env: VariableName | None = None
     """`openai`: the name of the variable that holds the key."""
+    headers_env: dict[str, VariableName] = {}
+    """`openai`: headers to send, each with the name of the variable that holds its value."""
     endpoint_name: str | None = None
     """`sagemaker`: the endpoint."""
     region: str | None = None
@@ -218,6 +239,8 @@ class EngineSpec(Section):
     """For the whole job."""
     price_per_gpu_hour: Annotated[float, Field(ge=0)] | None = None
     """Adds a cost to the summary."""
+    price_per_million_tokens: TokenPrices | None = None
+    """Adds a cost to the summary and to `plan`, as `{prompt: 0.1, completion: 0.4}`."""
 
     @field_validator("replicas", mode="before")
     @classmethod
@@ -245,12 +268,12 @@ class EngineSpec(Section):
             raise ValueError("must be an address such as http://127.0.0.1:8000/v1")
         return value
 
-    @field_validator("api_key_env")
+    @field_validator("headers_env")
     @classmethod
-    def _is_variable_name(cls, value: str | None) -> str | None:
-        if value is not None and not value.isidentifier():
-            raise ValueError("takes the name of a variable, such as MY_KEY, and not the key")
-        return value
+    def _are_header_names(cls, headers: dict[str, str]) -> dict[str, str]:
+        if not all(re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) for name in headers):
+            raise ValueError("takes header names, as in {api-key: MY_KEY}")
+        return headers
 
     @field_validator("args")
     @classmethod
@@ -290,6 +313,10 @@ class EngineSpec(Section):
         return self.type not in BUILT_IN_ENGINES
 
     @property
+    def has_price(self) -> bool:
+        return self.price_per_gpu_hour is not None or self.price_per_million_tokens is not None
+
+    @property
     def parallel_size(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
@@ -297,6 +324,7 @@ class EngineSpec(Section):
 _ENGINE_KEYS = {
     "base_url": "openai",
     "command": "openai",
+    "headers_env": "openai",
     "endpoint_name": "sagemaker",
 }
 _MOVED_ARGS = {
@@ -335,6 +363,26 @@ class OptimizeSpec(Section):
             raise ValueError(f"must be true, false, job or window.{hint}") from None
 
 
+class LimitsSpec(Section):
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    """Prompt and completion tokens. Each limit counts all of the job's runs, rounds and tries."""
+    max_cost: Quantity | None = None
+    """By `engine.price_per_gpu_hour` and `engine.price_per_million_tokens`."""
+    max_gpu_hours: Quantity | None = None
+    """Hours that replicas hold GPUs, loading included."""
+    max_failed_records: Annotated[int, Field(ge=0)] | None = None
+    """Records that were sent and did not end `ok`. With 0, the first one stops the job."""
+
+    @property
+    def is_set(self) -> bool:
+        return any(value is not None for _, value in self)
+
+
+class NotifySpec(Section):
+    url_env: VariableName
+    """The name of the variable that holds a webhook's address. It gets a POST when a run ends."""
+
+
 class OutputSpec(Section):
     short_key = "path"
 
@@ -357,11 +405,30 @@ class Job(Section):
     engine: EngineSpec = EngineSpec()
     retry: RetrySpec = RetrySpec()
     optimize: OptimizeSpec = OptimizeSpec()
+    limits: LimitsSpec = LimitsSpec()
+    notify: NotifySpec | None = None
     output: OutputSpec
+
+    @field_validator("limits")
+    @classmethod
+    def _cost_has_a_price(cls, limits: LimitsSpec, info: ValidationInfo) -> LimitsSpec:
+        engine = info.data.get("engine")
+        if limits.max_cost is not None and engine and not engine.has_price:
+            raise ValueError(
+                "has max_cost, which needs engine.price_per_gpu_hour or "
+                "engine.price_per_million_tokens"
+            )
+        return limits
+
+    @property
+    def secret_variables(self) -> list[str]:
+        """Returns the names of the variables in which the job file says that its secrets are."""
+        names = self.engine.api_key_env, self.notify.url_env if self.notify else None
+        return [*filter(None, names), *self.engine.headers_env.values()]
 
     def remember_secrets(self) -> None:
         """Each process that may print or store a message about this job calls this once."""
         secrets.remember([self.input.storage_options, self.output.storage_options])
         secrets.remember([self.engine.args, self.engine.command])
         secrets.remember(dict(parse_qsl(urlsplit(self.engine.base_url or "").query)))
-        secrets.remember_environment(self.engine.api_key_env)
+        secrets.remember_environment(*self.secret_variables)

@@ -200,11 +200,13 @@ def sections(model: type[Section] = Job, path: KeyPath = ()) -> dict[KeyPath, ty
 
 def _nearest_key(path: KeyPath) -> str:
     key, all_sections = str(path[-1]), sections()
+    siblings = all_sections[path[:-1]].model_fields
+    if path[0] == "limits":
+        return suggest(key.lower(), siblings) or f" Known here: {', '.join(siblings)}."
     if key in ("temperature", "max_tokens", "top_p", "top_k", "stop", "seed", "n"):
         return f" Did you mean `request.params.{key}`?"
     if key in ("max_model_len", "gpu_memory_utilization", "dtype", "quantization"):
         return f" Did you mean `engine.args.{key}`?"
-    siblings = all_sections[path[:-1]].model_fields
     homes = [home for home, section in all_sections.items() if key in section.model_fields]
     elsewhere = f" Did you mean `{'.'.join(map(str, (*homes[0], key)))}`?" if homes else ""
     return suggest(key.lower(), siblings) or elsewhere or f" Known here: {', '.join(siblings)}."

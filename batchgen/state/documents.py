@@ -6,6 +6,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from batchgen.state.spending import Spending
+
 FORMAT_VERSION = 2
 # These are the first stages of a snapshot. Its exchanges, if it has any, count on from 1.
 COUNTING, READING = -1, 0
@@ -166,6 +168,13 @@ class Round:
     selection: Selection
     tasks: dict[str, int]  # the number of selected rows in each
     created_at: str
+
+
+class RunRecord(Struct, frozen=True):
+    """Says what one run has spent. Only that run writes it."""
+
+    spent: Spending
+    engine: dict[str, str] | None = None  # once it has answered
 
 
 @dataclass(frozen=True)

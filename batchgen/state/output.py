@@ -46,6 +46,7 @@ class Output:
         self.journal = f"{url}/_state/journal"
         self.rounds = f"{url}/_state/rounds"
         self.leases = f"{url}/_state/leases"
+        self.runs = f"{url}/_state/runs"
         self.tallies = f"{url}/_state/tallies.json.gz"
         self.scratch = _scratch(url)
 

@@ -287,3 +287,15 @@ def test_replicas_of_real_vllm_share_one_gpu(tmp_path, cluster):
     assert first.direct and second.direct and cluster.gpus_in_use() == 1
     process.terminate()
     finish(process, code=143)
+
+
+def test_gpu_hours_are_limited_over_runs(tmp_path, cluster, server):
+    server.delay, limits = 0.5, {"max_gpu_hours": 2 * 8 / 3600}
+    job = job_file(tmp_path, prompts(2000), engine=served(server, 2), limits=limits)
+    assert "limits.max_gpu_hours" in finish(cluster.submit(job), 1).stderr
+    assert server.answered[-1][0] - server.answered[0][0] < 8 + 5
+    assert 8 <= batchgen.status(job).gpu_hours * 3600 / 2 < 8 + 5
+    wait_for(lambda: cluster.gpus_in_use() == 0)
+    sent = server.seen.total()
+    finish(cluster.submit(job), 1)
+    assert server.seen.total() == sent

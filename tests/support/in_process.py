@@ -60,6 +60,9 @@ class LocalPool:
     def updates(self):
         return (self._call(self._scheduler.next_update()) for _ in itertools.count())
 
+    def stop(self):
+        return self._call(self._scheduler.stop(2))
+
     def _call(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
@@ -67,7 +70,7 @@ class LocalPool:
         work, replicas = self._work, self._work.job.engine.replicas
         self._size, stall_s = replicas.max if replicas else 1, work.job.retry.stall_timeout_s
         self._scheduler = Scheduler(
-            work.tasks, work.expects_tasks, self._size, stall_s, self._restart
+            work.tasks, work.expects_tasks, self._size, stall_s, self._restart, spent=work.spent
         )
 
     async def _start_replicas(self):
@@ -105,7 +108,6 @@ class LocalPool:
             await self._scheduler.fail(Failure.of(error))
 
     async def _stop(self):
-        await self._scheduler.stop(2)
         if self._running:
             await asyncio.wait(self._running)
         await self._loop.shutdown_default_executor()

@@ -1,0 +1,111 @@
+"""Counts what one replica spends, and stops it at the job's limits."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from batchgen.errors import LimitError
+from batchgen.jsontext import JsonObject
+from batchgen.records import Request
+from batchgen.replica.limits import BYTES_PER_TOKEN
+from batchgen.requests.base import count_of
+from batchgen.requests.kinds import KINDS
+from batchgen.spec.job import Job
+from batchgen.state.spending import Spending, enforce_limits, limits_reached
+
+# At a limit, requests in flight get this long to end. They are paid for either way.
+_LAST_ANSWERS_S = 2.0
+
+
+class Budget:
+    def __init__(self, job: Job, gpus: float, report: Callable[[], Awaitable[object]]) -> None:
+        """`report` tells the scheduler what has been spent, and ends by calling `learn`."""
+        self._job, self._gpus, self._report = job, gpus, report
+        self.has_limits = job.limits.is_set
+        self._prompt = self._completion = self._estimated = self.failed_records = 0
+        self._answers = self._answered_prompt = self._answered_completion = 0
+        self._open = 0
+        self._latest: tuple[Request, int] | None = None
+        self._gpu_hours, self._counted_at = 0.0, time.monotonic()
+        self._whole = self._reported = Spending()
+        self._replicas = 1
+        self._asking = asyncio.Lock()
+
+    def spent(self) -> Spending:
+        counts = self._prompt, self._completion, self._estimated, self.failed_records
+        return Spending(*counts, self._gpu_hours)
+
+    def in_flight(self) -> Spending:
+        return self._usual_try() * self._open
+
+    def count_time(self, holds_gpus: bool) -> None:
+        now = time.monotonic()
+        self._gpu_hours += self._gpus * holds_gpus * (now - self._counted_at) / 3600
+        self._counted_at = now
+
+    def learn(self, whole: Spending, reported: Spending, replicas: int) -> None:
+        """Takes the job's `whole` spending, of which `reported` is this replica's."""
+        self._whole, self._reported, self._replicas = whole, reported, replicas
+        # GPUs cost money whether or not anything is sent.
+        if self._gpus and limits_reached(self._job, whole).keys() & {"max_gpu_hours", "max_cost"}:
+            enforce_limits(self._job, whole)
+
+    async def admit(self) -> None:
+        """Returns if a request may go. Between reports, all are taken to spend as this one does."""
+        own = self.spent() - self._reported
+        if not limits_reached(self._job, self._whole + own * self._replicas):
+            return
+        before = self._whole
+        async with self._asking:
+            if self._whole is before:  # those that waited share one report
+                await self._report()
+        try:
+            enforce_limits(self._job, self._whole)
+        except LimitError:
+            deadline = time.monotonic() + _LAST_ANSWERS_S
+            while self._open and time.monotonic() < deadline:
+                await asyncio.sleep(0.05)
+            raise
+
+    def sent(self, request: Request, size: int) -> None:
+        self._open += 1
+        self._latest = request, size
+
+    def answered(self, response: JsonObject, size: int) -> None:
+        """A probe has no `size`. A server that reports no usage is charged by the bytes."""
+        self._open -= 1
+        usage = response.get("usage") if isinstance(response, dict) else None
+        if isinstance(usage, dict) and (prompt := count_of(usage.get("prompt_tokens"), 0)):
+            completion = count_of(usage.get("completion_tokens"), 0)
+        else:
+            written = response.get("choices", "") if isinstance(response, dict) else ""
+            prompt, completion = size // BYTES_PER_TOKEN, len(str(written)) // BYTES_PER_TOKEN
+            self._estimated += prompt + completion
+        self._prompt += prompt
+        self._completion += completion
+        if size:
+            self._answers += 1
+            self._answered_prompt += prompt
+            self._answered_completion += completion
+
+    def refused(self) -> None:
+        self._open -= 1
+
+    def lost(self) -> None:
+        """A try that timed out or was given up may still be on the bill."""
+        self._open -= 1
+        usual = self._usual_try()
+        self._prompt += usual.prompt_tokens
+        self._completion += usual.completion_tokens
+        self._estimated += usual.tokens
+
+    def _usual_try(self) -> Spending:
+        if count := self._answers:
+            return Spending.estimate(
+                self._answered_prompt // count, self._answered_completion // count
+            )
+        if self._latest is None:
+            return Spending()
+        request, size = self._latest
+        most = KINDS[request.kind].answer_tokens(request.body)
+        return Spending.estimate(size // BYTES_PER_TOKEN, most or 0)

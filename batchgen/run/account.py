@@ -1,0 +1,80 @@
+"""Keeps a run's spending in storage, so that the job's total outlives any kill."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+
+import msgspec
+
+from batchgen.errors import StorageError
+from batchgen.spec.fingerprint import engine_identity
+from batchgen.spec.job import Job
+from batchgen.state.documents import RunRecord
+from batchgen.state.output import Output
+from batchgen.state.spending import Spending
+from batchgen.state.tally import Tally
+
+SHORTEST_INTERVAL_S = 1.0
+LONGEST_INTERVAL_S = 120.0
+_LONGEST_INTERVAL_WITH_LIMITS_S = 2.0
+# The replicas' reports are about this old when the driver sees them.
+_REPORT_AGE_S = 0.5
+
+
+class Account:
+    def __init__(self, job: Job, output: Output, run: int, rows: Tally, gpu_hours: float) -> None:
+        """The `rows` and the summary's `gpu_hours` show what was spent and never recorded."""
+        self._output, self._url = output, f"{output.runs}/{run:08}.json"
+        records = output.read_all(output.runs, RunRecord)
+        self._earlier = earlier = sum((record.spent for record in records), Spending())
+        self._engines = [record.engine for record in records if record.engine]
+        self._engine, self._has_answered = engine_identity(job), False
+        self.total = earlier + Spending(
+            max(0, rows.prompt_tokens - earlier.prompt_tokens),
+            max(0, rows.completion_tokens - earlier.completion_tokens),
+            failed_records=max(0, rows.failed + rows.refused - earlier.failed_records),
+            gpu_hours=max(0, gpu_hours - earlier.gpu_hours),
+        )
+        self._longest_s = (
+            _LONGEST_INTERVAL_WITH_LIMITS_S if job.limits.is_set else LONGEST_INTERVAL_S
+        )
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        self._began = self._written_at = time.monotonic()
+        self._written = self.total
+
+    def engines(self, *, with_this: bool = False) -> list[dict[str, str]]:
+        """Returns the engines that have answered, in the order in which they first did."""
+        used = self._engines + [self._engine] * (with_this or self._has_answered)
+        return [engine for at, engine in enumerate(used) if engine not in used[:at]]
+
+    def update(self, total: Spending, in_flight: Spending, has_answered: bool) -> None:
+        """Starts a write if one is due. It includes what a kill before the next would hide."""
+        now, is_first_answer = time.monotonic(), has_answered > self._has_answered
+        self.total = total
+        self._has_answered |= has_answered
+        interval = min(self._longest_s, max(SHORTEST_INTERVAL_S, (now - self._began) / 10))
+        if not is_first_answer and (
+            now - self._written_at < interval or (self._writing and not self._writing.done())
+        ):
+            return
+        recent = total - self._written
+        share = (interval / 2 + _REPORT_AGE_S) / max(interval, now - self._written_at)
+        unseen = Spending.estimate(
+            round(recent.prompt_tokens * share), round(recent.completion_tokens * share)
+        ) + Spending(gpu_hours=recent.gpu_hours * share)
+        if recent != Spending() or in_flight.tokens or is_first_answer:
+            # If it fails, so do the lease and the journal, and those end the run.
+            self._writing = self._thread.submit(self._write, total + in_flight + unseen)
+        self._written, self._written_at = total, now
+
+    def settle(self, total: Spending | None) -> None:
+        """Stores the total once the replicas have stopped. Without one, the estimate stays."""
+        if total is not None:
+            self.total = self._written = total
+            with suppress(StorageError):
+                self._thread.submit(self._write, total).result()
+
+    def _write(self, total: Spending) -> None:
+        record = RunRecord(total - self._earlier, self._engine if self._has_answered else None)
+        self._output.storage.put(self._url, msgspec.json.encode(record))

@@ -1,0 +1,79 @@
+"""Counts what a job has spent, and holds that against its limits."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from batchgen.errors import LimitError
+from batchgen.spec.job import EngineSpec, Job
+
+
+class Spending(Struct, frozen=True):
+    """Counts every try, whether or not its answer is in the results."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    estimated_tokens: int = 0  # of those two, the ones that no engine reported
+    failed_records: int = 0
+    gpu_hours: float = 0
+
+    @classmethod
+    def estimate(cls, prompt_tokens: int, completion_tokens: int) -> "Spending":
+        return cls(prompt_tokens, completion_tokens, prompt_tokens + completion_tokens)
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+    def cost(self, spec: EngineSpec) -> float | None:
+        cost = self.gpu_hours * (spec.price_per_gpu_hour or 0)
+        if price := spec.price_per_million_tokens:
+            cost += self.prompt_tokens * price.prompt / 1e6
+            cost += self.completion_tokens * price.completion / 1e6
+        return cost if spec.has_price else None
+
+    def __add__(self, other: "Spending") -> "Spending":
+        return self._with(other, operator.add)
+
+    def __sub__(self, other: "Spending") -> "Spending":
+        return self._with(other, operator.sub)
+
+    def __mul__(self, times: int) -> "Spending":
+        return Spending(*(value * times for value in astuple(self)))
+
+    def _with(self, other: "Spending", operation: Callable[[Any, Any], Any]) -> "Spending":
+        return Spending(*map(operation, astuple(self), astuple(other)))
+
+
+def limits_reached(job: Job, spent: Spending) -> dict[str, float]:
+    """Returns the keys under `limits` that have been reached, each with what it counts."""
+    limits = job.limits
+    failures = limits.max_failed_records
+    measures = {
+        "max_tokens": (limits.max_tokens, spent.tokens),
+        "max_cost": (limits.max_cost, spent.cost(job.engine) or 0),
+        "max_gpu_hours": (limits.max_gpu_hours, spent.gpu_hours),
+        "max_failed_records": (1 if failures == 0 else failures, spent.failed_records),
+    }
+    return {
+        key: used for key, (most, used) in measures.items() if most is not None and used >= most
+    }
+
+
+def enforce_limits(job: Job, spent: Spending) -> None:
+    if reached := limits_reached(job, spent):
+        found = (
+            f"limits.{key} is {amount(getattr(job.limits, key))}, and the job is at {amount(used)}."
+            for key, used in reached.items()
+        )
+        raise LimitError(
+            f"A limit was reached: {' '.join(found)}\n"
+            "Finished records are saved. Raise the limit, and run the same command to go on."
+        )
+
+
+def amount(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"

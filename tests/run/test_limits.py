@@ -1,0 +1,180 @@
+"""Spending, counted at the server, and the limits on it."""
+
+import asyncio
+import shutil
+import time
+
+import pytest
+
+import batchgen
+from batchgen.errors import LimitError, UsageError
+from batchgen.replica import attempt
+from tests.support.in_process import Echo, retry, submit
+from tests.support.jobs import (
+    assert_each_once,
+    cli,
+    job_file,
+    make_job,
+    prompts,
+    rows_of,
+    start_cli,
+    wait_for,
+)
+from tests.support.server import WARM_UP, answer, error, prompt_of
+
+IN_FLIGHT, TOKENS = 4, 5  # the test server bills 3 and 2 for each answer
+PRICES = {"prompt": 1e6, "completion": 2e6}  # so an answer costs 7
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(attempt, "FIRST_BACKOFF_S", 0.001)
+
+
+def served(server, **engine):
+    return {"type": "openai", "base_url": server.url, "max_concurrency": IN_FLIGHT} | engine
+
+
+def spent_tokens(summary):
+    return summary.spent.prompt_tokens + summary.spent.completion_tokens
+
+
+@pytest.mark.parametrize("limit", [{"max_tokens": 100 * TOKENS}, {"max_cost": 700}])
+def test_a_job_stops_at_its_limit_and_goes_on_only_once_that_is_raised(tmp_path, server, limit):
+    records, engine = prompts(600), served(server, price_per_million_tokens=PRICES)
+    job = make_job(tmp_path, records, engine=engine, limits=limit)
+    with pytest.raises(LimitError, match=f"limits.{next(iter(limit))} is [57]00") as raised:
+        submit(job, None)
+    assert raised.value.exit_code == 1
+    assert 100 <= (answers := len(server.answered)) <= 100 + IN_FLIGHT
+    summary = batchgen.status(job)
+    assert (summary.state, spent_tokens(summary)) == ("interrupted", answers * TOKENS)
+    assert summary.cost == pytest.approx(answers * 7)
+
+    with pytest.raises(LimitError):
+        submit(job, lambda config: pytest.fail("an engine was started"))
+    summary = submit(make_job(tmp_path, engine=engine), None)
+    assert_each_once(job, records)
+    assert set(server.seen.values()) == {1}
+    assert spent_tokens(summary) == len(server.answered) * TOKENS
+
+
+def test_replicas_share_one_limit(tmp_path, server):
+    server.delay, engine = 0.02, served(server, replicas=4)
+    job = make_job(tmp_path, prompts(4000), engine=engine, limits={"max_tokens": 600 * TOKENS})
+    with pytest.raises(LimitError):
+        submit(job, None)
+    reached_at, last_at = server.answered[599][0], server.answered[-1][0]
+    assert len(server.answered) < 2 * 600 and last_at - reached_at < 5
+
+
+def test_tries_and_rounds_that_were_replaced_are_counted(tmp_path, server):
+    server.script = lambda body, tries: answer(body, "{}" if tries > 4 else "not JSON")
+    request = {"json_schema": {"type": "object"}}
+    job = make_job(tmp_path, prompts(20), engine=served(server), request=request)
+    assert submit(job, None).spent.failed_records == 20
+    summary = retry(job, None)
+    assert (summary.records.ok, summary.tokens.prompt, server.seen.total()) == (20, 60, 100)
+    assert spent_tokens(summary) == len(server.answered) * TOKENS
+    assert summary.spent.estimated_tokens == 0
+
+
+@pytest.mark.parametrize(("status", "limit"), [(500, 10), (400, 10), (400, 0)])
+def test_failed_records_stop_a_job_and_leave_the_rest_pending(tmp_path, server, status, limit):
+    server.script = lambda body, _: None if prompt_of(body) == WARM_UP else error(status, "no")
+    sections = {"engine": served(server), "retry": {"max_attempts": 1}}
+    job = make_job(tmp_path, prompts(500), limits={"max_failed_records": limit}, **sections)
+    with pytest.raises(LimitError, match="max_failed_records"):
+        submit(job, None)
+    assert max(1, limit) <= server.seen.total() <= limit + 2 * IN_FLIGHT
+
+
+def test_a_job_that_needs_all_of_its_limit_finishes(tmp_path):
+    job = make_job(tmp_path, prompts(50), limits={"max_tokens": 51 * TOKENS})
+    assert submit(job).exit_code == submit(job).exit_code == 0
+
+
+@pytest.mark.parametrize("fault", ["no usage", "timeout"])
+def test_what_a_server_does_not_report_is_estimated(tmp_path, server, fault):
+    def script(body, tries):
+        if fault == "no usage":
+            return answer(body) | {"usage": None}
+        return None if prompt_of(body) == WARM_UP else asyncio.sleep(1)
+
+    server.script, engine = script, served(server, request_timeout_s=0.2)
+    job = make_job(tmp_path, prompts(500), engine=engine, limits={"max_tokens": 150})
+    with pytest.raises(LimitError):
+        submit(job, None)
+    assert server.seen.total() < 30 and batchgen.status(job).spent.estimated_tokens > 100
+
+
+def test_the_rows_of_a_job_that_recorded_no_spending_count(tmp_path):
+    submit(make_job(tmp_path, prompts(100)))
+    shutil.rmtree(tmp_path / "out/_state/runs")
+    (tmp_path / "in/b.txt").write_text("one more")
+    with pytest.raises(LimitError, match="is at 500"):
+        submit(make_job(tmp_path, limits={"max_tokens": 400}))
+
+
+@pytest.mark.parametrize(
+    ("limits", "says"),
+    [
+        ({"max_cost": 5}, "needs engine.price_per_gpu_hour"),
+        ({"max_tokens": -1}, "limits.max_tokens"),
+        ({"max_token": 1}, "Did you mean `max_tokens`"),
+    ],
+)
+def test_a_limit_that_could_not_hold_is_a_mistake(tmp_path, limits, says):
+    with pytest.raises(UsageError, match=says):
+        make_job(tmp_path, limits=limits)
+
+
+def test_another_engine_is_allowed_warned_of_and_recorded(tmp_path):
+    def run(name, **args):
+        (tmp_path / "in" / f"{name}.txt").write_text(name)
+        return submit(make_job(tmp_path, engine={"type": "own:Engine", "args": args}), Echo)
+
+    (tmp_path / "in").mkdir()
+    assert run("a", size="small").warnings == run("b", size="small").warnings == []
+    summary = run("c", size="large", api_key="sk-hush-hush")
+    (warning,) = summary.warnings
+    assert "The engine has changed" in warning and "small" in warning and "large" in warning
+    assert len(summary.engines) == 2 and "hush" not in summary.to_json()
+
+
+@pytest.mark.slow
+def test_a_limit_holds_through_kills(tmp_path, server):
+    server.delay, limit = 0.05, 1200
+    job = job_file(
+        tmp_path, prompts(5000), engine=served(server), limits={"max_tokens": limit * TOKENS}
+    )
+    for _ in range(3):
+        driver, goal = start_cli("submit", job), len(server.answered) + 250
+        wait_for(lambda goal=goal: len(server.answered) >= goal)
+        driver.kill()
+        driver.wait()
+    assert "limits.max_tokens is 6,000" in cli("submit", job, code=1).stderr
+    time.sleep(0.5)
+    five_seconds = 5 * IN_FLIGHT / server.delay
+    assert abs((sent := len(server.answered)) - limit) <= five_seconds + IN_FLIGHT
+    cli("submit", job, code=1)
+    assert len(server.answered) == sent
+    server.delay = 0
+    cli("submit", job, "--set", "limits.max_tokens=1000000")
+    assert len(rows_of(job)) == 5000
+
+
+@pytest.mark.slow
+def test_plan_gives_the_most_that_a_job_can_cost(tmp_path, server):
+    engine = served(server, price_per_million_tokens={"prompt": 0, "completion": 1000})
+    sections = {"engine": engine, "limits": {"max_cost": 1}}
+    job = job_file(
+        tmp_path, prompts(10), request={"params": {"max_tokens": 100, "n": 2}}, **sections
+    )
+    report = batchgen.plan(job)
+    assert report.most_cost == pytest.approx(2) and report.most_tokens > 2000
+    assert any("over limits.max_cost" in warning for warning in report.warnings)
+    assert (
+        "Nothing bounds the cost of 10 requests"
+        in cli("plan", job_file(tmp_path, **sections)).stdout
+    )
