@@ -19,7 +19,7 @@ def examine(job: Job | None, session: Link, client_versions: dict[str, str]) -> 
     yield Finding("ok", "versions", ", ".join(f"{k} {v}" for k, v in own.versions.items()))
     yield from findings.check_versions(own, client_versions, "the submitter")
     if job is None:
-        nodes = [own] if session.is_private else [facts for _, facts in inspect_nodes(session, [])]
+        nodes = [own] if session.is_private else [one.facts for one in inspect_nodes(session, [])]
         for facts in nodes:
             yield from findings.check_versions(facts, own.versions)
             yield from _examine_machine(facts)

@@ -56,6 +56,7 @@ class NodeFacts:
     torch_cuda: int | None = None
     gpus: list[Gpu] = field(default_factory=list)
     unseen_paths: list[str] = field(default_factory=list)
+    has_cuda_compatibility: bool = False  # vLLM then loads newer libraries than the driver's
 
     @property
     def vllm_is_cpu_build(self) -> bool:
@@ -164,7 +165,7 @@ def _vllm_problem(
             f"libcuda.so.1 cannot be loaded on {node.host}. Install the NVIDIA driver, or start "
             "the container with GPU access (docker run --gpus all)."
         )
-    if node.driver_cuda < node.torch_cuda:
+    if node.driver_cuda < node.torch_cuda and not node.has_cuda_compatibility:
         return error(
             f"The torch on {node.host} needs CUDA {node.torch_cuda}, but the driver runs only "
             f"CUDA {node.driver_cuda}. Upgrade the driver, or install a vLLM built for it."
@@ -178,21 +179,22 @@ def _weights_problem(spec: EngineSpec, node: NodeFacts, model: ModelFacts) -> Fi
     # vLLM halves float32 weights as it loads them.
     halved = "float32" in (model.config.get("dtype"), model.config.get("torch_dtype"))
     weights = model.weight_bytes / (2 if halved else 1)
-    usable = node.gpus[0].memory_bytes * gpu_memory_share(spec)
+    gpu = max(node.gpus, key=lambda gpu: gpu.memory_bytes)
+    usable = gpu.memory_bytes * gpu_memory_share(spec)
     if weights < usable * spec.parallel_size:
         return None
     if spec.replicas_per_gpu > 1:
         message = (
             f"The weights take {weights / _GIB:.1f} GiB, but each of {spec.replicas_per_gpu} "
-            f"replicas gets {usable / _GIB:.1f} GiB of a {node.gpus[0].name}. "
+            f"replicas gets {usable / _GIB:.1f} GiB of a {gpu.name}. "
             "Lower engine.replicas_per_gpu."
         )
         return Finding("error", "gpu memory", message, UsageError)
     size = 1
-    while usable * size < weights * 1.15:  # room for some cache
+    while usable * size < weights * 1.25:  # room for the runtime, and some cache
         size *= 2
     message = (
-        f"The weights take {weights / _GIB:.0f} GiB, but {spec.parallel_size} {node.gpus[0].name} "
+        f"The weights take {weights / _GIB:.0f} GiB, but {spec.parallel_size} {gpu.name} "
         f"give {usable * spec.parallel_size / _GIB:.0f} GiB. It would fit on {size}: "
         "raise engine.tensor_parallel_size, or use a quantized model."
     )

@@ -31,6 +31,7 @@ def versions() -> dict[str, str]:
 def inspect_node(paths: list[str]) -> NodeFacts:
     """`paths` are local ones that this node should see."""
     gpus = _gpus()
+    compatibility = os.environ.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "").strip().lower()
     return NodeFacts(
         host=socket.gethostname(),
         versions=versions(),
@@ -42,6 +43,7 @@ def inspect_node(paths: list[str]) -> NodeFacts:
         torch_cuda=_torch_cuda(),
         gpus=gpus,
         unseen_paths=[path for path in paths if not os.path.exists(path)],
+        has_cuda_compatibility=compatibility in ("1", "true"),
     )
 
 

@@ -3,17 +3,18 @@
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from batchgen.checks import findings, node
 from batchgen.checks.findings import Finding, NodeFacts
 from batchgen.engines import models
 from batchgen.engines.registry import find_module
 from batchgen.errors import BatchgenError, StorageError, UsageError
-from batchgen.pipeline.placement import Placement, Resources, fits, place
+from batchgen.pipeline.placement import Capacity, Placement, Resources, fits, place
 from batchgen.prepare.sampling import first_records
 from batchgen.spec.job import Job
 from batchgen.spec.paths import is_local
@@ -29,6 +30,12 @@ class Link(Protocol):
     def is_private(self) -> bool: ...
 
     def connect(self) -> None: ...
+
+
+class Node(NamedTuple):
+    id: str
+    resources: Resources
+    facts: NodeFacts
 
 
 class Preflight:
@@ -62,36 +69,70 @@ class Preflight:
         with ExitStack() as cleanup:
             shared = [] if self._link.is_private else _local_paths(job, files, cleanup)
             nodes = inspect_nodes(self._link, shared)
-        from batchgen.pipeline import cluster
+        from batchgen.pipeline import autoscaler
 
-        with_vllm = [facts for _, facts in nodes if "vllm" in facts.versions]
+        with_vllm = [one.facts for one in nodes if "vllm" in one.facts.versions]
         on_cpu = bool(with_vllm) and all(facts.vllm_is_cpu_build for facts in with_vllm)
-        for _, facts in nodes:
-            yield from findings.check_versions(facts, self.versions)
-            yield from findings.check_shared_paths(facts)
-            if job.engine.type == "vllm" and facts.has_nvidia_device and not facts.driver_cuda:
-                yield from findings.check_vllm_node(job.engine, facts, self.model, 1)
-        self.placement = placement = place(job.engine, cluster.capacity(), vllm_is_cpu_build=on_cpu)
+        for one in nodes:
+            yield from findings.check_versions(one.facts, self.versions)
+            yield from findings.check_shared_paths(one.facts)
+        growth = [] if self._link.is_private else autoscaler.growth()
+
+        def placed(usable: list[Node]) -> Placement:
+            capacity = Capacity([one.resources for one in usable], growth)
+            return place(job.engine, capacity, vllm_is_cpu_build=on_cpu)
+
+        if job.engine.type == "vllm":
+            yield from self._check_vllm_nodes(nodes, placed)
+        else:
+            self.versions.pop("vllm", None)
+            self.placement = placed(nodes)
+        placement = self.placement
         each = f", each with {placement.wanted}" if placement.resources else ""
         room = placement.warning or f"Replicas: {placement.replicas}{each}"
         yield Finding("warning" if placement.warning else "ok", "cluster", room)
-        if job.engine.type != "vllm":
-            self.versions.pop("vllm", None)
-            return
-        one_gpu = placement.resources | ({"GPU": 1} if placement.gpus else {})
-        for resources, facts in nodes:
-            if fits(one_gpu, resources):
-                self.versions |= facts.versions
-                yield from findings.check_vllm_node(job.engine, facts, self.model, placement.gpus)
+
+    def _check_vllm_nodes(
+        self, nodes: list[Node], placed: Callable[[list[Node]], Placement]
+    ) -> Iterator[Finding]:
+        """A node that cannot run a replica stops the job only if no other can."""
+        spec = self._job.engine
+        try:
+            self.placement = whole = placed(nodes)
+        except BatchgenError:  # Ray counts no GPU whose driver is broken, and that is the cause
+            for facts in (one.facts for one in nodes):
+                if facts.has_nvidia_device and not facts.driver_cuda:
+                    yield from findings.check_vllm_node(spec, facts, self.model, 1)
+            raise
+        least = whole.resources | ({"GPU": 1} if whole.spans_nodes else {})
+        found = {
+            one.id: findings.check_vllm_node(spec, one.facts, self.model, whole.gpus)
+            for one in nodes
+            if fits(least, one.resources)
+        }
+        unfit = tuple(id_ for id_ in found if any(f.level == "error" for f in found[id_]))
+        usable = [one for one in nodes if one.id not in unfit]
+        if 0 < len(unfit) < len(found):
+            with suppress(BatchgenError):
+                self.placement = replace(placed(usable), unfit=unfit)
+        for one in nodes:
+            if one.id in found and one.id not in unfit:
+                self.versions |= one.facts.versions
+            for finding in found.get(one.id, ()):
+                if finding.level == "error" and self.placement.unfit:
+                    message = f"No replica will run on {one.facts.host}. {finding.message}"
+                    yield Finding("warning", finding.check, message)
+                else:
+                    yield finding
 
 
-def inspect_nodes(link: Link, paths: list[str]) -> list[tuple[Resources, NodeFacts]]:
+def inspect_nodes(link: Link, paths: list[str]) -> list[Node]:
     link.connect()
     from batchgen.pipeline import cluster
 
     nodes = cluster.live_nodes()
     if link.is_private:
-        return [(resources, node.inspect_node([])) for resources in nodes.values()]
+        return [Node(name, resources, node.inspect_node([])) for name, resources in nodes.items()]
     pending = {
         name: cluster.submit(
             node.inspect_node, paths, num_cpus=0, scheduling_strategy=cluster.on_node(name)
@@ -101,7 +142,7 @@ def inspect_nodes(link: Link, paths: list[str]) -> list[tuple[Resources, NodeFac
     inspected = []
     for name, facts in pending.items():
         try:
-            inspected.append((nodes[name], cluster.result(facts, _NODE_TIMEOUT_S)))
+            inspected.append(Node(name, nodes[name], cluster.result(facts, _NODE_TIMEOUT_S)))
         except BatchgenError:
             if name in cluster.live_nodes():  # one that has just vanished is no mistake
                 raise

@@ -14,6 +14,7 @@ from batchgen.records import Record
 from batchgen.replica.replica import Replica
 from batchgen.results.summary import ReplicaStatus
 from batchgen.scheduler.scheduler import Scheduler
+from batchgen.scheduler.starts import StartRules
 from batchgen.spec.job import OutputSpec
 from batchgen.state import parts, tables
 from batchgen.state.documents import Scope, TaskRef
@@ -44,7 +45,11 @@ def _run(
     task = TaskRef("0001-preview", "only", len(records))
 
     async def work(output: Output) -> None:
-        scheduler = Scheduler([task], False, 1, context.job.retry.stall_timeout_s, lambda _: None)
+        stall_s, rules = (
+            context.job.retry.stall_timeout_s,
+            StartRules(context.job.engine.start_timeout_s),
+        )
+        scheduler = Scheduler([task], False, 1, stall_s, lambda _: None, rules=rules)
         replica = Replica(
             context.job,
             output,
@@ -65,5 +70,6 @@ def _run(
         output = Output.open(OutputSpec(path=folder))
         table = tables.task_table([[record] for record in records])
         output.storage.put(output.task_url(task), tables.to_bytes(table))
-        asyncio.run(work(output))
+        # `asyncio.run` would wait for the thread of a start that hangs.
+        asyncio.new_event_loop().run_until_complete(work(output))
         return list(parts.read_rows(output, task.name, _SHOWN).to_pylist())

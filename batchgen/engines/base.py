@@ -63,6 +63,10 @@ class Engine(ABC):
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
 
+    async def reserve(self) -> list[str]:
+        """Waits for devices on other nodes, if it needs any, and returns those nodes' ids."""
+        return []
+
     async def start(self) -> None:  # noqa: B027
         """Load the model or connect."""
 

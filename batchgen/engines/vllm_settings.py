@@ -15,7 +15,7 @@ from batchgen.spec.job import EngineSpec
 # finds no room is preempted and computed again, which costs a CPU more than a smaller batch does.
 CPU_WATERMARK = 0.1
 _CPU_CACHE_BYTES = 2 << 30
-_GPU_MEMORY_UTILIZATION = 0.9
+_SHARED_GPU_MEMORY_UTILIZATION = 0.9
 # The direct path and the quick start reach inside vLLM. These releases are tested with them.
 KNOWN_RELEASES = ("0.32", "0.35")
 _ADVICE = {
@@ -62,7 +62,7 @@ def engine_arguments(config: EngineConfig, model: str, on_cpu: bool) -> dict[str
         "pipeline_parallel_size": spec.pipeline_parallel_size,
         "enable_prompt_tokens_details": True,
     }
-    if spec.parallel_size > 1:
+    if spec.parallel_size > spec.data_parallel_size:
         arguments["distributed_executor_backend"] = "ray" if config.spans_nodes else "mp"
     if config.model.adapters:
         arguments |= {"enable_lora": True, "max_loras": min(len(config.model.adapters), 4)}
@@ -80,8 +80,9 @@ def engine_arguments(config: EngineConfig, model: str, on_cpu: bool) -> dict[str
 
 
 def gpu_memory_share(spec: EngineSpec) -> float:
-    """Returns the share of a GPU's memory that one replica may use."""
-    whole = spec.args.get("gpu_memory_utilization") or _GPU_MEMORY_UTILIZATION
+    """Returns the share of a GPU's memory that one replica may use. Alone, vLLM may take all."""
+    default = _SHARED_GPU_MEMORY_UTILIZATION if spec.replicas_per_gpu > 1 else 1
+    whole = spec.args.get("gpu_memory_utilization") or default
     return float(whole) / spec.replicas_per_gpu
 
 

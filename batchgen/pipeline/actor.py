@@ -88,6 +88,7 @@ class ReplicaActor:
             remote_scheduler(setup.scheduler),
             lambda: engine_for(setup.context, setup.model_revision, setup.placement),
             identity,
+            runtime.get_node_id(),
         )
         exporting = asyncio.create_task(export_metrics(job.name, lambda: replica.report().status))
         await replica.run(runtime.get_actor_id(), runtime.current_actor, setup.lease)

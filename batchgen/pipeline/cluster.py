@@ -8,22 +8,28 @@ from ray._private.state import state as ray_state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from batchgen.errors import BatchgenError, Failure, describe
-from batchgen.pipeline.placement import Capacity, Placement, Resources
+from batchgen.pipeline.placement import Placement, Resources
 
 Value = TypeVar("Value")
+
+NODE_LABEL = "ray.io/node-id"
+ENGINE_ENVIRONMENT = {
+    "env_vars": {
+        # Arrow's own allocator keeps megabytes for each thread that has used it.
+        "ARROW_DEFAULT_MEMORY_POOL": "system",
+        # Else Ray sets OMP_NUM_THREADS to 1, and vLLM then loads its weights on one thread.
+        "RAY_NUM_THREADS_ENV_VARS": "",
+    }
+}
 
 
 def live_nodes() -> dict[str, Resources]:
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
-def capacity() -> Capacity:
-    config = ray_state.get_cluster_config()
-    growth = [
-        (dict(group.resources), group.max_count if group.max_count >= 0 else 1 << 20)
-        for group in (config.node_group_configs if config else ())
-    ]
-    return Capacity(list(live_nodes().values()), growth)
+def draining_nodes() -> set[str]:
+    """Returns the nodes that an autoscaler, or a spot warning passed on to Ray, will take away."""
+    return set(ray_state.get_draining_nodes())
 
 
 def on_node(node: str | None = None) -> Any:
@@ -38,7 +44,12 @@ def reservation(placement: Placement) -> dict[str, Any]:
     rest = {} if placement.spans_nodes else dict(placement.resources)
     options: dict[str, Any] = {"num_cpus": rest.pop("CPU", 0), "num_gpus": rest.pop("GPU", None)}
     options |= {"memory": rest.pop("memory", None), "resources": rest or None}
+    options |= {"runtime_env": ENGINE_ENVIRONMENT, "label_selector": away_from(placement.unfit)}
     return {name: value for name, value in options.items() if value is not None}
+
+
+def away_from(nodes: tuple[str, ...]) -> dict[str, str] | None:
+    return {NODE_LABEL: f"!in({','.join(nodes)})"} if nodes else None
 
 
 def restart_actor(actor: Any) -> None:

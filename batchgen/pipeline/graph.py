@@ -26,8 +26,6 @@ from batchgen.state.spending import Spending
 
 # Ray Jobs allows 3 s between SIGTERM and SIGKILL.
 _SAVE_S = 2.0
-# Arrow reads this as it loads. Its own allocator keeps megabytes for each thread that has used it.
-_REPLICA_ENVIRONMENT = {"ARROW_DEFAULT_MEMORY_POOL": "system"}
 
 
 class RayPipeline:
@@ -35,11 +33,12 @@ class RayPipeline:
         if not work.expects_tasks:
             placement = replace(placement, replicas=min(placement.replicas, len(work.tasks)))
         configure_ray_data()
-        self._scheduler = start_scheduler(work, placement.replicas)
+        self._scheduler = start_scheduler(work, placement.replicas, placement.room)
         self._setup = Setup(
             context, self._scheduler, work.scope, work.lease, work.model_revision, placement
         )
         self._executions: list[Execution] = []
+        self._has_replicas = False
 
     def __enter__(self) -> Self:
         return self
@@ -50,7 +49,9 @@ class RayPipeline:
 
     def start_replicas(self) -> None:
         """Ray Data keeps asking for an actor while a row waits, so a node may join at any time."""
-        placement = self._setup.placement
+        if self._has_replicas:
+            return
+        self._has_replicas, placement = True, self._setup.placement
         pool = _rows([""] * placement.replicas).map_batches(
             ReplicaActor,
             fn_constructor_args=(self._setup,),
@@ -58,12 +59,13 @@ class RayPipeline:
             compute=ray.data.ActorPoolStrategy(
                 size=placement.replicas, max_tasks_in_flight_per_actor=1
             ),
-            runtime_env={"env_vars": _REPLICA_ENVIRONMENT},
             **cluster.reservation(placement),
         )
         self._executions.append(Execution(pool))
 
     def prepare(self, steps: list[Step]) -> None:
+        if not any(node.get("CPU") for node in cluster.live_nodes().values()):
+            self.start_replicas()  # only their nodes will have CPUs
         rows = _rows([pickle.dumps(step) for step in steps])
         done = rows.map_batches(
             prepare_step, fn_args=(self._setup,), batch_size=1, batch_format="pyarrow", num_cpus=0.5
@@ -79,6 +81,8 @@ class RayPipeline:
         while running or self._is_running():
             running = self._is_running()
             try:
+                if draining := cluster.draining_nodes():
+                    self._scheduler.drain.remote(draining)
                 update: StatusUpdate = ray.get(self._scheduler.next_update.remote())
             except ray.exceptions.RayError as error:
                 raise BatchgenError(f"The Ray cluster was lost. {describe(error)}") from None
@@ -104,13 +108,19 @@ class RayPipeline:
         ray.kill(self._scheduler)
 
 
-def start_scheduler(work: Work, replicas: int) -> Any:
+def start_scheduler(work: Work, replicas: int, room: int | None = None) -> Any:
     options = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": cluster.on_node()}
     # Ray would otherwise record every call, which costs more than serving it.
     actor = ray.remote(Scheduler).options(**options, enable_task_events=False)
-    stall_s = work.job.retry.stall_timeout_s
+    stall_s, rules = work.job.retry.stall_timeout_s, work.start_rules(room and min(room, replicas))
     return actor.remote(
-        work.tasks, work.expects_tasks, replicas, stall_s, cluster.restart_actor, spent=work.spent
+        work.tasks,
+        work.expects_tasks,
+        replicas,
+        stall_s,
+        cluster.restart_actor,
+        spent=work.spent,
+        rules=rules,
     )
 
 

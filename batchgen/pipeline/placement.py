@@ -6,6 +6,8 @@ from batchgen.errors import BatchgenError
 from batchgen.spec.job import EngineSpec
 
 Resources = dict[str, float]
+# The kinds of node that an autoscaler may add, each with the most that it may run.
+Growth = list[tuple[Resources, int]]
 
 # Ray's own way to ask for a type of GPU without using any of it up.
 _ACCELERATOR_SHARE = 0.001
@@ -16,8 +18,7 @@ _GPU_STEPS = 10_000
 @dataclass(frozen=True)
 class Capacity:
     nodes: list[Resources]
-    # The kinds of node that an autoscaler may add, each with the most that it may run.
-    growth: list[tuple[Resources, int]] = field(default_factory=list)
+    growth: Growth | None = field(default_factory=list)  # None if it grows by unknown kinds
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Placement:
     resources: Resources  # of one replica
     spans_nodes: bool = False
     warning: str | None = None
+    room: int | None = None  # the most replicas that the cluster can ever hold, if that is known
+    unfit: tuple[str, ...] = ()  # the ids of nodes on which a replica would not start
 
     @property
     def gpus(self) -> float:
@@ -38,8 +41,9 @@ class Placement:
 
 def place(spec: EngineSpec, capacity: Capacity, *, vllm_is_cpu_build: bool) -> Placement:
     possible = capacity.nodes + [
-        node for node, most in capacity.growth for _ in range(min(most, 1024))
+        node for node, most in capacity.growth or () for _ in range(min(most, 1024))
     ]
+    may_grow = spec.wait_for_nodes or capacity.growth is None
     need = dict(spec.resources)
     has_gpus = any(node.get("GPU") for node in possible)
     if spec.type == "vllm":
@@ -51,7 +55,7 @@ def place(spec: EngineSpec, capacity: Capacity, *, vllm_is_cpu_build: bool) -> P
             not spec.base_url
             and spec.type != "sagemaker"
             and not need
-            and has_gpus
+            and (has_gpus or capacity.growth is None)
             and ("tensor_parallel_size" in spec.model_fields_set or spec.parallel_size > 1)
         )
     if on_gpu:
@@ -60,24 +64,30 @@ def place(spec: EngineSpec, capacity: Capacity, *, vllm_is_cpu_build: bool) -> P
     if spec.accelerator_type:
         need[f"accelerator_type:{spec.accelerator_type}"] = _ACCELERATOR_SHARE
     stages = spec.pipeline_parallel_size
-    spans = on_gpu and stages > 1 and not spec.command and not _fit(need, possible)
-    piece = need | {"GPU": spec.tensor_parallel_size} if spans else need
+    may_span = stages > 1 and not spec.command and spec.data_parallel_size == 1
+    spans = on_gpu and may_span and not _fit(need, possible)
+    piece = need | {"GPU": spec.parallel_size // stages} if spans else need
     now, ever = (
         _fit(piece, nodes) // (stages if spans else 1) for nodes in (capacity.nodes, possible)
     )
-    if not ever and not spec.wait_for_nodes:
+    if not ever and not may_grow:
         raise _no_room(spec, need, possible)
-    if spec.replicas is None:
-        uses_accelerators = need.keys() - {"CPU", "memory"}
-        return Placement(max(1, now) if uses_accelerators else 1, need, spans)
-    warning = None
-    if ever < spec.replicas.min and not spec.wait_for_nodes:
+    warning, room = None, None if may_grow else ever
+    if spec.replicas and ever < spec.replicas.min and not may_grow:
         warning = (
             f"The cluster has room for {ever} of {spec.replicas.min} replicas "
             f"({_show(need)} each). "
             "The rest start if nodes join."
         )
-    return Placement(spec.replicas.max, need, spans, warning)
+    elif not ever and spec.accelerator_type:
+        warning = (
+            "No node has that type of GPU yet. KubeRay adds one only from a worker group that "
+            f"declares the resource accelerator_type:{spec.accelerator_type} in rayStartParams."
+        )
+    if spec.replicas:
+        return Placement(spec.replicas.max, need, spans, warning, room)
+    uses_accelerators = need.keys() - {"CPU", "memory"}
+    return Placement(max(1, now) if uses_accelerators else 1, need, spans, warning, room)
 
 
 def fits(need: Resources, node: Resources) -> bool:
@@ -109,6 +119,8 @@ def _no_room(spec: EngineSpec, need: Resources, nodes: list[Resources]) -> Batch
         )
     elif spec.type == "vllm" and most.get("GPU", spec.parallel_size) < spec.tensor_parallel_size:
         advice = "Lower engine.tensor_parallel_size; pipeline_parallel_size may span nodes."
+    elif spec.data_parallel_size > 1:
+        advice = "Lower engine.args.data_parallel_size: its GPUs must all be on one node."
     return BatchgenError(
         f"A replica needs {_show(need)}, but no node has more than {_show(most)}.\n{advice}"
     )

@@ -11,14 +11,17 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from batchgen.engines import models
 from batchgen.engines.base import Engine, EngineConfig, EngineDied, SlowDown, TryAgain
 from batchgen.engines.registry import build_engine
 from batchgen.errors import BatchgenError, Failure, describe
 from batchgen.jsontext import JsonObject
+from batchgen.pipeline import cluster
 from batchgen.pipeline.context import Context
 from batchgen.pipeline.placement import Placement
 from batchgen.records import InvalidRecord, Request
 
+_EXCHANGE_S = 20
 _PROTOCOL_ERRORS = (InvalidRecord, TryAgain, SlowDown, EngineDied, BatchgenError)
 
 
@@ -27,6 +30,14 @@ def engine_for(context: Context, revision: str | None, placement: Placement) -> 
     return (
         SpanningEngine(config, context, placement) if config.spans_nodes else build_engine(config)
     )
+
+
+def _fetch(context: Context) -> None:
+    """Each of vLLM's workers reads the model from its own node's disk."""
+    context.enter()
+    job = context.job
+    for name in (job.model.name, *job.model.adapters.values()):
+        models.local_copy(name, job)
 
 
 class _Host:
@@ -61,16 +72,46 @@ class SpanningEngine(Engine):
         self._host: Any = None
         self._following: asyncio.Task[None] | None = None
 
-    async def start(self) -> None:
-        # vLLM takes one GPU from each bundle. Ray frees the group when this process ends.
+    async def reserve(self) -> list[str]:
+        """vLLM takes one GPU from each bundle, so Ray could split a stage across nodes.
+
+        Whole stages are therefore reserved first, and then exchanged for their single GPUs.
+        """
+        stages = self.config.engine.pipeline_parallel_size
+        size = int(self._placement.gpus) // stages
         kind = {k: v for k, v in self._placement.resources.items() if k.startswith("accelerator")}
-        bundles = [{"GPU": 1, **kind} for _ in range(int(self._placement.gpus))]
-        self._group = ray.util.placement_group(bundles, strategy="PACK")
-        while not await asyncio.to_thread(self._group.wait, 5):
-            pass
+        away = cluster.away_from(self._placement.unfit)
+        while True:
+            # Ray frees a group when this process ends.
+            self._group = whole = ray.util.placement_group(
+                [{"GPU": size, **kind}] * stages, bundle_label_selector=away and [away] * stages
+            )
+            while not await asyncio.to_thread(whole.wait, 5):
+                pass
+            self._nodes = list(ray.util.placement_group_table(whole)["bundles_to_node_id"].values())
+            pins = [{cluster.NODE_LABEL: node} for node in self._nodes for _ in range(size)]
+            self._group = ray.util.placement_group(
+                [{"GPU": 1}] * len(pins), bundle_label_selector=pins
+            )
+            ray.util.remove_placement_group(whole)
+            if await asyncio.to_thread(self._group.wait, _EXCHANGE_S):
+                return self._nodes
+            ray.util.remove_placement_group(self._group)  # another replica took one meanwhile
+
+    async def start(self) -> None:
+        fetches = [
+            cluster.submit(
+                _fetch, self._context, num_cpus=0, scheduling_strategy=cluster.on_node(node)
+            )
+            for node in set(self._nodes)
+        ]
+        for fetch in fetches:
+            await asyncio.to_thread(cluster.result, fetch)
         among = PlacementGroupSchedulingStrategy(self._group, 0, True)
         options = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": among}
-        self._host = ray.remote(_Host).options(**options).remote()
+        self._host = (
+            ray.remote(_Host).options(**options, runtime_env=cluster.ENGINE_ENVIRONMENT).remote()
+        )
         await self._call("start", self._context, self.config)
         self._load: tuple[int, int | None] = await self._call("load")
         self._following = asyncio.create_task(self._follow())

@@ -16,7 +16,7 @@ from batchgen.replica.publisher import Publisher
 from batchgen.replica.read_ahead import ReadAhead
 from batchgen.replica.sender import Sender
 from batchgen.replica.storage_threads import StorageThreads
-from batchgen.replica.supervisor import Supervisor
+from batchgen.replica.supervisor import WAITING_FOR_GPUS, EngineUnusable, Supervisor
 from batchgen.replica.tasks import PendingRequest, open_task
 from batchgen.results.summary import ReplicaStatus
 from batchgen.scheduler import policy
@@ -40,7 +40,9 @@ class Replica:
         scheduler: Scheduler,
         build_engine: Callable[[], Engine],
         identity: ReplicaStatus,
+        node_id: str = "",
     ) -> None:
+        self._node_id = node_id
         self._output, self._scheduler, self._identity = output, scheduler, identity
         self._storage = storage = StorageThreads()
         self._read_ahead = ReadAhead(lambda ref: storage.run(open_task, output, ref, scope))
@@ -61,16 +63,20 @@ class Replica:
         `slot` and `actor` are as for `Scheduler.join`.
         """
         name = self._identity.id
-        await self._scheduler.join(slot, actor, self.report())
-        work = asyncio.create_task(self._work(lease_number))
+        pause_s = await self._scheduler.join(slot, actor, self.report())
+        work = asyncio.create_task(self._work(lease_number, pause_s))
         dismissal = asyncio.ensure_future(self._scheduler.until_dismissed(name))
         try:
             await asyncio.wait([work, dismissal], return_when=asyncio.FIRST_COMPLETED)
             error = work.exception() if work.done() else dismissal.exception()
             work.cancel()
-            told = [self._scheduler.fail(Failure.of(error))] if error else []
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            unusable = error.failure if isinstance(error, EngineUnusable) else None
+            told = [self._scheduler.fail(Failure.of(error))] if error and not unusable else []
             await asyncio.gather(self._save(), *map(_unless_silent, told))
-            await _unless_silent(self._scheduler.leave(self.report()))
+            if await _unless_silent(self._scheduler.leave(self.report(), unusable)):
+                await asyncio.Future()  # its end would give up its place in the pool
         finally:
             dismissal.cancel()
             self._read_ahead.close()
@@ -80,7 +86,7 @@ class Replica:
             await self._storage.close()
 
     def report(self) -> Report:
-        self._budget.count_time(holds_gpus=True)
+        self._budget.count_time(holds_gpus=self._supervisor.state != WAITING_FOR_GPUS)
         outage = ", but storage is not answering" if self._storage.is_out else ""
         status = replace(
             self._identity,
@@ -104,11 +110,13 @@ class Replica:
             self._sender.stalled_s,
             self._budget.spent(),
             self._budget.in_flight(),
+            self._supervisor.starting_s,
+            (self._node_id, *self._supervisor.nodes),
         )
 
-    async def _work(self, lease_number: int) -> None:
+    async def _work(self, lease_number: int, pause_s: float) -> None:
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._supervisor.run())
+            group.create_task(self._supervisor.run(pause_s))
             group.create_task(self._take_tasks())
             group.create_task(self._publisher.run())
             group.create_task(self._keep_reporting())
@@ -187,7 +195,9 @@ class Replica:
                         raise lease.superseded(self._output)
 
 
-async def _unless_silent(call: Awaitable[None]) -> None:
+async def _unless_silent(call: Awaitable[object]) -> object:
     """A replica must be able to end though its scheduler's node is frozen."""
     with suppress(TimeoutError):
-        await asyncio.wait_for(call, policy.SILENCE_S)
+        async with asyncio.timeout(policy.SILENCE_S):
+            return await call
+    return None

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from batchgen.engines.base import Engine, EngineDied
-from batchgen.errors import BatchgenError
+from batchgen.errors import BatchgenError, Failure, LimitError, UsageError
 from batchgen.replica.attempt import Attempts
 from batchgen.replica.budget import Budget
 from batchgen.replica.health import Health
@@ -19,8 +20,16 @@ from batchgen.spec.job import Job
 # Enough to search the largest batch for a few killers, with no answer in between.
 MOST_RESTARTS_WITHOUT_ANSWER = 20
 MOST_FAILED_STARTS = 3
+WAITING_FOR_GPUS = "waiting for GPUs on several nodes"
 
 log = logging.getLogger(__name__)
+
+
+class EngineUnusable(Exception):
+    """This replica's engine does not start, or keeps dying. Other replicas' may well work."""
+
+    def __init__(self, cause: Exception) -> None:
+        self.failure = Failure.of(cause)
 
 
 class Supervisor:
@@ -42,23 +51,42 @@ class Supervisor:
         self.meter = Meter()
         self.loaded = asyncio.Event()
         self.first_request_at: float | None = None
+        self.nodes: list[str] = []
+        self._starting_since: float | None = None
 
-    async def run(self) -> None:
+    @property
+    def starting_s(self) -> float | None:
+        return self._starting_since and time.monotonic() - self._starting_since
+
+    async def run(self, pause_s: float) -> None:
         """Runs until it is cancelled, or the engine is past saving."""
+        if pause_s:
+            first, self.state = self.state, "idle after a failed start"
+            await (asyncio.sleep(pause_s) if pause_s < math.inf else asyncio.Future())
+            self.state = first
         while True:
             try:
                 await self._live()
             except EngineDied as death:
                 log.warning("Restarting the engine: %s", death)
                 self._count(death)
+            except (UsageError, LimitError):
+                raise
+            except Exception as error:
+                if self._failed_starts:
+                    raise EngineUnusable(error) from None
+                raise
 
     async def _live(self) -> None:
         self._failed_starts += 1
+        self._starting_since = time.monotonic()
         engine = await asyncio.to_thread(self._build)  # its imports are slow
         health = Health(engine, self._job, self._pacer, self._budget)
         watchdog = None
         try:
+            await self._reserve(engine)
             await engine.start()
+            self._starting_since = None
             self.loaded.set()
             if not self.restarts:
                 self.state = "waiting for input"
@@ -78,14 +106,20 @@ class Supervisor:
             with suppress(Exception):
                 await asyncio.wait_for(engine.stop(), 60)
 
+    async def _reserve(self, engine: Engine) -> None:
+        """The wait for nodes is no part of the start."""
+        first, self.state, self._starting_since = self.state, WAITING_FOR_GPUS, None
+        self.nodes = await engine.reserve()
+        self.state, self._starting_since = first, time.monotonic()
+
     def _count(self, death: EngineDied) -> None:
         if self._failed_starts >= (MOST_FAILED_STARTS if self._has_answered else 2):
-            raise BatchgenError(f"The engine does not start. {death}") from None
+            raise EngineUnusable(BatchgenError(f"The engine does not start. {death}"))
         if self.restarts_without_answer >= MOST_RESTARTS_WITHOUT_ANSWER:
-            raise BatchgenError(
-                f"The engine died {self.restarts_without_answer + 1} times with no record "
-                f"answered in between. {death}"
-            ) from None
+            message = f"The engine died {self.restarts_without_answer + 1} times"
+            raise EngineUnusable(
+                BatchgenError(f"{message} with no record answered in between. {death}")
+            )
         self.restarts += 1
         self.restarts_without_answer += 1
 

@@ -4,7 +4,7 @@ import time
 from collections import Counter, deque
 from datetime import UTC, datetime
 
-from batchgen.errors import listed
+from batchgen.errors import Failure, listed
 from batchgen.results.status import with_counts
 from batchgen.results.summary import Cause, Paths, ReplicaStatus, Spent, Stage, Summary
 from batchgen.run.account import Account
@@ -16,6 +16,7 @@ from batchgen.state.ledger import Ledger
 from batchgen.state.tally import Tally
 
 _RATE_SPAN_S = 60
+_MOST_FAILED_STARTS = 5
 
 
 class Progress:
@@ -28,6 +29,7 @@ class Progress:
         self._samples: deque[tuple[float, int, int]] = deque()
         self._bottlenecks = Bottlenecks(job)
         self._worked = False
+        self._failed_starts: dict[str, Failure] = {}
 
     def learn(self, warnings: list[str], versions: dict[str, str] | None = None) -> None:
         self._summary.warnings = list(dict.fromkeys([*self._summary.warnings, *warnings]))
@@ -38,6 +40,7 @@ class Progress:
         self._worked = True
         self._bottlenecks.add(update.replicas, now - self._ticked, _wait_for_task(ledger, update))
         self._ticked = now
+        self._failed_starts |= dict(update.failed_starts)
         self._seen |= {replica.id: replica for replica in update.replicas}
         self._summary.engine_restarts = update.restarts + sum(
             r.restarts for r in self._seen.values()
@@ -48,7 +51,7 @@ class Progress:
             for name, t in update.unpublished.items()
             if name in ledger.parts and name in ledger.pending
         )
-        summary = self._current(ledger, fresh)
+        summary = self._current(ledger, fresh, update.failure.message if update.failure else None)
         summary.state, summary.exit_code, summary.error = "running", None, None
         summary.replicas, summary.activity = update.replicas, _activity(update)
         summary.bottleneck = self._bottlenecks.recent()
@@ -66,7 +69,7 @@ class Progress:
         return summary
 
     def ended(self, ledger: Ledger, exit_code: int, error: str | None = None) -> Summary:
-        summary = self._current(ledger, Tally())
+        summary = self._current(ledger, Tally(), error)
         summary.exit_code, summary.error, summary.activity, summary.replicas = (
             exit_code,
             error,
@@ -85,7 +88,7 @@ class Progress:
             timings.records_per_s, timings.tokens_per_s = (n / span for n in self._done())
         return summary
 
-    def _current(self, ledger: Ledger, unpublished: Tally) -> Summary:
+    def _current(self, ledger: Ledger, unpublished: Tally, error: str | None = None) -> Summary:
         summary = with_counts(self._summary.model_copy(deep=True), ledger, unpublished)
         timings = summary.timings
         timings.updated_at, timings.time_left_s = datetime.now(UTC), None
@@ -106,6 +109,10 @@ class Progress:
                 "The engine has changed, so the results may mix the answers of several models.\n"
                 + listed(differences(*engines[-2:]))
             )
+        for node, failure in list(self._failed_starts.items())[:_MOST_FAILED_STARTS]:
+            if failure.message != error:
+                cause = failure.message.partition("\nTraceback")[0]
+                summary.warnings.append(f"A replica on {node or 'a node'} did not start. {cause}")
         if others := ledger.other_models:
             summary.warnings.append(
                 f"{others:,} records name another model; {self._job.model.name} was used instead."

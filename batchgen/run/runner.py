@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from batchgen.scheduler.messages import StatusUpdate
+from batchgen.scheduler.starts import StartRules
 from batchgen.spec.job import Job
 from batchgen.state.documents import InputFile, Scope, TaskRef
 from batchgen.state.preparation import Step
@@ -21,6 +22,11 @@ class Work:
     tasks: list[TaskRef]
     expects_tasks: bool  # more will come from the input
     spent: Spending = field(default_factory=Spending)  # by the job so far
+
+    def start_rules(self, expected: int | None = None) -> StartRules:
+        """Replicas that share a GPU load in turn, so the last needs that many times as long."""
+        spec = self.job.engine
+        return StartRules(spec.start_timeout_s * spec.replicas_per_gpu, expected)
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,8 @@ class Report:
     stalled_s: float = 0  # how long it has held requests, with no answer and no token
     spent: Spending = field(default_factory=Spending)  # since it started
     in_flight: Spending = field(default_factory=Spending)  # an estimate, for unanswered requests
+    starting_s: float | None = None  # how long its engine has been starting, if it is
+    nodes: tuple[str, ...] = ("",)  # Ray's ids: its own node's, and those that its engine spans
 
 
 @dataclass(frozen=True)
@@ -54,5 +56,6 @@ class StatusUpdate:
     is_finished: bool = False  # every task has been reported done
     failure: Failure | None = None
     waiting_for: str | None = None
+    failed_starts: list[tuple[str, Failure]] = field(default_factory=list)  # each with its node
     spent: Spending = field(default_factory=Spending)
     in_flight: Spending = field(default_factory=Spending)

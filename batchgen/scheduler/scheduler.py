@@ -4,6 +4,7 @@ It holds nothing that storage does not: losing it costs a run, never a record.
 """
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -16,13 +17,17 @@ from batchgen.scheduler import policy
 from batchgen.scheduler.messages import Assignment, Reply, Report, StatusUpdate
 from batchgen.scheduler.policy import Pace
 from batchgen.scheduler.queue import TaskQueue
+from batchgen.scheduler.starts import FailedStarts, StartRules
 from batchgen.state.documents import Manifest, TaskRef
 from batchgen.state.spending import Spending
 from batchgen.state.tally import PartInfo
 
 _MOST_DEATHS_WHILE_LOADING = 3
+# An engine that times its own start gets this long to say what was wrong.
+_START_SLACK_S = 3.0
 # This is enough to search the largest batch for a few killers, with no answer in between.
 _MOST_DEATHS_WITHOUT_ANSWER = 20
+_KEEPS_DYING = Failure("Replicas keep dying with nothing done. Their nodes may be short of memory.")
 
 
 @dataclass(eq=False)
@@ -30,9 +35,12 @@ class _Replica:
     report: Report
     actor: Any  # what `restart` takes
     heard_at: float
+    slot: str
     busy_at: float | None = None  # when it last held a task or had just loaded; None while loading
     is_restarting: bool = False
     is_to_blame: bool = True  # its death may be a record's doing
+    is_draining: bool = False
+    is_parked: bool = False  # it has used up its starts
     dismissed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -49,7 +57,10 @@ class Scheduler:
         clock: Callable[[], float] = time.monotonic,
         *,
         spent: Spending | None = None,
+        rules: StartRules | None = None,
     ) -> None:
+        self._pool_size, self._rules = pool_size, rules or StartRules()
+        self._starts = FailedStarts(self._rules.expected or pool_size)
         self._spent, self._in_flight = spent or Spending(), Spending()
         self._queue = TaskQueue(pool_size)
         self._queue.add(tasks)
@@ -85,24 +96,27 @@ class Scheduler:
         return not self._is_stopping
 
     async def fail(self, failure: Failure) -> None:
-        self._update.failure = self._update.failure or failure
-        self._needs_driver.set()
+        self._end_with(failure)
 
     # Replicas call these.
 
-    async def join(self, slot: str, actor: Any, report: Report) -> None:
-        """`slot` names a place in the pool. A second replica there shows that the first died."""
+    async def join(self, slot: str, actor: Any, report: Report) -> float:
+        """Returns how long the replica is to wait before it starts its engine.
+
+        `slot` names a place in the pool. A second replica there shows that the first died.
+        """
         name = report.status.id
         earlier, self._latest[slot] = self._latest.get(slot, ""), name
-        self._replicas[name] = _Replica(report, actor, self._clock())
+        self._replicas[name] = replica = _Replica(report, actor, self._clock(), slot)
         self._spent += report.spent
         if self._is_stopping:
-            self._replicas[name].dismissed.set()
+            replica.dismissed.set()
         if dead := self._replicas.get(earlier):
-            self._remove(earlier, blame=dead.is_to_blame)
-            if self._count_death(slot, dead):
-                message = "Replicas keep dying with nothing done."
-                await self.fail(Failure(f"{message} Their nodes may be short of memory."))
+            self._remove(earlier, blame=dead.is_to_blame and not dead.is_draining)
+            self._count_death(dead)
+        pause_s = self._starts.pause_s(slot, report.nodes[0])
+        replica.is_parked = pause_s == math.inf
+        return pause_s
 
     async def report(self, report: Report) -> Reply:
         self._hear(report)
@@ -139,12 +153,23 @@ class Scheduler:
         if replica := self._replicas.get(name):
             await replica.dismissed.wait()
 
-    async def leave(self, report: Report) -> None:
-        """The replica has saved what it finished, and takes no more tasks."""
+    async def leave(self, report: Report, failure: Failure | None = None) -> bool:
+        """The replica has saved what it finished. A `failure` says why its engine did not start.
+
+        Returns whether it must wait to be restarted, since its place in the pool is still wanted.
+        """
         self._hear(report)
-        if (name := report.status.id) in self._replicas:
+        if (replica := self._replicas.get(name := report.status.id)) is None:
+            return False
+        if failure:
+            self._fail_start(replica, failure, is_final=self._is_overdue(replica))
+            self._judge_starts()
+        is_over = self._is_stopping or self._update.failure
+        if is_over or not (failure or replica.is_draining):
             self._remove(name, blame=False)
-            self._someone_left.set()
+            return False
+        self._restart_afresh(name)
+        return True
 
     # The driver calls these.
 
@@ -152,6 +177,13 @@ class Scheduler:
         """Says that no more tasks will come."""
         self._expects_tasks = False
         self._note_end()
+
+    async def drain(self, nodes: set[str]) -> None:
+        """Has the replicas on nodes that will go save their work, and hand back the rest."""
+        for name, replica in self._replicas.items():
+            if nodes.intersection(replica.report.nodes) and not replica.dismissed.is_set():
+                replica.is_draining = True
+                self._dismiss(name)
 
     async def next_update(self, wait_s: float | None = None) -> StatusUpdate:
         """Waits a moment, unless the driver is needed. Each update reviews the replicas."""
@@ -190,6 +222,8 @@ class Scheduler:
         if replica := self._replicas.get(report.status.id):
             if replica.report.status.records < report.status.records:
                 self._deaths_without_answer = 0
+            if report.status.first_request_at and not replica.is_restarting:
+                self._starts.started(replica.slot)
             if self._silent_s(replica) > 0:
                 self._queue.give_up_shared(report.status.id)
             self._spent += report.spent - replica.report.spent
@@ -208,6 +242,14 @@ class Scheduler:
         stuck: set[str] = set()
         for name, replica in self._replicas.items():
             silent_s = self._silent_s(replica)
+            if self._is_overdue(replica, _START_SLACK_S) and not replica.is_restarting:
+                message = f"The engine was not ready after {self._rules.timeout_s:g} s"
+                failure = Failure(f"{message} (engine.start_timeout_s). See the log.")
+                self._fail_start(replica, failure, is_final=True)
+                self._restart_afresh(name)
+            # Until all have found room, the next replica would be given the same bad GPU.
+            if replica.is_parked and len(self._latest) >= self._pool_size:
+                self._dismiss(name)
             if silent_s > self._stall_s and replica.busy_at is not None:
                 self._order_restart(replica, blame=True)
             if silent_s > 0 or replica.is_restarting:
@@ -222,6 +264,7 @@ class Scheduler:
         stuck |= {name for name, pace in paces.items() if pace is Pace.STUCK}
         self._queue.mark(stuck, {name for name, pace in paces.items() if pace is Pace.BEHIND})
         self._hand_out()
+        self._judge_starts()
         if not self._expects_tasks and not self._queue.has_spare_task():
             self._release_idle(paces)
         return list(heard.values())
@@ -251,18 +294,47 @@ class Scheduler:
         for name in idle[policy.spares_wanted(busy) :]:
             self._dismiss(name)
 
-    def _count_death(self, slot: str, dead: _Replica) -> bool:
-        """Returns whether there have been too many."""
+    def _count_death(self, dead: _Replica) -> None:
+        if dead.is_draining or (dead.is_restarting and dead.slot in self._starts):
+            return
         self._update.restarts += 1
         self._deaths_without_answer += 1
         if dead.busy_at is None:
-            self._deaths_while_loading[slot] += 1
+            self._deaths_while_loading[dead.slot] += 1
         else:
-            self._deaths_while_loading[slot] = 0
-        return (
-            self._deaths_while_loading[slot] > _MOST_DEATHS_WHILE_LOADING
-            or self._deaths_without_answer > _MOST_DEATHS_WITHOUT_ANSWER * len(self._latest)
-        )
+            self._deaths_while_loading[dead.slot] = 0
+        if self._deaths_while_loading[dead.slot] > _MOST_DEATHS_WHILE_LOADING:
+            self._fail_start(dead, _KEEPS_DYING, is_final=True)
+        elif self._deaths_without_answer > _MOST_DEATHS_WITHOUT_ANSWER * len(self._latest):
+            self._end_with(_KEEPS_DYING)
+
+    def _is_overdue(self, replica: _Replica, slack_s: float = 0) -> bool:
+        """A start may block its replica's process, so the time since its last report counts too."""
+        if (starting_s := replica.report.starting_s) is None:
+            return False
+        return starting_s + self._clock() - replica.heard_at > self._rules.timeout_s + slack_s
+
+    def _fail_start(self, replica: _Replica, failure: Failure, *, is_final: bool) -> None:
+        report = replica.report
+        self._starts.add(replica.slot, report.nodes[0], failure, self._clock(), is_final=is_final)
+        self._update.failed_starts.append((report.status.node, failure))
+
+    def _judge_starts(self) -> None:
+        """Ends the job if no replica can start."""
+        verdict = self._starts.verdict(len(self._latest), self._clock())
+        if verdict and all(replica.slot in self._starts for replica in self._replicas.values()):
+            self._end_with(verdict)
+
+    def _end_with(self, failure: Failure) -> None:
+        self._update.failure = self._update.failure or failure
+        self._needs_driver.set()
+
+    def _restart_afresh(self, name: str) -> None:
+        """Frees a replica's tasks now. A new process also ends whatever its engine left behind."""
+        self._dismiss(name)
+        self._queue.remove_replica(name, blame=False)
+        self._hand_out()
+        self._order_restart(self._replicas[name], blame=False)
 
     def _order_restart(self, replica: _Replica, *, blame: bool) -> None:
         if not replica.is_restarting:
@@ -280,6 +352,7 @@ class Scheduler:
         self._ready.discard(name)
         self._queue.remove_replica(name, blame=blame)
         self._hand_out()
+        self._someone_left.set()
 
     def _is_finished(self) -> bool:
         return not self._expects_tasks and not self._queue

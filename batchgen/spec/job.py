@@ -218,7 +218,7 @@ class EngineSpec(Section):
     command: Annotated[list[str], Field(min_length=1)] | None = Field(default=None, repr=False)
     """`openai`: starts a server for each replica. `{port}` stands for its port."""
     start_timeout_s: Amount = 3600
-    """How long a `command` may take to be ready."""
+    """How long an engine may take to start, with its download. Then its replica gives up."""
     resources: dict[str, Amount] = {}
     """Ray resources for each replica, such as `{GPU: 2}` or `{neuron_cores: 2}`."""
     api_key_env: VariableName | None = None
@@ -289,6 +289,8 @@ class EngineSpec(Section):
         for key, owner in _ENGINE_KEYS.items():
             if getattr(self, key) and self.type in BUILT_IN_ENGINES and self.type != owner:
                 raise ValueError(f"has `{key}`, which needs `type: {owner}`")
+        for name in ("data_parallel_size", "prefill_context_parallel_size"):
+            self._vllm_size(name)
         if self.replicas_per_gpu > 1:
             self._check_sharing()
         for name, home in _MOVED_ARGS.items():
@@ -318,7 +320,19 @@ class EngineSpec(Section):
 
     @property
     def parallel_size(self) -> int:
-        return self.tensor_parallel_size * self.pipeline_parallel_size
+        """Returns how many GPUs one engine uses."""
+        own = self.tensor_parallel_size * self.pipeline_parallel_size
+        return own * self.data_parallel_size * self._vllm_size("prefill_context_parallel_size")
+
+    @property
+    def data_parallel_size(self) -> int:
+        return self._vllm_size("data_parallel_size")
+
+    def _vllm_size(self, name: str) -> int:
+        size = self.args.get(name) if self.type == "vllm" else None
+        if size is not None and (not str(size).isdigit() or int(size) < 1):
+            raise ValueError(f"has args.{name}, which must be a whole number from 1")
+        return int(size or 1)
 
 
 _ENGINE_KEYS = {
@@ -333,7 +347,6 @@ _MOVED_ARGS = {
     "lora_modules": "model.adapters",
     "tensor_parallel_size": "engine.tensor_parallel_size",
     "pipeline_parallel_size": "engine.pipeline_parallel_size",
-    "data_parallel_size": "engine.replicas",
     "allowed_local_media_path": "input.media_paths",
 }
 

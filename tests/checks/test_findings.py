@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 
-from batchgen.checks import findings
+from batchgen.checks import findings, preflight
 from batchgen.checks.findings import Gpu, NodeFacts
-from batchgen.checks.preflight import Preflight
+from batchgen.checks.preflight import Node, Preflight
 from batchgen.engines import EngineConfig
 from batchgen.engines.models import ModelFacts
 from batchgen.engines.vllm_settings import engine_arguments
@@ -28,6 +28,8 @@ LLAMA_70B = ModelFacts(None, {"num_attention_heads": 64}, 131 << 30)
         ({}, 1, "It would fit on 4"),
         ({"driver_cuda": None}, 4, "libcuda.so.1"),
         ({"driver_cuda": 12}, 4, "needs CUDA 13"),
+        ({"driver_cuda": 12, "has_cuda_compatibility": True}, 4, None),
+        ({"gpus": [Gpu("H200", 141 << 30)]}, 1, None),
         ({"shared_memory_bytes": 64 << 20}, 4, "--shm-size"),
         ({"versions": {"vllm": "0.32.0+cpu"}}, 4, "has a GPU, but its vLLM is a CPU build"),
         ({"versions": {}}, 4, "pip install '.[vllm]'"),
@@ -117,3 +119,18 @@ def test_an_encoder_that_is_asked_for_text_is_refused(tmp_path, task, record, is
     no_ray = mock.Mock(is_private=True, **{"connect.side_effect": BatchgenError("no Ray")})
     found = Preflight(no_ray, job).run(list_input(job.input, job.output.path), None)
     assert any("request.task: embedding" in finding.message for finding in found) == is_refused
+
+
+@pytest.mark.parametrize("has_large", [True, False])
+def test_a_small_node_refuses_a_job_only_if_there_is_no_other(tmp_path, monkeypatch, has_large):
+    small = replace(HEALTHY, host="small", gpus=[Gpu("L4", 24 << 30)] * 4)
+    nodes = [Node("s", {"GPU": 4}, small), Node("l", {"GPU": 8}, HEALTHY)][: 1 + has_large]
+    monkeypatch.setattr(preflight, "inspect_nodes", lambda *_: nodes)
+    monkeypatch.setattr(preflight.models, "look_up", lambda *_: LLAMA_70B)
+    checks = Preflight(
+        mock.Mock(is_private=True), make_job(tmp_path, engine={"tensor_parallel_size": 4})
+    )
+    levels = [f.level for f in checks.run([], None) if f.check == "gpu memory"]
+    assert levels == ["warning" if has_large else "error"]
+    if has_large:
+        assert (checks.placement.replicas, checks.placement.unfit) == (2, ("s",))

@@ -299,3 +299,75 @@ def test_gpu_hours_are_limited_over_runs(tmp_path, cluster, server):
     sent = server.seen.total()
     finish(cluster.submit(job), 1)
     assert server.seen.total() == sent
+
+
+def unreliable(folder, starts):
+    return {
+        "type": "tests.support.engines:Unreliable",
+        "replicas": 3,
+        "resources": {"GPU": 0.5},
+        "start_timeout_s": 5,
+        "max_concurrency": 4,
+        "args": {"folder": str(folder), "starts": starts, "delay": 0.2},
+    }
+
+
+def test_of_three_replicas_one_fails_and_one_hangs_and_the_job_finishes(tmp_path, cluster):
+    job = job_file(tmp_path, prompts(500), engine=unreliable(tmp_path, ["block", "fail", "work"]))
+    driver = cluster.submit(job)
+    wait_for(lambda: len(list(tmp_path.glob("start-*"))) >= 3 and cluster.gpus_in_use() == 1.5)
+    wait_for(lambda: cluster.gpus_in_use() == 1)  # the one that hung has let go
+    assert driver.poll() is None
+    assert "did not start" in finish(driver).stdout
+    assert_each_once(job, prompts(500))
+
+
+def test_when_all_three_fail_the_job_ends_with_the_cause(tmp_path, cluster):
+    job = job_file(tmp_path, prompts(500), engine=unreliable(tmp_path, ["fail"]))
+    assert "uncorrectable ECC" in finish(cluster.submit(job), 1, timeout=120).stderr
+    wait_for(lambda: cluster.gpus_in_use() == 0)
+
+
+def test_a_drained_nodes_replica_saves_its_work_and_moves(tmp_path, cluster, server):
+    server.delay = 0.25
+    job = job_file(tmp_path, prompts(1500), engine=served(server, 3))
+    cluster.add_node(3)
+    driver = cluster.submit(job, "--json")
+    (first,) = wait_for(lambda: running_replicas(job))
+    cluster.drain(gpus=3)
+    wait_for(lambda: not psutil.pid_exists(first.pid), 10)
+    server.delay = 0
+    cluster.add_node(3, expecting=3)
+    assert json.loads(finish(driver).stdout)["engine_restarts"] == 0
+    assert_each_once(job, prompts(1500))
+    assert server.seen.total() <= 1500 + 4
+
+
+def test_a_stage_stays_on_one_node(tmp_path, cluster):
+    for _ in range(2):
+        cluster.add_node(3)
+    sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 3}
+    job = job_file(tmp_path, prompts(2), engine={"type": "tests.support.engines:Reporting"} | sizes)
+    finish(cluster.submit(job))
+    assert list(Counter(rows_of(job)[0]["text"].split()).values()) == [2, 2, 2]
+
+
+def test_ray_leaves_an_engine_its_threads(tmp_path, cluster):
+    engine = {"type": "tests.support.engines:Environment"}
+    job = job_file(tmp_path, [{"prompt": "OMP_NUM_THREADS"}], engine=engine)
+    finish(cluster.submit(job))
+    assert rows_of(job)[0]["text"] == cluster.environment.get("OMP_NUM_THREADS", "unset")
+
+
+def test_every_node_of_a_replica_gets_its_model(tmp_path, cluster, minio, bucket):
+    cache = Path(cluster.environment["XDG_CACHE_HOME"], "batchgen/models")
+    cache.mkdir(parents=True, exist_ok=True)
+    nodes = [cluster.add_node(3, hiding=cache) for _ in range(2)]
+    storage_for(bucket, minio).put(f"{bucket}/model/model.safetensors", b"weights")
+    sizes = {"tensor_parallel_size": 3, "pipeline_parallel_size": 2}
+    engine = {"type": "tests.support.engines:Reporting"} | sizes
+    source = {"path": "in", "storage_options": minio}
+    job = job_file(tmp_path, prompts(1), input=source, model=f"{bucket}/model", engine=engine)
+    finish(cluster.submit(job))
+    for node in nodes:
+        assert list(Path(f"/proc/{node.pid}/root{cache}").glob("*/model.safetensors"))

@@ -47,3 +47,18 @@ def test_a_replica_that_can_never_fit_is_refused_and_one_that_may_is_waited_for(
     assert placed([HEAD], [(EIGHT, 4)], tensor_parallel_size=8).wanted == "8 GPU"
     assert placed([HEAD], wait_for_nodes=True).gpus == 1
     assert "room for 8 of 9" in placed([EIGHT], replicas=9).warning
+
+
+def test_an_autoscaler_whose_nodes_are_unknown_is_waited_for():
+    spec = EngineSpec(tensor_parallel_size=8, accelerator_type="H100", replicas=4)
+    placement = place(spec, Capacity([HEAD], None), vllm_is_cpu_build=False)
+    assert (placement.replicas, placement.gpus, placement.room) == (4, 8, None)
+    assert "declares the resource accelerator_type:H100" in placement.warning
+
+
+@pytest.mark.parametrize("name", ["data_parallel_size", "prefill_context_parallel_size"])
+def test_a_replica_reserves_all_that_vllm_will_use(name):
+    placement = placed([EIGHT, EIGHT], tensor_parallel_size=2, args={name: 4})
+    assert (placement.replicas, placement.gpus) == (2, 8)
+    with pytest.raises(BatchgenError, match="needs 16 GPU"):
+        placed([EIGHT, EIGHT], args={name: 16})

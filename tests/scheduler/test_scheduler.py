@@ -27,11 +27,11 @@ def report(name, tasks="", records=1, latency_s=1.0, stalled_s=0.0):
 
 
 class Pool:
-    def __init__(self, tasks, expects_tasks=False):
+    def __init__(self, tasks, expects_tasks=False, size=2):
         self.now, self.restarted = 1000.0, []
         refs = [TaskRef(name, "x", 1) for name in tasks]
         self.scheduler = Scheduler(
-            refs, expects_tasks, 2, STALL_S, self.restarted.append, lambda: self.now
+            refs, expects_tasks, size, STALL_S, self.restarted.append, lambda: self.now
         )
 
     async def join(self, *names, slot=None):
@@ -151,7 +151,7 @@ async def test_a_window_that_is_reported_twice_is_queued_once():
 @pytest.mark.parametrize(("has_loaded", "most"), [(False, 3), (True, 20)])
 @on_a_loop
 async def test_replicas_that_keep_dying_with_nothing_done_end_the_run(has_loaded, most):
-    pool = Pool("a")
+    pool = Pool("a", size=1)
     for deaths in range(most + 2):
         await pool.join(str(deaths), slot="only")
         if has_loaded:

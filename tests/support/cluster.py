@@ -27,7 +27,8 @@ scripts.main()
 
 
 class Cluster:
-    def __init__(self):
+    def __init__(self, worker_types=None):
+        """With `worker_types`, Ray's autoscaler adds nodes of them."""
         self._folder = tempfile.mkdtemp(prefix="bgt", dir="/tmp")
         self._nodes = []
         programs = Path(sys.executable).parent
@@ -39,7 +40,9 @@ class Cluster:
         }
         port, dashboard, self.metrics_port = free_port(), free_port(), free_port()
         self.address, self.url = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}"
+        scaling = self._autoscaling(worker_types) if worker_types else []
         self._start(
+            *scaling,
             "--head",
             f"--port={port}",
             f"--dashboard-port={dashboard}",
@@ -48,12 +51,12 @@ class Cluster:
             "--num-cpus=2",
         )
 
-    def add_node(self, gpus, *, hiding=None):
+    def add_node(self, gpus, *, hiding=None, expecting=None):
         """With `hiding`, the node has its own empty folder there, as another machine would."""
         mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(hiding)]
         self.metrics_port = free_port()
         options = (f"--address={self.address}", "--num-cpus=0", f"--num-gpus={gpus}")
-        return self._start(*options, prefix=mount if hiding else [])
+        return self._start(*options, prefix=mount if hiding else [], expecting=expecting)
 
     def remove_node(self, node):
         with suppress(psutil.NoSuchProcess):
@@ -85,12 +88,27 @@ class Cluster:
         with urllib.request.urlopen(urllib.request.Request(url, headers=headers)) as reply:
             return reply.read().decode()
 
-    def live_nodes(self):
+    def nodes(self):
         with suppress(OSError):
-            return sum(
-                n["state"] == "ALIVE" for n in self.get("/api/v0/nodes")["data"]["result"]["result"]
-            )
-        return 0
+            known = self.get("/api/v0/nodes?detail=1")["data"]["result"]["result"]
+            return [node for node in known if node["state"] == "ALIVE"]
+        return []
+
+    def live_nodes(self):
+        return len(self.nodes())
+
+    def drain(self, gpus):
+        """Gives the node with that many GPUs a spot warning."""
+        (node,) = [one for one in self.nodes() if one["resources_total"].get("GPU") == gpus]
+        options = ["--address", self.address, "--node-id", node["node_id"]]
+        options += ["--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "spot"]
+        options += ["--deadline-remaining-seconds", "120"]
+        subprocess.run(["ray", "drain-node", *options], env=self.environment, check=True)
+
+    def raylets(self):
+        """Those that the autoscaler has started."""
+        family = psutil.Process(self._nodes[0].pid).children(recursive=True)
+        return [p for p in family if p.name() == "raylet" and p.ppid() != self._nodes[0].pid]
 
     def load(self):
         """What the autoscaler sees."""
@@ -111,7 +129,55 @@ class Cluster:
             self.remove_node(node)
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _start(self, *options, prefix=()):
+    def _autoscaling(self, worker_types):
+        """Sets up what `ray.cluster_utils.AutoscalingCluster` does.
+
+        That class cannot be used itself: it ends every Ray on the machine, and it reads a file
+        that Ray's wheel lacks.
+        """
+        head = "f" * 51 + "0" * 5
+        nodes = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+        provider = {"type": "external", "module": nodes, "gcs_address": self.address}
+        provider |= dict.fromkeys(
+            (
+                "launch_multiple",
+                "use_node_id_as_ip",
+                "disable_node_updaters",
+                "disable_launch_config_check",
+            ),
+            True,
+        )
+        own = {"resources": {"CPU": 2}, "node_config": {}, "max_workers": 0}
+        config = {
+            "cluster_name": "test",
+            "max_workers": 8,
+            "provider": provider,
+            "available_node_types": worker_types | {"ray.head.default": own},
+            "head_node_type": "ray.head.default",
+            "idle_timeout_minutes": 0.1,
+            "auth": {},
+            "file_mounts": {},
+        }
+        steps = (
+            "initialization",
+            "setup",
+            "head_setup",
+            "worker_setup",
+            "head_start_ray",
+            "worker_start_ray",
+        )
+        config |= {f"{step}_commands": [] for step in steps} | {"cluster_synced_files": []}
+        Path(self._folder, "scaling.yaml").write_text(json.dumps(config))
+        self.environment |= {
+            "RAY_FAKE_CLUSTER": "1",
+            "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+            "RAY_enable_autoscaler_v2": "1",
+            "RAY_CLOUD_INSTANCE_ID": head,
+            "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head,
+        }
+        return [f"--autoscaling-config={self._folder}/scaling.yaml"]
+
+    def _start(self, *options, prefix=(), expecting=None):
         command = [
             *prefix,
             *(sys.executable, "-c", _RAY_ON_LOOPBACK, "start", "--block", "--disable-usage-stats"),
@@ -124,5 +190,5 @@ class Cluster:
         ]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         self._nodes.append(node := subprocess.Popen(command, env=self.environment, **quiet))
-        wait_for(lambda: time.sleep(0.2) or self.live_nodes() == len(self._nodes))
+        wait_for(lambda: time.sleep(0.2) or self.live_nodes() == (expecting or len(self._nodes)))
         return node

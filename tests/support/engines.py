@@ -1,8 +1,12 @@
 """Engines that misbehave inside a real actor."""
 
 import asyncio
+import itertools
 import os
 import threading
+import time
+from contextlib import suppress
+from pathlib import Path
 
 from batchgen.engines import Engine
 from tests.support.server import answer, prompt_of
@@ -29,3 +33,30 @@ class Reporting(Engine):
         table = ray.util.placement_group_table(ray.util.get_current_placement_group())
         await asyncio.sleep(0.01)
         return answer(request.body, " ".join(table["bundles_to_node_id"].values()))
+
+
+class Unreliable(Engine):
+    """Each start takes the next of `args.starts`: fail, hang, block or work. The last repeats."""
+
+    async def start(self):
+        args = self.config.engine.args
+        for number in itertools.count():
+            with suppress(FileExistsError):
+                Path(args["folder"], f"start-{number}").touch(exist_ok=False)
+                break
+        what = args["starts"][min(number, len(args["starts"]) - 1)]
+        if what == "fail":
+            raise RuntimeError("CUDA error: uncorrectable ECC error")
+        if what == "hang":
+            await asyncio.sleep(3600)
+        if what == "block":
+            time.sleep(3600)
+
+    async def send(self, request):
+        await asyncio.sleep(self.config.engine.args.get("delay", 0))
+        return answer(request.body)
+
+
+class Environment(Engine):
+    async def send(self, request):
+        return answer(request.body, os.environ.get(prompt_of(request.body), "unset"))

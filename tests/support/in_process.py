@@ -70,7 +70,13 @@ class LocalPool:
         work, replicas = self._work, self._work.job.engine.replicas
         self._size, stall_s = replicas.max if replicas else 1, work.job.retry.stall_timeout_s
         self._scheduler = Scheduler(
-            work.tasks, work.expects_tasks, self._size, stall_s, self._restart, spent=work.spent
+            work.tasks,
+            work.expects_tasks,
+            self._size,
+            stall_s,
+            self._restart,
+            spent=work.spent,
+            rules=work.start_rules(),
         )
 
     async def _start_replicas(self):
