@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from batchgen.version import __version__
 
 if TYPE_CHECKING:
-    from batchgen.api import Survey, cancel, plan, read_results, retry, status, submit
+    from batchgen.api import Survey, cancel, plan, read_results, retry, status, submit, wait
     from batchgen.checks.plan_report import PlanReport
     from batchgen.errors import BatchgenError, OutputBusyError, UsageError
     from batchgen.results.summary import Summary
@@ -29,6 +29,7 @@ __all__ = [
     "retry",
     "status",
     "submit",
+    "wait",
 ]
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from batchgen.results.status import read_status
 from batchgen.results.summary import Summary
 from batchgen.run.cancel import cancel_run
 from batchgen.run.run import RunOptions
+from batchgen.run.waiting import wait_for_end
 from batchgen.spec.job import Job, OutputSpec
 from batchgen.spec.loading import Overrides, load_job
 from batchgen.spec.params import round_params
@@ -34,10 +36,14 @@ def submit(
     address: str | None = None,
     retry_failed: bool = False,
     sync_input: bool = False,
+    detach: bool = False,
 ) -> Summary:
-    """Run a job to its end, or resume it. Raises BatchgenError unless every record has a result."""
+    """Run a job to its end, or resume it. Raises BatchgenError unless every record has a result.
+
+    With `detach`, it returns once the job has started, and the job outlives this process.
+    """
     options = RunOptions(sync_input=sync_input, retry=Selection() if retry_failed else None)
-    return Summary.model_validate(_run(command_for("submit", job, address, options=options)))
+    return _run_job(command_for("submit", job, address, options=options, detach=detach))
 
 
 def retry(
@@ -47,12 +53,13 @@ def retry(
     invalid: bool = False,
     params: Mapping[str, Any] | None = None,
     address: str | None = None,
+    detach: bool = False,
 ) -> Summary:
     """Run failed records again, and on request those that were cut or that the engine refused."""
     options = RunOptions(
         add_input=False, retry=Selection(truncated, invalid, round_params(params or {}))
     )
-    return Summary.model_validate(_run(command_for("retry", job, address, options=options)))
+    return _run_job(command_for("retry", job, address, options=options, detach=detach))
 
 
 def plan(job: JobLike, *, address: str | None = None) -> PlanReport:
@@ -63,6 +70,14 @@ def plan(job: JobLike, *, address: str | None = None) -> PlanReport:
 def status(where: JobLike) -> Summary:
     """Returns the summary. `where` is a job, a job file or an output folder."""
     return read_status(Output.open(output_of(where)))
+
+
+def wait(where: JobLike) -> Summary:
+    """Waits for a job to end, wherever it runs. It then returns or raises as `submit` does."""
+    summary = wait_for_end(Output.open(output_of(where)), lambda _: None)
+    if summary.state == "interrupted":
+        raise Failure(summary.error or "The job is not finished.", summary.exit_code or 1).error()
+    return summary
 
 
 def cancel(where: JobLike) -> bool:
@@ -99,11 +114,19 @@ def command_for(
     return Command(name=name, job=job, address=address, **fields)
 
 
+def _run_job(command: Command) -> Summary:
+    result = _run(command)
+    assert command.job and result
+    return Summary.model_validate(result) if "records" in result else status(command.job)
+
+
 def _run(command: Command) -> dict[str, Any] | None:
     ray = sys.modules.get("ray")
     if command.address == "auto" and ray and ray.is_initialized():
         command = command.changed(address=ray.get_runtime_context().gcs_address)
     outcome = run_in_child(command)
+    if outcome.warning:
+        warnings.warn(outcome.warning, stacklevel=4)
     if outcome.error:
         log = f"\nLog: {outcome.log}" if outcome.log else ""
         raise Failure(outcome.error + log, outcome.exit_code, outcome.error_type).error()

@@ -95,7 +95,7 @@ class BatchgenOperator(BaseOperator):  # type: ignore[misc]
         limit = self.execution_timeout
         deadline = time.time() + limit.total_seconds() if limit else None
         sys.path.extend(path for path in command.import_paths if path not in sys.path)
-        started = run_as_ray_job(command, self.log.info, detach=True).result
+        started = run_as_ray_job(command, self.log.info, follow=False).result
         assert started
         return RayJobTrigger(command.address, started["ray_job_id"], self.poll_interval, deadline)
 

@@ -23,7 +23,7 @@ _address = click.option(
     help="http(s)://HOST:8265 for the Ray Jobs API, or `auto` for the cluster this runs in. "
     "Default: a private Ray on this machine.",
 )
-_detach = click.option("--detach", is_flag=True, help="Start the job and return.")
+_detach = click.option("--detach", is_flag=True, help="Return once the job has started.")
 
 
 def _explained(action: Action) -> Action:
@@ -195,6 +195,7 @@ def status(where: str, overrides: tuple[str, ...], watch: bool, as_json: bool) -
       batchgen status s3://acme/answers/ --watch
     """
     from batchgen.api import output_of
+    from batchgen.cli.invocation import Invocation
     from batchgen.cli.progress import watch_job
     from batchgen.cli.text import summary_text
     from batchgen.results.status import read_status
@@ -202,7 +203,78 @@ def status(where: str, overrides: tuple[str, ...], watch: bool, as_json: bool) -
 
     output = Output.open(output_of(where, overrides))
     summary = watch_job(output) if watch else read_status(output)
-    click.echo(summary.to_json() if as_json else summary_text(summary, where))
+    click.echo(
+        summary.to_json() if as_json else summary_text(summary, Invocation(where, overrides))
+    )
+
+
+@main.command()
+@_where
+@_set
+@_json
+@_explained
+def wait(where: str, overrides: tuple[str, ...], as_json: bool) -> None:
+    """Wait for a job to end, and exit with its code.
+
+    \b
+    Example:
+      batchgen wait s3://acme/answers/
+    """
+    from batchgen.api import output_of
+    from batchgen.cli.invocation import Invocation
+    from batchgen.cli.progress import watch_job
+    from batchgen.cli.text import summary_text
+    from batchgen.state.output import Output
+
+    summary = watch_job(Output.open(output_of(where, overrides)))
+    click.echo(
+        summary.to_json() if as_json else summary_text(summary, Invocation(where, overrides))
+    )
+    sys.exit(summary.exit_code)
+
+
+@main.command()
+@_where
+@_set
+@click.option("--all", "every_run", is_flag=True, help="Also earlier runs, up to ten in all.")
+@_explained
+def logs(where: str, overrides: tuple[str, ...], every_run: bool) -> None:
+    """Print the latest run's log, from the output folder.
+
+    \b
+    Example:
+      batchgen logs s3://acme/answers/
+    """
+    from batchgen.api import output_of
+    from batchgen.cli.text import plain
+    from batchgen.run.log_copy import read_logs
+    from batchgen.state.output import Output
+
+    for piece in read_logs(Output.open(output_of(where, overrides)), every_run=every_run):
+        click.echo(plain(click.unstyle(piece).replace("\r", "\n")), nl=False)
+
+
+@main.command()
+@_where
+@_set
+@_explained
+def clean(where: str, overrides: tuple[str, ...]) -> None:
+    """Remove a finished job's copies of its requests.
+
+    The results stay, and every command but `retry` still works.
+
+    \b
+    Example:
+      batchgen clean s3://acme/answers/
+    """
+    from batchgen.api import output_of
+    from batchgen.run.clean import clean_job
+    from batchgen.state.output import Output
+    from batchgen.storage.space import size_text
+
+    removed = clean_job(Output.open(output_of(where, overrides)))
+    size = size_text(sum(entry.size for entry in removed))
+    click.echo(f"Removed {len(removed):,} files of requests, with {size}. The results are kept.")
 
 
 @main.command()

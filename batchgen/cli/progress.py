@@ -1,5 +1,6 @@
 """Shows progress as one live line on a terminal, and as a line now and then anywhere else."""
 
+import re
 import sys
 import time
 from contextlib import ExitStack, suppress
@@ -10,19 +11,24 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from batchgen.cli.text import progress_line, summary_text
-from batchgen.results.status import read_status
+from batchgen.cli.text import plain, progress_line, summary_text
 from batchgen.results.summary import Summary
+from batchgen.run.waiting import wait_for_end
 from batchgen.state.output import Output
 
 _BAR_WIDTH = 20
 
 
 class ProgressDisplay(ExitStack):
-    def __init__(self, stream: TextIO, first_words: str, *, whole: bool = False) -> None:
-        """With `whole`, a terminal shows all of the summary."""
+    def __init__(
+        self, stream: TextIO, first_words: str, *, whole: bool = False, log: TextIO | None = None
+    ) -> None:
+        """With `whole`, a terminal shows all of the summary. A `log` gets the lines too."""
         super().__init__()
-        self._stream, self._whole = stream, whole
+        self._files = [*filter(None, [log]), *[stream] * (not stream.isatty())]
+        self._console: Console | None = None
+        self._warned: set[str] = set()
+        self._whole = whole
         self._began = time.monotonic()
         self._printed_at = 0.0
         self._printed_activity: tuple[str | None, str | None] | None = None
@@ -30,7 +36,7 @@ class ProgressDisplay(ExitStack):
         if stream.isatty():
             self._spinner = Spinner("dots", first_words)
             keep = {"redirect_stdout": False, "redirect_stderr": False}
-            console = Console(file=stream, force_terminal=True)
+            self._console = console = Console(file=stream, force_terminal=True)
             self.enter_context(Live(self._spinner, console=console, transient=True, **keep))  # type: ignore[arg-type]
 
     def show(self, summary: Summary) -> None:
@@ -41,22 +47,28 @@ class ProgressDisplay(ExitStack):
             self._spinner.update(
                 text=Text(summary_text(summary)) if self._whole else _live(summary)
             )
-            return
+        for warning in summary.warnings:
+            if not self._whole and (kind := re.sub(r"[\d,]+ ", "", warning)) not in self._warned:
+                self._warned.add(kind)  # one whose count grows is still one warning
+                self._print(line := f"Warning: {plain(warning)}")
+                if self._console:
+                    self._console.print(Text(line))
         interval = min(60, max(5, (now - self._began) / 10))
         stage = summary.ordering and summary.ordering.stage
         activity = summary.activity, stage.name if stage else None
         if activity != self._printed_activity or now - self._printed_at > interval:
             self._printed_at, self._printed_activity = now, activity
+            self._print(f"{time.strftime('%H:%M:%S')} {progress_line(summary)}")
+
+    def _print(self, line: str) -> None:
+        for file in self._files:
             with suppress(OSError):  # a closed log is no reason to stop the job
-                print(f"{time.strftime('%H:%M:%S')} {progress_line(summary)}", file=self._stream)
+                print(line, file=file)
 
 
 def watch_job(output: Output) -> Summary:
     with ProgressDisplay(sys.stderr, "reading the summary", whole=True) as display:
-        while (summary := read_status(output)).state == "running":
-            display.show(summary)
-            time.sleep(1)
-    return summary
+        return wait_for_end(output, display.show)
 
 
 def _live(summary: Summary) -> Text:

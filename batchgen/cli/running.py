@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TextIO
 
 from batchgen.api import command_for
 from batchgen.cli import text
+from batchgen.cli.invocation import Invocation
 from batchgen.cli.progress import ProgressDisplay
 from batchgen.errors import UsageError
 from batchgen.launch import child, logs, signals
@@ -28,7 +29,6 @@ def run_command(
     overrides: tuple[str, ...],
     address: str | None,
     as_json: bool,
-    detach: bool = False,
     **fields: Any,
 ) -> NoReturn:
     if address and "://" in address and not address.startswith(("http://", "https://")):
@@ -44,14 +44,21 @@ def run_command(
             result = (outcome.result or {}) | error | {"exit_code": outcome.exit_code}
             print(json.dumps(result, indent=2), file=out)
         elif outcome.result:
-            print(text.result_text(name, outcome.result, job or "JOB"), file=out)
+            print(
+                text.result_text(
+                    name, outcome.result, Invocation(job or "JOB", overrides, address)
+                ),
+                file=out,
+            )
         if outcome.error:
             label = "" if outcome.exit_code > 128 else "Error: "
             print(f"{label}{text.plain(outcome.error)}", file=err)
+        if outcome.warning:
+            print(f"Warning: {text.plain(outcome.warning)}", file=err)
         if outcome.log:
             print(f"Log: {outcome.log}", file=err)
 
-    _run(command, show, detach)
+    _run(command, show)
 
 
 def run_handed_over(attached: bool) -> NoReturn:
@@ -64,22 +71,22 @@ def run_handed_over(attached: bool) -> NoReturn:
 
     if attached:
         threading.Thread(target=stop_with_parent, daemon=True).start()
-    _run(Command.unpack(os.environ.pop(HANDOVER_VARIABLE)), show, False)
+    _run(Command.unpack(os.environ.pop(HANDOVER_VARIABLE)), show)
 
 
-def _run(command: Command, show: Printer, detach: bool) -> NoReturn:
+def _run(command: Command, show: Printer) -> NoReturn:
     signals.install()
     out, err, log = logs.divert(command.job.name if command.job else command.name)
     session = Session(command.address)
     try:
         if command.uses_jobs_api:
             sys.path.extend(command.import_paths)
-            outcome = run_as_ray_job(command, lambda line: _say(line, err), detach=detach)
-        elif detach:
+            outcome = run_as_ray_job(command, lambda line: _say(line, err))
+        elif command.detach:
             outcome = child.detach(command)
         else:
-            with ProgressDisplay(err, _FIRST_WORDS[command.name]) as display:
-                outcome = execute(command, session, display.show)
+            with ProgressDisplay(err, _FIRST_WORDS[command.name], log=sys.stderr) as display:
+                outcome = execute(command, session, display.show, log)
     except (Exception, KeyboardInterrupt) as error:
         outcome = Outcome.of_error(error)
     try:

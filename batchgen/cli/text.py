@@ -2,10 +2,10 @@
 
 import json
 import re
-import shlex
 import textwrap
 from typing import TYPE_CHECKING, Any
 
+from batchgen.cli.invocation import Invocation
 from batchgen.results.advice import REMEDIES
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def plain(text: str) -> str:
     return _CONTROL.sub(lambda char: char[0].encode("unicode_escape").decode(), text)
 
 
-def result_text(command: str, result: dict[str, Any], job: str) -> str:
+def result_text(command: str, result: dict[str, Any], typed: Invocation) -> str:
     from batchgen.checks.plan_report import PlanReport
     from batchgen.results.summary import Summary
 
@@ -40,8 +40,8 @@ def result_text(command: str, result: dict[str, Any], job: str) -> str:
     if command == "doctor":
         return plain("\n".join(map(_finding_text, result["findings"])))
     if "records" not in result:
-        return f"Started. Follow it with: batchgen status {shlex.quote(job)} --watch"
-    return summary_text(Summary.model_validate(result | {"error": None}), job)
+        return plain(f"Started. Follow it with: batchgen wait {typed.to_look}")
+    return summary_text(Summary.model_validate(result | {"error": None}), typed)
 
 
 def progress_line(summary: "Summary") -> str:
@@ -66,8 +66,8 @@ def progress_line(summary: "Summary") -> str:
     return plain(", ".join(words))
 
 
-def summary_text(summary: "Summary", where: str = "") -> str:
-    job = shlex.quote(where) if where.endswith((".yaml", ".yml")) else "JOB"
+def summary_text(summary: "Summary", typed: Invocation | None = None) -> str:
+    job = (typed or Invocation()).to_run
     records, tokens = summary.records, summary.tokens
     state = summary.state.replace("_", " ")
     lines = [f"{summary.name}: {state}, after {_duration(summary.timings.elapsed_s)}"]

@@ -38,7 +38,7 @@ def detach(command: Command) -> Outcome:
     output = Output.open(command.job.output)
     log = logs.new_log(f"{command.job.name}-progress")
     with log.open("a") as file:
-        process = _start(command, file, file)
+        process = _start(command.changed(detach=False), file, file)
     while process.poll() is None:
         holder = lease.latest_holder(output)
         if holder and holder.pid == process.pid and _is_under_way(output):

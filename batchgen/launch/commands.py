@@ -1,6 +1,7 @@
 """Describes a command as data, so that it can run here, in a child process or as a Ray job."""
 
 import base64
+import re
 import zlib
 from typing import Any, Literal
 
@@ -14,6 +15,8 @@ from batchgen.spec.job import Job
 HANDOVER_VARIABLE = "BATCHGEN_COMMAND"
 # Starts the line on which a Ray job leaves its Outcome.
 OUTCOME_MARK = "batchgen outcome: "
+# Matches a line of progress, which a run prints only once `status` can see it.
+PROGRESS_LINE = re.compile(r"^\d\d:\d\d:\d\d [\d,]+/[\d,]+\+? records", re.M)
 
 
 class Command(BaseModel):
@@ -21,6 +24,7 @@ class Command(BaseModel):
     job: Job | None
     address: str | None = None
     options: RunOptions = RunOptions()
+    detach: bool = False
     count: int = 3  # records to preview
     environment: dict[str, str] = Field(default={}, repr=False)
     import_paths: list[str] = []
@@ -49,6 +53,7 @@ class Outcome(BaseModel):
     error: str | None = None
     error_type: str = "BatchgenError"
     log: str | None = None
+    warning: str | None = None  # about what came after the run
 
     @classmethod
     def of_error(cls, error: BaseException) -> "Outcome":

@@ -3,11 +3,14 @@
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from batchgen.checks.doctor import examine
-from batchgen.errors import Stopped
+from batchgen.checks.findings import Finding
+from batchgen.errors import OutputBusyError, Stopped, UsageError
 from batchgen.launch import signals
 from batchgen.launch.commands import Command, Outcome
+from batchgen.launch.notify import notify, webhook_of
 from batchgen.launch.session import Session
 from batchgen.prepare.sampling import check_fields, first_records
 from batchgen.results.summary import Summary
@@ -16,7 +19,9 @@ from batchgen.sources.files import list_input
 from batchgen.state.output import Output
 
 
-def execute(command: Command, session: Session, show: Callable[[Summary], None]) -> Outcome:
+def execute(
+    command: Command, session: Session, show: Callable[[Summary], None], log: Path
+) -> Outcome:
     os.environ.update(command.environment)
     sys.path.extend(path for path in command.import_paths if path not in sys.path)
     if command.job:
@@ -28,25 +33,38 @@ def execute(command: Command, session: Session, show: Callable[[Summary], None])
         latest[:] = [summary]
         show(summary)
 
+    job = command.job
+    webhook = webhook_of(job) if job and command.name in ("submit", "retry") else None
     try:
-        return _execute(command, session, remember)
+        outcome = _execute(command, session, remember, log)
     except (Exception, KeyboardInterrupt) as error:
         # Inside a call to Ray, a signal comes back as a plain KeyboardInterrupt.
         outcome = Outcome.of_error(Stopped(signals.received) if signals.received else error)
         if latest and latest[0].state == "interrupted":
             outcome.result = latest[0].model_dump(mode="json")
-        return outcome
+    # One that found the output busy has not run; the run that holds it will speak.
+    if job and webhook and (latest or outcome.exit_code != OutputBusyError.exit_code):
+        signals.ignore()
+        outcome.warning = notify(webhook, job, outcome)
+    return outcome
 
 
-def _execute(command: Command, session: Session, show: Callable[[Summary], None]) -> Outcome:
+def _execute(
+    command: Command, session: Session, show: Callable[[Summary], None], log: Path
+) -> Outcome:
     job = command.job
     if job is None or command.name == "doctor":
         findings = list(dict.fromkeys(examine(job, session, command.client_versions)))
+        try:
+            if job and webhook_of(job):
+                findings.append(Finding("ok", "notify", "The webhook's address is set"))
+        except UsageError as error:
+            findings.append(Finding.of("notify", error))
         codes = (finding.exit_code for finding in findings if finding.level == "error")
         result = {"findings": [finding.as_json() for finding in findings]}
         return Outcome(exit_code=max(codes, default=0), result=result)
     if command.name in ("submit", "retry"):
-        summary = run_job(job, command.options, Output.open(job.output), session, show)
+        summary = run_job(job, command.options, Output.open(job.output), session, show, log)
         return Outcome(exit_code=summary.exit_code or 0, result=summary.model_dump(mode="json"))
     files = list_input(job.input, job.output.path)
     check_fields(job, files)

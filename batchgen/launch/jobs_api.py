@@ -18,9 +18,16 @@ from batchgen.checks import node
 from batchgen.engines.registry import find_module
 from batchgen.errors import BatchgenError, OutputBusyError, UsageError, describe
 from batchgen.launch.child import ENTRYPOINT, parse_outcome
-from batchgen.launch.commands import HANDOVER_VARIABLE, OUTCOME_MARK, Command, Outcome
+from batchgen.launch.commands import (
+    HANDOVER_VARIABLE,
+    OUTCOME_MARK,
+    PROGRESS_LINE,
+    Command,
+    Outcome,
+)
 from batchgen.pipeline.context import credentials
 from batchgen.spec.fingerprint import fingerprint
+from batchgen.storage.space import explaining_full_scratch
 
 Value = TypeVar("Value")
 
@@ -30,17 +37,18 @@ _FIRST_CONTACT_S = 10.0
 _REQUEST_TIMEOUT_S = 60
 
 
-def run_as_ray_job(
-    command: Command, say: Callable[[str], None], *, detach: bool = False
-) -> Outcome:
-    """`say` gets the job's log, line by line. An interrupt here stops the job."""
+def run_as_ray_job(command: Command, say: Callable[[str], None], *, follow: bool = True) -> Outcome:
+    """`say` gets the job's log, line by line. An interrupt here stops the job.
+
+    A detached command returns once its run holds the output. Without `follow`, it returns once the
+    cluster has taken the job.
+    """
     cluster = _Cluster(command.address or "", say)
     name = None
     try:
         name = _find_or_submit(cluster, command, say)
-        if detach:
-            return Outcome(result={"state": "running", "ray_job_id": name})
-        return _follow(cluster, name, say)
+        ended = _follow(cluster, name, say, command.detach) if follow else None
+        return ended or Outcome(result={"state": "running", "ray_job_id": name})
     except KeyboardInterrupt:
         if name := name or cluster.submitting:
             cluster.stop(name)
@@ -180,12 +188,13 @@ def _submit(cluster: _Cluster, command: Command, name: str, metadata: dict[str, 
                 modules.append(module)
     shipped = command.changed(
         address="auto",
+        detach=False,
         environment=credentials(job) if job else {},
         import_paths=[],
         client_versions=node.versions(),
     )
     # A copy, because Ray leaves out whatever a .gitignore above the originals names.
-    with tempfile.TemporaryDirectory() as folder:
+    with explaining_full_scratch(), tempfile.TemporaryDirectory() as folder:
         for module in modules:
             if module.is_dir():
                 ignored = shutil.ignore_patterns("__pycache__")
@@ -205,8 +214,10 @@ def _submit(cluster: _Cluster, command: Command, name: str, metadata: dict[str, 
         )
 
 
-def _follow(cluster: _Cluster, name: str, say: Callable[[str], None]) -> Outcome:
-    """Only the job's status ends this. The log is read whole each time, so a gap loses nothing."""
+def _follow(
+    cluster: _Cluster, name: str, say: Callable[[str], None], detach: bool
+) -> Outcome | None:
+    """Returns None on detaching. The log is read whole each time, so a gap loses nothing."""
     shown, began, log = 0, time.monotonic(), ""
     while True:
         info = cluster.ask(lambda: cluster.client.get_job_info(name))
@@ -215,6 +226,8 @@ def _follow(cluster: _Cluster, name: str, say: Callable[[str], None]) -> Outcome
         else:
             with suppress(Exception):
                 log = cluster.client.get_job_logs(name)
+            if detach and PROGRESS_LINE.search(log):
+                return None
         lines = log.split("\n")[:-1]
         for line in lines[shown:]:
             if (

@@ -12,14 +12,15 @@ from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 from batchgen.state.tally import Tally
 
-# Only for display, so comparing two machines' clocks does no harm.
-_PRESUMED_DEAD_S = 30
+# `status` only shows this, so comparing two machines' clocks does no harm there.
+PRESUMED_DEAD_S = 30
 
 
-def read_status(output: Output) -> Summary:
+def read_status(output: Output, *, is_known_over: bool = False) -> Summary:
     state = output.require_job()
     holder = lease.latest_holder(output)
-    alive = holder and not holder.is_over and time.time() - holder.beat_at < _PRESUMED_DEAD_S
+    alive = holder and not holder.is_over and time.time() - holder.beat_at < PRESUMED_DEAD_S
+    alive = alive and not is_known_over
     stored = stored_summary(output)
     # A run writes its last summary before it lets go of the lease.
     if stored and (alive or (holder and holder.released and stored.state != "running")):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 
 from batchgen.errors import (
     BatchgenError,
@@ -11,6 +12,7 @@ from batchgen.errors import (
     NoSpaceError,
     OutputBusyError,
     UnreadableFileError,
+    UsageError,
     listed,
 )
 from batchgen.prepare.choice import arranged
@@ -22,6 +24,7 @@ from batchgen.results.summary import Summary
 from batchgen.run import claim
 from batchgen.run.account import Account
 from batchgen.run.heartbeat import Heartbeat
+from batchgen.run.log_copy import LogCopy
 from batchgen.run.progress import Progress
 from batchgen.run.runner import Pipeline, Readiness, Runner, Work
 from batchgen.run.stages import Stages
@@ -31,7 +34,7 @@ from batchgen.scheduler.messages import StatusUpdate
 from batchgen.sources.files import list_input
 from batchgen.spec.job import Job
 from batchgen.state import parts
-from batchgen.state.documents import InputFile, JobState, Round, Selection
+from batchgen.state.documents import InputFile, JobState, Round, Selection, snapshot_of
 from batchgen.state.lease import Lease, superseded
 from batchgen.state.ledger import Ledger, save_tallies
 from batchgen.state.output import Output
@@ -55,9 +58,17 @@ class RunOptions:
 
 
 def run_job(
-    job: Job, options: RunOptions, output: Output, runner: Runner, show: Callable[[Summary], None]
+    job: Job,
+    options: RunOptions,
+    output: Output,
+    runner: Runner,
+    show: Callable[[Summary], None],
+    log: Path | None = None,
 ) -> Summary:
-    """Returns when every record has a result. `show` sees each summary, the last one included."""
+    """Returns when every record has a result. `show` sees each summary, the last one included.
+
+    The file `log` is copied to the output folder.
+    """
     if not options.add_input:
         output.require_job()
     state = claim.existing_job(job, output)
@@ -70,13 +81,13 @@ def run_job(
     elif options.add_input and not options.sync_input:
         refuse_changes(output, files, job.input)
     held = Lease.acquire(output)
-    with Heartbeat(output, held) as heartbeat:
+    with Heartbeat(output, held) as heartbeat, LogCopy(output, held.number, log) as log_copy:
         if readiness:
             state = claim.establish(job, output, readiness.model_revision, held)
         else:  # another run may have replaced a job with no results before the lease was ours
             state = claim.existing_job(job, output)
         assert state
-        run = _Run(job, output, state, held, heartbeat, runner, show, readiness)
+        run = _Run(job, output, state, held, heartbeat, runner, show, readiness, log_copy)
         return run.to_end(options, files)
 
 
@@ -91,7 +102,9 @@ class _Run:
         runner: Runner,
         show: Callable[[Summary], None],
         readiness: Readiness | None,
+        log_copy: LogCopy,
     ) -> None:
+        self._log_copy = log_copy
         self._job, self._output, self._state = job, output, state
         self._lease, self._heartbeat = held, heartbeat
         self._runner, self._show, self._readiness = runner, show, readiness
@@ -118,7 +131,7 @@ class _Run:
                     raise superseded(self._output)
                 self._reload()
             if options.retry:
-                self._open_round(options.retry)
+                self._open_round(options.retry, is_asked_alone=not options.add_input)
             self._work()
             return self._conclude()
         except OutputBusyError:
@@ -140,10 +153,11 @@ class _Run:
     def _reopen(self) -> None:
         if not self._is_open:
             self._is_open = True
+            self._log_copy.begin()
             self._output.storage.delete(self._output.success)
             self._write(self._progress.running(self._ledger, StatusUpdate(waiting_for="starting")))
 
-    def _open_round(self, selection: Selection) -> None:
+    def _open_round(self, selection: Selection, *, is_asked_alone: bool) -> None:
         if self._ledger.left_in_round():
             if self._ledger.rounds[-1].selection == selection:
                 return  # the same command again: it resumes
@@ -151,8 +165,14 @@ class _Run:
         self._drop_stale_rows()
         counts = {n: part.tally.selected_by(selection) for n, part in self._ledger.parts.items()}
         tasks = {name: count for name, count in counts.items() if count}
+        cleaned = self._output.cleaned_snapshots()
+        if gone := sum(tasks.pop(name) for name in list(tasks) if snapshot_of(name) <= cleaned):
+            problem = f"{gone:,} rows cannot be retried: `batchgen clean` removed their requests."
+            if is_asked_alone and not tasks:
+                raise UsageError(f"{problem}\nNothing was changed. Run them in a new output.path.")
+            self._progress.learn([problem])
         if not tasks:
-            self._progress.learn(["There was nothing to retry."])
+            self._progress.learn([] if gone else ["There was nothing to retry."])
             return
         self._get_ready()
         self._reopen()
@@ -285,8 +305,11 @@ class _Run:
         in_parallel(output.storage.delete, spare)
 
     def _write(self, summary: Summary) -> None:
-        self._show(summary)
-        store_summary(self._output, summary)
+        """Stores it first, because `--detach` returns on what is shown."""
+        try:
+            store_summary(self._output, summary)
+        finally:
+            self._show(summary)
 
 
 def _share_not_ok(tally: Tally) -> float:

@@ -47,6 +47,8 @@ class Output:
         self.rounds = f"{url}/_state/rounds"
         self.leases = f"{url}/_state/leases"
         self.runs = f"{url}/_state/runs"
+        self.logs = f"{url}/_state/logs"
+        self.cleanings = f"{url}/_state/cleanings"
         self.tallies = f"{url}/_state/tallies.json.gz"
         self.scratch = _scratch(url)
 
@@ -128,6 +130,11 @@ class Output:
         entries = self.storage.files(folder)
         documents = in_parallel(lambda entry: self.read(entry.url, kind), entries)
         return [document for document in documents if document is not None]
+
+    def cleaned_snapshots(self) -> int:
+        """Returns the number of the latest snapshot whose tasks `clean` has begun to remove."""
+        names = (entry.url.rpartition("/")[2] for entry in self.storage.files(self.cleanings))
+        return max(map(int, filter(str.isdigit, names)), default=0)
 
     def clear(self, folder: str, prefix: str = "") -> None:
         entries = self.storage.files(folder, prefix)

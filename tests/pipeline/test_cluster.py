@@ -215,6 +215,7 @@ def test_one_job_and_a_true_exit_code_whatever_the_scheduler_does(
         ]
 
     name = json.loads(finish(submitter(cluster.url, "--detach")).stdout)["ray_job_id"]
+    assert batchgen.status(job).state == "running"
     wait_for(lambda: running_replicas(job))
     for number in (signal.SIGKILL, signal.SIGTERM):
         attached = submitter(cluster.url)
@@ -240,6 +241,8 @@ def test_one_job_and_a_true_exit_code_whatever_the_scheduler_does(
     shown = json.dumps(
         [jobs(), [cluster.get(f"/api/jobs/{j['submission_id']}/logs") for j in jobs()]]
     )
+    shown += (stored := cli("logs", job).stdout)
+    assert "records, starting" in stored
     assert "very-secret" not in shown
     assert minio["secret"] not in shown
 

@@ -5,7 +5,7 @@ import threading
 
 from batchgen.errors import StorageError
 from batchgen.replica import replica
-from batchgen.run import summary_writer
+from batchgen.run import account, log_copy, summary_writer
 from batchgen.state import lease
 from batchgen.state.output import Output
 from batchgen.storage.disk import Disk
@@ -46,5 +46,7 @@ def test_a_replica_leaves_the_lease_to_a_driver_that_is_alive(tmp_path, monkeypa
 
 
 def test_a_long_job_writes_under_thirty_thousand_versions_a_day():
-    assert DAY_S / lease.HEARTBEAT_S + DAY_S / summary_writer.interval_after(3600) < 30_000
+    intervals = [lease.HEARTBEAT_S, summary_writer.interval_after(3600)]
+    intervals += [account.LONGEST_INTERVAL_S, log_copy.LONGEST_INTERVAL_S]
+    assert sum(DAY_S / interval for interval in intervals) < 30_000
     assert lease.SILENCE_S > 2 * lease.HEARTBEAT_S  # one late beat must not lose the lease
