@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import uuid
 from contextlib import closing
 from unittest import mock
@@ -10,7 +12,7 @@ from hypothesis import HealthCheck, settings
 from batchgen.spec.job import OutputSpec
 from batchgen.state.output import Output
 from tests.support.cluster import Cluster
-from tests.support.jobs import started
+from tests.support.jobs import free_port, is_listening, started, wait_for
 from tests.support.minio import PROGRAM, running_minio
 from tests.support.offline import go_offline
 from tests.support.server import Server
@@ -71,6 +73,20 @@ def minio(tmp_path_factory):
         pytest.skip("MinIO is not installed")
     with running_minio(tmp_path_factory.mktemp("minio")) as options:
         yield options
+
+
+@pytest.fixture
+def gcs():
+    """The storage_options of an emulator that has the bucket `prompts`."""
+    port = free_port()
+    command = [sys.executable, "-m", "gcp_storage_emulator", "start", "-q", "-M"]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--default-bucket", "prompts"]
+    with subprocess.Popen(command) as process:
+        try:
+            wait_for(lambda: is_listening(port))
+            yield {"token": "anon", "project": "test", "endpoint_url": f"http://127.0.0.1:{port}"}
+        finally:
+            process.kill()
 
 
 @pytest.fixture

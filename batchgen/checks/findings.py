@@ -56,6 +56,7 @@ class NodeFacts:
     torch_cuda: int | None = None
     gpus: list[Gpu] = field(default_factory=list)
     unseen_paths: list[str] = field(default_factory=list)
+    has_lasting_aws_keys: bool | None = None  # if that was asked
     has_cuda_compatibility: bool = False  # vLLM then loads newer libraries than the driver's
 
     @property
@@ -99,6 +100,19 @@ def check_versions(
             fatal = name == "batchgen"  # Ray itself refuses a node whose Python or Ray differs
             findings.append(Finding("error" if fatal else "warning", "versions", message))
     return findings
+
+
+def check_aws_keys(nodes: list[NodeFacts]) -> list[Finding]:
+    return [
+        Finding(
+            "warning",
+            "credentials",
+            f"The AWS keys are a session's, and {node.host} has none of its own to take over. "
+            "The job will stop when they expire. Give the nodes a role, or use a credentials file.",
+        )
+        for node in nodes
+        if node.has_lasting_aws_keys is False
+    ][:1]
 
 
 def check_shared_paths(node: NodeFacts) -> list[Finding]:

@@ -16,6 +16,7 @@ import pynvml
 
 from batchgen.checks.findings import Gpu, NodeFacts
 from batchgen.engines.vllm_settings import installed_version
+from batchgen.storage import aws_keys
 from batchgen.version import __version__
 
 
@@ -28,7 +29,7 @@ def versions() -> dict[str, str]:
     return found | ({"vllm": vllm} if (vllm := installed_version()) else {})
 
 
-def inspect_node(paths: list[str]) -> NodeFacts:
+def inspect_node(paths: list[str], with_aws_keys: bool = False) -> NodeFacts:
     """`paths` are local ones that this node should see."""
     gpus = _gpus()
     compatibility = os.environ.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "").strip().lower()
@@ -43,6 +44,7 @@ def inspect_node(paths: list[str]) -> NodeFacts:
         torch_cuda=_torch_cuda(),
         gpus=gpus,
         unseen_paths=[path for path in paths if not os.path.exists(path)],
+        has_lasting_aws_keys=aws_keys.has_lasting_keys() if with_aws_keys else None,
         has_cuda_compatibility=compatibility in ("1", "true"),
     )
 

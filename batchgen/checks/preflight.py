@@ -20,6 +20,7 @@ from batchgen.spec.job import Job
 from batchgen.spec.paths import is_local
 from batchgen.state.documents import InputFile
 from batchgen.state.output import Output
+from batchgen.storage import aws_keys
 
 _NODE_TIMEOUT_S = 180
 _SAMPLE_RECORDS = 1000
@@ -68,7 +69,8 @@ class Preflight:
         job = self._job
         with ExitStack() as cleanup:
             shared = [] if self._link.is_private else _local_paths(job, files, cleanup)
-            nodes = inspect_nodes(self._link, shared)
+            nodes = inspect_nodes(self._link, shared, _uses_session_keys(job))
+        yield from findings.check_aws_keys([one.facts for one in nodes])
         from batchgen.pipeline import autoscaler
 
         with_vllm = [one.facts for one in nodes if "vllm" in one.facts.versions]
@@ -126,16 +128,23 @@ class Preflight:
                     yield finding
 
 
-def inspect_nodes(link: Link, paths: list[str]) -> list[Node]:
+def inspect_nodes(link: Link, paths: list[str], with_aws_keys: bool = False) -> list[Node]:
     link.connect()
     from batchgen.pipeline import cluster
 
     nodes = cluster.live_nodes()
     if link.is_private:
-        return [Node(name, resources, node.inspect_node([])) for name, resources in nodes.items()]
+        return [
+            Node(name, resources, node.inspect_node([], with_aws_keys))
+            for name, resources in nodes.items()
+        ]
     pending = {
         name: cluster.submit(
-            node.inspect_node, paths, num_cpus=0, scheduling_strategy=cluster.on_node(name)
+            node.inspect_node,
+            paths,
+            with_aws_keys,
+            num_cpus=0,
+            scheduling_strategy=cluster.on_node(name),
         )
         for name in nodes
     }
@@ -181,6 +190,15 @@ def _check_server_settings(job: Job, runs_here: bool) -> None:
             raise UsageError(f"engine.command starts {spec.command[0]}, which cannot be found.")
     if spec.is_custom and runs_here:
         find_module(spec.type)
+
+
+def _uses_session_keys(job: Job) -> bool:
+    places = [(path, job.input.storage_options) for path in (*job.input.path, job.model.name)]
+    on_s3 = any(
+        path.startswith("s3://") and not options.keys() & {"key", "profile", "anon"}
+        for path, options in (*places, (job.output.path, job.output.storage_options))
+    )
+    return aws_keys.uses_session_keys() and (on_s3 or job.engine.type == "sagemaker")
 
 
 def _local_paths(job: Job, files: list[InputFile], cleanup: ExitStack) -> list[str]:

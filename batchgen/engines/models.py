@@ -14,7 +14,7 @@ from batchgen.errors import BatchgenError, UnreadableFileError, UsageError, desc
 from batchgen.jsontext import JsonObject
 from batchgen.spec.job import Job
 from batchgen.spec.paths import is_local
-from batchgen.storage.base import Entry, in_parallel
+from batchgen.storage.base import Entry, file_at, in_parallel
 from batchgen.storage.files import open_file
 from batchgen.storage.opening import storage_for
 
@@ -55,7 +55,7 @@ def look_up(job: Job, revision: str | None = None) -> ModelFacts:
         return _look_up_on_hub(job, revision or job.model.revision)
     storage = storage_for(name, job.input.storage_options)
     entries = storage.files(name)
-    if not entries and not storage.stat(name):
+    if not entries and not file_at(storage, name):
         raise UsageError(f"There is no model at {name}. Check model.name.")
     sizes = {entry.url[len(name) + 1 :]: entry.size for entry in entries}
     return ModelFacts(None, _config(storage.read(f"{name}/config.json")), _weight_bytes(sizes))

@@ -8,11 +8,12 @@ from aiobotocore.session import get_session
 from botocore import exceptions as boto
 
 from batchgen import jsontext
-from batchgen.engines.base import Engine, Misconfigured, SlowDown, TryAgain
+from batchgen.engines.base import Engine, EngineDied, Misconfigured, SlowDown, TryAgain
 from batchgen.engines.replies import read_reply
 from batchgen.errors import UsageError, describe
 from batchgen.jsontext import JsonObject
 from batchgen.records import ErrorCode, InvalidRecord, Request
+from batchgen.storage import aws_keys
 
 _MAX_BODY_BYTES = 6 << 20
 _SOCKET_TIMEOUT_S = 70  # SageMaker gives the container 60 s
@@ -68,6 +69,8 @@ def _raise_for(response: JsonObject) -> JsonObject:
         raise SlowDown(message)
     if status >= 500 or status < 400:
         raise TryAgain(message)
+    if code in aws_keys.EXPIRED and aws_keys.drop_session_keys():
+        raise EngineDied(message)  # a new client looks the keys up again
     raise Misconfigured(
         f"{message}\nCheck engine.endpoint_name, engine.region and the credentials."
     )

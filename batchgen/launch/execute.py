@@ -17,12 +17,13 @@ from batchgen.results.summary import Summary
 from batchgen.run.run import run_job
 from batchgen.sources.files import list_input
 from batchgen.state.output import Output
+from batchgen.storage import aws_keys
 
 
 def execute(
     command: Command, session: Session, show: Callable[[Summary], None], log: Path
 ) -> Outcome:
-    os.environ.update(command.environment)
+    aws_keys.lend(command.environment)
     sys.path.extend(path for path in command.import_paths if path not in sys.path)
     if command.job:
         command.job.remember_secrets()

@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass, field
 
 from batchgen.spec.job import Job
+from batchgen.storage import aws_keys
 
 _CREDENTIALS = (
     "AWS_ACCESS_KEY_ID",
@@ -27,7 +28,7 @@ class Context:
 
     def enter(self) -> None:
         """A Ray worker calls this before anything else."""
-        os.environ.update(self.environment)
+        aws_keys.lend(self.environment)
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         sys.path.extend(path for path in self.import_paths if path not in sys.path)
         self.job.remember_secrets()

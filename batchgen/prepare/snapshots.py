@@ -25,7 +25,7 @@ def next_snapshot(
     conflicts: list[str] = []
     for state in ledger.files():
         url = state.file.url
-        change = _change(state, now.get(url), spec.allow_removed)
+        change = _change(state, now.get(url), spec)
         # A file that could not be read is tried again once it is mended, or if that costs nothing.
         retried = state.unreadable and (change == "changed" or not state.windows or sync)
         if retried or (change and sync):
@@ -73,13 +73,15 @@ def group_files(files: list[InputFile]) -> list[list[InputFile]]:
     return groups
 
 
-def _change(state: FileState, now: InputFile | None, allow_removed: bool) -> str | None:
+def _change(state: FileState, now: InputFile | None, spec: InputSpec) -> str | None:
     if now is None:
-        return None if allow_removed and state.fully_read else "gone"
+        return None if spec.allow_removed and state.fully_read else "gone"
     if now.content_tag == state.file.content_tag:
         return None
     count = len(state.digests)
-    is_same = (known == digest(now, index, count) for index, known in enumerate(state.digests))
+    is_same = (
+        known == digest(now, spec, index, count) for index, known in enumerate(state.digests)
+    )
     return None if count and now.size == state.file.size and all(is_same) else "changed"
 
 

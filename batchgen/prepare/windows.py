@@ -11,11 +11,11 @@ from batchgen.prepare.rendering import Renderer
 from batchgen.records import Record
 from batchgen.sources.base import OpenFile
 from batchgen.sources.files import read_records
-from batchgen.spec.job import Job
+from batchgen.spec.job import InputSpec, Job
 from batchgen.spec.paths import is_local
 from batchgen.state.documents import Cursor, InputFile, Piece
 from batchgen.storage.base import in_parallel
-from batchgen.storage.opening import storage_for
+from batchgen.storage.opening import bucket_for, storage_for
 
 WINDOW_RECORDS = 100_000
 WINDOW_BYTES = 128 << 20
@@ -104,8 +104,9 @@ def _verify(job: Job, files: list[InputFile], window: Window, piece: Piece | Non
     def check(index: int) -> None:
         file = files[index]
         finished = window.next is None or index < window.next.file
-        if finished and is_local(file.url):
-            window.digests[index] = digest(file, *((piece.index, piece.count) if piece else (0, 1)))
+        part = (piece.index, piece.count) if piece else (0, 1)
+        if finished and (found := digest(file, job.input, *part)):
+            window.digests[index] = found
         entry = storage_for(file.url, job.input.storage_options).stat(file.url)
         if entry is None or entry.content_tag != file.content_tag:
             window.give_up(index, "it changed or was removed while it was being read")
@@ -115,8 +116,10 @@ def _verify(job: Job, files: list[InputFile], window: Window, piece: Piece | Non
     in_parallel(check, list(window.records))
 
 
-def digest(file: InputFile, index: int, count: int) -> str:
-    """Hashes one of `count` equal stretches of a local file."""
+def digest(file: InputFile, spec: InputSpec, index: int, count: int) -> str:
+    """Hashes one of `count` equal stretches of a local file. A bucket may have its own checksum."""
+    if not is_local(file.url):
+        return bucket_for(file.url, spec.storage_options).checksum(file.url, file.content_tag)
     start, end = (file.size * n // count for n in (index, index + 1))
     hashed = hashlib.sha256()
     try:

@@ -4,7 +4,6 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-import fsspec
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
@@ -19,6 +18,7 @@ from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 from batchgen.state.tables import RESULT_SCHEMA
 from batchgen.storage.base import in_parallel
+from batchgen.storage.opening import bucket_for
 
 _ORDER = "order"
 _ROW_BITS = 38  # which leaves room for 33 million files
@@ -28,8 +28,9 @@ def dataset(spec: OutputSpec) -> ds.Dataset:
     output = Output.open(spec)
     output.require_job()
     paths = [entry.url.rpartition("://")[2] for entry in parts.list_parts(output).values()]
-    scheme = spec.path.partition("://")[0]
-    system = None if is_local(spec.path) else fsspec.filesystem(scheme, **spec.storage_options)
+    system = (
+        None if is_local(spec.path) else bucket_for(spec.path, spec.storage_options).filesystem()
+    )
     return ds.dataset(paths, schema=RESULT_SCHEMA, format="parquet", filesystem=system)
 
 

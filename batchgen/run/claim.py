@@ -10,6 +10,7 @@ from batchgen.spec.job import Job
 from batchgen.state import lease
 from batchgen.state.documents import FORMAT_VERSION, JobState
 from batchgen.state.output import Output
+from batchgen.storage.base import file_at
 
 
 def existing_job(job: Job, output: Output) -> JobState | None:
@@ -63,7 +64,7 @@ def other_settings(output: Output, changed: list[str]) -> UsageError:
 
 
 def _refuse_others_files(output: Output) -> None:
-    if output.storage.stat(output.url):
+    if file_at(output.storage, output.url):
         raise UsageError(f"The output {output.url} is a file. output.path takes a folder.")
     names = output.storage.children(output.url)
     others = sorted(n for n in names if n not in ("_state", "lost+found") and not n.startswith("."))

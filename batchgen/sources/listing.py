@@ -6,7 +6,7 @@ from fsspec.utils import glob_translate
 
 from batchgen.errors import UsageError
 from batchgen.state.output import JOB_STATE
-from batchgen.storage.base import Entry, Storage
+from batchgen.storage.base import Entry, Storage, file_at
 
 # What sits beside data in a folder. A path that names such a file itself is still read.
 _NOT_DATA = re.compile(
@@ -19,7 +19,7 @@ _NOT_DATA = re.compile(
 
 def match(storage: Storage, path: str) -> list[Entry]:
     """A name that exists is never taken for a glob."""
-    if entry := storage.stat(path):
+    if entry := file_at(storage, path):
         return [entry]
     if entries := storage.files(path):
         return _data_files(entries, path)

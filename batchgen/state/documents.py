@@ -139,7 +139,7 @@ class Manifest(Struct, frozen=True):
     records: dict[int, int]
     next: Cursor | None  # None in a group's last manifest
     unreadable: dict[int, str] = msgspec.field(default_factory=dict)
-    # Of local files read to their end, to tell a touched file from a changed one.
+    # Of files read to their end, to tell a touched file from a changed one.
     digests: dict[int, str] = msgspec.field(default_factory=dict)
     other_models: int = 0  # records that named a model which the job does not run
     stage: int = READING

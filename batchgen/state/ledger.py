@@ -34,7 +34,7 @@ class FileState:
     windows: list[Manifest]  # those that hold its records
     fully_read: bool
     unreadable: str | None
-    digests: list[str]  # one for each piece, if it is local and has been read to its end
+    digests: list[str]  # one for each piece, if it has been read to its end
 
 
 class Ledger:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from batchgen.errors import AccessDeniedError
+
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
@@ -58,3 +60,12 @@ def in_parallel(
         return list(pool.map(operation, todo))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def file_at(storage: Storage, path: str) -> Entry | None:
+    """Looks at a path that may be a folder. A policy for `folder/*` allows nothing on `folder`."""
+    try:
+        return storage.stat(path)
+    except AccessDeniedError:
+        storage.children(path)  # raises if the folder is out of bounds too
+        return None

@@ -1,16 +1,14 @@
-"""Stores files on S3 and GCS, through fsspec, with bounded retries."""
+"""Stores files in a bucket, through fsspec, with bounded retries."""
 
-import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-import fsspec
 import tenacity
-from botocore.exceptions import NoCredentialsError, ProfileNotFound
 
-from batchgen.errors import AccessDeniedError, StorageError, UsageError, describe, missing_extra
+from batchgen.errors import AccessDeniedError, StorageError, UsageError, describe
 from batchgen.storage.base import Entry, Value
 
 PATIENCE_S = 60.0
@@ -18,28 +16,29 @@ PATIENCE_S = 60.0
 FIRST_CONTACT_PATIENCE_S = 8.0
 # s3fs drops IfMatch from a multipart upload, so every write is a single PUT.
 _ONE_REQUEST = 4 << 30
-_S3_CONFIG = {"connect_timeout": 5, "read_timeout": 30, "retries": {"total_max_attempts": 1}}
+
+Info = dict[str, Any]  # what fsspec says of a file
 
 
-class Bucket:
-    def __init__(self, scheme: str, options: dict[str, Any]) -> None:
-        self._scheme = scheme
-        self._patience = FIRST_CONTACT_PATIENCE_S
-        if scheme == "s3":
-            options = options | {"config_kwargs": _S3_CONFIG | options.get("config_kwargs", {})}
+class Bucket(ABC):
+    scheme: ClassVar[str]
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options: dict[str, Any] = options | {"use_listings_cache": False}
+        self._has_answered = False
         try:
-            self._fs = fsspec.filesystem(scheme, **(options | {"use_listings_cache": False}))
-        except ImportError:
-            raise missing_extra(f"A {scheme}:// path", "gcs") from None
+            self._fs = self._connect()
         except (TypeError, ValueError, OSError) as error:
-            raise UsageError(f"Check storage_options for {scheme}://: {describe(error)}") from None
-        self._fs.retries = 1
+            problem = f"Check storage_options for {self.scheme}://: {describe(error)}"
+            raise UsageError(problem) from None
+
+    @abstractmethod
+    def filesystem(self) -> Any:
+        """Returns an fsspec file system that makes its own retries, for other libraries."""
 
     def files(self, folder: str, prefix: str = "") -> list[Entry]:
         with suppress(FileNotFoundError):
-            found = self._call(
-                "list", folder, lambda: self._fs.find(folder, detail=True, prefix=prefix)
-            )
+            found = self._call("list", folder, lambda: self._find(folder, prefix))
             start = f"{folder}/{prefix}"
             entries = (self._entry(info) for _, info in sorted(found.items()))
             return [entry for entry in entries if entry and entry.url.startswith(start)]
@@ -55,14 +54,17 @@ class Bucket:
 
     def stat(self, url: str) -> Entry | None:
         with suppress(FileNotFoundError):
-            return self._entry(self._call("read", url, lambda: self._fs.info(url)))
+            return self._entry(self._call("read", url, lambda: self._info(url)))
         return None
 
     def read(self, url: str, start: int = 0, end: int | None = None) -> bytes | None:
         span = {} if start == 0 and end is None else {"start": start, "end": end}
         with suppress(FileNotFoundError):
-            return bytes(self._call("read", url, lambda: self._fs.cat_file(url, **span)))
+            return bytes(self._call("read", url, lambda: self._fetch(url, span)))
         return None
+
+    def checksum(self, url: str, content_tag: str) -> str:
+        return ""
 
     def put(self, url: str, data: bytes) -> None:
         self._write(url, data)
@@ -70,10 +72,8 @@ class Bucket:
     def create(self, url: str, data: bytes) -> bool:
         return self._write(url, data, mode="create")
 
-    def replace(self, url: str, data: bytes, version: str) -> bool:
-        if self._scheme == "s3":
-            return self._write(url, data, IfMatch=version)
-        return self._write(url, data, if_generation_match=int(version))
+    @abstractmethod
+    def replace(self, url: str, data: bytes, version: str) -> bool: ...
 
     def delete(self, url: str) -> None:
         with suppress(FileNotFoundError):
@@ -86,12 +86,38 @@ class Bucket:
             raise _no_bucket(url) from None
         file.unlink()
 
+    @abstractmethod
+    def _connect(self) -> Any:
+        """Returns an fsspec file system that tries each request once."""
+
+    @abstractmethod
+    def _fetch(self, url: str, span: dict[str, Any]) -> bytes: ...
+
+    @abstractmethod
+    def _is_conflict(self, error: Exception) -> bool: ...
+
+    @abstractmethod
+    def _is_refusal(self, error: BaseException) -> bool: ...
+
+    def _find(self, folder: str, prefix: str) -> dict[str, Info]:
+        return dict(self._fs.find(folder, detail=True, prefix=prefix))
+
+    def _info(self, url: str) -> Info:
+        return dict(self._fs.info(url))
+
+    def _try(self, operation: Callable[[], Value]) -> Value:
+        return operation()
+
+    def _may_pass(self, error: BaseException) -> bool:
+        is_final = isinstance(error, FileNotFoundError | TypeError) or self._is_refusal(error)
+        return isinstance(error, Exception) and not is_final
+
     def _write(self, url: str, data: bytes, **condition: Any) -> bool:
         def attempt() -> bool:
             try:
                 self._fs.pipe_file(url, data, chunksize=_ONE_REQUEST, **condition)
             except Exception as error:
-                if condition and _is_conflict(error):
+                if condition and self._is_conflict(error):
                     return False
                 raise
             return True
@@ -102,70 +128,36 @@ class Bucket:
             raise _no_bucket(url) from None
 
     def _call(self, verb: str, url: str, operation: Callable[[], Value]) -> Value:
+        patience = PATIENCE_S if self._has_answered else FIRST_CONTACT_PATIENCE_S
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_may_pass),
-            stop=tenacity.stop_after_delay(self._patience),
+            retry=tenacity.retry_if_exception(self._may_pass),
+            stop=tenacity.stop_after_delay(patience),
             wait=tenacity.wait_random_exponential(0.1, max=3),
             reraise=True,
         )
         try:
-            value = retrying(operation)
+            value: Value = retrying(self._try, operation)
         except FileNotFoundError:
-            self._patience = PATIENCE_S
+            self._has_answered = True
             raise
         except Exception as error:
             problem = f"Cannot {verb} {url}: {describe(error)}"
-            if _is_refusal(error):
+            if self._is_refusal(error):
                 raise AccessDeniedError(
                     f"{problem}\nCheck the credentials, and that they may {verb} there."
                 ) from error
             raise StorageError(
                 f"{problem}\nCheck that the store is up, and check storage_options."
             ) from error
-        self._patience = PATIENCE_S
+        self._has_answered = True
         return value
 
-    def _entry(self, info: dict[str, Any]) -> Entry | None:
+    def _entry(self, info: Info) -> Entry | None:
         if info["type"] != "file" or info["name"].endswith("/"):
             return None
         version = str(info.get("ETag") or info["generation"])
         tag = info.get("md5Hash") or info.get("crc32c") or version
-        return Entry(f"{self._scheme}://{info['name']}", int(info["size"]), version, tag)
-
-
-def _http_status(error: BaseException) -> int | None:
-    response = getattr(error.__cause__ or error, "response", None)
-    if isinstance(response, dict):
-        return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
-    return getattr(error, "code", None)
-
-
-def _is_conflict(error: Exception) -> bool:
-    # S3's 409 means that another conditional write is under way: that is retried.
-    if _http_status(error) == 409:
-        return False
-    mismatch = _is_googles(error, "gcsfs.retry", "GenerationMismatchError")
-    return isinstance(error, FileExistsError) or mismatch or _http_status(error) == 412
-
-
-def _is_refusal(error: BaseException) -> bool:
-    return (
-        isinstance(error, PermissionError | NoCredentialsError | ProfileNotFound)
-        or _is_googles(error, "google.auth.exceptions", "RefreshError")
-        or _http_status(error) in (401, 403)
-        # gcsfs turns a 403 into a plain OSError, with neither a type nor a code.
-        or (type(error) is OSError and str(error).startswith("Forbidden"))
-    )
-
-
-def _may_pass(error: BaseException) -> bool:
-    is_final = isinstance(error, FileNotFoundError | TypeError) or _is_refusal(error)
-    return isinstance(error, Exception) and not is_final
-
-
-def _is_googles(error: BaseException, module: str, name: str) -> bool:
-    """Tests for an exception type of the optional `gcs` extra, without importing it."""
-    return isinstance(error, getattr(sys.modules.get(module), name, ()))
+        return Entry(f"{self.scheme}://{info['name']}", int(info["size"]), version, tag)
 
 
 def _no_bucket(url: str) -> UsageError:

@@ -4,19 +4,29 @@ import json
 from functools import cache
 from typing import Any
 
+from batchgen.errors import missing_extra
 from batchgen.spec.paths import is_local
 from batchgen.storage.base import Storage
+from batchgen.storage.bucket import Bucket
 from batchgen.storage.disk import Disk
 
 
 def storage_for(url: str, options: dict[str, Any]) -> Storage:
-    if is_local(url):
-        return Disk()
+    return Disk() if is_local(url) else bucket_for(url, options)
+
+
+def bucket_for(url: str, options: dict[str, Any]) -> Bucket:
     return _bucket(url.partition("://")[0], json.dumps(options, sort_keys=True))
 
 
 @cache
-def _bucket(scheme: str, options: str) -> Storage:
-    from batchgen.storage.bucket import Bucket
+def _bucket(scheme: str, options: str) -> Bucket:
+    if scheme == "s3":
+        from batchgen.storage.s3 import S3
 
-    return Bucket(scheme, json.loads(options))
+        return S3(json.loads(options))
+    try:
+        from batchgen.storage.gcs import Gcs
+    except ImportError:
+        raise missing_extra("A gs:// path", "gcs") from None
+    return Gcs(json.loads(options))

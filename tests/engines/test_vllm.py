@@ -1,25 +1,22 @@
 """Whole jobs on real vLLM, held against what its own server says when asked directly."""
 
 import json
-import subprocess
 import sys
 import time
 import urllib.request
 from contextlib import suppress
 
-import fsspec
 import psutil
 import pytest
 
 import batchgen
 from batchgen.errors import BatchgenError, UsageError
+from batchgen.storage.opening import storage_for
 from tests.engines.test_contract import VllmContract
 from tests.support.in_process import submit
 from tests.support.jobs import (
     cli,
     finish,
-    free_port,
-    is_listening,
     job_file,
     make_job,
     rows_of,
@@ -69,22 +66,8 @@ def bare_answers(base_url):
     return [ask(record["prompt"]) for record in RECORDS]
 
 
-@pytest.fixture
-def gcs():
-    port = free_port()
-    command = [sys.executable, "-m", "gcp_storage_emulator", "start", "-q", "-M"]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--default-bucket", "prompts"]
-    with subprocess.Popen(command) as process:
-        try:
-            wait_for(lambda: is_listening(port))
-            yield {"token": "anon", "project": "test", "endpoint_url": f"http://127.0.0.1:{port}"}
-        finally:
-            process.kill()
-
-
 def bucket_job(folder, bucket, options, engine):
-    with fsspec.open(f"{bucket}/in/a.jsonl", "w", **options) as file:
-        file.write("\n".join(LINES) + "\n")
+    storage_for(bucket, options).put(f"{bucket}/in/a.jsonl", "\n".join([*LINES, ""]).encode())
     return job_file(
         folder,
         input={"path": f"{bucket}/in", "storage_options": options},

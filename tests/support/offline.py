@@ -44,7 +44,6 @@ def go_offline():
         NO_GCE_CHECK="true",
         GCE_METADATA_HOST="127.0.0.1:9",
         GCE_METADATA_IP="127.0.0.1:9",
-        GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
         MINIO_UPDATE="off",
     )
 
