@@ -12,6 +12,9 @@ from batchgen.jsontext import JsonObject
 from batchgen.secrets import redact
 
 LENGTH_KEYS = ("max_completion_tokens", "max_tokens")
+# A cut answer's `error_message` ends in one of these. An `ok` row has only the first, or none.
+CUT_BY_CONTEXT = "The context, or the server's own limit, ended it before max_tokens did."
+CUT_BY_LIMIT = "Raise max_tokens."
 _MAX_MESSAGE_CHARS = 2000
 
 
@@ -61,6 +64,8 @@ class Request:
 
     kind: str  # a value of `request.task`
     body: JsonObject
+    # Asks for a refusal, and not for a shorter answer, if the context lacks room for `max_tokens`.
+    needs_room: bool = False
 
 
 class Record(NamedTuple):

@@ -169,6 +169,11 @@ def check_writable(output: Output) -> None:
 
 
 def _check_task(job: Job, model: models.ModelFacts, files: list[InputFile]) -> None:
+    if model.only_scores and not job.engine.args.keys() & {"convert", "hf_overrides", "runner"}:
+        raise UsageError(
+            f"{job.model.name} is a reranker or a classifier. It gives scores, and neither "
+            "embeddings nor text. Choose another model."
+        )
     if not model.only_embeds or job.request.task == "embedding":
         return
     # Batch lines name their own task.
@@ -183,9 +188,9 @@ def _check_task(job: Job, model: models.ModelFacts, files: list[InputFile]) -> N
 def _check_server_settings(job: Job, runs_here: bool) -> None:
     spec = job.engine
     if spec.type == "openai" and runs_here:
-        from batchgen.engines.openai import api_key
+        from batchgen.engines.openai import secret_headers
 
-        api_key(spec)
+        secret_headers(spec)
         if spec.command and not shutil.which(spec.command[0]):
             raise UsageError(f"engine.command starts {spec.command[0]}, which cannot be found.")
     if spec.is_custom and runs_here:

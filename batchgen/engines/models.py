@@ -4,7 +4,9 @@ import hashlib
 import json
 import os
 import shutil
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,14 @@ from batchgen.spec.paths import is_local
 from batchgen.storage.base import Entry, file_at, in_parallel
 from batchgen.storage.files import open_file
 from batchgen.storage.opening import storage_for
+from batchgen.storage.space import is_full_disk, no_space, size_text
 
 _BLOCK_BYTES = 32 << 20
 _ENCODERS = ("bert", "modernbert", "nomic_bert", "roberta", "xlm-roberta")
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx")
+_TORCH_WEIGHTS = (".bin", ".pt", ".pth", ".gguf")
+_OTHER_WEIGHTS = (".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite")
+_WEIGHTS = (".safetensors", *_TORCH_WEIGHTS, *_OTHER_WEIGHTS)
+_OTHER_FOLDERS = ("original", "metal", "onnx", "openvino", "coreml", ".cache", ".git")
 
 
 @dataclass(frozen=True)
@@ -28,11 +34,21 @@ class ModelFacts:
     revision: str | None = None
     config: JsonObject = field(default_factory=dict)  # of the language model, if it has parts
     weight_bytes: int | None = None
+    # An embedding model's own files may allow less than its positions do, and vLLM goes by them.
+    embedding_length: int | None = None
 
     @property
     def max_length(self) -> int | None:
         keys = ("max_position_embeddings", "n_positions", "seq_length")
-        return next((self.config[key] for key in keys if key in self.config), None)
+        return self.embedding_length or next(
+            (self.config[k] for k in keys if k in self.config), None
+        )
+
+    @property
+    def only_scores(self) -> bool:
+        """Tells a reranker, a classifier or a reward model."""
+        names = self.config.get("architectures") or [""]
+        return all(name.endswith("ForSequenceClassification") for name in names)
 
     @property
     def only_embeds(self) -> bool:
@@ -58,7 +74,8 @@ def look_up(job: Job, revision: str | None = None) -> ModelFacts:
     if not entries and not file_at(storage, name):
         raise UsageError(f"There is no model at {name}. Check model.name.")
     sizes = {entry.url[len(name) + 1 :]: entry.size for entry in entries}
-    return ModelFacts(None, _config(storage.read(f"{name}/config.json")), _weight_bytes(sizes))
+    facts = ModelFacts(None, _config(storage.read(f"{name}/config.json")), _weight_bytes(sizes))
+    return _with_embedding_length(facts, lambda file: storage.read(f"{name}/{file}"))
 
 
 def local_copy(name: str, job: Job, *, weights: bool = True) -> str:
@@ -67,6 +84,8 @@ def local_copy(name: str, job: Job, *, weights: bool = True) -> str:
         return name
     storage = storage_for(name, job.input.storage_options)
     entries = [e for e in storage.files(name) if weights or not e.url.endswith(_WEIGHTS)]
+    if "load_format" not in job.engine.args:
+        entries = _read_by_vllm(entries, name)
     if not entries:
         raise UsageError(f"There is no model at {name}.")
     identity = json.dumps([(entry.url, entry.content_tag) for entry in entries])
@@ -88,9 +107,48 @@ def local_copy(name: str, job: Job, *, weights: bool = True) -> str:
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             shutil.rmtree(partial, ignore_errors=True)
-            in_parallel(fetch, entries)
+            try:
+                in_parallel(fetch, entries)
+            except OSError as error:
+                if not is_full_disk(error):
+                    raise
+                size = size_text(sum(entry.size for entry in entries))
+                advice = f"{name} needs {size}. Set XDG_CACHE_HOME to a folder with room for it."
+                raise no_space(str(folder.parent), advice) from None
             partial.rename(folder)
     return str(folder)
+
+
+def companions(job: Job) -> dict[str, str]:
+    """Returns vLLM's arguments for a tokenizer or a configuration that is not the model's own.
+
+    vLLM would look for the model's commit in their repositories. It asks no folder for one.
+    """
+    args, found = job.engine.args, {}
+    if (tokenizer := args.get("tokenizer")) and tokenizer != job.model.name:
+        found["tokenizer"] = local_copy(tokenizer, job, weights=False)
+        found["tokenizer_revision"] = args.get("tokenizer_revision") or "main"
+    if (config := args.get("hf_config_path")) and config != job.model.name:
+        if is_hub_id(config) and not os.path.exists(config):
+            from huggingface_hub import snapshot_download
+
+            wanted = ["*config.json", "params.json", "*.py"]
+            config = snapshot_download(config, allow_patterns=wanted, token=args.get("hf_token"))
+        found["hf_config_path"] = local_copy(config, job, weights=False)
+    return found
+
+
+def _read_by_vllm(entries: list[Entry], name: str) -> list[Entry]:
+    """Many repositories hold their weights in several formats, and vLLM prefers safetensors."""
+    with_safetensors = {os.path.dirname(e.url) for e in entries if e.url.endswith(".safetensors")}
+
+    def is_spare(url: str) -> bool:
+        if url.startswith(tuple(f"{name}/{folder}/" for folder in _OTHER_FOLDERS)):
+            return True
+        is_twin = url.endswith(_TORCH_WEIGHTS) and os.path.dirname(url) in with_safetensors
+        return is_twin or url.endswith(_OTHER_WEIGHTS)
+
+    return [entry for entry in entries if not is_spare(entry.url)]
 
 
 def _look_up_on_hub(job: Job, revision: str | None) -> ModelFacts:
@@ -126,14 +184,31 @@ def _look_up_on_hub(job: Job, revision: str | None) -> ModelFacts:
         sizes = {file.rfilename: file.size or 0 for file in files.siblings or ()} or sizes
     except Exception:  # the size only feeds a check
         pass
-    return ModelFacts(commit, _config(path.read_bytes()), _weight_bytes(sizes))
+
+    def read(file: str) -> bytes | None:
+        with suppress(errors.EntryNotFoundError):
+            return Path(hub.hf_hub_download(repo, file, revision=commit, token=token)).read_bytes()
+        return None
+
+    facts = ModelFacts(commit, _config(path.read_bytes()), _weight_bytes(sizes))
+    return _with_embedding_length(facts, read)
+
+
+def _with_embedding_length(facts: ModelFacts, read: Callable[[str], bytes | None]) -> ModelFacts:
+    length = _config(read("sentence_bert_config.json")).get("max_seq_length")
+    if not length and facts.only_embeds and facts.max_length:
+        stated = _config(read("tokenizer_config.json")).get("model_max_length")
+        length = min(facts.max_length, int(stated or facts.max_length))
+    return replace(facts, embedding_length=length)
 
 
 def _config(data: bytes | None) -> JsonObject:
     try:
         config: dict[str, Any] = json.loads(data or b"{}")
     except ValueError as error:
-        raise UsageError(f"The model's config.json is not valid JSON: {error}") from None
+        raise UsageError(
+            f"One of the model's configuration files is not valid JSON: {error}"
+        ) from None
     return config | (config.get("text_config") or {})
 
 

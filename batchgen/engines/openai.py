@@ -1,6 +1,8 @@
 """Talks to any OpenAI-compatible server: one that runs already, or one for each replica."""
 
 import os
+import urllib.request
+from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -11,16 +13,44 @@ from batchgen.engines.replies import read_reply
 from batchgen.engines.server import Server
 from batchgen.errors import UsageError, describe
 from batchgen.jsontext import JsonObject
-from batchgen.records import ErrorCode, Request
+from batchgen.records import ErrorCode, Request, max_tokens
+from batchgen.requests.base import require_room
+from batchgen.requests.generation import Generation
 from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import EngineSpec
 
+# These fields decide what a chat's prompt becomes.
+_PROMPT_FIELDS = ("messages", "tools", "chat_template", "chat_template_kwargs",
+                  "add_generation_prompt", "continue_final_message")  # fmt: skip
 
-def api_key(spec: EngineSpec) -> str | None:
+
+def secret_headers(spec: EngineSpec) -> dict[str, str]:
+    headers = {
+        name: _value_of(variable, f"engine.headers_env.{name}")
+        for name, variable in spec.headers_env.items()
+    }
+    if spec.api_key_env:
+        headers["Authorization"] = f"Bearer {_value_of(spec.api_key_env, 'engine.api_key_env')}"
+    return headers
+
+
+def _value_of(variable: str, key: str) -> str:
     """The error leaves the name out: a key such as `hf_abc`, typed in its place, looks like one."""
-    if spec.api_key_env and not os.environ.get(spec.api_key_env, "").strip():
-        raise UsageError("The variable that engine.api_key_env names is not set. Export it.")
-    return os.environ[spec.api_key_env].strip() if spec.api_key_env else None
+    if not (value := os.environ.get(variable, "").strip()):
+        raise UsageError(f"The variable that {key} names is not set. Export it.")
+    if not value.isprintable():
+        raise UsageError(f"The variable that {key} names holds a line break. Export one line.")
+    return value
+
+
+def _proxy_for(url: str) -> str | None:
+    """aiohttp can read these variables too, but it does so for each request, on a thread."""
+    address = urlsplit(url)
+    is_here = address.scheme == "http" and address.hostname in ("localhost", "127.0.0.1", "::1")
+    proxy = urllib.request.getproxies().get(address.scheme)
+    if not proxy or is_here or urllib.request.proxy_bypass(address.netloc):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 class OpenAIEngine(Engine):
@@ -31,18 +61,17 @@ class OpenAIEngine(Engine):
     async def start(self) -> None:
         spec = self.config.engine
         self._timeout_s = spec.request_timeout_s or DEFAULT_REQUEST_TIMEOUT_S
-        headers = {"Content-Type": "application/json"}
-        if key := api_key(spec):
-            headers["Authorization"] = f"Bearer {key}"
+        # They go with each request: aiohttp would show a session's own headers to a proxy.
+        self._headers = {"Content-Type": "application/json"} | secret_headers(spec)
         self._session = aiohttp.ClientSession(
-            headers=headers,
+            proxy=_proxy_for(spec.base_url) if spec.base_url else None,
             # Below uvicorn's 5 s, so that no request meets a connection as it is being closed.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
             timeout=aiohttp.ClientTimeout(total=self._timeout_s, sock_connect=15),
         )
         if spec.command:
             self._server = Server(spec.command)
-            await self._server.wait_until_ready(self._session, spec.start_timeout_s)
+            await self._server.wait_until_ready(self._session, self._headers, spec.start_timeout_s)
         base = urlsplit(self._server.url if self._server else spec.base_url or "")
         root = base.path.rstrip("/") or "/v1"
         self._urls = {
@@ -52,16 +81,16 @@ class OpenAIEngine(Engine):
         self._tokenize_url = base._replace(path=root.removesuffix("/v1") + "/tokenize").geturl()
 
     async def send(self, request: Request) -> JsonObject:
-        assert self._session
         url, body = self._urls[request.kind], request.body
         try:
-            if request.kind == "completion" and body.get("max_tokens") is None:
-                body = body | {"max_tokens": await self._room_after_prompt(body)}
-            data = jsontext.encode(body)
-            async with self._session.post(url, data=data, allow_redirects=False) as reply:
-                return read_reply(
-                    reply.status, await reply.read(), reply.headers.get("Retry-After")
-                )
+            is_open_ended = request.kind == "completion" and body.get("max_tokens") is None
+            if is_open_ended or (
+                request.needs_room and isinstance(KINDS[request.kind], Generation)
+            ):
+                body = await self._fitted(request, is_open_ended)
+            async with self._ask("POST", url, data := jsontext.encode(body)) as reply:
+                wait = reply.headers.get("Retry-After")
+                return read_reply(reply.status, await reply.read(), wait, data)
         except aiohttp.ClientError as error:
             if self._server:
                 await self._server.check_alive()
@@ -78,26 +107,42 @@ class OpenAIEngine(Engine):
         if self._server:
             await self._server.stop()
 
-    async def _room_after_prompt(self, body: JsonObject) -> int | None:
-        """vLLM's server reads a null max_tokens as 16, and refuses one that does not fit."""
+    def _ask(self, method: str, url: str, data: bytes | None = None) -> Any:
         assert self._session
+        options = {"headers": self._headers, "data": data, "allow_redirects": False}
+        return self._session.request(method, url, **options)  # type: ignore[arg-type]
+
+    async def _fitted(self, request: Request, is_open_ended: bool) -> JsonObject:
+        """vLLM's server reads a completion's null max_tokens as 16, and lowers a high one."""
+        body, room = request.body, None
+        if lengths := await self._count(request):
+            prompt, context = lengths
+            room = max(1, context - prompt)
+            if request.needs_room:
+                require_room(prompt, max_tokens(body) or 1, context)
+        return body | {"max_tokens": room} if is_open_ended else body
+
+    async def _count(self, request: Request) -> tuple[int, int] | None:
+        """Returns the tokens of the longest prompt and of the context, if the server will say."""
         if self._can_count is None:
-            async with self._session.get(self._models_url, allow_redirects=False) as reply:
+            async with self._ask("GET", self._models_url) as reply:
                 self._can_count = reply.status == 200 and b'"max_model_len"' in await reply.read()
         if not self._can_count:
             return None
-        prompts = body["prompt"] if isinstance(body["prompt"], list) else [body["prompt"]]
-        if isinstance(prompts[0], int):
-            prompts = [prompts]
-        rooms = []
+        body, longest = request.body, 0
+        if request.kind == "chat":
+            prompts = [{key: body[key] for key in _PROMPT_FIELDS if key in body}]
+        else:
+            given = body["prompt"]
+            is_several = isinstance(given, list) and not isinstance(given[0], int)
+            each = given if is_several else [given]
+            longest = max((len(one) for one in each if isinstance(one, list)), default=0)
+            prompts = [{"prompt": one if isinstance(one, str) else ""} for one in each]
         for prompt in prompts:
-            is_text = isinstance(prompt, str)  # else it is tokens already
-            asked = {"model": body["model"], "prompt": prompt if is_text else ""}
-            async with self._session.post(
-                self._tokenize_url, data=jsontext.encode(asked), allow_redirects=False
-            ) as reply:
+            data = jsontext.encode({"model": body["model"]} | prompt)
+            async with self._ask("POST", self._tokenize_url, data) as reply:
                 if reply.status in (404, 405):  # a gateway that passes only /v1
                     return None
-                counted = read_reply(reply.status, await reply.read())
-            rooms.append(counted["max_model_len"] - (counted["count"] if is_text else len(prompt)))
-        return max(1, int(min(rooms)))
+                counted = read_reply(reply.status, await reply.read(), sent=data)
+            longest = max(longest, counted["count"])
+        return longest, counted["max_model_len"]

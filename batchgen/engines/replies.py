@@ -27,11 +27,20 @@ _OVERLOADED = re.compile(
     r"overloaded|empty slots|back-?pressure|max_queued_requests|too many requests", re.I
 )
 # trtllm-serve answers 400 for nearly every exception, its own troubles included.
-_SERVER_TROUBLE = re.compile(r"CUDA|NCCL|out of memory|executor|shut(ting )?down", re.I)
+_SERVER_TROUBLE = re.compile(
+    r"(CUDA|NCCL) (runtime )?(error|failure)|out of memory"
+    r"|executor (has |is |was )?(already )?(been )?(failed|error|shut(ting)? ?down)",
+    re.I,
+)
+_FULL = re.compile("empty slots")
+# So much of the text beside a phrase must be in the request too, for the phrase to be the user's.
+_NEIGHBOURS = 8
 _UNKNOWN_MODEL = re.compile(r"model.{0,200}(does not exist|not found)|model_not_found", re.I)
 
 
-def read_reply(status: int, data: bytes, retry_after: str | None = None) -> JsonObject:
+def read_reply(
+    status: int, data: bytes, retry_after: str | None = None, sent: bytes = b""
+) -> JsonObject:
     reply: Any = None
     try:
         reply = msgspec.json.decode(data)
@@ -43,34 +52,48 @@ def read_reply(status: int, data: bytes, retry_after: str | None = None) -> Json
     message, kind = _explanation(reply, data)
     if status == 200 and isinstance(reply, dict) and isinstance(reply["error"], dict):
         status = code if isinstance(code := reply["error"].get("code"), int) else status
-    raise classify(status, message, kind, _seconds(retry_after))
+    raise classify(status, message, kind, _seconds(retry_after), sent.decode(errors="replace"))
 
 
-def classify(status: int, message: str, kind: str = "", wait: float | None = None) -> Exception:
-    text, said = f"{kind} {message}", f"HTTP {status}: {message}"
+def classify(
+    status: int, message: str, kind: str = "", wait: float | None = None, sent: str = ""
+) -> Exception:
+    """An error may quote the request that was `sent`, and those words decide nothing."""
+    said = f"HTTP {status}: {message}"
+
+    def says(phrases: re.Pattern[str]) -> bool:
+        found = phrases.finditer(message)
+        return bool(phrases.search(kind)) or any(not _is_quoted(one, sent.lower()) for one in found)
+
     if "insufficient_quota" in kind or status == 402:
         return Misconfigured(f"{said}\nCheck the account's quota.")
-    if status in (429, 503, 529) or (status not in (400, 422) and _OVERLOADED.search(text)):
+    if status in (429, 503, 529) or (status not in (400, 422) and says(_OVERLOADED)):
         return SlowDown(said, wait)
     if status in (401, 403, 407):
         return Misconfigured(
-            f"{said}\nCheck the key in the variable that engine.api_key_env names."
+            f"{said}\nCheck the key in the variable that engine.api_key_env or headers_env names."
         )
-    if (
-        status in (404, 405)
-        or 300 <= status < 400
-        or (status == 400 and _UNKNOWN_MODEL.search(text))
-    ):
+    if status in (404, 405) or 300 <= status < 400 or (status == 400 and says(_UNKNOWN_MODEL)):
         return Misconfigured(f"{said}\nCheck model.name, request.task and the server's address.")
-    if status == 413 or (status in (400, 422, 500) and _TOO_LONG.search(text)):
+    if status == 413 or (status in (400, 422, 500) and says(_TOO_LONG)):
         return InvalidRecord(message, ErrorCode.CONTEXT_LENGTH)
     if status in (408, 504):
         return TryAgain(said, wait, ErrorCode.TIMEOUT)
-    if "empty slots" in message:
+    if says(_FULL):
         return SlowDown(said, wait)
-    if status in (400, 415, 422, 501) and not _SERVER_TROUBLE.search(message):
+    if status in (400, 415, 422, 501) and not says(_SERVER_TROUBLE):
         return InvalidRecord(message)
     return TryAgain(said, wait)
+
+
+def _is_quoted(phrase: re.Match[str], sent: str) -> bool:
+    text, (start, end) = phrase.string.lower(), phrase.span()
+    before, after = text[max(0, start - _NEIGHBOURS) : start], text[end : end + _NEIGHBOURS]
+    # A quotation ends at its mark.
+    before, after = re.split("[\"'`]", before)[-1], re.split("[\"'`]", after)[0]
+    words = text[start:end]
+    longer = {before + words, words + after} - {words}
+    return any(stretch in sent for stretch in longer or {words})
 
 
 def _explanation(reply: Any, data: bytes) -> tuple[str, str]:

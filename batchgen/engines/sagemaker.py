@@ -44,9 +44,9 @@ class SageMakerEngine(Engine):
                 ContentType="application/json",
                 Body=data,
             )
-            return read_reply(200, await reply["Body"].read())
+            return read_reply(200, await reply["Body"].read(), sent=data)
         except boto.ClientError as error:
-            return _raise_for(error.response)
+            return _raise_for(error.response, data)
         except boto.NoCredentialsError:
             raise Misconfigured("No AWS credentials were found for SageMaker.") from None
         except (boto.ReadTimeoutError, TimeoutError):
@@ -58,13 +58,15 @@ class SageMakerEngine(Engine):
         await self._exits.aclose()
 
 
-def _raise_for(response: JsonObject) -> JsonObject:
+def _raise_for(response: JsonObject, sent: bytes) -> JsonObject:
     code, status = response["Error"].get("Code", ""), response["ResponseMetadata"]["HTTPStatusCode"]
     message = f"{code}: {response['Error'].get('Message') or response.get('Message', '')}"
     if code == "ModelError":
         if not (original := response.get("OriginalStatusCode")):
             raise TryAgain(message, code=ErrorCode.TIMEOUT)
-        return read_reply(original, (response.get("OriginalMessage") or message).encode())
+        return read_reply(
+            original, (response.get("OriginalMessage") or message).encode(), sent=sent
+        )
     if code in ("ModelNotReadyException", "ThrottlingException") or status == 429:
         raise SlowDown(message)
     if status >= 500 or status < 400:

@@ -38,13 +38,18 @@ class Server:
             self._output.release()
         self._guard = guard_group(self._process.pid)
 
-    async def wait_until_ready(self, session: aiohttp.ClientSession, timeout_s: float) -> None:
+    async def wait_until_ready(
+        self, session: aiohttp.ClientSession, headers: dict[str, str], timeout_s: float
+    ) -> None:
         deadline = time.monotonic() + timeout_s
         while time.monotonic() < deadline:
             await self.check_alive()
             for path in ("/health", "/v1/models"):
                 with suppress(aiohttp.ClientError, TimeoutError):
-                    async with asyncio.timeout(5), session.get(self.url + path) as reply:
+                    async with (
+                        asyncio.timeout(5),
+                        session.get(self.url + path, headers=headers) as reply,
+                    ):
                         if reply.status == 200:
                             return
                         if reply.status != 404:  # it has this page, and says not yet

@@ -13,6 +13,8 @@ from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.run_batch import make_arg_parser
 from vllm.entrypoints.openai.models.protocol import LoRAModulePath
 from vllm.platforms import current_platform
+from vllm.reasoning import ReasoningParserManager
+from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -36,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 class _Activity(StatLoggerBase):  # type: ignore[misc]
-    """Hears of every engine step."""
+    """Hears of every step of one data-parallel rank."""
 
     def __init__(self) -> None:
         self.steps = self.running = self.waiting = 0
@@ -59,7 +61,7 @@ class VllmEngine(Engine):
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
         self._llm: Any = None
-        self._activity = _Activity()
+        self._ranks = [_Activity() for _ in range(config.engine.data_parallel_size)]
         self._output = OutputTail()
         self._direct: DirectPath | None = None
 
@@ -106,16 +108,18 @@ class VllmEngine(Engine):
 
     def capacity(self) -> int:
         """Allows whatever runs now, and a full batch waiting behind it."""
-        wanted = self._activity.running + self._batch
+        wanted = sum(rank.running + self._batch for rank in self._ranks)
         return min(wanted, self.config.engine.max_concurrency or wanted)
 
     def progress(self) -> int:
-        return self._activity.steps + (self._direct.feed.steps if self._direct else 0)
+        return sum(rank.steps for rank in self._ranks) + (
+            self._direct.feed.steps if self._direct else 0
+        )
 
     def queued(self) -> int | None:
         """An empty queue shows nothing while `max_concurrency` holds requests back."""
         is_held_back = self.capacity() == self.config.engine.max_concurrency
-        return self._activity.waiting or (None if is_held_back else 0)
+        return sum(rank.waiting for rank in self._ranks) or (None if is_held_back else 0)
 
     def _load(self) -> argparse.Namespace:
         job = self.config.job
@@ -125,9 +129,11 @@ class VllmEngine(Engine):
             vllm_launch.forked_core(self.config),
         ):
             model = models.local_copy(job.model.name, job)
-            args = _parse(
-                vllm_settings.engine_arguments(self.config, model, current_platform.is_cpu())
+            arguments = vllm_settings.engine_arguments(
+                self.config, model, current_platform.is_cpu()
             )
+            args = _parse(arguments | models.companions(job))
+            _load_plugins(args)
             if current_platform.is_cpu() and args.enforce_eager:
                 # Else the first sampled request stops the engine while it compiles C++.
                 os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
@@ -140,10 +146,22 @@ class VllmEngine(Engine):
             self._llm = AsyncLLM.from_vllm_config(
                 AsyncEngineArgs.from_cli_args(args).create_engine_config(context),
                 usage_context=context,
-                stat_loggers=[lambda *_, **__: self._activity],
+                stat_loggers=[lambda vllm_config, engine_index: self._ranks[engine_index]],
                 disable_log_stats=True,
             )
         return args
+
+
+def _load_plugins(args: argparse.Namespace) -> None:
+    """vLLM leaves this to its launchers, and only logs a file that is missing."""
+    for name, load in (
+        ("tool_parser_plugin", ToolParserManager.import_tool_parser),
+        ("reasoning_parser_plugin", ReasoningParserManager.import_reasoning_parser),
+    ):
+        if plugin := getattr(args, name):
+            if plugin.endswith(".py") and not os.path.isfile(plugin):
+                raise UsageError(f"engine.args.{name}: {plugin} is missing. Every node needs it.")
+            load(plugin)
 
 
 class _Parser(FlexibleArgumentParser):  # type: ignore[misc]

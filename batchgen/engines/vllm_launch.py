@@ -49,11 +49,12 @@ class _Context(ForkServerContext):
 
 
 def _applies(config: EngineConfig) -> bool:
-    """NUMA binding needs a spawned process, and vLLM's Ray executor is left as vLLM has it."""
+    """NUMA binding needs a spawned process. Ray and data parallelism are left to vLLM."""
     return (
         vllm_settings.is_known_release()
         and not _USER_CHOSE_METHOD
         and not config.spans_nodes
+        and config.engine.data_parallel_size == 1
         and not config.engine.args.get("numa_bind")
         and config.engine.args.get("distributed_executor_backend") != "ray"
     )

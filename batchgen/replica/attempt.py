@@ -38,11 +38,11 @@ class Attempts:
         self, engine: Engine, job: Job, health: Health, pacer: Pacer, budget: Budget
     ) -> None:
         self._engine, self._job, self._health, self._pacer = engine, job, health, pacer
-        self._budget = budget
+        self._budget, self._truncates = budget, job.request.on_overflow == "truncate"
 
     async def make(self, pending: PendingRequest) -> Result | SendLater:
         """Raises EngineDied, or a BatchgenError that ends the job."""
-        request = Request(pending.kind, _decode(pending.body))
+        request = Request(pending.kind, _decode(pending.body), self._truncates)
         if self._job.input.media_paths and media.has_references(request.body):
             try:
                 await asyncio.to_thread(media.inline, request.body, self._job.input)
@@ -69,7 +69,7 @@ class Attempts:
         except InvalidRecord as error:
             if error.code is not ErrorCode.CONTEXT_LENGTH:
                 await self._health.confirm()
-            elif self._job.request.on_overflow == "truncate" and self._shorten(pending):
+            elif self._truncates and self._shorten(pending):
                 return SendLater(0)
             return Result.error(error.code, str(error), pending.attempts + 1)
         pending.attempts += 1

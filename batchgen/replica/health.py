@@ -6,19 +6,20 @@ from contextlib import suppress
 
 import tenacity
 
-from batchgen.engines.base import Engine, EngineDied, Misconfigured, SlowDown, TryAgain
-from batchgen.errors import BatchgenError, UsageError, describe
+from batchgen.engines.base import Engine, EngineDied, SlowDown, TryAgain
+from batchgen.errors import BatchgenError, describe
 from batchgen.jsontext import JsonObject
-from batchgen.records import LENGTH_KEYS, ErrorCode, InvalidRecord, Request
+from batchgen.records import ErrorCode, InvalidRecord, Request
 from batchgen.replica.answers import read_answer
 from batchgen.replica.budget import Budget
 from batchgen.replica.limits import Pacer, backoff
-from batchgen.requests.kinds import KINDS
+from batchgen.replica.warm_up import find_probe
 from batchgen.spec.job import Job
 
 # An engine that has never answered is more likely a wrong address than an outage.
 FIRST_CONTACT_S = 20.0
 _PROBES = 5
+_REFUSAL_S = 10.0
 _PROTOCOL_ERRORS = (InvalidRecord, TryAgain, SlowDown, EngineDied, BatchgenError)
 
 
@@ -57,38 +58,14 @@ class Health:
         self.answered_at = time.monotonic()
         self.latest_answered_send = max(self.latest_answered_send, sent_at)
 
-    async def warm_up(self, kind: str, *, first: bool) -> None:
-        """A kind that only some records ask for is not one that the engine must know."""
-        try:
-            await self._warm_up(kind, first)
-        except Misconfigured:
-            if kind == self._job.request.task:
-                raise
-            await self._warm_up(self._job.request.task, first)
-
-    async def _warm_up(self, kind: str, first: bool) -> None:
-        """Tries the job's own parameters too, so that a bad one spoils no record."""
+    async def warm_up(self, samples: list[Request], *, first: bool) -> None:
+        """`samples` are a few of the real requests, all of one kind."""
         patience = min(FIRST_CONTACT_S, self._stall_s) if first else self._stall_s
-        # A round's parameters are left out: a round that was refused here could never end.
-        params = self._job.request.fields()
-        skipped = {*LENGTH_KEYS, "min_tokens", "stream", "stream_options"}
-        if "tools" not in params:  # the records may bring them
-            skipped.add("tool_choice")
-        params = {key: value for key, value in params.items() if key not in skipped}
-        refusals = []
-        for probe in KINDS[kind].probes():
-            body = {"model": self._job.model.name} | probe
-            self._probe = Request(kind, body)
-            refusal = await self._ask_until_answered(Request(kind, params | body), patience)
-            if refusal is None:
-                return
-            if params and await self._ask_until_answered(self._probe, patience) is None:
-                raise UsageError(f"The engine refuses the job's `request` settings: {refusal}")
-            refusals.append(refusal)
-        hint = (
-            "task: completion" if "chat template" in refusals[0] else "request.task and model.name"
-        )
-        raise Misconfigured(f"The engine refuses every {kind} request: {refusals[0]}\nTry {hint}.")
+
+        async def refusal_of(request: Request, *, is_tiny: bool) -> str | None:
+            return await self._ask_until_answered(request, patience, is_tiny)
+
+        self._probe = await find_probe(self._job, samples, refusal_of)
 
     async def confirm(self) -> None:
         """Returns if the engine still answers. Callers at the same time share one check."""
@@ -122,7 +99,9 @@ class Health:
         if self.latest_answered_send <= began:
             raise EngineDied(f"The engine has stopped answering. {problem}")
 
-    async def _ask_until_answered(self, request: Request, patience_s: float) -> str | None:
+    async def _ask_until_answered(
+        self, request: Request, patience_s: float, is_tiny: bool
+    ) -> str | None:
         """Wait out an outage. Returns the engine's reason if it refuses the request."""
         began = time.monotonic()
 
@@ -142,7 +121,7 @@ class Health:
             wait=pause,
         )
         try:
-            await retrying(self._ask, request)
+            await retrying(self._ask if is_tiny else self._see_accepted, request)
         except InvalidRecord as error:
             return str(error)
         except (TryAgain, SlowDown) as error:
@@ -151,6 +130,11 @@ class Health:
                 "No record was failed for it. Submit the job again when it is back."
             ) from None
         return None
+
+    async def _see_accepted(self, request: Request) -> None:
+        """A refusal comes at once, so a long answer need not be waited for."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._ask(request), _REFUSAL_S)
 
     async def _ask(self, request: Request) -> None:
         if self._pacer.is_on:
@@ -164,4 +148,4 @@ class Health:
                 )
                 read_answer(request, response, 0, False)
                 return self.answered(sent_at)
-        raise TryAgain(f"A one-token request got no reply in {time.monotonic() - sent_at:.0f} s.")
+        raise TryAgain(f"A tiny request got no reply in {time.monotonic() - sent_at:.0f} s.")

@@ -1,12 +1,15 @@
 """Keeps one engine full. It admits requests in order, across tasks, behind one limit."""
 
 import asyncio
+import itertools
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 
+import msgspec
+
 from batchgen.engines.base import DEFAULT_CONCURRENCY, Engine, EngineDied
-from batchgen.records import ErrorCode, Result
+from batchgen.records import ErrorCode, Request, Result
 from batchgen.replica.attempt import Attempts, SendLater
 from batchgen.replica.isolation import ENGINE_DEATH_BLAME, REPLICA_DEATH_BLAME, Isolation
 from batchgen.replica.limits import Limit
@@ -19,6 +22,7 @@ _MOST_BACKING_OFF = 8
 # A task on which this many replicas have died may hold a record that kills them.
 _SUSPICIOUS_DEATHS = 2
 _REMEMBERED_LATENCIES = 256
+_SAMPLES = 3
 
 
 class Sender:
@@ -117,8 +121,8 @@ class Sender:
         self._added.set()
         self._pump()
 
-    async def first_kind(self) -> str:
-        """Returns the kind of request to warm up with, once there is any work."""
+    async def first_requests(self) -> list[Request]:
+        """Returns a few requests of one kind to warm up with, once there is any work."""
         while True:
             queued = [
                 *self._ready,
@@ -126,7 +130,9 @@ class Sender:
             ]
             if queued:
                 usual = self._job.request.task
-                return usual if any(pending.kind == usual for pending in queued) else queued[0].kind
+                kind = usual if any(pending.kind == usual for pending in queued) else queued[0].kind
+                few = itertools.islice((one for one in queued if one.kind == kind), _SAMPLES)
+                return [Request(kind, msgspec.json.decode(pending.body)) for pending in few]
             self._added.clear()
             await self._added.wait()
 

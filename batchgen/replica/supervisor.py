@@ -90,9 +90,9 @@ class Supervisor:
             self.loaded.set()
             if not self.restarts:
                 self.state = "waiting for input"
-            kind = await self._sender.first_kind()
+            samples = await self._sender.first_requests()
             self.state = "waiting for the engine to answer"
-            await health.warm_up(kind, first=not self._has_answered)
+            await health.warm_up(samples, first=not self._has_answered)
             self._has_answered, self._failed_starts, self.state = True, 0, "running"
             self.first_request_at = self.first_request_at or time.time()
             watchdog = asyncio.create_task(self._watch(engine, health))

@@ -46,7 +46,7 @@ class Kind(ABC):
         require_text(prompt)
         return {self.prompt_key: prompt} | params
 
-    def probes(self) -> list[JsonObject]:
+    def probes(self, params: JsonObject) -> list[JsonObject]:
         """Returns tiny bodies, less their model, of which a healthy engine answers at least one."""
         return [{self.prompt_key: PROBE_TEXT}]
 
@@ -87,6 +87,15 @@ class Kind(ABC):
     def cut(self, text: str, length: int) -> str:
         """Returns the `length` characters of a text that matter most."""
         return text[:length]
+
+
+def require_room(prompt_tokens: int, answer_tokens: int, context: int) -> None:
+    if prompt_tokens + answer_tokens > context:
+        raise InvalidRecord(
+            f"The prompt has {prompt_tokens:,} tokens, which leaves no room for an answer of "
+            f"{answer_tokens:,} in a context of {context:,}.",
+            ErrorCode.CONTEXT_LENGTH,
+        )
 
 
 def require_text(prompt: Any) -> None:

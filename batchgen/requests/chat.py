@@ -52,8 +52,10 @@ class Chat(Generation):
         tools = {"tools": params["tools"]} if "tools" in params else {}
         return {**tools, "messages": messages, **params}
 
-    def probe_prompt(self) -> list[JsonObject]:
-        return [{"role": "user", "content": PROBE_TEXT}]
+    def probe_prompt(self, wants_json: bool) -> list[JsonObject]:
+        """OpenAI takes `json_object` only if a message has the word."""
+        hint = [{"role": "system", "content": "Reply in json."}] * wants_json
+        return [*hint, {"role": "user", "content": PROBE_TEXT}]
 
     def read_choice(self, choice: JsonObject) -> tuple[JsonObject, str | None]:
         return choice["message"], text_of(choice["message"].get("content"))

@@ -5,7 +5,14 @@ from typing import Any
 
 from batchgen import jsontext
 from batchgen.jsontext import JsonObject
-from batchgen.records import ErrorCode, Result, max_tokens
+from batchgen.records import (
+    CUT_BY_CONTEXT,
+    CUT_BY_LIMIT,
+    LENGTH_KEYS,
+    ErrorCode,
+    Result,
+    max_tokens,
+)
 from batchgen.requests import answer_schema
 from batchgen.requests.base import PROBE_TEXT, Kind, count_of, text_of
 
@@ -22,12 +29,14 @@ class Generation(Kind):
     def read_choice(self, choice: JsonObject) -> tuple[JsonObject, str | None]:
         """Returns the object that holds a choice's text, and that text."""
 
-    def probe_prompt(self) -> Any:
+    def probe_prompt(self, wants_json: bool) -> Any:
         return PROBE_TEXT
 
-    def probes(self) -> list[JsonObject]:
-        prompt = {self.prompt_key: self.probe_prompt()}
-        return [prompt | {"max_tokens": 1}, prompt | {"max_completion_tokens": 16}]
+    def probes(self, params: JsonObject) -> list[JsonObject]:
+        """A reasoning model may refuse a tiny limit, so the last has the job's own."""
+        prompt = {self.prompt_key: self.probe_prompt(answer_schema.schema_of(params) == {})}
+        own = {key: params[key] for key in LENGTH_KEYS if key in params}
+        return [prompt | {"max_tokens": 1}, prompt | {"max_completion_tokens": 16}, prompt | own]
 
     def is_deterministic(self, params: JsonObject) -> bool:
         return params.get("temperature") == 0
@@ -61,11 +70,17 @@ class Generation(Kind):
         result.finish_reason = reason and _FINISH_REASONS.get(reason, reason)
         result.response = jsontext.dumps(response)
         schema = answer_schema.schema_of(body)
-        if schema is not None or reason == "length":
+        if reason == "length" and _lacked_room(body, result, len(choices)):
+            result.error_message = CUT_BY_CONTEXT
+        if schema is not None or reason != "stop" or others or not result.text:
             for choice in choices:
                 message, text = self.read_choice(choice)
-                if problem := _problem(message, text or "", _was_cut(choice), schema):
-                    return result.with_error(ErrorCode.BAD_OUTPUT, problem)
+                problem = _withheld(choice, message) or _unfinished(
+                    choice, message, text or "", schema, _reasoned(response)
+                )
+                if problem:
+                    cause = f" {result.error_message or CUT_BY_LIMIT}" * _was_cut(choice)
+                    return result.with_error(ErrorCode.BAD_OUTPUT, problem + cause)
         return result
 
 
@@ -73,17 +88,41 @@ def _was_cut(choice: JsonObject) -> bool:
     return choice.get("finish_reason") == "length"
 
 
-def _problem(message: JsonObject, text: str, was_cut: bool, schema: Any) -> str | None:
-    fix = " Raise max_tokens: batchgen retry JOB --param max_tokens=N"
-    open_thought = text.lstrip().startswith("<think>") and "</think>" not in text
-    if was_cut and (open_thought or (_reasoning(message) and not text.strip())):
-        return f"The answer was cut while the model was still reasoning.{fix}"
-    if schema is None or message.get("tool_calls"):
+def _lacked_room(body: JsonObject, result: Result, choices: int) -> bool:
+    """Of several answers only the sum is known, so one at `max_tokens` may be in it."""
+    limit, written = max_tokens(body), result.completion_tokens
+    return limit is None or (written is not None and written < limit + choices - 1 and limit > 0)
+
+
+def _withheld(choice: JsonObject, message: JsonObject) -> str | None:
+    if refusal := message.get("refusal"):
+        return f"The model refused: {refusal}"
+    if choice.get("finish_reason") in ("content_filter", "refusal"):
+        return f"The server withheld the answer ({choice['finish_reason']})."
+    return None
+
+
+def _unfinished(
+    choice: JsonObject, message: JsonObject, text: str, schema: Any, reasoned: bool
+) -> str | None:
+    if message.get("tool_calls") or message.get("function_call"):
         return None
-    violation = answer_schema.violation(text, schema)
-    if violation and was_cut:
-        return f"The answer was cut before its JSON was complete.{fix}"
-    return violation and f"The answer {violation}."
+    only_thought = (reasoned or _reasoning(message)) and not text.strip()
+    open_thought = text.lstrip().startswith("<think>") and "</think>" not in text
+    if _was_cut(choice) and (open_thought or only_thought):
+        return "The answer was cut while the model was still reasoning."
+    if only_thought:
+        return "The model reasoned, and then gave no answer."
+    violation = schema is not None and answer_schema.violation(text, schema)
+    if violation and _was_cut(choice):
+        return "The answer was cut before its JSON was complete."
+    return f"The answer {violation}." if violation else None
+
+
+def _reasoned(response: JsonObject) -> bool:
+    """A hosted model's reasoning shows only in its usage."""
+    details = (response.get("usage") or {}).get("completion_tokens_details") or {}
+    return bool(details.get("reasoning_tokens"))
 
 
 def _reasoning(message: JsonObject) -> str | None:

@@ -87,6 +87,8 @@ class _Draft:
             self._change(("model", "adapters", "*"), paths.resolve_model)
             self._change(("engine", "args", "chat_template"), _read_chat_template)
             self._change(("engine", "args", "*"), _read_switch)
+            for key in ("tool_parser_plugin", "reasoning_parser_plugin"):
+                self._change(("engine", "args", key), _find_plugin)
         try:
             job = Job.model_validate(self._data)
         except ValidationError as error:
@@ -215,6 +217,11 @@ def _nearest_key(path: KeyPath) -> str:
 def _read_switch(text: str, _folder: Path) -> Any:
     """As text, `no` would count as true."""
     return _SWITCHES.get(text.lower(), text)
+
+
+def _find_plugin(name: str, folder: Path) -> str:
+    """A name that is no file here may be one on the nodes."""
+    return paths.resolve(name, folder) if (folder / name).is_file() else name
 
 
 def _read_schema(location: str, folder: Path) -> Any:

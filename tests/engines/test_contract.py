@@ -89,6 +89,16 @@ class Contract(Answers):
 
 
 class VllmContract(Contract):
+    @pytest.mark.parametrize("task", ["chat", "completion"])
+    def test_truncating_leaves_the_answer_all_of_its_max_tokens(self, engine, tmp_path, task):
+        records = [{"prompt": "word " * count} for count in (600, 220)]
+        request = {"task": task, "params": GREEDY | {"max_tokens": 40, "ignore_eos": True}}
+        rows = engine.answer(tmp_path / "cut", records, on_overflow="truncate", **request)
+        assert [(r["completion_tokens"], r["prompt_truncated"]) for r in rows] == [(40, True)] * 2
+        assert all(190 < row["prompt_tokens"] <= 216 and not row["error_message"] for row in rows)
+        _, short = engine.answer(tmp_path / "whole", records, **request)
+        assert short["completion_tokens"] < 40 and "The context" in short["error_message"]
+
     def test_a_completion_with_no_max_tokens_runs_to_the_context_limit(self, engine, tmp_path):
         prompts = ["word " * 234, "word " * 248, [100] * 250, "word " * 300]
         records, params = [{"prompt": prompt} for prompt in prompts], {"ignore_eos": True}

@@ -15,7 +15,7 @@ from tests.support.server import answer
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_a_kind_reads_the_answer_to_each_of_its_probes(kind):
-    for probe in kind.probes():
+    for probe in kind.probes({}):
         body = probe | {"model": "m"}
         result = read_answer(Request(kind.name, body), answer(body), 1, False)
         assert result.text == "re: Hi" or array.array("f", result.embedding).tolist() == [2, 0.5]

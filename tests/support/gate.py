@@ -21,7 +21,7 @@ def gate(url, decide):
             self.end_headers()
             self.wfile.write(data * (self.command != "HEAD"))
 
-        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = do_CONNECT = answer
 
         def passed_on(self, body):
             behind = http.client.HTTPConnection(url.removeprefix("http://"))

@@ -41,6 +41,8 @@ def obstacle(llm: Any) -> str | None:
         return "the model's tokenizer is not a Hugging Face fast tokenizer"
     if type(tokenizer)._encode_plus is not TokenizersBackend._encode_plus:
         return "the model's tokenizer has code of its own"
+    if llm.vllm_config.parallel_config.data_parallel_size > 1:
+        return "engine.args.data_parallel_size is above 1"
     if llm.model_config.enable_prompt_embeds:
         return "engine.args.enable_prompt_embeds is set"
     return None
@@ -67,6 +69,8 @@ class DirectPath:
         if recipe is None:
             return None
         if (ids := await self._prompts.encode(recipe.format, parts.prompt)) is None:
+            return None
+        if request.needs_room and len(ids) + (parts.max_tokens or 0) > self._max_length:
             return None
         if recipe.response is None:
             return await self._generate_in_vllm(recipe, parts, ids)
