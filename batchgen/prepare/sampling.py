@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from batchgen.errors import UnreadableFileError, UsageError, listed, suggest
 from batchgen.prepare.rendering import Renderer
 from batchgen.prepare.template import MissingField
+from batchgen.prepare.template_limits import Runaway
 from batchgen.records import InvalidRecord, Record
 from batchgen.sources.base import OpenFile, RawRecord
 from batchgen.sources.files import read_records
@@ -14,6 +15,7 @@ from batchgen.state.documents import Cursor, InputFile
 
 _MOST_RECORDS = 200_000
 _MOST_FILES = 200
+_MOST_RUNAWAYS = 20
 
 
 def first_records(job: Job, files: list[InputFile], count: int) -> list[Record]:
@@ -33,7 +35,7 @@ def check_fields(job: Job, files: list[InputFile]) -> None:
     unreadable: list[str] = []
     renders = False
     spread = files[:: max(1, len(files) // _MOST_FILES)]
-    records = 0
+    records = runaways = 0
     for raw, source, _ in _scan(
         job, renderer, spread, _MOST_RECORDS // len(spread or [0]), unreadable
     ):
@@ -47,6 +49,12 @@ def check_fields(job: Job, files: list[InputFile]) -> None:
             renders = True
         except MissingField as error:
             missing.add(error.name)
+        except Runaway as error:
+            if (runaways := runaways + 1) == _MOST_RUNAWAYS and not renders:
+                raise UsageError(
+                    f"request.prompt runs away on each of the first {runaways} records. {error}\n"
+                    "Simplify the template."
+                ) from None
         except InvalidRecord:
             renders = True
         if renders and named.keys() <= seen.keys():

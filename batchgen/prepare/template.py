@@ -13,9 +13,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from batchgen import jsontext
 from batchgen.errors import UsageError, describe
 from batchgen.jsontext import JsonObject
+from batchgen.prepare.template_limits import MAX_PROMPT_CHARS, Allowance, Counting, too_long
 from batchgen.records import ErrorCode, InvalidRecord
 
-MAX_PROMPT_CHARS = 32 << 20
 # The name under which a template reaches fields that are not identifiers.
 _WHOLE_RECORD = "record"
 
@@ -47,7 +47,33 @@ class _Missing(jinja2.Undefined):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
+    intercepted_binops = frozenset({"*", "**", "+", "%"})
+
+    def __init__(self) -> None:
+        self.allowance = allowance = Allowance()
+        super().__init__(
+            undefined=_Missing,
+            finalize=lambda value: _printed(allowance.counted(value)),
+            keep_trailing_newline=True,
+        )
+        self.globals = {"range": self.globals["range"]}
+        self.tests["none"] = _is_none
+        known: dict[str, Any] = self.filters | {"tojson": _to_json, "join": _joined}
+        self.filters = {name: allowance.watching(name, one) for name, one in known.items()}
+
+    def call(self, context: Context, function: Any, /, *given: Any, **named: Any) -> Any:
+        method = getattr(function, "__wrapped__", function)  # the sandbox wraps `format`
+        owner, name = getattr(method, "__self__", None), getattr(method, "__name__", "")
+        if owner is self.allowance:
+            return function(*given)
+        if not isinstance(owner, str | bytes | int):
+            self.allowance.before_macro()
+            return super().call(context, function, *given, **named)
+        if name == "join" and given:
+            given = (list(self.allowance.looping(given[0], 0)),)
+        own = [value for key, value in named.items() if key not in ("_loop_vars", "_block_vars")]
+        self.allowance.before_call(name, owner, [*given, *own])
+        return self.allowance.after_call(name, super().call(context, function, *given, **named))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # A field named `items` or `values` wins over the dictionary's method.
@@ -60,12 +86,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return self.undefined(name=str(argument)) if value is None else value
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        sizes = [len(x) if isinstance(x, str | list) else x for x in (left, right)]
-        repeats = operator == "*" and sizes != [left, right]
-        if (repeats and sizes[0] * sizes[1] > MAX_PROMPT_CHARS) or (
-            operator == "**" and right > 64
-        ):
-            raise _too_long()
+        self.allowance.before_operator(operator, left, right)
         return super().call_binop(context, operator, left, right)
 
 
@@ -81,12 +102,13 @@ def _to_json(value: Any, indent: int = 0) -> str:
 
 @jinja2.pass_environment
 def _joined(
-    sandbox: jinja2.Environment, items: Iterable[Any], d: str = "", attribute: str | None = None
+    sandbox: _Sandbox, items: Iterable[Any], d: str = "", attribute: str | None = None
 ) -> str:
     """Jinja's own would print a null as `None`."""
     if attribute is not None:
         items = map(filters.make_attrgetter(sandbox, attribute), items)
-    return d.join(map(_printed, items))
+    allowance = sandbox.allowance
+    return d.join(_printed(allowance.counted(item)) for item in allowance.looping(items, len(d)))
 
 
 def _is_none(value: Any) -> bool:
@@ -95,13 +117,12 @@ def _is_none(value: Any) -> bool:
 
 class Template:
     def __init__(self, source: str) -> None:
-        sandbox = _Sandbox(undefined=_Missing, finalize=_printed, keep_trailing_newline=True)
-        sandbox.globals = {"range": sandbox.globals["range"]}
-        sandbox.tests["none"] = _is_none
-        sandbox.filters.update(tojson=_to_json, join=_joined)
+        self._sandbox = sandbox = _Sandbox()
         try:
             tree = sandbox.parse(source)
-            self._template = sandbox.from_string(source)
+            counting = Counting().visit(sandbox.parse(source))
+            counting.set_environment(sandbox)
+            self._template = sandbox.from_string(counting.set_lineno(1))
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(
                 f"request.prompt is not a valid template (its line {error.lineno}): {error.message}"
@@ -132,17 +153,18 @@ class Template:
                 text = _printed(value)
             texts.append(text)
         if sum(map(len, texts)) > MAX_PROMPT_CHARS:
-            raise _too_long()
+            raise too_long()
         return "".join(texts)
 
     def _render(self, fields: JsonObject) -> str:
         present = {name: value for name, value in fields.items() if value is not None}
         texts, size = [], 0
+        self._sandbox.allowance.renew()
         try:
             for text in self._template.generate({_WHOLE_RECORD: fields} | present):
                 texts.append(text)
                 if (size := size + len(text)) > MAX_PROMPT_CHARS:
-                    raise _too_long()
+                    raise too_long()
         except InvalidRecord:
             raise
         except SecurityError as error:
@@ -181,8 +203,3 @@ def _plain_pieces(tree: nodes.Template) -> list[tuple[bool, str]]:
         else:
             return []
     return pieces
-
-
-def _too_long() -> InvalidRecord:
-    message = f"The rendered prompt is over the limit of {MAX_PROMPT_CHARS:,} characters."
-    return InvalidRecord(message, ErrorCode.CONTEXT_LENGTH)

@@ -31,11 +31,15 @@ def violation(text: str, schema: Any) -> str | None:
     """Says why `text` does not meet the schema, or None if it does."""
     from referencing.exceptions import Unresolvable
 
+    from batchgen.requests import schema_limits
+
     try:
         value = msgspec.json.decode(text)
-        error = next(_validator(schema).iter_errors(value), None)
+        error = schema_limits.first_error(_validator(schema).iter_errors(value))
     except (msgspec.DecodeError, RecursionError) as problem:
         return f"is not valid JSON ({problem})"
+    except TimeoutError:
+        return f"took over {schema_limits.MOST_S:g} s to check; simplify the schema's patterns"
     except Unresolvable as problem:
         return f"cannot be checked ({problem})"
     return error and f"does not meet the schema at {error.json_path}: {error.message}"
@@ -50,6 +54,8 @@ def _compile(text: str) -> Any:
     import jsonschema
     from referencing import Registry
 
+    from batchgen.requests import schema_limits
+
     try:
         schema = msgspec.json.decode(text)
         if not isinstance(schema, dict):
@@ -61,4 +67,7 @@ def _compile(text: str) -> Any:
     except jsonschema.SchemaError as error:
         problem = f"The JSON schema is not valid at {error.json_path}: {error.message}"
         raise InvalidRecord(problem) from None
-    return kind(schema, registry=Registry())  # an empty registry fetches no remote $ref
+    # A reference to the root would otherwise go back to the class that `$schema` names.
+    schema.pop("$schema", None)
+    # An empty registry fetches no remote $ref.
+    return schema_limits.bounded(kind)(schema, registry=Registry())

@@ -60,3 +60,8 @@ class Unreliable(Engine):
 class Environment(Engine):
     async def send(self, request):
         return answer(request.body, os.environ.get(prompt_of(request.body), "unset"))
+
+
+class Repeating(Engine):
+    async def send(self, request):
+        return answer(request.body, prompt_of(request.body))
