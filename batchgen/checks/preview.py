@@ -19,6 +19,7 @@ from batchgen.spec.job import OutputSpec
 from batchgen.state import parts, tables
 from batchgen.state.documents import Scope, TaskRef
 from batchgen.state.output import Output
+from batchgen.storage.space import explaining_full_scratch
 
 _SHOWN = ["id", "source", "row", "status", "text", "reasoning", "finish_reason", "embedding",
           "error_code", "error_message", "prompt_tokens", "completion_tokens",
@@ -66,7 +67,7 @@ def _run(
         if update.failure:
             raise update.failure.error()
 
-    with tempfile.TemporaryDirectory() as folder:
+    with explaining_full_scratch(), tempfile.TemporaryDirectory() as folder:
         output = Output.open(OutputSpec(path=folder))
         table = tables.task_table([[record] for record in records])
         output.storage.put(output.task_url(task), tables.to_bytes(table))

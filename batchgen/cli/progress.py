@@ -31,7 +31,7 @@ class ProgressDisplay(ExitStack):
         self._whole = whole
         self._began = time.monotonic()
         self._printed_at = 0.0
-        self._printed_activity: tuple[str | None, str | None] | None = None
+        self._printed_activity: object = None
         self._spinner: Spinner | None = None
         if stream.isatty():
             self._spinner = Spinner("dots", first_words)
@@ -55,7 +55,7 @@ class ProgressDisplay(ExitStack):
                     self._console.print(Text(line))
         interval = min(60, max(5, (now - self._began) / 10))
         stage = summary.ordering and summary.ordering.stage
-        activity = summary.activity, stage.name if stage else None
+        activity = summary.activity, stage.name if stage else None, bool(summary.trouble)
         if activity != self._printed_activity or now - self._printed_at > interval:
             self._printed_at, self._printed_activity = now, activity
             self._print(f"{time.strftime('%H:%M:%S')} {progress_line(summary)}")

@@ -6,7 +6,7 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 from batchgen.cli.invocation import Invocation
-from batchgen.results.advice import REMEDIES
+from batchgen.results import advice
 
 if TYPE_CHECKING:
     from batchgen.checks.plan_report import PlanReport, Spot
@@ -63,6 +63,8 @@ def progress_line(summary: "Summary") -> str:
         words.append(f"ordering the job ({stage.name}, {stage.share_done:.0%}{left})")
     if summary.activity not in (None, "running"):
         words.append(str(summary.activity))
+    if summary.trouble:
+        words.append(summary.trouble)
     return plain(", ".join(words))
 
 
@@ -116,10 +118,9 @@ def summary_text(summary: "Summary", typed: Invocation | None = None) -> str:
         example = summary.error_examples[code]
         lines.append(f"{count:,} {code}, such as row {example.row} of {example.source}:")
         lines.append(textwrap.indent(example.message, "  "))
-        lines.append(f"  Fix: {REMEDIES[code].replace('JOB', job)}")
-    if records.truncated:
-        lines.append(f"{records.truncated:,} cut at max_tokens. To go further:")
-        lines.append(f"  batchgen retry {job} --truncated --param max_tokens=N")
+        lines += [f"  Fix: {fix.replace('JOB', job)}" for fix in advice.remedies(summary, code)]
+    for cause, fix in advice.about_cuts(summary):
+        lines += [f"{cause}. To go further:", f"  {fix.replace('JOB', job)}"]
     lines += [f"Warning: {warning}" for warning in summary.warnings]
     return plain("\n".join([*lines, *filter(None, [summary.error])]))
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from batchgen.errors import Failure
 from batchgen.run.run import RunOptions
 from batchgen.spec.job import Job
+from batchgen.spec.settling import SETTLED
 
 # Holds a whole Command. Unlike arguments, variables do not show in `ps` or in a job's entrypoint.
 HANDOVER_VARIABLE = "BATCHGEN_COMMAND"
@@ -41,7 +42,7 @@ class Command(BaseModel):
 
     @classmethod
     def unpack(cls, packed: str) -> "Command":
-        return cls.model_validate_json(zlib.decompress(base64.b64decode(packed)))
+        return cls.model_validate_json(zlib.decompress(base64.b64decode(packed)), context=SETTLED)
 
     def changed(self, **fields: Any) -> "Command":
         return self.model_copy(update=fields)

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from batchgen.launch import reaper
+from batchgen.storage.space import no_space
 
 # Ray reads these when it is imported.
 _ENVIRONMENT = {
@@ -26,6 +27,7 @@ _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 _OBJECT_STORE_BYTES = 200 << 20
+_LEAST_FREE_BYTES = 4 << 20
 # A socket's whole path must fit in 107 bytes.
 _LONGEST_TEMP_FOLDER = 20
 
@@ -41,9 +43,10 @@ def private_ray() -> Iterator[dict[str, str]]:
     import ray
 
     base = tempfile.gettempdir()
-    folder = tempfile.mkdtemp(
-        prefix="bg", dir=base if len(base) <= _LONGEST_TEMP_FOLDER else "/tmp"
-    )
+    base = base if len(base) <= _LONGEST_TEMP_FOLDER else "/tmp"
+    if shutil.disk_usage(base).free < _LEAST_FREE_BYTES:  # Ray would hang, or fail with no cause
+        raise no_space(base, "Nothing was changed. Make room there, or set TMPDIR to a short path.")
+    folder = tempfile.mkdtemp(prefix="bg", dir=base)
     home = str(Path.home())
     # Ray asks the cloud metadata addresses which provider it is on, unless it finds this at home.
     Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")

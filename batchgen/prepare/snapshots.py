@@ -1,10 +1,12 @@
 """Compares the input as it is now with the files that the job already holds."""
 
+import os
 import re
 
 from batchgen.errors import UsageError, listed
 from batchgen.prepare.windows import digest
 from batchgen.spec.job import InputSpec
+from batchgen.spec.paths import is_local
 from batchgen.state.documents import InputFile, Snapshot
 from batchgen.state.ledger import FileState, Ledger
 from batchgen.state.output import Output
@@ -25,7 +27,7 @@ def next_snapshot(
     conflicts: list[str] = []
     for state in ledger.files():
         url = state.file.url
-        change = _change(state, now.get(url), spec)
+        change = _change(state, now.get(_as_listed(url)), spec)
         # A file that could not be read is tried again once it is mended, or if that costs nothing.
         retried = state.unreadable and (change == "changed" or not state.windows or sync)
         if retried or (change and sync):
@@ -33,7 +35,7 @@ def next_snapshot(
         elif change:
             conflicts.append(f"{url}: {change}")
         else:
-            kept.add(url)
+            kept.add(_as_listed(url))
     if conflicts:
         raise UsageError(
             f"The input is not what this job started with.\n{listed(conflicts)}\n"
@@ -71,6 +73,11 @@ def group_files(files: list[InputFile]) -> list[list[InputFile]]:
             size = weight(file)
         groups[-1].append(file)
     return groups
+
+
+def _as_listed(url: str) -> str:
+    """The first release stored a Python job's paths as they were written, relative ones too."""
+    return os.path.abspath(url) if is_local(url) else url
 
 
 def _change(state: FileState, now: InputFile | None, spec: InputSpec) -> str | None:

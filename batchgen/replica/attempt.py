@@ -15,6 +15,7 @@ from batchgen.replica.budget import Budget
 from batchgen.replica.health import Health, send
 from batchgen.replica.limits import Pacer, backoff
 from batchgen.replica.tasks import PendingRequest
+from batchgen.replica.trouble import Trouble
 from batchgen.requests.kinds import KINDS
 from batchgen.sources import media
 from batchgen.spec.job import Job
@@ -35,8 +36,15 @@ class SendLater:
 
 class Attempts:
     def __init__(
-        self, engine: Engine, job: Job, health: Health, pacer: Pacer, budget: Budget
+        self,
+        engine: Engine,
+        job: Job,
+        health: Health,
+        pacer: Pacer,
+        budget: Budget,
+        trouble: Trouble,
     ) -> None:
+        self._trouble = trouble
         self._engine, self._job, self._health, self._pacer = engine, job, health, pacer
         self._budget, self._truncates = budget, job.request.on_overflow == "truncate"
 
@@ -55,11 +63,14 @@ class Attempts:
         try:
             result = await self._send(pending, request)
         except SlowDown as error:
+            self._trouble.count(overload=str(error))
             return await self._refused(pending, error)
         except TryAgain as error:
+            self._trouble.count(str(error))
             await self._health.confirm()
             return self._failed_try(pending, error)
         except Misconfigured as error:
+            self._trouble.count(str(error))
             # With the engine answering others, this either passes or is about this record.
             await self._health.confirm()
             outcome = self._failed_try(pending, TryAgain(str(error), code=ErrorCode.BAD_REQUEST))
@@ -71,7 +82,9 @@ class Attempts:
                 await self._health.confirm()
             elif self._truncates and self._shorten(pending):
                 return SendLater(0)
+            self._trouble.count(str(error))
             return Result.error(error.code, str(error), pending.attempts + 1)
+        self._trouble.count(result.error_code and result.error_message)
         pending.attempts += 1
         may_differ = result.error_code and not KINDS[pending.kind].is_deterministic(request.body)
         return (

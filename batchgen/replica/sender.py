@@ -58,10 +58,17 @@ class Sender:
         return len(self._in_flight)
 
     @property
+    def most_in_flight(self) -> int:
+        return self._limit.within(self._capacity)
+
+    @property
     def has_room(self) -> bool:
         """Tells whether the engine would be sent more requests, if there were any."""
-        holds_some = self._ready or self._waiting or self._isolation.batches
-        return not holds_some and len(self._in_flight) < self._limit.within(self._capacity)
+        return not self._has_unsent and len(self._in_flight) < self.most_in_flight
+
+    @property
+    def _has_unsent(self) -> bool:
+        return bool(self._ready or self._waiting or self._isolation.batches)
 
     @property
     def latency_s(self) -> float:
@@ -73,8 +80,7 @@ class Sender:
     @property
     def stalled_s(self) -> float:
         """Returns how long it has held requests, with no answer and no token."""
-        holds_some = self._in_flight or self._ready or self._waiting or self._isolation.batches
-        return time.monotonic() - self._moved_at if holds_some else 0
+        return time.monotonic() - self._moved_at if self._in_flight or self._has_unsent else 0
 
     def note_progress(self) -> None:
         self._moved_at = time.monotonic()
@@ -166,12 +172,12 @@ class Sender:
             if self._trial is not None or self._isolation.batches:
                 self._pump_trials()
             else:
-                room = self._limit.within(self._capacity) - len(self._in_flight)
+                room = self.most_in_flight - len(self._in_flight)
                 while room > 0 and self._ready:
                     self._launch(self._ready.popleft())
                     room -= 1
         crowded = len(self._waiting) > self._capacity * _MOST_BACKING_OFF
-        enough = max(self._limit.within(self._capacity) // 2, self._task_size // 4, 1)
+        enough = max(self.most_in_flight // 2, self._task_size // 4, 1)
         if len(self._ready) < enough and not crowded and not self._isolation.batches:
             self.wants_task.set()
         else:
@@ -180,7 +186,7 @@ class Sender:
     def _pump_trials(self) -> None:
         if self._in_flight:
             return
-        limit = self._limit.within(self._capacity)
+        limit = self.most_in_flight
         if self._isolation.batches:
             batch = self._isolation.batches.popleft()
             self._isolation.batches.extendleft([batch[limit:]] if batch[limit:] else [])
@@ -234,7 +240,7 @@ class Sender:
         # A record that is refused again and again says little about the load.
         if later.overloaded and pending.refusals <= 2:
             # With nothing left to cut, and no other request passing, all must wait.
-            self._paused |= self._limit.within(self._capacity) == 1 and not self._in_flight
+            self._paused |= self.most_in_flight == 1 and not self._in_flight
             self._limit.overloaded(pending.sent_at, len(self._in_flight) + 1)
         loop = asyncio.get_running_loop()
         self._waiting[pending] = loop.call_later(later.delay_s, self._resume, pending)

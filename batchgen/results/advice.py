@@ -1,6 +1,15 @@
-"""Says what to do about each error code."""
+"""Says what to do about each error code, and about answers that were cut. JOB is the job file."""
 
-REMEDIES = {
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from batchgen.results.summary import Summary
+
+_MORE_CONTEXT = "raise engine.args.max_model_len or the server's limit, then: batchgen retry JOB"
+_USUAL_MAX_TOKENS = 1024
+_REMEDIES = {
     "parse_error": "mend the lines, then: batchgen submit JOB --sync-input",
     "missing_field": "fill in the field, then: batchgen submit JOB --sync-input",
     "empty_prompt": "fill in the prompts, then: batchgen submit JOB --sync-input",
@@ -10,5 +19,34 @@ REMEDIES = {
     "rate_limited": "lower engine.max_concurrency, then: batchgen retry JOB",
     "timeout": "raise engine.request_timeout_s, then: batchgen retry JOB",
     "engine_crash": "give the engine more memory, then: batchgen retry JOB",
-    "bad_output": "batchgen retry JOB --param max_tokens=N",
+    "bad_output": "change the prompt or schema in a new output.path, or sample other answers: "
+    "batchgen retry JOB --param temperature=0.7",
 }
+
+
+def remedies(summary: Summary, code: str) -> list[str]:
+    if code != "bad_output":
+        return [_REMEDIES[code]]
+    cuts = summary.cuts
+    causes = {
+        f"batchgen retry JOB {_more_tokens(summary)}": cuts.failed_by_limit,
+        _MORE_CONTEXT: cuts.failed_by_context,
+        _REMEDIES[code]: summary.errors[code] - cuts.failed_by_limit - cuts.failed_by_context,
+    }
+    return [remedy for remedy, count in causes.items() if count]
+
+
+def about_cuts(summary: Summary) -> list[tuple[str, str]]:
+    """Returns what cut the answers that are `ok`, each with the way to longer ones."""
+    found = []
+    if by_limit := summary.records.truncated - summary.cuts.by_context:
+        command = f"batchgen retry JOB --truncated {_more_tokens(summary)}"
+        found.append((f"{by_limit:,} cut at max_tokens", command))
+    if by_context := summary.cuts.by_context:
+        cause = f"{by_context:,} cut by the context or the server's own limit"
+        found.append((cause, f"{_MORE_CONTEXT} --truncated"))
+    return found
+
+
+def _more_tokens(summary: Summary) -> str:
+    return f"--param max_tokens={2 * summary.cuts.longest or _USUAL_MAX_TOKENS}"

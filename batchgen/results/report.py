@@ -15,7 +15,7 @@ from batchgen import jsontext
 from batchgen.jsontext import JsonObject
 from batchgen.records import Status
 from batchgen.results import histogram, reading
-from batchgen.results.advice import REMEDIES
+from batchgen.results.advice import remedies
 from batchgen.results.export import check_destination, destination_file
 from batchgen.results.status import read_status
 from batchgen.spec.job import OutputSpec
@@ -54,7 +54,7 @@ def write_report(spec: OutputSpec, destination: str) -> str:
         summary=summary,
         charts=_charts(output, ledger),
         samples=_samples(output, ledger),
-        remedies=REMEDIES,
+        remedies=remedies,
     )
     with destination_file(url, spec) as file:
         file.write(page.encode())

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pydantic
 
-from batchgen.results.summary import Ordering, Records, RoundSummary, Summary, Timings, Tokens
+from batchgen.results.summary import Cuts, Ordering, Records, RoundSummary, Summary, Timings, Tokens
 from batchgen.state import lease
 from batchgen.state.documents import JobState
 from batchgen.state.ledger import Ledger
@@ -34,7 +34,13 @@ def read_status(output: Output, *, is_known_over: bool = False) -> Summary:
         return summary
     timings = summary.timings.model_copy(update={"time_left_s": None})
     error = "The run ended without a word. Submit the job again to resume it."
-    ended = {"state": "interrupted", "exit_code": 1, "activity": None, "replicas": []}
+    ended = {
+        "state": "interrupted",
+        "exit_code": 1,
+        "activity": None,
+        "replicas": [],
+        "trouble": None,
+    }
     return summary.model_copy(update=ended | {"error": error, "timings": timings})
 
 
@@ -71,6 +77,12 @@ def with_counts(summary: Summary, ledger: Ledger, unpublished: Tally | None = No
                 pending=max(0, ledger.total_records - tally.records),
                 truncated=tally.truncated,
                 deduplicated=tally.deduplicated,
+            ),
+            "cuts": Cuts(
+                by_context=tally.cut_by_context,
+                failed_by_limit=tally.failed_by_limit,
+                failed_by_context=tally.failed_by_context,
+                longest=tally.longest_cut,
             ),
             "input_fully_read": ledger.preparation.is_fully_read,
             "ordering": _ordering(ledger),

@@ -34,6 +34,8 @@ class ReplicaStatus:
     direct: int = 0
     served: int = 0
     limited_s: dict[Cause, float] = field(default_factory=dict)
+    trouble: str | None = None
+    is_throttled: bool = False
 
 
 class _Part(BaseModel):
@@ -49,8 +51,20 @@ class Records(_Part):
     pending: int = 0
     """Not in `results/` yet; while the job runs, not answered yet."""
     truncated: int = 0
-    """`ok`, but cut at `max_tokens`."""
+    """`ok`, but cut at `max_tokens` or by the context."""
     deduplicated: int = 0
+
+
+class Cuts(_Part):
+    """Says what cut answers short. Parts from the first release are not counted."""
+
+    by_context: int = 0
+    """Of `records.truncated`, those that a larger `max_tokens` would not help."""
+    failed_by_limit: int = 0
+    """Those that are `bad_output` because `max_tokens` cut them."""
+    failed_by_context: int = 0
+    longest: int = 0
+    """The tokens of the longest answer that `max_tokens` cut."""
 
 
 class Tokens(_Part):
@@ -140,12 +154,15 @@ class Summary(_Part):
     exit_code: int | None = None
     activity: str | None = None
     """What a running job is doing or waiting for."""
+    trouble: str | None = None
+    """Why many of a running job's tries fail or are turned away."""
     error: str | None = None
     """Why the latest run did not finish."""
     output: str
     model: str
     model_revision: str | None = None
     records: Records = Records()
+    cuts: Cuts = Cuts()
     input_fully_read: bool = False
     errors: dict[str, int] = {}
     """A count for each error code."""

@@ -10,6 +10,7 @@ from batchgen.spec.job import Job
 _RECENT_S = 60
 # Less than this, in seconds of replicas' time, shows nothing.
 _LEAST_S = 1.0
+_THROTTLED = "The server turns many tries away. Raise its quota, or set engine.requests_per_minute."
 
 
 class Bottlenecks:
@@ -18,9 +19,12 @@ class Bottlenecks:
         self._counted: dict[str, dict[Cause, float]] = {}  # by replica
         self._whole: dict[Cause, float] = defaultdict(float)
         self._recent: dict[Cause, float] = defaultdict(float)
+        self._is_throttled = False
 
     def add(self, replicas: list[ReplicaStatus], span_s: float, wait_for_task: Cause) -> None:
         """A replica puts every wait for a task down to reading, but the driver knows better."""
+        if replicas:
+            self._is_throttled = any(replica.is_throttled for replica in replicas)
         for cause in self._recent:
             self._recent[cause] *= math.exp(-span_s / _RECENT_S)
         for replica in replicas:
@@ -43,7 +47,9 @@ class Bottlenecks:
             return None
         cause = max(seconds, key=seconds.__getitem__)
         share = round(seconds[cause] / total, 2)
-        return Bottleneck(cause=cause, share=share, advice=advice(cause, self._job))
+        is_refused = cause == "engine" and self._is_throttled
+        fix = _THROTTLED if is_refused else advice(cause, self._job)
+        return Bottleneck(cause=cause, share=share, advice=fix)
 
 
 def advice(cause: Cause, job: Job) -> str:

@@ -1,12 +1,15 @@
 """Decides whether an output folder is this job's, and makes it so."""
 
 from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from batchgen.errors import UsageError, listed
 from batchgen.spec.fingerprint import differences, fingerprint
 from batchgen.spec.job import Job
+from batchgen.spec.paths import resolve_model
 from batchgen.state import lease
 from batchgen.state.documents import FORMAT_VERSION, JobState
 from batchgen.state.output import Output
@@ -19,7 +22,7 @@ def existing_job(job: Job, output: Output) -> JobState | None:
     if state is None:
         _refuse_others_files(output)
         return None
-    changed = differences(state.settings, fingerprint(job))
+    changed = differences(_as_settled(state.settings, job), fingerprint(job))
     if job.model.revision and job.model.revision == state.model_revision:
         changed = [line for line in changed if not line.startswith("model.revision:")]
     if not changed:
@@ -61,6 +64,16 @@ def other_settings(output: Output, changed: list[str]) -> UsageError:
         f"{output.url} holds results made with other settings.\n{listed(changed)}\n"
         "Nothing was changed. Restore the setting, or choose a new output.path."
     )
+
+
+def _as_settled(settings: dict[str, Any], job: Job) -> dict[str, Any]:
+    """The first release stored a Python job's paths as they were written, relative ones too."""
+    now = fingerprint(job)
+    return settings | {
+        key: now[key]
+        for key, then in settings.items()
+        if key.startswith("model.") and now.get(key) == resolve_model(str(then), Path.cwd())
+    }
 
 
 def _refuse_others_files(output: Output) -> None:

@@ -55,6 +55,7 @@ class Progress:
         summary.state, summary.exit_code, summary.error = "running", None, None
         summary.replicas, summary.activity = update.replicas, _activity(update)
         summary.bottleneck = self._bottlenecks.recent()
+        summary.trouble = next((one.trouble for one in update.replicas if one.trouble), None)
         if summary.ordering:
             summary.ordering.stage = stage
         left = summary.records.pending
@@ -91,7 +92,7 @@ class Progress:
     def _current(self, ledger: Ledger, unpublished: Tally, error: str | None = None) -> Summary:
         summary = with_counts(self._summary.model_copy(deep=True), ledger, unpublished)
         timings = summary.timings
-        timings.updated_at, timings.time_left_s = datetime.now(UTC), None
+        timings.updated_at, timings.time_left_s, summary.trouble = datetime.now(UTC), None, None
         if self._worked:
             timings.elapsed_s = round(self._elapsed_before + time.monotonic() - self._began, 1)
             firsts = [r.first_request_at for r in self._seen.values() if r.first_request_at]

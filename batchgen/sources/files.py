@@ -8,13 +8,15 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from batchgen.errors import AccessDeniedError, UnreadableFileError, UsageError
+from batchgen.errors import AccessDeniedError, UnreadableFileError, UsageError, listed
 from batchgen.jsontext import JsonObject
+from batchgen.sources import listing
 from batchgen.sources.base import OpenFile, RawRecord, Source
 from batchgen.sources.registry import source_named
 from batchgen.spec.job import InputSpec
 from batchgen.spec.paths import is_inside
 from batchgen.state.documents import Cursor, InputFile
+from batchgen.storage.opening import storage_for
 
 _DAMAGE = (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException, csv.Error)
 
@@ -28,13 +30,24 @@ def list_input(spec: InputSpec, output_url: str) -> list[InputFile]:
         entries = source_named(spec.format).list_files(path, spec)
         entries = [entry for entry in entries if not is_inside(entry.url, output_url)]
         if not entries and not spec.allow_removed:
-            raise UsageError(f"No input files at {path}. Check input.path.")
+            raise _nothing_at(path, spec, output_url)
         for entry in entries:
             if entry.size:
                 found.setdefault(
                     entry.url, InputFile(entry.url, entry.size, entry.content_tag, rank)
                 )
     return list(found.values())
+
+
+def _nothing_at(path: str, spec: InputSpec, output_url: str) -> UsageError:
+    found = listing.match(storage_for(path, spec.storage_options), path, with_others=True)
+    if not (others := [entry.url for entry in found if not is_inside(entry.url, output_url)]):
+        return UsageError(f"No input files at {path}. Check input.path.")
+    return UsageError(
+        f"No input files at {path}: those that are there are hidden, or of a kind that holds no "
+        f"records.\n{listed(others, 3)}\nPut the texts in a JSONL, CSV or Parquet file, or name "
+        "each file in input.path to read its lines as prompts."
+    )
 
 
 def read_records(file: OpenFile, start: Cursor) -> Iterator[RawRecord]:

@@ -17,12 +17,12 @@ _NOT_DATA = re.compile(
 )
 
 
-def match(storage: Storage, path: str) -> list[Entry]:
-    """A name that exists is never taken for a glob."""
+def match(storage: Storage, path: str, *, with_others: bool = False) -> list[Entry]:
+    """A name that exists is never taken for a glob. `with_others` adds what is not data."""
     if entry := file_at(storage, path):
         return [entry]
     if entries := storage.files(path):
-        return _data_files(entries, path)
+        return entries if with_others else _data_files(entries, path)
     if not (wildcard := re.search(r"[*?\[]", path)):
         return []
     folder, _, prefix = path[: wildcard.start()].rpartition("/")
@@ -38,7 +38,8 @@ def match(storage: Storage, path: str) -> list[Entry]:
         names = entry.url[len(folder) + 1 :].split("/")
         return any(matches("/".join(names[: n + 1])) for n in range(len(names)))
 
-    return list(filter(is_wanted, _data_files(storage.files(folder, prefix), folder)))
+    entries = storage.files(folder, prefix)
+    return list(filter(is_wanted, entries if with_others else _data_files(entries, folder)))
 
 
 def _data_files(entries: list[Entry], folder: str) -> list[Entry]:

@@ -19,6 +19,7 @@ from pydantic import (
 from batchgen import secrets
 from batchgen.errors import suggest
 from batchgen.requests.kinds import KINDS
+from batchgen.spec.settling import SETTLED, Settling
 
 # Each value of `input.format`, and the source that reads it.
 SOURCES = {
@@ -407,6 +408,13 @@ class OutputSpec(Section):
     """Passed to fsspec."""
 
 
+def _plain(value: Any) -> Any:
+    """Returns a copy, with sections as dictionaries."""
+    if isinstance(value, Section):
+        return value.model_dump(exclude_unset=True)
+    return {key: _plain(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
 class Job(Section):
     """Describes a batchgen job."""
 
@@ -421,6 +429,14 @@ class Job(Section):
     limits: LimitsSpec = LimitsSpec()
     notify: NotifySpec | None = None
     output: OutputSpec
+
+    @model_validator(mode="before")
+    @classmethod
+    def _settle(cls, value: Any, info: ValidationInfo) -> Any:
+        """A job that is made in Python means what the same file would, in the current folder."""
+        if info.context == SETTLED or not isinstance(value, dict):
+            return value
+        return Settling(_plain(value)).settle()
 
     @field_validator("limits")
     @classmethod

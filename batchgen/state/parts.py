@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from msgspec.structs import replace
 
 from batchgen.errors import StorageError
-from batchgen.records import Status
+from batchgen.records import CUT_BY_CONTEXT, Status
 from batchgen.state.output import Output
 from batchgen.state.tally import Example, PartInfo, Tally
 from batchgen.storage.base import Entry
@@ -98,8 +98,13 @@ def is_status(rows: pa.Table, status: Status) -> pa.ChunkedArray:
 
 
 def is_truncated(rows: pa.Table) -> pa.ChunkedArray:
-    cut = pc.equal(rows["finish_reason"], "length").fill_null(False)
-    return pc.and_(is_status(rows, Status.OK), cut)
+    return pc.and_(is_status(rows, Status.OK), _was_cut(rows))
+
+
+def _was_cut(rows: pa.Table) -> pa.ChunkedArray:
+    """With `max_tokens: 0`, no answer was asked for."""
+    wrote_some = pc.not_equal(rows["completion_tokens"], 0).fill_null(True)
+    return pc.and_(pc.equal(rows["finish_reason"], "length").fill_null(False), wrote_some)
 
 
 def is_refused(rows: pa.Table) -> pa.ChunkedArray:
@@ -122,6 +127,14 @@ def tally_of(rows: pa.Table) -> Tally:
         completion_tokens=total(rows["completion_tokens"].filter(paid_for)),
         cached_tokens=total(rows["cached_tokens"].filter(paid_for)),
     )
+    cut = rows.select(["status", "error_message", "completion_tokens"]).filter(_was_cut(rows))
+    if cut.num_rows:
+        by_context = pc.ends_with(cut["error_message"], CUT_BY_CONTEXT).fill_null(False)
+        context, limit = cut.filter(by_context), cut.filter(pc.invert(by_context))
+        tally.cut_by_context = total(is_status(context, Status.OK))
+        tally.failed_by_context = context.num_rows - tally.cut_by_context
+        tally.failed_by_limit = total(is_status(limit, Status.FAILED))
+        tally.longest_cut = pc.max(limit["completion_tokens"]).as_py() or 0
     errors = rows.select(["error_code", "id", "source", "row", "error_message"])
     for row in errors.filter(rows["error_code"].is_valid()).to_pylist():
         code = row["error_code"]

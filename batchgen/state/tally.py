@@ -29,6 +29,10 @@ class Tally:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
+    cut_by_context: int = 0  # of the truncated
+    failed_by_limit: int = 0
+    failed_by_context: int = 0
+    longest_cut: int = 0  # the tokens of the longest answer that max_tokens cut
     errors: dict[str, int] = field(default_factory=dict)
     examples: dict[str, Example] = field(default_factory=dict)
 
@@ -55,6 +59,7 @@ class Tally:
     def add(self, other: "Tally") -> None:
         for name in _COUNTS:
             setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.longest_cut = max(self.longest_cut, other.longest_cut)
         if other.errors:
             self.errors = dict(Counter(self.errors) + Counter(other.errors))
             self.examples = other.examples | self.examples
@@ -67,7 +72,9 @@ class Tally:
         return total
 
 
-_COUNTS = [name for name, kind in Tally.__annotations__.items() if kind is int]
+_COUNTS = [
+    name for name, kind in Tally.__annotations__.items() if kind is int and name != "longest_cut"
+]
 
 
 class PartInfo(msgspec.Struct, frozen=True):
