@@ -10,4 +10,6 @@ engine:
             --host, 127.0.0.1, --port, "{port}"]
   resources: {GPU: 2}
   max_concurrency: 256
+  start_timeout_s: 1800
+limits: {max_gpu_hours: 16}
 output: ../out/tensorrt-llm

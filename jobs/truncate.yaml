@@ -1,4 +1,4 @@
-# A prompt that is too long loses its middle, and its row has prompt_truncated.
+# A prompt loses its middle until max_tokens fits behind it, and its row has prompt_truncated.
 input: data/tickets.jsonl
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 request:

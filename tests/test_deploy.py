@@ -1,6 +1,7 @@
 """The Dockerfile, the manifests and the crontab, as far as they go with no Docker or cluster."""
 
 import asyncio
+import json
 import os
 import re
 import shlex
@@ -174,3 +175,16 @@ def test_crontab_speaks_up_on_a_failure(tmp_path):
     mail = finish(start_as_cron(tmp_path / "none.yaml", tmp_path / "log")).stdout
     assert "exit code 2" in mail
     assert "none.yaml" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize("manifest", RAY_JOBS)
+def test_a_group_that_scales_from_zero_declares_the_jobs_gpu(manifest):
+    objects = objects_in(manifest)
+    (group,) = objects["RayJob"]["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    (declared,) = shlex.split(group["rayStartParams"]["resources"])
+    wanted = yaml.safe_load(objects["ConfigMap"]["data"]["job.yaml"])["engine"]["accelerator_type"]
+    assert (group["minReplicas"], json.loads(declared)) == (0, {f"accelerator_type:{wanted}": 1})
+
+
+def test_the_expert_parallel_example_reserves_a_node():
+    assert batchgen.load_job(ROOT / "jobs/expert-parallel.yaml").engine.parallel_size == 8

@@ -21,8 +21,9 @@ data:
     engine:
       replicas: {min: 1, max: 4}
       tensor_parallel_size: 4
-      wait_for_nodes: true
+      accelerator_type: H100
       args: {max_model_len: 8192}
+    limits: {max_gpu_hours: 256, max_failed_records: 1000}
     output: s3://acme/answers/
 ---
 apiVersion: ray.io/v1
@@ -65,10 +66,12 @@ spec:
               emptyDir: {medium: Memory, sizeLimit: 6Gi}
     workerGroupSpecs:
       - groupName: spot-h100
-        replicas: 1
-        minReplicas: 1
+        replicas: 0
+        minReplicas: 0
         maxReplicas: 4
-        rayStartParams: {}
+        rayStartParams:
+          # With no node running, the autoscaler knows the type of GPU only from this.
+          resources: '"{\"accelerator_type:H100\": 1}"'
         template:
           spec:
             serviceAccountName: batchgen

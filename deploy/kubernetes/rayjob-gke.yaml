@@ -1,4 +1,4 @@
-# A 70B model on spot H100s on GKE: four GPUs to a replica, and up to four replicas.
+# A 70B model on spot H100s on GKE: eight GPUs to a replica, and up to four replicas.
 # Set the image, the bucket and the Google service account.
 apiVersion: v1
 kind: ServiceAccount
@@ -20,9 +20,10 @@ data:
       params: {temperature: 0, max_tokens: 512}
     engine:
       replicas: {min: 1, max: 4}
-      tensor_parallel_size: 4
-      wait_for_nodes: true
+      tensor_parallel_size: 8
+      accelerator_type: H100
       args: {max_model_len: 8192}
+    limits: {max_gpu_hours: 256, max_failed_records: 1000}
     output: gs://acme/answers/
 ---
 apiVersion: ray.io/v1
@@ -69,10 +70,12 @@ spec:
               emptyDir: {medium: Memory, sizeLimit: 6Gi}
     workerGroupSpecs:
       - groupName: spot-h100
-        replicas: 1
-        minReplicas: 1
+        replicas: 0
+        minReplicas: 0
         maxReplicas: 4
-        rayStartParams: {}
+        rayStartParams:
+          # With no node running, the autoscaler knows the type of GPU only from this.
+          resources: '"{\"accelerator_type:H100\": 1}"'
         template:
           spec:
             serviceAccountName: batchgen
@@ -92,7 +95,7 @@ spec:
                       secretKeyRef: {name: hugging-face, key: token}
                 resources:
                   # The weights take 141 GB of the disk.
-                  limits: {cpu: "32", memory: 256Gi, ephemeral-storage: 200Gi, nvidia.com/gpu: 4}
+                  limits: {cpu: "32", memory: 256Gi, ephemeral-storage: 200Gi, nvidia.com/gpu: 8}
                 volumeMounts:
                   - {name: shm, mountPath: /dev/shm}
                   - {name: cache, mountPath: /home/vllm/.cache}
