@@ -76,9 +76,8 @@ class Scheduler:
         self._update = StatusUpdate()
         self._driver_heard_at = clock()
         self._is_stopping = False
-        self._needs_driver = (
-            asyncio.Event()
-        )  # a step or all the work has ended, or something has failed
+        # This is set when a step or all the work has ended, or something has failed.
+        self._needs_driver = asyncio.Event()
         self._someone_left = asyncio.Event()
 
     # Readers and merges call these.
@@ -322,7 +321,11 @@ class Scheduler:
     def _judge_starts(self) -> None:
         """Ends the job if no replica can start."""
         verdict = self._starts.verdict(len(self._latest), self._clock())
-        if verdict and all(replica.slot in self._starts for replica in self._replicas.values()):
+        if (
+            verdict
+            and not self._is_finished()
+            and all(replica.slot in self._starts for replica in self._replicas.values())
+        ):
             self._end_with(verdict)
 
     def _end_with(self, failure: Failure) -> None:
