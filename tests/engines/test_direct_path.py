@@ -85,7 +85,7 @@ class TestEachTokenizer:
         with open(log["step_log"]) as steps:
             before, _ = feed.steps, steps.read()
             asyncio.run(cancel())
-            wait_for(lambda: not engine.engine._activity.running)
+            wait_for(lambda: not engine.engine._ranks[0].running)
             assert 0 < len(steps.readlines()) < 1500  # its whole answer would take 2,000
 
 
