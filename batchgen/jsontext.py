@@ -24,6 +24,10 @@ class WrittenFloat(float):
         return self.text
 
 
+class Padded(JsonObject):
+    """Holds an Arrow struct, which has a null for each key that only other rows have."""
+
+
 def _encode_other(value: object) -> object:
     if isinstance(value, bytes):  # a subclass; plain bytes become base64
         return bytes(value)

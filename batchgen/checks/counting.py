@@ -44,6 +44,7 @@ class Counts:
     # These are the tokens that ordering within windows leaves to compute, each block counted once.
     new_tokens: DistinctSum = field(default_factory=DistinctSum)
     field_orders: FieldOrders = field(default_factory=FieldOrders)
+    notes: dict[str, str] = field(default_factory=dict)
 
     def add(self, other: "Counts") -> None:
         self.totals += other.totals
@@ -54,6 +55,7 @@ class Counts:
         self.invalid_examples = _first(self.invalid_examples + other.invalid_examples)
         self.too_long_examples = _first(self.too_long_examples + other.too_long_examples)
         self.unreadable += other.unreadable
+        self.notes = other.notes | self.notes
         self.new_tokens.add(other.new_tokens)
         self.field_orders.add(other.field_orders)
 
@@ -68,7 +70,7 @@ class Counts:
     ) -> PlanReport:
         """`estimate` is the sample's figure for what `job` saves. Counted tokens replace it."""
         totals, counted = self.totals, source.name is not None
-        warnings = [source.why_not] if source.why_not else []
+        warnings = [*filter(None, [source.why_not]), *self.notes.values()]
         if totals["other_models"]:
             warnings.append(
                 f"{totals['other_models']:,} records name another model than the job's."

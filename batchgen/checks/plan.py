@@ -73,7 +73,7 @@ def _count_group(
             if record.id != f"{record.source}:{record.row}"
         ]
         counts, mergeable = count_window(job, source, files, window)
-        counts.field_orders = renderer.take_notes()
+        counts.field_orders, counts.notes = renderer.take_notes(), dict(renderer.notes)
         hashes = list(map(hash_of, mergeable))
         del window, mergeable
         yield counts, ids, hashes

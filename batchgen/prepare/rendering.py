@@ -4,23 +4,30 @@ import contextlib
 from typing import Any
 
 from batchgen import jsontext
-from batchgen.errors import UsageError
+from batchgen.errors import UsageError, suggest
 from batchgen.jsontext import JsonObject
+from batchgen.prepare.parameters import as_object, modernised, parameters, parsed, without_nulls
+from batchgen.prepare.providers import lines
 from batchgen.prepare.template import MissingField, Template
 from batchgen.records import ErrorCode, InvalidRecord, Record, overlay
 from batchgen.requests import answer_schema
 from batchgen.requests.base import Kind
+from batchgen.requests.chat import is_chat, with_system
 from batchgen.requests.generation import Generation
-from batchgen.requests.kinds import KINDS, PROMPT_KEYS
+from batchgen.requests.kinds import KINDS
+from batchgen.requests.vllm_parameters import VLLM_PARAMETERS
 from batchgen.sources import media
 from batchgen.sources.base import RawRecord
 from batchgen.sources.files import partition_fields
 from batchgen.sources.names import FieldNames, normal
 from batchgen.spec.job import Job
+from batchgen.spec.params import COMMON_PARAMETERS
 
 _ID_FIELDS = ("custom_id", "id")
 _REQUEST_FIELDS = ("body", "messages", "prompt")
-_NOT_PARAMETERS = frozenset({"model", "stream", "stream_options", *PROMPT_KEYS})
+# These look like parts of the request when they stand beside a prompt.
+_BESIDE = frozenset({"system", "tools", "tool_choice", *COMMON_PARAMETERS})
+_MOST_NOTES = 50
 
 
 class Renderer:
@@ -28,8 +35,10 @@ class Renderer:
         self._job, self._kind = job, KINDS[job.request.task]
         self.template = Template(job.request.prompt) if job.request.prompt else None
         self._id_fields = (job.input.id_column,) if job.input.id_column else _ID_FIELDS
-        self._params = _parameters(job.request.fields())
+        self._for_vllm = job.engine.type == "vllm"
+        self.notes: dict[str, str] = {}
         try:
+            self._params = parameters(self._understood(job.request.fields()))
             self._check_schema(self._params)
         except InvalidRecord as error:
             raise UsageError(f"{error}\nFix the schema under `request` in the job.") from None
@@ -45,6 +54,7 @@ class Renderer:
             return names
         used = self.names.normal_forms | {"model", "params", "url"}
         if not self.template:
+            used |= set(map(normal, (*_BESIDE, *lines.FIELDS)))
             aside = [*self._aside(partition_fields(source)), "model"]
             others = {normal(name) for name in names} - set(map(normal, aside))
             used |= others if len(others) == 1 else set()  # it would be the prompt
@@ -81,8 +91,9 @@ class Renderer:
         kind, prompt, own = self._prompt(fields)
         params = self._params
         if own:
+            own = self._understood(own)
             self._check_schema(own)
-            params = _parameters(overlay(params, own))
+            params = parameters(overlay(params, own))
         model = self._model(own.get("model"), fields.get("model"))
         field = request.image_field if kind.takes_images else None
         images = _images(fields, field) if field else []
@@ -95,27 +106,86 @@ class Renderer:
         for name in self._id_fields:
             if (value := fields.get(name)) is not None and value != "":
                 return value if isinstance(value, str) else jsontext.as_text(value)
+        if not self.template and not self._job.input.id_column and (value := lines.id_in(fields)):
+            return jsontext.as_text(value)
         return ""
 
+    def _understood(self, params: JsonObject) -> JsonObject:
+        if params.keys() <= VLLM_PARAMETERS:
+            return params
+        params = modernised(params, for_vllm=self._for_vllm)
+        for name in params.keys() - VLLM_PARAMETERS if self._for_vllm else ():
+            hint = suggest(name, VLLM_PARAMETERS)
+            self.note(name, f"vLLM has no parameter `{name[:100]}`, and will ignore it.{hint}")
+        return params
+
+    def note(self, kind: str, text: str) -> None:
+        """Keeps the first of each kind of thing that was skipped, ignored or assumed."""
+        if len(self.notes) < _MOST_NOTES:
+            self.notes.setdefault(kind, text)
+
     def _prompt(self, fields: JsonObject) -> tuple[Kind, Any, JsonObject]:
-        kind, own = self._kind, _object(fields.get("params"))
+        kind, own = self._kind, as_object(fields.get("params"), "params")
         if self.template:
             return kind, self.template.render(fields), own
-        if isinstance(body := fields.get("body"), dict):
-            kind = _kind_of_batch_line(fields.get("url"), body, kind)
+        body, url = fields.get("body"), fields.get("url")
+        is_plain = fields.get("messages") or fields.get("prompt") is not None
+        if not isinstance(body, dict) and not is_plain and (holder := lines.holder_in(fields)):
+            body, left_out = lines.translate(holder, without_nulls(fields[holder]), kind.name)
+            url, own = None, {} if holder == "params" else own
+            for name in left_out:
+                self.note(
+                    name, f"`{holder}.{name}` has no place in an OpenAI request, and is ignored."
+                )
+        if isinstance(body, dict):
+            kind = _kind_of_batch_line(url, body, kind)
             if (prompt := body.get(kind.prompt_key)) is None:
                 raise MissingField(f"body.{kind.prompt_key}")
-            return kind, kind.prompt_of_body(prompt), own | _without_nulls(body)
+            return kind, kind.prompt_of_body(prompt), own | without_nulls(body)
         if fields.get("messages"):
-            if not isinstance(kind, Generation):
-                raise InvalidRecord(f"`messages` does not suit {kind.name}. Set request.prompt.")
-            return KINDS["chat"], KINDS["chat"].prompt_of_body(fields["messages"]), own
+            return self._chat(fields, "messages", own)
         if fields.get("messages") is not None and fields.get("prompt") is None:
             return kind, "", own
         name = "prompt" if "prompt" in fields else self._only_field(fields)
         if (prompt := fields[name]) is None:
             raise MissingField(name)
-        return kind, kind.prompt_of_field(prompt), own
+        if is_chat(prompt):
+            return self._chat(fields, name, own)
+        if isinstance(prompt, dict) or _is_list_of_objects(prompt):
+            self.note("json", f"The field `{name}` is sent as JSON text. Else, set request.prompt.")
+        prompt = kind.prompt_of_field(prompt)
+        if name == "prompt" and not _BESIDE.isdisjoint(fields):
+            return kind, *self._with_neighbours(fields, kind, prompt, own)
+        return kind, prompt, own
+
+    def _chat(self, fields: JsonObject, name: str, own: JsonObject) -> tuple[Kind, Any, JsonObject]:
+        if not isinstance(self._kind, Generation):
+            raise InvalidRecord(
+                f"`{name}` is a chat, which does not suit {self._kind.name}. Set request.prompt."
+            )
+        chat = KINDS["chat"]
+        return chat, *self._with_neighbours(fields, chat, chat.prompt_of_body(fields[name]), own)
+
+    def _with_neighbours(
+        self, fields: JsonObject, kind: Kind, prompt: Any, own: JsonObject
+    ) -> tuple[Any, JsonObject]:
+        """Takes a chat's system prompt and tools from the fields beside it."""
+        given = {
+            name: fields[name]
+            for name in _BESIDE & fields.keys()
+            if fields[name] not in (None, "", [])
+        }
+        if kind.name == "chat":
+            if tools := parsed(given.pop("tools", None), "tools", "["):
+                choice = parsed(given.pop("tool_choice", None), "tool_choice", "{")
+                own = without_nulls({"tools": tools, "tool_choice": choice}) | own
+            if system := given.pop("system", None):
+                prompt = with_system(prompt, system)
+        for name in given:
+            self.note(
+                name, f"The field `{name}` is not sent. To send it, put it in a `params` object."
+            )
+        return prompt, own
 
     def _aside(self, partition: JsonObject) -> set[str]:
         """Returns the fields that are never taken for the prompt."""
@@ -156,24 +226,6 @@ def _kind_of_batch_line(url: Any, body: JsonObject, default: Kind) -> Kind:
             return kind
     supported = ", ".join(f"/v1{kind.endpoint}" for kind in KINDS.values())
     raise InvalidRecord(f"The url {str(url)[:100]} is not supported. Use one of {supported}.")
-
-
-def _parameters(fields: JsonObject) -> JsonObject:
-    return {key: fields[key] for key in sorted(fields) if key not in _NOT_PARAMETERS}
-
-
-def _object(value: Any) -> JsonObject:
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        try:
-            value = jsontext.parse(value)
-        except ValueError as error:
-            raise InvalidRecord(f"`params` is not valid JSON: {error}") from None
-    return _without_nulls(value) if isinstance(value, dict) else {}
-
-
-def _without_nulls(fields: JsonObject) -> JsonObject:
-    """Parquet fills the keys that a row does not have with nulls."""
-    return {key: value for key, value in fields.items() if value is not None}
 
 
 def _is_list_of_objects(value: Any) -> bool:

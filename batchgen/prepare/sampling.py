@@ -1,7 +1,9 @@
 """Looks at the first records, for mistakes that would spoil every one."""
 
 import itertools
+import math
 from collections.abc import Iterator
+from contextlib import suppress
 
 from batchgen.errors import UnreadableFileError, UsageError, listed, suggest
 from batchgen.prepare.rendering import Renderer
@@ -10,11 +12,14 @@ from batchgen.prepare.template_limits import Runaway
 from batchgen.records import InvalidRecord, Record
 from batchgen.sources.base import OpenFile, RawRecord
 from batchgen.sources.files import read_records
+from batchgen.sources.streams import HEAD_BYTES
 from batchgen.spec.job import Job
 from batchgen.state.documents import Cursor, InputFile
+from batchgen.storage.base import in_parallel
 
 _MOST_RECORDS = 200_000
 _MOST_FILES = 200
+_NOTED_FILES, _NOTED_RECORDS, _NOTED_AT_ONCE = 16, 50, 4
 _MOST_RUNAWAYS = 20
 
 
@@ -22,6 +27,24 @@ def first_records(job: Job, files: list[InputFile], count: int) -> list[Record]:
     renderer = Renderer(job)
     found = itertools.islice(_scan(job, renderer, files, count, []), count)
     return [renderer.render(raw, source, row) for raw, source, row in found]
+
+
+def first_notes(job: Job, files: list[InputFile]) -> list[str]:
+    """Says what is skipped, ignored or assumed at the starts of some files. `plan` reads all."""
+
+    def look(file: InputFile) -> dict[str, str]:
+        renderer, size = Renderer(job), 0
+        reader = read_records(OpenFile(file, job.input, renderer, block_bytes=HEAD_BYTES), Cursor())
+        with suppress(UnreadableFileError):  # its reader reports that
+            for raw in itertools.islice(reader, _NOTED_RECORDS):
+                renderer.render(raw, file.url, 0)
+                if (size := size + raw.size) > HEAD_BYTES:
+                    break
+        return renderer.notes
+
+    spread = files[:: math.ceil(len(files) / _NOTED_FILES) or 1]
+    found = in_parallel(look, spread, _NOTED_AT_ONCE)
+    return list({kind: text for notes in reversed(found) for kind, text in notes.items()}.values())
 
 
 def check_fields(job: Job, files: list[InputFile]) -> None:

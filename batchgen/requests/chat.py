@@ -1,6 +1,8 @@
 """Defines chat requests."""
 
 import contextlib
+import itertools
+import re
 from typing import Any
 
 from batchgen import jsontext
@@ -8,6 +10,9 @@ from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord
 from batchgen.requests.base import PROBE_TEXT, VllmHandler, require_text, text_of
 from batchgen.requests.generation import Generation
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+_CHAT_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content)"')
 
 
 class Chat(Generation):
@@ -44,10 +49,10 @@ class Chat(Generation):
             messages = _with_images(messages, images)
         elif isinstance(prompt, str):
             require_text(prompt)
-        elif not any(map(_says_something, messages)):
+        elif not any(map(_says_something, messages)) or _asks_nothing(messages):
             require_text("")
-        if system and not any(m.get("role") in ("system", "developer") for m in messages):
-            messages = [{"role": "system", "content": system}, *messages]
+        if system:
+            messages = with_system(messages, system)
         # Chat templates put the tools before the messages.
         tools = {"tools": params["tools"]} if "tools" in params else {}
         return {**tools, "messages": messages, **params}
@@ -61,6 +66,32 @@ class Chat(Generation):
         return choice["message"], text_of(choice["message"].get("content"))
 
 
+def is_chat(value: Any) -> bool:
+    """Tells a list of messages, also as JSON text, from any other prompt."""
+    if isinstance(value, str):
+        if not _CHAT_TEXT.match(value):
+            return False
+        with contextlib.suppress(ValueError):
+            value = jsontext.parse(value)
+    if not (isinstance(value, list) and value):
+        return False
+    return all(isinstance(turn, dict) and turn.get("role") in _ROLES for turn in value)
+
+
+def with_system(prompt: Any, system: Any) -> list[JsonObject]:
+    """A chat's own system message wins."""
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if any(message.get("role") in ("system", "developer") for message in messages):
+        return messages
+    return [{"role": "system", "content": _pruned(system)}, *messages]
+
+
+def _asks_nothing(messages: list[JsonObject]) -> bool:
+    """An earlier turn may be empty, as may one of several in a row."""
+    asked = list(itertools.takewhile(lambda turn: turn["role"] == "user", reversed(messages)))
+    return bool(asked) and not any(map(_says_something, asked))
+
+
 def _pruned(value: Any) -> Any:
     """Drops the nulls that Parquet adds to a message, and decodes strings stored as bytes."""
     if isinstance(value, bytes):
@@ -72,7 +103,10 @@ def _pruned(value: Any) -> Any:
 
 def _says_something(message: JsonObject) -> bool:
     content = message["content"]
-    return bool(content.strip() if isinstance(content, str) else content or len(message) > 2)
+    parts = content if isinstance(content, list) else [content]
+    texts = (p.get("text") if isinstance(p, dict) and p.get("type") == "text" else p for p in parts)
+    has_text = any(text.strip() if isinstance(text, str) else text for text in texts)
+    return has_text or (message["role"] != "user" and len(message) > 2)
 
 
 def _with_images(messages: list[JsonObject], images: list[JsonObject]) -> list[JsonObject]:

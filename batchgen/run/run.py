@@ -16,7 +16,7 @@ from batchgen.errors import (
     listed,
 )
 from batchgen.prepare.choice import arranged
-from batchgen.prepare.sampling import check_fields
+from batchgen.prepare.sampling import check_fields, first_notes
 from batchgen.prepare.snapshots import next_snapshot, refuse_changes
 from batchgen.replica.tasks import drop_stale_rows
 from batchgen.results.status import first_summary, stored_summary
@@ -123,7 +123,8 @@ class _Run:
         try:
             if snapshot:
                 if snapshot.groups:
-                    self._get_ready([file for group in snapshot.groups for file in group])
+                    self._get_ready(new := [file for group in snapshot.groups for file in group])
+                    self._progress.learn(first_notes(self._job, new))
                     snapshot = arranged(self._job, snapshot)
                 self._reopen()
                 self._output.raise_format()

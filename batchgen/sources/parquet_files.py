@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchgen.errors import UnreadableFileError
-from batchgen.jsontext import JsonObject, WrittenFloat
+from batchgen.jsontext import JsonObject, Padded, WrittenFloat
 from batchgen.sources.base import OpenFile, Quota, RawRecord, Source, pieces_between
 from batchgen.sources.parquet_batches import ParquetBatches
 from batchgen.state.documents import Cursor, Piece
@@ -123,7 +123,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [_plain(item) for item in value]
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return Padded({str(key): _plain(item) for key, item in value.items()})
     if isinstance(value, bytes):
         return _Binary(value)
     if isinstance(value, datetime.date | datetime.time):

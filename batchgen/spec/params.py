@@ -30,7 +30,7 @@ _NUMBERS = _WHOLE_NUMBERS | {
     "frequency_penalty": _ANY,
     "repetition_penalty": _ANY,
 }
-_COMMON = [
+COMMON_PARAMETERS = [
     *_NUMBERS,
     "chat_template_kwargs",
     "dimensions",
@@ -66,8 +66,8 @@ def read_param(name: str, value: Any) -> Any:
 
 def misspelling(name: str) -> str | None:
     """Returns a warning, if one is due. vLLM ignores unknown fields, so a slip goes unseen."""
-    nearest = difflib.get_close_matches(name.lower(), _COMMON, n=1, cutoff=0.8)
-    if nearest and name not in _COMMON:
+    nearest = difflib.get_close_matches(name.lower(), COMMON_PARAMETERS, n=1, cutoff=0.8)
+    if nearest and name not in COMMON_PARAMETERS:
         return f"may be ignored by the engine; the usual name is `{nearest[0]}`"
     return None
 

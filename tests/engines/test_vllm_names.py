@@ -9,6 +9,7 @@ import pytest
 from batchgen.engines import EngineConfig
 from batchgen.engines.vllm_settings import engine_arguments
 from batchgen.requests.kinds import KINDS
+from batchgen.requests.vllm_parameters import VLLM_PARAMETERS
 from tests.support.jobs import ROOT, make_job
 
 RELEASE = ROOT / ".tools" / "vllm-gpu"
@@ -99,3 +100,10 @@ def test_the_arguments_that_batchgen_sets_exist_and_the_jobs_own_win(tmp_path):
     known = names_in(definition("vllm.engine.arg_utils", "EngineArgs").body)
     assert arguments.keys() - known.keys() == {"enable_prompt_tokens_details"}  # the server's
     assert (arguments["watermark"], arguments["enforce_eager"]) == (0, True)
+
+
+@pytest.mark.parametrize("kind", ["chat", "completion"])
+def test_no_parameter_of_the_release_is_called_unknown(kind):
+    body = definition(*KINDS[kind].vllm.request_type.split(":")).body
+    fields = {node.target.id for node in body if isinstance(node, ast.AnnAssign)}
+    assert {"temperature"} <= {name for name in fields if name[0] != "_"} <= VLLM_PARAMETERS

@@ -1,0 +1,1 @@
+"""Turns other providers' batch lines into OpenAI request bodies."""

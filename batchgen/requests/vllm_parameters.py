@@ -1,0 +1,18 @@
+"""Lists the request fields that vLLM 0.32 or 0.35 knows. It ignores any other without a word."""
+
+_NAMES = """
+add_generation_prompt add_special_tokens allowed_token_ids bad_words cache_salt chat_template
+chat_template_kwargs continue_final_message dimensions documents ec_transfer_params echo
+embed_dtype encoding_format endianness frequency_penalty ignore_eos include_reasoning
+include_stop_str_in_output input kv_transfer_params length_penalty logit_bias logprob_token_ids
+logprobs max_completion_tokens max_tokens media_io_kwargs messages min_p min_tokens mm_payload
+mm_processor_kwargs model n padding parallel_tool_calls presence_penalty priority prompt
+prompt_embeds prompt_logprobs reasoning_effort repetition_detection repetition_penalty request_id
+response_format return_mm_kwargs return_prompt_text return_token_ids return_token_offsets
+return_tokens_as_token_ids return_weight_versions routed_experts_prompt_start seed session_id
+skip_special_tokens spaces_between_special_tokens stop stop_token_ids stream stream_interval
+stream_options structured_outputs suffix temperature thinking_token_budget tool_choice tools top_k
+top_logprobs top_p truncate_prompt_tokens truncation_side use_activation use_beam_search user
+vllm_xargs watermarking
+"""
+VLLM_PARAMETERS = frozenset(_NAMES.split())
