@@ -15,7 +15,7 @@ from batchgen.launch.session import Session
 from batchgen.prepare.sampling import check_fields, first_records
 from batchgen.results.summary import Summary
 from batchgen.run.run import run_job
-from batchgen.sources.files import list_input
+from batchgen.sources.files import survey_input
 from batchgen.state.output import Output
 from batchgen.storage import aws_keys
 
@@ -67,7 +67,7 @@ def _execute(
     if command.name in ("submit", "retry"):
         summary = run_job(job, command.options, Output.open(job.output), session, show, log)
         return Outcome(exit_code=summary.exit_code or 0, result=summary.model_dump(mode="json"))
-    files = list_input(job.input, job.output.path)
+    files, skipped = survey_input(job.input, job.output.path)
     check_fields(job, files)
     if command.name == "plan":
         from batchgen.checks.tokens import find_tokenizer
@@ -77,6 +77,7 @@ def _execute(
         from batchgen.checks.plan import plan_input
 
         report = plan_input(context, files, tokenizer)
+        report.warnings += skipped
         return Outcome(
             exit_code=int(bool(report.unreadable)), result=report.model_dump(mode="json")
         )

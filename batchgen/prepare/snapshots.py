@@ -5,6 +5,7 @@ import re
 
 from batchgen.errors import UsageError, listed
 from batchgen.prepare.windows import digest
+from batchgen.sources.listing import is_side_file
 from batchgen.spec.job import InputSpec
 from batchgen.spec.paths import is_local
 from batchgen.state.documents import InputFile, Snapshot
@@ -81,6 +82,8 @@ def _as_listed(url: str) -> str:
 
 
 def _change(state: FileState, now: InputFile | None, spec: InputSpec) -> str | None:
+    if now is None and is_side_file(state.file.url) and state.fully_read:
+        return None
     if now is None:
         return None if spec.allow_removed and state.fully_read else "gone"
     if now.content_tag == state.file.content_tag:

@@ -31,7 +31,7 @@ from batchgen.run.stages import Stages
 from batchgen.run.summary_writer import SummaryWriter, store_summary
 from batchgen.run.sweep import leftovers
 from batchgen.scheduler.messages import StatusUpdate
-from batchgen.sources.files import list_input
+from batchgen.sources.files import survey_input
 from batchgen.spec.job import Job
 from batchgen.state import parts
 from batchgen.state.documents import InputFile, JobState, Round, Selection, snapshot_of
@@ -72,7 +72,7 @@ def run_job(
     if not options.add_input:
         output.require_job()
     state = claim.existing_job(job, output)
-    files = list_input(job.input, output.url) if options.add_input else []
+    files, skipped = survey_input(job.input, output.url) if options.add_input else ([], [])
     readiness = None
     if state is None:
         if files or not job.input.allow_removed:
@@ -88,7 +88,7 @@ def run_job(
             state = claim.existing_job(job, output)
         assert state
         run = _Run(job, output, state, held, heartbeat, runner, show, readiness, log_copy)
-        return run.to_end(options, files)
+        return run.to_end(options, files, skipped)
 
 
 class _Run:
@@ -114,7 +114,7 @@ class _Run:
         self._progress = Progress(job, earlier, self._account)
         self._is_open = False
 
-    def to_end(self, options: RunOptions, files: list[InputFile]) -> Summary:
+    def to_end(self, options: RunOptions, files: list[InputFile], skipped: list[str]) -> Summary:
         snapshot = None
         if options.add_input:
             snapshot = next_snapshot(self._ledger, files, self._job.input, options.sync_input)
@@ -124,7 +124,7 @@ class _Run:
             if snapshot:
                 if snapshot.groups:
                     self._get_ready(new := [file for group in snapshot.groups for file in group])
-                    self._progress.learn(first_notes(self._job, new))
+                    self._progress.learn(skipped + first_notes(self._job, new))
                     snapshot = arranged(self._job, snapshot)
                 self._reopen()
                 self._output.raise_format()

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from batchgen.sources import csv_files
+from batchgen.sources.arrow_files import is_arrow
 from batchgen.sources.base import OpenFile, RawRecord, Source
 from batchgen.sources.parquet_files import is_parquet
 from batchgen.sources.registry import named_format, source_named
@@ -21,6 +22,8 @@ class Auto(Source):
 def _format_of(file: OpenFile) -> str:
     if is_parquet(file.head):
         return "parquet"
+    if is_arrow(file.head):
+        return "arrow"
     if (named := named_format(file.file.url)) and named != "txt":
         return named
     head = file.lines.head

@@ -13,7 +13,6 @@ from batchgen.sources import listing, streams
 from batchgen.sources.names import FieldNames
 from batchgen.spec.job import InputSpec
 from batchgen.state.documents import Cursor, InputFile, Piece
-from batchgen.storage.base import Entry
 from batchgen.storage.files import open_file
 from batchgen.storage.opening import storage_for
 
@@ -49,12 +48,15 @@ def pieces_between(bounds: list[int], unit: Literal["rows", "bytes"]) -> list[Pi
 
 
 class Needs(Protocol):
-    """Tells a source which fields the job uses."""
+    """Tells a source which fields the job uses, and takes its remarks."""
 
     names: FieldNames
 
     def fields_needed(self, names: list[str], source: str) -> list[str]:
         """Returns those of a file's fields whose values matter. The others may be left null."""
+
+    def note(self, kind: str, text: str) -> None:
+        """Hears of something that was skipped, ignored or assumed."""
 
 
 class OpenFile:
@@ -99,7 +101,10 @@ class OpenFile:
 
     @cached_property
     def lines(self) -> streams.Lines:
-        return streams.Lines(self.stream, self.head, self.spec.csv.encoding)
+        return streams.Lines(self.stream, self.head, self.spec.csv.encoding, self.note)
+
+    def note(self, kind: str, text: str) -> None:
+        self.needs.note(kind, f"{self.file.url}: {text}")
 
     def position(self) -> tuple[int, int]:
         """Returns how many lines and bytes have been read, for a file that is read as text."""
@@ -111,7 +116,7 @@ class Source(ABC):
 
     extensions: ClassVar[tuple[str, ...]] = ()  # by which `auto` knows its files
 
-    def list_files(self, path: str, spec: InputSpec) -> list[Entry]:
+    def list_files(self, path: str, spec: InputSpec) -> listing.Found:
         """Returns the files that one entry of `input.path` holds now, in input order."""
         return listing.match(storage_for(path, spec.storage_options), path)
 

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from batchgen.errors import UnreadableFileError
 from batchgen.sources.base import OpenFile, RawRecord, unparsed
@@ -21,6 +22,11 @@ csv.field_size_limit(MAX_RECORD_BYTES)
 _DELIMITERS = ",\t;|"
 _SAMPLE_ROWS = 60
 _TITLE_ROWS = 20
+# A job looks for these fields without having asked for them.
+_GUESSED_NAMES = frozenset({"body", "messages", "prompt", "id", "custom_id"})
+# A name is seldom a number, a sentence, or as long as one.
+_LIKE_A_VALUE = re.compile(r"^[\d.,:/-]+$| .*[.?!]\s*$|(\S+ ){4}|[。？！]")  # noqa: RUF001
+_ABOUT_QUOTES = ". If the file quotes nothing, set input.csv.quote: none"
 
 
 @dataclass(frozen=True)
@@ -31,35 +37,37 @@ class _Layout:
     known_names: int = 0
     agreement: float = 0  # the share of later rows that are as wide as the header
     spaced: bool = False  # typed with a space after every delimiter
+    titles: int = 0  # rows above the header
 
 
 class Csv(TextFormat):
     extensions = ("csv",)
 
     def read_text(self, file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
-        return _read(file.lines, file.spec.csv, False, file.wanted, start)
+        return _read(file, False, start)
 
 
 class Tsv(TextFormat):
     extensions = ("tsv", "tab")
 
     def read_text(self, file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
-        return _read(file.lines, file.spec.csv, True, file.wanted, start)
+        return _read(file, True, start)
 
 
-def _read(
-    lines: Lines, spec: CsvSpec, is_tsv: bool, wanted: set[str], start: Cursor
-) -> Iterator[RawRecord]:
-    """`wanted` holds the normal forms of the names that the job uses: they point to the header."""
+def _read(file: OpenFile, is_tsv: bool, start: Cursor) -> Iterator[RawRecord]:
+    """The names that the job uses point to the header."""
+    lines, spec, wanted = file.lines, file.spec.csv, file.wanted
     lines.check_encoding()
     layout = _find_layout(lines.head, spec, is_tsv, wanted)
     if layout is None:
         return
+    if spec.header_row is None:
+        _note_header(file, layout)
     names = _unique(layout.header, wanted)
     for _ in itertools.islice(lines, layout.header_end):
         pass
     lines.skip_to(start.offset, start.line)
-    for line, text, cells, problem in _rows(lines, layout):
+    for line, text, cells, problem in _rows(lines, layout, spec):
         if problem:
             yield unparsed(text, problem, line)
             continue
@@ -69,9 +77,43 @@ def _read(
             cells = [text.rstrip("\r\n")]  # one column, written without quotes
         if any(map(str.strip, cells[len(names) :])):
             problem = f"has {len(cells)} cells but the header has {len(names)}; check its quotes"
+            problem += _about_escapes(text, spec)
             yield unparsed(text, problem, line)
         else:
             yield RawRecord(dict(zip(names, cells, strict=False)), None, line, len(text))
+
+
+def _note_header(file: OpenFile, layout: _Layout) -> None:
+    if layout.titles:
+        skipped = (
+            f"line {layout.header_end} is taken for the header, and the lines above are skipped"
+        )
+        file.note("title", f"{skipped}. If that is wrong, set input.csv.header_row.")
+    elif not layout.known_names and any(map(_LIKE_A_VALUE.search, layout.header)):
+        shown = layout.delimiter.join(layout.header)[:80]
+        advice = "If it is a record, set input.csv.header_row: 0."
+        file.note("header", f"the first line, `{shown}`, is taken for the header. {advice}")
+
+
+def _dialect(spec: CsvSpec, delimiter: str, spaced: bool) -> dict[str, Any]:
+    quotes = {"quoting": csv.QUOTE_NONE} if spec.quote == "none" else {"quotechar": spec.quote}
+    escape = None if spec.escape == spec.quote else spec.escape
+    return {"delimiter": delimiter, "skipinitialspace": spaced, "escapechar": escape, **quotes}
+
+
+def _about_escapes(text: str, spec: CsvSpec) -> str:
+    is_likely = not spec.escape and f"\\{spec.quote}" in text
+    return ". If a backslash marks the quotes inside a cell, set input.csv.escape: '\\'" * is_likely
+
+
+def _swallows_rows(held: list[str], layout: _Layout, spec: CsvSpec) -> bool:
+    """In a TSV file that quotes nothing, a stray quote makes one cell of several rows."""
+    if layout.delimiter != "\t" or len(layout.header) < 2 or spec.quote * 2 in "".join(held):
+        return False
+    rows = [line.rstrip("\r\n").split("\t") for line in held if line.strip()]
+    starts = {cells[0].lstrip(spec.quote).isdigit() for cells in rows}
+    are_whole = all(len(cells) == len(layout.header) and cells[0] for cells in rows)
+    return len(rows) > 1 and are_whole and len(starts) == 1 and not spec.escape
 
 
 def looks_like_table(head: bytes, wanted: set[str]) -> bool:
@@ -81,11 +123,13 @@ def looks_like_table(head: bytes, wanted: set[str]) -> bool:
 
 def is_spreadsheet_text(head: bytes, wanted: set[str]) -> bool:
     """Spreadsheets save their tab-separated formats as `.txt`."""
-    layout = _layout(head.decode(errors="replace"), "\t", None, 0, wanted)
+    layout = _layout(head.decode(errors="replace"), "\t", CsvSpec(), 0, wanted)
     return bool(layout and layout.known_names and len(layout.header) > 1)
 
 
-def _rows(lines: Lines, layout: _Layout) -> Iterator[tuple[int, str, list[str], str | None]]:
+def _rows(
+    lines: Lines, layout: _Layout, spec: CsvSpec
+) -> Iterator[tuple[int, str, list[str], str | None]]:
     held: list[str] = []
     problems: list[str] = []
 
@@ -100,11 +144,13 @@ def _rows(lines: Lines, layout: _Layout) -> Iterator[tuple[int, str, list[str], 
                 problems.append(problem)
             yield text
         if held:
-            raise UnreadableFileError(f"a quote opened on line {first} is never closed")
+            raise unclear(f"a quote opened on line {first} is never closed")
 
-    reader = csv.reader(
-        feed(), delimiter=layout.delimiter, skipinitialspace=layout.spaced, strict=True
-    )
+    def unclear(problem: str) -> UnreadableFileError:
+        advice = _about_escapes("".join(held), spec)
+        return UnreadableFileError(problem + (advice or _ABOUT_QUOTES))
+
+    reader = csv.reader(feed(), strict=True, **_dialect(spec, layout.delimiter, layout.spaced))
     while True:
         first = lines.line + 1
         held.clear()
@@ -115,14 +161,19 @@ def _rows(lines: Lines, layout: _Layout) -> Iterator[tuple[int, str, list[str], 
             return
         except csv.Error as error:
             if len(held) > 1:  # where the next record starts can no longer be told
-                raise UnreadableFileError(
+                raise unclear(
                     f"the quotes in lines {first} to {lines.line} do not pair up"
                 ) from None
             if layout.delimiter == "\t":  # many TSV files quote nothing
                 cells = held[0].rstrip("\r\n").split("\t")
             else:
                 cells = []
-                problems.append(f"is not valid CSV: {error}")
+                problems.append(f"is not valid CSV: {error}{_about_escapes(held[0], spec)}")
+        if len(held) > 1 and _swallows_rows(held, layout, spec):
+            raise UnreadableFileError(
+                f"lines {first} to {lines.line} may be one quoted cell, or as many rows"
+                f"{_ABOUT_QUOTES}; if it does quote, set input.csv.escape: '{spec.quote}'"
+            )
         yield first, "".join(held), cells, problems[0] if problems else None
 
 
@@ -137,7 +188,7 @@ def _find_layout(head: bytes, spec: CsvSpec, is_tsv: bool, wanted: set[str]) -> 
     layouts = [
         layout
         for delimiter in delimiters
-        if (layout := _layout(text, delimiter, spec.header_row, int(bool(declared)), wanted))
+        if (layout := _layout(text, delimiter, spec, int(bool(declared)), wanted))
     ]
     if not layouts:
         if spec.header_row and text.strip():
@@ -161,12 +212,13 @@ def _find_layout(head: bytes, spec: CsvSpec, is_tsv: bool, wanted: set[str]) -> 
 def _layout(
     text: str,
     delimiter: str,
-    header_row: int | None,
+    spec: CsvSpec,
     skip: int,
     wanted: set[str],
     spaced: bool = False,
 ) -> _Layout | None:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=spaced)
+    header_row = spec.header_row
+    reader = csv.reader(io.StringIO(text, newline=""), **_dialect(spec, delimiter, spaced))
     first_line = max(header_row or 0, skip + 1)
     filled = (
         (reader.line_num, cells)
@@ -179,13 +231,13 @@ def _layout(
     if header_row == 0:
         at, end, header = -1, skip, [""] * len(rows[0][1])
     else:
-        at = 0 if header_row else _header_index([cells for _, cells in rows], wanted)
+        at = 0 if header_row else _header_index(rows, wanted)
         end, header = rows[at]
     if not spaced and _is_spaced(header, [cells for _, cells in rows[at + 1 :]]):
-        return _layout(text, delimiter, header_row, skip, wanted, spaced=True)
+        return _layout(text, delimiter, spec, skip, wanted, spaced=True)
     below = [len(cells) == len(header) for _, cells in rows[at + 1 :]]
     agreement = sum(below) / len(below) if below else 1
-    return _Layout(delimiter, header, end, _known(header, wanted), agreement, spaced)
+    return _Layout(delimiter, header, end, _known(header, wanted), agreement, spaced, max(0, at))
 
 
 def _is_spaced(header: list[str], rows: list[list[str]]) -> bool:
@@ -195,13 +247,20 @@ def _is_spaced(header: list[str], rows: list[list[str]]) -> bool:
     return in_header and spaced_rows > len(rows) / 2
 
 
-def _header_index(rows: list[list[str]], wanted: set[str]) -> int:
+def _header_index(numbered: list[tuple[int, list[str]]], wanted: set[str]) -> int:
     """Finds the first row that names fields the job uses, or else the first that is no title."""
+    rows = [cells for _, cells in numbered]
     known = [_known(cells, wanted) for cells in rows[:_TITLE_ROWS]]
     usual = Counter(map(_width, rows)).most_common(1)[0][0]
     for index, count in enumerate(known):
         if count and (count == max(known) or _width(rows[index]) >= usual):
-            return index
+            # Below a row that could be the header, a cell may only happen to be a field's name.
+            rivals = [cells for cells in rows[:index] if _width(cells) >= usual]
+            is_set_apart = index and numbered[index][0] - numbered[index - 1][0] > 1
+            has_rival = rivals and (len(rivals) > 2 or all(" " not in c.strip() for c in rivals[0]))
+            is_needed = _known(rows[index], wanted - _GUESSED_NAMES)
+            if not has_rival or is_set_apart or count > 1 or (is_needed and not any(known[:index])):
+                return index
     wide = (n for n, cells in enumerate(rows[:_TITLE_ROWS]) if _width(cells) >= usual)
     index = next(wide, 0)
     is_names = all(len(cell) < 60 and not cell.startswith(" ") for cell in rows[index])

@@ -4,48 +4,60 @@ import csv
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from batchgen.errors import AccessDeniedError, UnreadableFileError, UsageError, listed
 from batchgen.jsontext import JsonObject
-from batchgen.sources import listing
 from batchgen.sources.base import OpenFile, RawRecord, Source
 from batchgen.sources.registry import source_named
 from batchgen.spec.job import InputSpec
 from batchgen.spec.paths import is_inside
 from batchgen.state.documents import Cursor, InputFile
-from batchgen.storage.opening import storage_for
 
 _DAMAGE = (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException, csv.Error)
 
 
+class Listing(NamedTuple):
+    files: list[InputFile]  # in input order: by entry of `input.path`, then by name
+    notes: list[str]  # on what was skipped
+
+
 def list_input(spec: InputSpec, output_url: str) -> list[InputFile]:
-    """Returns the files in input order: by entry of `input.path`, then by name."""
+    return survey_input(spec, output_url).files
+
+
+def survey_input(spec: InputSpec, output_url: str) -> Listing:
     found: dict[str, InputFile] = {}
+    skipped: dict[str, None] = {}
     for rank, path in enumerate(spec.path):
         if is_inside(path, output_url):
             raise UsageError(f"The input {path} is inside the output folder. Move one of them.")
-        entries = source_named(spec.format).list_files(path, spec)
-        entries = [entry for entry in entries if not is_inside(entry.url, output_url)]
+        entries, others = (
+            [entry for entry in some if not is_inside(entry.url, output_url)]
+            for some in source_named(spec.format).list_files(path, spec)
+        )
         if not entries and not spec.allow_removed:
-            raise _nothing_at(path, spec, output_url)
+            raise _nothing_at(path, [entry.url for entry in others])
+        skipped |= dict.fromkeys(entry.url for entry in others if entry.size)
         for entry in entries:
             if entry.size:
                 found.setdefault(
                     entry.url, InputFile(entry.url, entry.size, entry.content_tag, rank)
                 )
-    return list(found.values())
+    left = [url for url in skipped if url not in found]
+    note = f"Files skipped as hidden or not data: {len(left):,}\n{listed(left, 3)}"
+    return Listing(list(found.values()), [note] * bool(left))
 
 
-def _nothing_at(path: str, spec: InputSpec, output_url: str) -> UsageError:
-    found = listing.match(storage_for(path, spec.storage_options), path, with_others=True)
-    if not (others := [entry.url for entry in found if not is_inside(entry.url, output_url)]):
+def _nothing_at(path: str, skipped: list[str]) -> UsageError:
+    if not skipped:
         return UsageError(f"No input files at {path}. Check input.path.")
     return UsageError(
         f"No input files at {path}: those that are there are hidden, or of a kind that holds no "
-        f"records.\n{listed(others, 3)}\nPut the texts in a JSONL, CSV or Parquet file, or name "
+        f"records.\n{listed(skipped, 3)}\nPut the texts in a JSONL, CSV or Parquet file, or name "
         "each file in input.path to read its lines as prompts."
     )
 

@@ -22,11 +22,12 @@ class Json(TextFormat):
 
     def read_text(self, file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
         if not _is_line_by_line(file.lines.head):
-            return itertools.islice(_read_values(file.lines), start.row, None)
+            return itertools.islice(_unless_a_table(_read_values(file.lines)), start.row, None)
         file.lines.skip_to(start.offset, start.line)
         if file.piece:
             file.lines.end = file.piece.end
-        return _read_lines(file.lines)
+        records = _read_lines(file.lines)
+        return records if start.row or file.piece else _unless_a_table(records)
 
     def split(self, file: OpenFile, count: int) -> list[Piece]:
         if not (file.lines.is_as_stored and _is_line_by_line(file.lines.head)):
@@ -62,13 +63,49 @@ def _read_lines(lines: Lines) -> Iterator[RawRecord]:
                 yield unparsed(text, f"is not valid JSON: {cause}", lines.line)
 
 
+def _unless_a_table(records: Iterator[RawRecord]) -> Iterator[RawRecord]:
+    """By default, pandas writes a whole table as one object."""
+    if (first := next(records, None)) is None:
+        return
+    if not _is_table(first.fields):
+        yield first
+    elif second := next(records, None):
+        yield from (first, second)
+    else:
+        raise UnreadableFileError(
+            "it holds a whole table as one object, as pandas' to_json writes by default. "
+            'Save it with orient="records" and lines=True'
+        )
+    yield from records
+
+
+def _is_table(fields: dict[str, Any]) -> bool:
+    """Its columns have the same row labels, or its rows the same columns, or it is `split`."""
+    values = list(fields.values())
+    if isinstance(fields.get("data"), list) and fields.keys() & {"columns", "schema"}:
+        return True
+    if not values or not all(isinstance(value, dict) and value for value in values):
+        return False
+    labels = values[0].keys()
+    is_numbered = all(map(str.isdigit, labels)) or all(map(str.isdigit, fields))
+    return all(value.keys() == labels for value in values) and is_numbered
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        jsontext.parse(line.decode(errors="replace"))
+    except ValueError:
+        return False
+    return True
+
+
 def _is_line_by_line(head: bytes) -> bool:
     """Tells JSON Lines from an array or from indented objects, whatever the file is called."""
     if not (opening := _OPENING_LINE.search(head)):
         return True
     first, rest = opening[0].strip(), head[opening.end() :].strip()
     if first.startswith(b"["):
-        return first.endswith(b"]") and bool(rest)
+        return first.endswith(b"]") and bool(rest) and _is_json(first)
     if first.endswith(b"}") or not rest:
         return True
     # An object that goes on below, as against a first line that is merely broken.

@@ -1,6 +1,7 @@
 """Finds the files that `input.path` names."""
 
 import re
+from typing import NamedTuple
 
 from fsspec.utils import glob_translate
 
@@ -11,20 +12,26 @@ from batchgen.storage.base import Entry, Storage, file_at
 # What sits beside data in a folder. A path that names such a file itself is still read.
 _NOT_DATA = re.compile(
     r"\.(crc|md5|sha\d*|md|rst|ya?ml|toml|py|sh|log|lock|tmp|part|partial|bak|html?|pdf"
-    r"|png|jpe?g|gif|webp|bmp|tiff?|schema\.json)$|_\$folder\$$|~$"
-    r"|(^|/)(readme(\.txt)?|licen[cs]e(\.txt)?|thumbs\.db|desktop\.ini|~\$.*)$",
+    r"|png|jpe?g|gif|webp|bmp|tiff?|schema\.json|(csv|txt)\.metadata)$|_\$folder\$$|~$"
+    r"|(^|/)(readme(\.txt)?|licen[cs]e(\.txt)?|thumbs\.db|desktop\.ini|~\$.*"
+    r"|dataset_(infos?|dict)\.json|[\da-f-]{36}-manifest\.csv)$",
     re.I,
 )
 
 
-def match(storage: Storage, path: str, *, with_others: bool = False) -> list[Entry]:
-    """A name that exists is never taken for a glob. `with_others` adds what is not data."""
+class Found(NamedTuple):
+    files: list[Entry]
+    skipped: list[Entry]  # what the path matches too, and is not data
+
+
+def match(storage: Storage, path: str) -> Found:
+    """A name that exists is never taken for a glob."""
     if entry := file_at(storage, path):
-        return [entry]
+        return Found([entry], [])
     if entries := storage.files(path):
-        return entries if with_others else _data_files(entries, path)
+        return _sorted_out(entries, path)
     if not (wildcard := re.search(r"[*?\[]", path)):
-        return []
+        return Found([], [])
     folder, _, prefix = path[: wildcard.start()].rpartition("/")
     if folder.endswith(":/"):
         raise UsageError(f"{path} has a wildcard in its bucket's name. Name the bucket.")
@@ -38,23 +45,30 @@ def match(storage: Storage, path: str, *, with_others: bool = False) -> list[Ent
         names = entry.url[len(folder) + 1 :].split("/")
         return any(matches("/".join(names[: n + 1])) for n in range(len(names)))
 
-    entries = storage.files(folder, prefix)
-    return list(filter(is_wanted, entries if with_others else _data_files(entries, folder)))
+    found = _sorted_out(storage.files(folder, prefix), folder)
+    return Found(*(list(filter(is_wanted, entries)) for entries in found))
 
 
-def _data_files(entries: list[Entry], folder: str) -> list[Entry]:
+def is_side_file(url: str) -> bool:
+    """Tells a name that is skipped now, and may have been read by an earlier release."""
+    return bool(_NOT_DATA.search(url)) or url.endswith("/state.json")
+
+
+def _sorted_out(entries: list[Entry], folder: str) -> Found:
     outputs = [e.url.removesuffix(JOB_STATE) for e in entries if e.url.endswith(f"/{JOB_STATE}")]
     # Another job's output is read only where it is the input itself, and then only its results.
-    others = tuple(url for url in outputs if url != f"{folder}/")
-    summary = f"{folder}/summary.json" if len(others) < len(outputs) else None
-    return [
-        entry
-        for entry in entries
-        if not entry.url.startswith(others)
-        and entry.url != summary
-        and not _NOT_DATA.search(entry.url)
-        and not any(map(_is_hidden, entry.url[len(folder) + 1 :].split("/")))
-    ]
+    own = tuple(url for url in outputs if url != f"{folder}/")
+    if len(own) < len(outputs):
+        own += tuple(f"{folder}/{name}" for name in ("summary.json", "_state/", "_SUCCESS"))
+    infos = (e.url for e in entries if e.url.endswith("/dataset_info.json"))
+    states = {url.removesuffix("dataset_info.json") + "state.json" for url in infos}
+    found = Found([], [])
+    for entry in entries:
+        if not entry.url.startswith(own):
+            is_hidden = any(map(_is_hidden, entry.url[len(folder) + 1 :].split("/")))
+            is_data = not (is_hidden or _NOT_DATA.search(entry.url) or entry.url in states)
+            (found.files if is_data else found.skipped).append(entry)
+    return found
 
 
 def _is_hidden(name: str) -> bool:

@@ -32,6 +32,8 @@ class ParquetBatches:
             yield from (batch.slice(start, step) for start in range(0, batch.num_rows, step))
 
     def _open(self, **options: Any) -> pq.ParquetFile:
+        # In nanoseconds, Spark's INT96 times would wrap around beyond the year 2262.
+        options["coerce_int96_timestamp_unit"] = "us"
         return pq.ParquetFile(self._stream, buffer_size=1 << 20, pre_buffer=False, **options)
 
     def _row_bytes(self, group: int, columns: list[str]) -> float:

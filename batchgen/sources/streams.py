@@ -25,6 +25,11 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(pa.input_stream, compression="zstd"),
 }
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_GUESSED = (
+    "it is not UTF-8, and is read as Windows-1252 (cp1252). "
+    "If its letters come out wrong, set input.csv.encoding."
+)
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -54,6 +59,8 @@ def inflated(stream: BinaryIO) -> tuple[BinaryIO, bytes]:
     """Returns a file's bytes, inflated if they are compressed, and the first of them."""
     head = stream.read(HEAD_BYTES)
     stream.seek(0)
+    if head.startswith(_LFS_POINTER):
+        raise UnreadableFileError("it is a Git LFS pointer, and not the data. Run `git lfs pull`")
     for signature, decompress in _DECOMPRESSORS.items():
         if re.match(signature, head):
             return _with_head(_blocks(decompress(stream)))
@@ -63,7 +70,10 @@ def inflated(stream: BinaryIO) -> tuple[BinaryIO, bytes]:
 class Lines:
     """Counts lines and bytes as it goes, so that a later reader can pick up where it stopped."""
 
-    def __init__(self, stream: BinaryIO, head: bytes, encoding: str | None) -> None:
+    def __init__(
+        self, stream: BinaryIO, head: bytes, encoding: str | None, note: Callable[[str, str], None]
+    ) -> None:
+        self._note = note
         self._stream, self.head = stream, head
         self.line = self.offset = 0
         self.end = math.inf  # no line that begins at this offset or later is read
@@ -137,12 +147,15 @@ class Lines:
     def decoder(self) -> codecs.IncrementalDecoder:
         """Returns a decoder for a format that is not read by the line."""
         legacy = not self._is_utf8 and not self.head[:-3].isascii()
+        if legacy:
+            self._note("encoding", _GUESSED)
         return codecs.getincrementaldecoder("cp1252" if legacy else "utf-8")()
 
     def _decode_legacy(self, data: bytes) -> tuple[str, str | None]:
         text = data.decode("cp1252", errors="replace")
         if self._is_utf8 or "\ufffd" in text or _FOREIGN.search(data):
             return data.decode(errors="replace"), "is not valid UTF-8; see input.csv.encoding"
+        self._note("encoding", _GUESSED)
         return text, None
 
 

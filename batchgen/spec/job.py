@@ -29,6 +29,7 @@ SOURCES = {
     "csv": "batchgen.sources.csv_files:Csv",
     "tsv": "batchgen.sources.csv_files:Tsv",
     "parquet": "batchgen.sources.parquet_files:Parquet",
+    "arrow": "batchgen.sources.arrow_files:Arrow",
     "txt": "batchgen.sources.text_files:PlainText",
 }
 
@@ -82,6 +83,21 @@ class CsvSpec(Section):
     """A Python codec name, such as `cp1251`. Applies to every text format."""
     header_row: Annotated[int, Field(ge=0)] | None = None
     """The line that holds the field names, from 1. With 0 they are `column_1`, `column_2`..."""
+    quote: Annotated[str, Field(pattern=r"^([^\r\n]|none)$")] = '"'
+    """The character around a cell, or `none` for a file that quotes nothing."""
+    escape: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    """The character before a quote inside a cell, such as Spark's backslash."""
+
+    @field_validator("quote", mode="before")
+    @classmethod
+    def _spell_none(cls, value: Any) -> Any:
+        return "none" if str(value).lower() in ("none", "false", "") else value
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        if self.delimiter and self.delimiter in (self.quote, self.escape):
+            raise ValueError("has a delimiter that is also its quote or escape")
+        return self
 
     @field_validator("delimiter", mode="before")
     @classmethod
