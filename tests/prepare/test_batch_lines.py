@@ -210,6 +210,7 @@ def test_schemas_that_parquet_has_padded_are_each_their_own(tmp_path):
             "embedding",
             {"input": "Hello", "dimensions": 256},
         ),
+        ({"request": {"contents": [{"parts": [{"text": "Hello"}]}]}}, "chat", {"messages": HELLO}),
         ({"prompt": HELLO}, "chat", {"messages": HELLO}),
         ({"prompt": json.dumps(HELLO)}, "completion", {"messages": HELLO}),
         (

@@ -72,7 +72,7 @@ def _tools(request: Fields) -> JsonObject:
     if allowed := calling.take("allowedFunctionNames"):
         tools = [one for one in tools if one["function"]["name"] in allowed]
     found: JsonObject = {"tools": tools} if tools else {}
-    if choice := _MODES.get(str(calling.take("mode")).upper()):
+    if choice := _MODES.get(calling.take("mode", "").upper()):
         is_one = choice == "required" and len(allowed or ()) == 1
         found["tool_choice"] = forcing(allowed[0]) if is_one else choice
     return found
