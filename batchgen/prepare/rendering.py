@@ -6,6 +6,7 @@ from typing import Any
 from batchgen import jsontext
 from batchgen.errors import UsageError, suggest
 from batchgen.jsontext import JsonObject
+from batchgen.prepare.condition import Condition
 from batchgen.prepare.parameters import as_object, modernised, parameters, parsed, without_nulls
 from batchgen.prepare.providers import lines
 from batchgen.prepare.template import MissingField, Template
@@ -34,6 +35,8 @@ class Renderer:
     def __init__(self, job: Job) -> None:
         self._job, self._kind = job, KINDS[job.request.task]
         self.template = Template(job.request.prompt) if job.request.prompt else None
+        self.where = Condition(job.input.where) if job.input.where else None
+        self._undecided: InvalidRecord | None = None
         self._id_fields = (job.input.id_column,) if job.input.id_column else _ID_FIELDS
         self._for_vllm = job.engine.type == "vllm"
         self.notes: dict[str, str] = {}
@@ -44,13 +47,18 @@ class Renderer:
             raise UsageError(f"{error}\nFix the schema under `request` in the job.") from None
         used = sorted(self.template.fields) if self.template else _REQUEST_FIELDS
         named = [job.request.image_field, *(job.input.keep or ())]
+        named += sorted(self.where.fields) if self.where else []
         self.names = FieldNames([*used, *filter(None, named), *self._id_fields])
         self._source = ""
         self._partition: JsonObject = {}
         self.other_models = 0
 
     def fields_needed(self, names: list[str], source: str) -> list[str]:
-        if self._job.input.keep is None or (self.template and self.template.sees_any_field):
+        if (
+            self._job.input.keep is None
+            or "record" in (self._job.input.where or "")
+            or (self.template and self.template.sees_any_field)
+        ):
             return names
         used = self.names.normal_forms | {"model", "params", "url"}
         if not self.template:
@@ -68,6 +76,16 @@ class Renderer:
             fields = fields | {k: v for k, v in self._partition.items() if k not in fields}
         return fields
 
+    def keeps(self, raw: RawRecord, source: str) -> bool:
+        """Ask this before `render`. A record that cannot be judged is kept, as an invalid one."""
+        self._undecided = None
+        if self.where and not raw.problem:
+            try:
+                return self.where.holds(self.fields(raw, source))
+            except InvalidRecord as error:
+                self._undecided = error
+        return True
+
     def render(self, raw: RawRecord, source: str, row: int) -> Record:
         kind = self._job.request.task
         if raw.problem:
@@ -80,6 +98,8 @@ class Renderer:
             fields if keep is None else {k: fields[k] for k in keep if k in fields}
         )
         try:
+            if self._undecided:
+                raise self._undecided
             kind, body = self.request(fields, source)
         except InvalidRecord as error:
             return Record(id_, source, row, kept, kind, b"", error.code.value, str(error))
@@ -190,7 +210,8 @@ class Renderer:
     def _aside(self, partition: JsonObject) -> set[str]:
         """Returns the fields that are never taken for the prompt."""
         model = "model" if self._job.model.adapters else None
-        named = (*self._id_fields, *partition, "params", self._job.request.image_field, model)
+        path = "path" if self._job.input.format == "document" else None
+        named = (path, *self._id_fields, *partition, "params", self._job.request.image_field, model)
         return set(filter(None, named))
 
     def _only_field(self, fields: JsonObject) -> str:

@@ -89,7 +89,10 @@ def draw_sample(job: Job, groups: list[list[InputFile]]) -> Sample | None:
         file = OpenFile(stored, job.input, renderer, block_bytes=HEAD_BYTES)
         with suppress(UnreadableFileError), explaining_damage():  # its reader reports that
             for position, raw in source_for(file).sample(file, quota):
-                if (record := renderer.render(raw, stored.url, 0)).body:
+                if (
+                    renderer.keeps(raw, stored.url)
+                    and (record := renderer.render(raw, stored.url, 0)).body
+                ):
                     is_merged = (
                         job.optimize.deduplicate and expected_answer(record).is_deterministic
                     )

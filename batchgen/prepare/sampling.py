@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from batchgen.errors import UnreadableFileError, UsageError, listed, suggest
+from batchgen.prepare.condition import Condition
 from batchgen.prepare.rendering import Renderer
 from batchgen.prepare.template import MissingField
 from batchgen.prepare.template_limits import Runaway
@@ -50,6 +51,8 @@ def first_notes(job: Job, files: list[InputFile]) -> list[str]:
 def check_fields(job: Job, files: list[InputFile]) -> None:
     """Reads until it has seen every field that the job needs, which is usually one record."""
     renderer = Renderer(job)
+    if renderer.where:
+        _check_where(job, renderer, renderer.where, files)
     named = dict.fromkeys(job.input.keep or (), "input.keep")
     if job.input.id_column:
         named[job.input.id_column] = "input.id_column"
@@ -101,6 +104,33 @@ def check_fields(job: Job, files: list[InputFile]) -> None:
             )
 
 
+def _check_where(job: Job, renderer: Renderer, where: Condition, files: list[InputFile]) -> None:
+    """Reads until a record is kept and each field is seen, through all the input if need be."""
+    seen: dict[str, None] = {}
+    records, is_kept, problem = 0, False, None
+    for file in files:
+        with suppress(UnreadableFileError):  # its reader reports that
+            for raw in read_records(OpenFile(file, job.input, renderer), Cursor()):
+                records += 1
+                fields = renderer.fields(raw, file.url)
+                seen.update(dict.fromkeys(itertools.islice(fields, max(0, 10_000 - len(seen)))))
+                try:
+                    is_kept = is_kept or (not raw.problem and where.holds(fields))
+                except InvalidRecord as error:
+                    problem = problem or error
+                if is_kept and (where.fields <= seen.keys() or records > _MOST_RECORDS):
+                    return
+    if records and (absent := sorted(where.fields - seen.keys())):
+        raise UsageError(
+            f"input.where uses the field `{absent[0]}`, which none of the {records:,} records has."
+            f"{suggest(absent[0], seen)}\nTheir fields are: {_names(seen)}. Put text in quotes."
+        )
+    if records and not is_kept:
+        raise UsageError(
+            f"input.where keeps none of the {records:,} records. {problem or 'Check it.'}"
+        )
+
+
 def _refuse_empty(job: Job, unreadable: list[str], saw_all: bool) -> None:
     if unreadable and saw_all:
         raise UnreadableFileError(f"No record could be read:\n{listed(unreadable)}")
@@ -114,7 +144,8 @@ def _scan(
     for file in files:
         reader = read_records(OpenFile(file, job.input, renderer), Cursor())
         try:
-            for row, raw in enumerate(itertools.islice(reader, per_file)):
+            kept = (pair for pair in enumerate(reader) if renderer.keeps(pair[1], file.url))
+            for row, raw in itertools.islice(kept, per_file):
                 yield raw, file.url, row
         except UnreadableFileError as error:
             unreadable.append(f"{file.url}: {error}.")

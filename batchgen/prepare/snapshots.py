@@ -6,6 +6,7 @@ import re
 from batchgen.errors import UsageError, listed
 from batchgen.prepare.windows import digest
 from batchgen.sources.listing import is_side_file
+from batchgen.sources.tables.views import unpacked
 from batchgen.spec.job import InputSpec
 from batchgen.spec.paths import is_local
 from batchgen.state.documents import InputFile, Snapshot
@@ -53,14 +54,14 @@ def next_snapshot(
 
 def refuse_changes(output: Output, found: list[InputFile], spec: InputSpec) -> None:
     """Raises as `next_snapshot` would, and writes nothing. Usually it reads only the snapshots."""
-    tags = {file.url: file.content_tag for file in found}
+    tags = {file.url: (file.content_tag, file.deleted) for file in found}
     recorded = (
         file
         for snapshot in output.read_all(output.snapshots, Snapshot)
         for g in snapshot.groups
         for file in g
     )
-    if any(tags.get(file.url) != file.content_tag for file in recorded):
+    if any(tags.get(file.url) != (file.content_tag, file.deleted) for file in recorded):
         next_snapshot(Ledger(output), found, spec, sync=False)
 
 
@@ -82,10 +83,18 @@ def _as_listed(url: str) -> str:
 
 
 def _change(state: FileState, now: InputFile | None, spec: InputSpec) -> str | None:
-    if now is None and is_side_file(state.file.url) and state.fully_read:
+    is_skipped = now is None and spec.format != "document" and is_side_file(state.file.url)
+    if is_skipped and state.fully_read:
         return None
     if now is None:
-        return None if spec.allow_removed and state.fully_read else "gone"
+        gone = (
+            "no longer in its table, after a delete, update or compaction"
+            if state.file.view
+            else "gone"
+        )
+        return None if spec.allow_removed and state.fully_read else gone
+    if unpacked(now.deleted) != unpacked(state.file.deleted):
+        return "its table has deleted or replaced some of its rows"
     if now.content_tag == state.file.content_tag:
         return None
     count = len(state.digests)

@@ -17,7 +17,7 @@ from batchgen.prepare.template_limits import MAX_PROMPT_CHARS, Allowance, Counti
 from batchgen.records import ErrorCode, InvalidRecord
 
 # The name under which a template reaches fields that are not identifiers.
-_WHOLE_RECORD = "record"
+WHOLE_RECORD = "record"
 
 
 class MissingField(InvalidRecord):
@@ -46,7 +46,7 @@ class _Missing(jinja2.Undefined):
         return hash(None)
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
+class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**", "+", "%"})
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             keep_trailing_newline=True,
         )
         self.globals = {"range": self.globals["range"]}
-        self.tests["none"] = _is_none
+        self.tests["none"] = is_none
         known: dict[str, Any] = self.filters | {"tojson": _to_json, "join": _joined}
         self.filters = {name: allowance.watching(name, one) for name, one in known.items()}
 
@@ -102,7 +102,7 @@ def _to_json(value: Any, indent: int = 0) -> str:
 
 @jinja2.pass_environment
 def _joined(
-    sandbox: _Sandbox, items: Iterable[Any], d: str = "", attribute: str | None = None
+    sandbox: Sandbox, items: Iterable[Any], d: str = "", attribute: str | None = None
 ) -> str:
     """Jinja's own would print a null as `None`."""
     if attribute is not None:
@@ -111,13 +111,13 @@ def _joined(
     return d.join(_printed(allowance.counted(item)) for item in allowance.looping(items, len(d)))
 
 
-def _is_none(value: Any) -> bool:
+def is_none(value: Any) -> bool:
     return value is None or isinstance(value, _Missing)
 
 
 class Template:
     def __init__(self, source: str) -> None:
-        self._sandbox = sandbox = _Sandbox()
+        self._sandbox = sandbox = Sandbox()
         try:
             tree = sandbox.parse(source)
             counting = Counting().visit(sandbox.parse(source))
@@ -130,18 +130,18 @@ class Template:
             ) from None
         if any(tree.find_all((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends))):
             raise UsageError("request.prompt cannot read other files. Put their text in it.")
-        self.fields = meta.find_undeclared_variables(tree) | set(_subscripts(tree))
+        self.fields = meta.find_undeclared_variables(tree) | set(subscripts(tree))
         printed = (
             name.name for out in tree.find_all(nodes.Output) for name in out.find_all(nodes.Name)
         )
         self.printed_fields = [
-            n for n in dict.fromkeys(printed) if n in self.fields - {_WHOLE_RECORD}
+            n for n in dict.fromkeys(printed) if n in self.fields - {WHOLE_RECORD}
         ]
         self.sees_any_field = _uses_whole_record(tree)
         self.render: Callable[[JsonObject], str] = self._render
         # Most templates only print fields, and that needs no interpreter.
         self._pieces = _plain_pieces(tree)
-        if self._pieces and _WHOLE_RECORD not in self.fields:
+        if self._pieces and WHOLE_RECORD not in self.fields:
             self.render = self._join
 
     def _join(self, fields: JsonObject) -> str:
@@ -161,7 +161,7 @@ class Template:
         texts, size = [], 0
         self._sandbox.allowance.renew()
         try:
-            for text in self._template.generate({_WHOLE_RECORD: fields} | present):
+            for text in self._template.generate({WHOLE_RECORD: fields} | present):
                 texts.append(text)
                 if (size := size + len(text)) > MAX_PROMPT_CHARS:
                     raise too_long()
@@ -174,21 +174,21 @@ class Template:
         return "".join(texts)
 
 
-def _subscripts(tree: nodes.Template) -> list[str]:
+def subscripts(tree: nodes.Template) -> list[str]:
     """Returns the names in `record["..."]`."""
     return [
         str(node.arg.value)
         for node in tree.find_all(nodes.Getitem)
         if isinstance(node.node, nodes.Name)
-        and node.node.name == _WHOLE_RECORD
+        and node.node.name == WHOLE_RECORD
         and isinstance(node.arg, nodes.Const)
     ]
 
 
 def _uses_whole_record(tree: nodes.Template) -> bool:
     """Tells whether `record` stands anywhere but before a constant subscript."""
-    uses = sum(node.name == _WHOLE_RECORD for node in tree.find_all(nodes.Name))
-    return uses > len(_subscripts(tree))
+    uses = sum(node.name == WHOLE_RECORD for node in tree.find_all(nodes.Name))
+    return uses > len(subscripts(tree))
 
 
 def _plain_pieces(tree: nodes.Template) -> list[tuple[bool, str]]:

@@ -70,10 +70,12 @@ def read_windows(
         records, lines = window.records.setdefault(index, []), window.lines.setdefault(index, [])
         try:
             for row, raw in enumerate(read_records(file, cursor), cursor.row):
+                window.input_bytes += raw.size
+                if renderer.where and not renderer.keeps(raw, source):
+                    continue
                 record = renderer.render(raw, source, row)
                 records.append(record)
                 lines.append(raw.line)
-                window.input_bytes += raw.size
                 count += 1
                 size += record.size
                 if count >= WINDOW_RECORDS or size >= WINDOW_BYTES:

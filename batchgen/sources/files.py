@@ -35,9 +35,10 @@ def survey_input(spec: InputSpec, output_url: str) -> Listing:
     for rank, path in enumerate(spec.path):
         if is_inside(path, output_url):
             raise UsageError(f"The input {path} is inside the output folder. Move one of them.")
+        listed_now = source_named(spec.format).list_files(path, spec)
         entries, others = (
             [entry for entry in some if not is_inside(entry.url, output_url)]
-            for some in source_named(spec.format).list_files(path, spec)
+            for some in (listed_now.files, listed_now.skipped)
         )
         if not entries and not spec.allow_removed:
             raise _nothing_at(path, [entry.url for entry in others])
@@ -45,7 +46,14 @@ def survey_input(spec: InputSpec, output_url: str) -> Listing:
         for entry in entries:
             if entry.size:
                 found.setdefault(
-                    entry.url, InputFile(entry.url, entry.size, entry.content_tag, rank)
+                    entry.url,
+                    InputFile(
+                        entry.url,
+                        entry.size,
+                        entry.content_tag,
+                        rank,
+                        listed_now.views.get(entry.url),
+                    ),
                 )
     left = [url for url in skipped if url not in found]
     note = f"Files skipped as hidden or not data: {len(left):,}\n{listed(left, 3)}"
@@ -57,8 +65,8 @@ def _nothing_at(path: str, skipped: list[str]) -> UsageError:
         return UsageError(f"No input files at {path}. Check input.path.")
     return UsageError(
         f"No input files at {path}: those that are there are hidden, or of a kind that holds no "
-        f"records.\n{listed(skipped, 3)}\nPut the texts in a JSONL, CSV or Parquet file, or name "
-        "each file in input.path to read its lines as prompts."
+        f"records.\n{listed(skipped, 3)}\n"
+        "To make a record of each text, Markdown or HTML file, set input.format: document."
     )
 
 

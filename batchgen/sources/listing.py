@@ -1,11 +1,14 @@
 """Finds the files that `input.path` names."""
 
 import re
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from fsspec.utils import glob_translate
 
 from batchgen.errors import UsageError
+from batchgen.state.documents import TableView
 from batchgen.state.output import JOB_STATE
 from batchgen.storage.base import Entry, Storage, file_at
 
@@ -22,14 +25,15 @@ _NOT_DATA = re.compile(
 class Found(NamedTuple):
     files: list[Entry]
     skipped: list[Entry]  # what the path matches too, and is not data
+    views: Mapping[str, TableView] = MappingProxyType({})  # for the files of tables
 
 
-def match(storage: Storage, path: str) -> Found:
+def match(storage: Storage, path: str, not_data: re.Pattern[str] = _NOT_DATA) -> Found:
     """A name that exists is never taken for a glob."""
     if entry := file_at(storage, path):
         return Found([entry], [])
     if entries := storage.files(path):
-        return _sorted_out(entries, path)
+        return _sorted_out(entries, path, not_data)
     if not (wildcard := re.search(r"[*?\[]", path)):
         return Found([], [])
     folder, _, prefix = path[: wildcard.start()].rpartition("/")
@@ -45,8 +49,8 @@ def match(storage: Storage, path: str) -> Found:
         names = entry.url[len(folder) + 1 :].split("/")
         return any(matches("/".join(names[: n + 1])) for n in range(len(names)))
 
-    found = _sorted_out(storage.files(folder, prefix), folder)
-    return Found(*(list(filter(is_wanted, entries)) for entries in found))
+    found = _sorted_out(storage.files(folder, prefix), folder, not_data)
+    return Found(list(filter(is_wanted, found.files)), list(filter(is_wanted, found.skipped)))
 
 
 def is_side_file(url: str) -> bool:
@@ -54,7 +58,7 @@ def is_side_file(url: str) -> bool:
     return bool(_NOT_DATA.search(url)) or url.endswith("/state.json")
 
 
-def _sorted_out(entries: list[Entry], folder: str) -> Found:
+def _sorted_out(entries: list[Entry], folder: str, not_data: re.Pattern[str]) -> Found:
     outputs = [e.url.removesuffix(JOB_STATE) for e in entries if e.url.endswith(f"/{JOB_STATE}")]
     # Another job's output is read only where it is the input itself, and then only its results.
     own = tuple(url for url in outputs if url != f"{folder}/")
@@ -66,7 +70,7 @@ def _sorted_out(entries: list[Entry], folder: str) -> Found:
     for entry in entries:
         if not entry.url.startswith(own):
             is_hidden = any(map(_is_hidden, entry.url[len(folder) + 1 :].split("/")))
-            is_data = not (is_hidden or _NOT_DATA.search(entry.url) or entry.url in states)
+            is_data = not (is_hidden or not_data.search(entry.url) or entry.url in states)
             (found.files if is_data else found.skipped).append(entry)
     return found
 

@@ -17,7 +17,8 @@ class ParquetBatches:
         self._stream = stream
         self._file = self._open()
         self.metadata = self._file.metadata
-        self.names: list[str] = self._file.schema_arrow.names
+        self.schema = self._file.schema_arrow
+        self.names: list[str] = self.schema.names
 
     def read(self, group: int, columns: list[str]) -> Iterator[pa.RecordBatch]:
         """Yields the named columns of one row group."""

@@ -3,10 +3,14 @@
 import itertools
 from collections.abc import Iterator
 
+import pyarrow as pa
+
 from batchgen.errors import UnreadableFileError
+from batchgen.jsontext import JsonObject
 from batchgen.sources.arrow_values import rows_of
 from batchgen.sources.base import OpenFile, Quota, RawRecord, Source, pieces_between
 from batchgen.sources.parquet_batches import ParquetBatches
+from batchgen.sources.tables import views
 from batchgen.state.documents import Cursor, Piece
 
 # A reader decodes all of a row group that comes before its own rows.
@@ -28,7 +32,7 @@ class Parquet(Source):
 
     def split(self, file: OpenFile, count: int) -> list[Piece]:
         """Cuts between row groups, and within one that is larger than a piece should be."""
-        if not file.stream.seekable():
+        if not file.stream.seekable() or file.file.deleted:
             return []
         metadata = ParquetBatches(file.stream).metadata
         wanted, bounds, row = max(1, metadata.num_rows // count), [0], 0
@@ -49,7 +53,7 @@ class Parquet(Source):
         if not file.stream.seekable():
             return
         parquet = ParquetBatches(file.stream)
-        needed = file.needs.fields_needed(parquet.names, file.file.url)
+        columns = _Columns(file, parquet)
         groups = [parquet.metadata.row_group(n) for n in range(parquet.metadata.num_row_groups)]
         firsts = list(itertools.accumulate((group.num_rows for group in groups), initial=0))
         # Each row group costs a request and a page for each column, so few are read.
@@ -61,9 +65,9 @@ class Parquet(Source):
         rate = quota.records / (share * rows)
         for index in chosen:
             row = firsts[index]
-            for batch in parquet.read(index, needed):
+            for batch in parquet.read(index, columns.stored):
                 taken = batch.filter([quota.dice.random() < rate for _ in range(batch.num_rows)])
-                for fields in rows_of(taken, parquet.names):
+                for fields in columns.rows(taken):
                     yield row / firsts[-1], RawRecord(fields, None, 0, 0)
                 if (row := row + batch.num_rows) - firsts[index] >= share * groups[index].num_rows:
                     break
@@ -73,19 +77,44 @@ def is_parquet(head: bytes) -> bool:
     return head.startswith(b"PAR1\x15")
 
 
+class _Columns:
+    """Picks the columns that the job needs, as the file's table names them if it is in one."""
+
+    def __init__(self, file: OpenFile, parquet: ParquetBatches) -> None:
+        view = file.file.view
+        self._constants = view.constants if view else {}
+        stored = views.stored_names(view, parquet.schema)
+        self._names = list(stored) if view else parquet.names
+        needed = file.needs.fields_needed(self._names, file.file.url)
+        self.stored = [stored[name] for name in needed]
+        self._renamed = {stored[name]: name for name in needed if stored[name] != name}
+
+    def rows(self, batch: pa.RecordBatch) -> Iterator[JsonObject]:
+        if self._renamed:
+            batch = batch.rename_columns([self._renamed.get(n, n) for n in batch.schema.names])
+        rows = rows_of(batch, self._names)
+        return (row | self._constants for row in rows) if self._constants else rows
+
+
 def _read(file: OpenFile, first_row: int) -> Iterator[RawRecord]:
-    parquet, row = ParquetBatches(file.stream), 0
-    needed = file.needs.fields_needed(parquet.names, file.file.url)
+    """`first_row` counts only the rows that a table has not deleted."""
+    parquet = ParquetBatches(file.stream)
+    columns, live = _Columns(file, parquet), None
+    if file.file.deleted:
+        live = views.live_rows(file.file.deleted, parquet.metadata.num_rows)
+    stored_row = row = 0
     for index in range(parquet.metadata.num_row_groups):
         group = parquet.metadata.row_group(index)
-        if row + group.num_rows <= first_row:
-            row += group.num_rows
+        end = stored_row + group.num_rows
+        count = group.num_rows if live is None else int(live[stored_row:end].sum())
+        if row + count <= first_row:
+            stored_row, row = end, row + count
             continue
-        for batch in parquet.read(index, needed):
-            skip = min(batch.num_rows, max(0, first_row - row))
+        for batch in parquet.read(index, columns.stored):
             size = max(batch.nbytes // batch.num_rows, group.total_byte_size // group.num_rows)
-            for line, fields in enumerate(
-                rows_of(batch.slice(skip), parquet.names), row + skip + 1
-            ):
+            start, stored_row = stored_row, stored_row + batch.num_rows
+            kept = batch if live is None else batch.filter(live[start:stored_row])
+            skip = min(kept.num_rows, max(0, first_row - row))
+            for line, fields in enumerate(columns.rows(kept.slice(skip)), row + skip + 1):
                 yield RawRecord(fields, None, line, size)
-            row += batch.num_rows
+            row += kept.num_rows

@@ -51,6 +51,8 @@ def fingerprint(job: Job) -> dict[str, Any]:
     settings |= {f"request.params.{key}": value for key, value in job.request.params.items()}
     if job.input.id_column is not None:
         settings["input.id_column"] = job.input.id_column
+    if job.input.where is not None:
+        settings["input.where"] = job.input.where
     if job.input.keep is not None:
         settings["input.keep"] = sorted(job.input.keep)
     args = job.engine.args

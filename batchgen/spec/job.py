@@ -29,6 +29,9 @@ SOURCES = {
     "csv": "batchgen.sources.csv_files:Csv",
     "tsv": "batchgen.sources.csv_files:Tsv",
     "parquet": "batchgen.sources.parquet_files:Parquet",
+    "delta": "batchgen.sources.auto:Auto",
+    "iceberg": "batchgen.sources.auto:Auto",
+    "document": "batchgen.sources.documents:Documents",
     "arrow": "batchgen.sources.arrow_files:Arrow",
     "txt": "batchgen.sources.text_files:PlainText",
 }
@@ -125,6 +128,8 @@ class InputSpec(Section):
     """The field that holds the id. Default: `custom_id`, else `id`, else `<source>:<row>`."""
     keep: list[str] | None = None
     """Fields copied to the result's `input`. Default: all."""
+    where: Text | None = None
+    """Run only the records for which this sandboxed Jinja2 expression is true."""
     csv: CsvSpec = CsvSpec()
     allow_removed: bool = False
     """Files may be moved away once they have been read."""

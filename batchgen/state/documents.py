@@ -25,12 +25,33 @@ class JobState:
     created_at: str
 
 
+class Column(Struct, frozen=True, array_like=True):
+    """Finds a table's column in a file that may have stored it under another name."""
+
+    name: str
+    stored_name: str
+    field_id: int | None = None
+
+
+class TableView(Struct, frozen=True, omit_defaults=True):
+    """Says how a Delta or Iceberg table saw one of its files, when the job listed it."""
+
+    deleted: bytes = b""  # a compressed bitmap of rows
+    constants: dict[str, Any] = {}  # its partition's values
+    columns: list[Column] | None = None  # None if they are as the file has them
+
+
 @dataclass(frozen=True, slots=True)
 class InputFile:
     url: str
     size: int
     content_tag: str
     rank: int = 0  # which entry of `input.path` found it
+    view: TableView | None = None
+
+    @property
+    def deleted(self) -> bytes:
+        return self.view.deleted if self.view else b""
 
 
 @dataclass(frozen=True, slots=True)

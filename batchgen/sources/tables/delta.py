@@ -1,0 +1,125 @@
+"""Lists a Delta table's live files."""
+
+import json
+import os
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+
+from batchgen.errors import StorageError, UsageError, describe, missing_extra
+from batchgen.sources.arrow_values import rows_of
+from batchgen.sources.tables.views import packed
+from batchgen.state.documents import Column, TableView
+
+# With these, a file's rows are still as Parquet has them, or as a view makes them.
+_KNOWN_FEATURES = frozenset(
+    {
+        "columnMapping",
+        "deletionVectors",
+        "timestampNtz",
+        "typeWidening",
+        "typeWidening-preview",
+        "v2Checkpoint",
+        "vacuumProtocolCheck",
+        "variantType",  # writers declare it for any table; a column of that type is refused
+    }
+)
+_S3_OPTIONS = {
+    "key": "AWS_ACCESS_KEY_ID",
+    "secret": "AWS_SECRET_ACCESS_KEY",
+    "token": "AWS_SESSION_TOKEN",
+    "profile": "AWS_PROFILE",
+    "endpoint_url": "AWS_ENDPOINT_URL",
+    "region_name": "AWS_REGION",
+}
+
+
+def live_files(root: str, options: dict[str, Any]) -> dict[str, TableView]:
+    try:
+        from deltalake import DeltaTable
+        from deltalake.exceptions import DeltaError
+    except ImportError:
+        raise missing_extra(f"The Delta table {root}", "delta") from None
+    try:
+        table = DeltaTable(root, storage_options=_options(root, options))
+        features = set(table.protocol().reader_features or ())
+        columns = _columns(root, json.loads(table.schema().to_json())["fields"])
+        if unknown := features - _KNOWN_FEATURES:
+            raise _unreadable(root, f"the feature {', '.join(sorted(unknown))}")
+        actions = pa.table(table.get_add_actions())
+        deleted = _deleted_rows(table) if "deletionVectors" in features else {}
+    except DeltaError as error:
+        raise UsageError(f"The Delta table {root} cannot be read. {describe(error)}") from None
+    except OSError as error:
+        raise StorageError(f"Cannot read the Delta table {root}. {describe(error)}") from None
+    urls = [_url(root, path) for path in actions["path"].to_pylist()]
+    if strays := deleted.keys() - set(urls):
+        raise _unreadable(
+            root, f"a deletion vector for {min(strays)}, a file that it does not list"
+        )
+    return {
+        url: TableView(deleted.get(url, b""), constants, columns)
+        for url, constants in zip(urls, _partitions(actions, columns), strict=True)
+    }
+
+
+def _url(root: str, path: str) -> str:
+    path = unquote(path).removeprefix("file://").replace("s3a://", "s3://", 1)
+    return path if "://" in path or path.startswith("/") else f"{root}/{path}"
+
+
+def _deleted_rows(table: Any) -> dict[str, bytes]:
+    return {
+        _url("", path.as_py()): packed(np.flatnonzero(~kept.values.to_numpy(zero_copy_only=False)))
+        for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors())
+        for path, kept in zip(batch["filepath"], batch["selection_vector"], strict=True)
+    }
+
+
+def _partitions(actions: pa.Table, columns: list[Column] | None) -> list[dict[str, Any]]:
+    if "partition" not in actions.column_names or not actions.num_rows:
+        return [{}] * actions.num_rows
+    values = pa.RecordBatch.from_struct_array(actions["partition"].combine_chunks())
+    names = {column.stored_name: column.name for column in columns or ()}
+    values = values.rename_columns([names.get(name, name) for name in values.schema.names])
+    return [
+        # Decimals and bytes become text here, since a snapshot is JSON.
+        {k: v if type(v) in (int, float, bool, type(None)) else str(v) for k, v in row.items()}
+        for row in rows_of(values, values.schema.names)
+    ]
+
+
+def _columns(root: str, fields: list[dict[str, Any]]) -> list[Column] | None:
+    key, columns = "delta.columnMapping.physicalName", []
+    for field in fields:
+        if field["type"] == "variant":
+            raise _unreadable(root, f"the variant type, in `{field['name']}`")
+        if key in json.dumps(field["type"]):
+            raise _unreadable(root, f"columnMapping inside the nested column `{field['name']}`")
+        columns.append(Column(field["name"], field["metadata"].get(key, field["name"])))
+    return columns if any(key in field["metadata"] for field in fields) else None
+
+
+def _options(root: str, given: dict[str, Any]) -> dict[str, str]:
+    """deltalake has a client of its own, which takes other names than fsspec."""
+    if root.startswith("gs://"):
+        token = given.get("token")
+        is_file = isinstance(token, str) and os.path.isfile(token)
+        return {"google_service_account": str(token)} if is_file else {}
+    if not root.startswith("s3://"):
+        return {}
+    given = given.get("client_kwargs", {}) | given
+    options = {ours: given[theirs] for theirs, ours in _S3_OPTIONS.items() if given.get(theirs)}
+    if endpoint := options.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT_URL"):
+        options["AWS_ALLOW_HTTP"] = str(endpoint.startswith("http://")).lower()
+        options.setdefault("AWS_REGION", os.environ.get("AWS_REGION", "us-east-1"))
+    return options | ({"AWS_SKIP_SIGNATURE": "true"} if given.get("anon") else {})
+
+
+def _unreadable(root: str, what: str) -> UsageError:
+    return UsageError(
+        f"The Delta table {root} uses {what}, which batchgen cannot read.\n"
+        "Export the table to Parquet, and use that as the input."
+    )
