@@ -70,7 +70,7 @@ def _count_group(
             (record.id, first + index, line)
             for index, records in window.records.items()
             for record, line in zip(records, window.lines[index], strict=True)
-            if record.id != f"{record.source}:{record.row}"
+            if record.id != f"{record.source}:{record.row}" and not job.input.chunk
         ]
         counts, mergeable = count_window(job, source, files, window)
         counts.field_orders, counts.notes = renderer.take_notes(), dict(renderer.notes)

@@ -1,6 +1,7 @@
 """Defines the commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
 import functools
+import json
 import sys
 import warnings
 from collections.abc import Callable
@@ -39,8 +40,6 @@ def _explained(action: Action) -> Action:
             action(**options)
         except BatchgenError as error:
             if options.get("as_json"):
-                import json
-
                 click.echo(json.dumps({"error": str(error), "exit_code": error.exit_code}))
             click.echo(f"Error: {plain(str(error))}", err=True)
             sys.exit(error.exit_code)
@@ -72,9 +71,13 @@ def main() -> None:
 @_detach
 @click.option("--retry-failed", is_flag=True, help="Also run failed records again.")
 @click.option("--sync-input", is_flag=True, help="Drop the rows of files that changed or are gone.")
+@click.option("--sample", type=click.IntRange(1), metavar="N", help="A trial on N random records.")
+@click.option("--output", metavar="PATH", help="Write here, in place of the job's output.path.")
 @_json
 @_explained
-def submit(retry_failed: bool, sync_input: bool, **options: Any) -> None:
+def submit(
+    retry_failed: bool, sync_input: bool, sample: int | None, output: str | None, **options: Any
+) -> None:
     """Run a job to its end, or resume it.
 
     \b
@@ -88,9 +91,18 @@ def submit(retry_failed: bool, sync_input: bool, **options: Any) -> None:
       batchgen submit job.yaml --set engine.replicas=4
     """
     from batchgen.cli.running import run_command
+    from batchgen.errors import UsageError
     from batchgen.run.run import RunOptions
     from batchgen.state.documents import Selection
 
+    if sample and not output:
+        raise UsageError(
+            "--sample needs --output PATH, so that the trial leaves the job's own alone."
+        )
+    if sample:
+        options["overrides"] += (f"input.sample.count={sample}", "input.sample.fraction=null")
+    if output:
+        options["overrides"] += (f"output.path={json.dumps(output, ensure_ascii=False)}",)
     run_options = RunOptions(sync_input=sync_input, retry=Selection() if retry_failed else None)
     run_command("submit", options=run_options, **options)
 

@@ -13,6 +13,7 @@ from batchgen.launch.commands import Command, Outcome
 from batchgen.launch.notify import notify, webhook_of
 from batchgen.launch.session import Session
 from batchgen.prepare.sampling import check_fields, first_records
+from batchgen.prepare.selection import fraction_for_count, with_fraction
 from batchgen.results.summary import Summary
 from batchgen.run.run import run_job
 from batchgen.sources.files import survey_input
@@ -69,6 +70,7 @@ def _execute(
         return Outcome(exit_code=summary.exit_code or 0, result=summary.model_dump(mode="json"))
     files, skipped = survey_input(job.input, job.output.path)
     check_fields(job, files)
+    job = with_fraction(job, fraction_for_count(job, files))
     if command.name == "plan":
         from batchgen.checks.tokens import find_tokenizer
 

@@ -1,10 +1,12 @@
 """Decides how a snapshot's files are ordered, and which of them are split."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from batchgen.prepare.estimate import estimate_saving
 from batchgen.prepare.pieces import split_groups
 from batchgen.prepare.sample import draw_sample
+from batchgen.prepare.selection import fraction_for_count
 from batchgen.spec.job import Job
 from batchgen.state.documents import InputFile, Order, Snapshot
 
@@ -12,7 +14,11 @@ from batchgen.state.documents import InputFile, Order, Snapshot
 LEAST_SAVING = 0.1
 
 
-def arranged(job: Job, snapshot: Snapshot) -> Snapshot:
+def arranged(job: Job, snapshot: Snapshot, earlier: Sequence[Snapshot] = ()) -> Snapshot:
+    """Files that are added later are sampled at the rate of the first."""
+    fraction = next((one.sample_fraction for one in earlier if one.sample_fraction), None)
+    files = [file for group in snapshot.groups for file in group]
+    snapshot = replace(snapshot, sample_fraction=fraction or fraction_for_count(job, files))
     order, saving = choose_order(job, snapshot.groups)
     groups, pieces = split_groups(job, snapshot.groups)
     return replace(snapshot, groups=groups, pieces=pieces, order=order, estimated_saving=saving)

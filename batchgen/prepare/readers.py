@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from batchgen.prepare import segments
 from batchgen.prepare.pieces import count_piece
+from batchgen.prepare.selection import with_fraction
 from batchgen.prepare.tasks import store_tasks
 from batchgen.prepare.windows import Window, read_windows
 from batchgen.spec.job import CsvSpec, Job
@@ -21,6 +22,7 @@ def read_group(
     """Yields a manifest for each window, which the caller has yet to store."""
     reading = {"format": group.format, "csv": CsvSpec(**group.csv)}
     job = job.model_copy(update={"input": job.input.model_copy(update=reading)})
+    job = with_fraction(job, group.sample_fraction)
     dropped = frozenset(file.url for file in group.files if scope.drops(file.url, group.snapshot))
     if group.stage == COUNTING:
         assert group.piece

@@ -47,6 +47,7 @@ class Renderer:
             raise UsageError(f"{error}\nFix the schema under `request` in the job.") from None
         used = sorted(self.template.fields) if self.template else _REQUEST_FIELDS
         named = [job.request.image_field, *(job.input.keep or ())]
+        named += [job.input.chunk.field] if job.input.chunk else []
         named += sorted(self.where.fields) if self.where else []
         self.names = FieldNames([*used, *filter(None, named), *self._id_fields])
         self._source = ""
@@ -94,6 +95,8 @@ class Renderer:
         fields = self.fields(raw, source)
         id_ = self._id(fields) or f"{source}:{row}"
         keep = self._job.input.keep
+        if keep is None and (chunk := self._job.input.chunk) and "chunk" in fields:
+            keep = [name for name in fields if name != chunk.field]  # or each piece would hold all
         kept = jsontext.dumps(
             fields if keep is None else {k: fields[k] for k in keep if k in fields}
         )
@@ -148,6 +151,10 @@ class Renderer:
         kind, own = self._kind, as_object(fields.get("params"), "params")
         if self.template:
             return kind, self.template.render(fields), own
+        if chunk := self._job.input.chunk:
+            if fields.get(chunk.field) is None or "chunk" not in fields:
+                raise MissingField(chunk.field)
+            return kind, fields["chunk"], own
         body, url = fields.get("body"), fields.get("url")
         is_plain = fields.get("messages") or fields.get("prompt") is not None
         if not isinstance(body, dict) and not is_plain and (holder := lines.holder_in(fields)):

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from batchgen.errors import UnreadableFileError, UsageError, listed, suggest
+from batchgen.prepare.chunking import tokenizer_of
 from batchgen.prepare.condition import Condition
 from batchgen.prepare.rendering import Renderer
+from batchgen.prepare.selection import selected, with_fraction
 from batchgen.prepare.template import MissingField
 from batchgen.prepare.template_limits import Runaway
 from batchgen.records import InvalidRecord, Record
@@ -54,6 +56,12 @@ def check_fields(job: Job, files: list[InputFile]) -> None:
     if renderer.where:
         _check_where(job, renderer, renderer.where, files)
     named = dict.fromkeys(job.input.keep or (), "input.keep")
+    if job.input.chunk:
+        tokenizer_of(job)
+        named[job.input.chunk.field] = "input.chunk.field"
+    if (sample := job.input.sample) and sample.fraction and not first_records(job, files, 1):
+        raise UsageError("input.sample draws no record. Raise its fraction, or give it a count.")
+    job = with_fraction(job, 1)
     if job.input.id_column:
         named[job.input.id_column] = "input.id_column"
     seen: dict[str, None] = {}
@@ -88,7 +96,7 @@ def check_fields(job: Job, files: list[InputFile]) -> None:
     if not records:
         _refuse_empty(job, unreadable, len(spread) == len(files))
     absent = sorted(name for name in missing - seen.keys() if not name.startswith("body."))
-    if absent and not renders:
+    if absent and not renders and not (job.input.chunk and job.input.chunk.field not in seen):
         if not job.request.prompt and absent[0] == "prompt":
             raise UsageError(
                 "The records have no `prompt`, `messages` or `body`. Their fields are: "
@@ -142,10 +150,8 @@ def _scan(
     job: Job, renderer: Renderer, files: list[InputFile], per_file: int, unreadable: list[str]
 ) -> Iterator[tuple[RawRecord, str, int]]:
     for file in files:
-        reader = read_records(OpenFile(file, job.input, renderer), Cursor())
         try:
-            kept = (pair for pair in enumerate(reader) if renderer.keeps(pair[1], file.url))
-            for row, raw in itertools.islice(kept, per_file):
+            for row, raw in itertools.islice(selected(job, renderer, file), per_file):
                 yield raw, file.url, row
         except UnreadableFileError as error:
             unreadable.append(f"{file.url}: {error}.")

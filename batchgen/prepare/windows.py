@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from batchgen.errors import AccessDeniedError, UnreadableFileError
 from batchgen.prepare.rendering import Renderer
+from batchgen.prepare.selection import Selector
 from batchgen.records import Record
 from batchgen.sources.base import OpenFile
 from batchgen.sources.files import read_records
@@ -67,20 +68,19 @@ def read_windows(
         cursor = start if index == start.file else Cursor(index)
         source = files[index].url
         file = OpenFile(files[index], job.input, renderer, content, piece)
+        selector = Selector(job, renderer, files[index], cursor.extra_rows)
         records, lines = window.records.setdefault(index, []), window.lines.setdefault(index, [])
         try:
             for row, raw in enumerate(read_records(file, cursor), cursor.row):
                 window.input_bytes += raw.size
-                if renderer.where and not renderer.keeps(raw, source):
-                    continue
-                record = renderer.render(raw, source, row)
-                records.append(record)
-                lines.append(raw.line)
-                count += 1
-                size += record.size
+                for number, one in ((row, raw),) if selector.is_idle else selector.select(raw, row):
+                    records.append(record := renderer.render(one, source, number))
+                    lines.append(raw.line)
+                    count += 1
+                    size += record.size
                 if count >= WINDOW_RECORDS or size >= WINDOW_BYTES:
                     window.share_read = _share_read(files, index, file, row + 1)
-                    yield close(Cursor(index, row + 1, *file.position()))
+                    yield close(Cursor(index, row + 1, *file.position(), b"", selector.extra_rows))
                     gave_up = index in window.unreadable
                     window, count, size = Window(), 0, 0
                     if gave_up:

@@ -125,7 +125,7 @@ class _Run:
                 if snapshot.groups:
                     self._get_ready(new := [file for group in snapshot.groups for file in group])
                     self._progress.learn(skipped + first_notes(self._job, new))
-                    snapshot = arranged(self._job, snapshot)
+                    snapshot = arranged(self._job, snapshot, self._ledger.snapshots)
                 self._reopen()
                 self._output.raise_format()
                 if self._output.add_snapshot(snapshot) != snapshot:

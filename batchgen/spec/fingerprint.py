@@ -53,6 +53,9 @@ def fingerprint(job: Job) -> dict[str, Any]:
         settings["input.id_column"] = job.input.id_column
     if job.input.where is not None:
         settings["input.where"] = job.input.where
+    for key, section in (("chunk", job.input.chunk), ("sample", job.input.sample)):
+        if section:
+            settings[f"input.{key}"] = section.model_dump(exclude_none=True)
     if job.input.keep is not None:
         settings["input.keep"] = sorted(job.input.keep)
     args = job.engine.args

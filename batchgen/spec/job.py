@@ -117,6 +117,36 @@ class CsvSpec(Section):
         return value
 
 
+class ChunkSpec(Section):
+    field: Text = "text"
+    """The field whose text is cut into pieces."""
+    tokens: Count
+    """The most tokens in a piece, by the model's tokenizer."""
+    overlap: Annotated[int, Field(ge=0)] = 0
+    """About so many tokens of each piece are repeated in the next."""
+
+    @model_validator(mode="after")
+    def _moves_on(self) -> Self:
+        if self.overlap >= self.tokens:
+            raise ValueError("has an overlap that is not below its tokens")
+        return self
+
+
+class SampleSpec(Section):
+    count: Count | None = None
+    """Run so many records, drawn from all the input."""
+    fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Or run each record with this chance."""
+    seed: int = 0
+    """Another seed draws other records."""
+
+    @model_validator(mode="after")
+    def _has_one_size(self) -> Self:
+        if (self.count is None) == (self.fraction is None):
+            raise ValueError("needs either count or fraction")
+        return self
+
+
 class InputSpec(Section):
     short_key = "path"
 
@@ -130,6 +160,10 @@ class InputSpec(Section):
     """Fields copied to the result's `input`. Default: all."""
     where: Text | None = None
     """Run only the records for which this sandboxed Jinja2 expression is true."""
+    chunk: ChunkSpec | None = None
+    """Make a record of each piece of a text, with `chunk`, `chunk_index` and `chunk_start`."""
+    sample: SampleSpec | None = None
+    """Run a random sample, drawn after `where` and `chunk`."""
     csv: CsvSpec = CsvSpec()
     allow_removed: bool = False
     """Files may be moved away once they have been read."""

@@ -87,6 +87,7 @@ class Snapshot:
     order: Order = "window"
     # The share of the prompt text that windows would compute and `job` would not, by a sample.
     estimated_saving: float | None = None
+    sample_fraction: float | None = None  # that draws `input.sample.count` records
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +99,7 @@ class Cursor:
     line: int = 0
     offset: int = 0  # in the file's bytes once inflated and decoded
     key: bytes = b""
+    extra_rows: int = 0  # that chunks have added in this file so far
 
 
 class TaskRef(Struct, frozen=True):

@@ -48,6 +48,7 @@ class OpenGroup(Step):
     csv: dict[str, Any]
     snapshot_bytes: int
     orders_job: bool
+    sample_fraction: float | None
 
 
 class Preparation:
@@ -161,7 +162,15 @@ class Preparation:
             if start:
                 files = snapshot.groups[group]
                 yield OpenGroup(
-                    snapshot.number, stage, group, window, start, files, piece, *reading
+                    snapshot.number,
+                    stage,
+                    group,
+                    window,
+                    start,
+                    files,
+                    piece,
+                    *reading,
+                    snapshot.sample_fraction,
                 )
 
     def _begin(self, snapshot: int, stage: int, groups: Iterable[int]) -> None:

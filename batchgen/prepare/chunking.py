@@ -1,0 +1,86 @@
+"""Cuts a text into pieces of a bounded number of tokens, at a paragraph or a sentence if it can."""
+
+import os
+import re
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from batchgen.engines import models
+from batchgen.errors import BatchgenError, UsageError, missing_extra
+from batchgen.spec.job import Job
+
+# A piece ends at the best of these that lies in the last part of its room.
+_ENDS = [re.compile(p) for p in (r"\n\s*\n", r"[.!?][\"')\]]*\s+|[。！？]", r"\n", r"\s+")]  # noqa: RUF001
+_LEAST_FILLED = 0.5
+_USUAL_MOST_CHARS_IN_TOKEN = 6
+
+
+def tokenizer_of(job: Job) -> Any:
+    own = job.engine.args.get("tokenizer")
+    revision = job.engine.args.get("tokenizer_revision") if own else job.model.revision
+    name = own or job.model.name
+    try:
+        return _load(models.local_copy(name, job, weights=False), revision)
+    except BatchgenError:
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"input.chunk needs a tokenizer.json, and {name} gave none ({type(error).__name__}).\n"
+            "Set engine.args.tokenizer to a hub id or a folder that has one."
+        ) from None
+
+
+@cache
+def _load(name: str, revision: str | None) -> Any:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise missing_extra("input.chunk", "tokenizer") from None
+    path = f"{name}/tokenizer.json"
+    if not os.path.isdir(name):
+        path = hf_hub_download(name, "tokenizer.json", revision=revision)
+    tokenizer = Tokenizer.from_file(path)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def chunks(text: str, tokenizer: Any, tokens: int, overlap: int) -> Iterator[tuple[int, str]]:
+    """Yields each piece with its place in the text. Only a piece's worth is tokenized at a time."""
+
+    def token_starts(start: int, end: int) -> list[int]:
+        encoded = tokenizer.encode(text[start:end], add_special_tokens=False)
+        return [start + first for first, _ in encoded.offsets]
+
+    start = reached = 0
+    while True:
+        span = (tokens + 2) * _USUAL_MOST_CHARS_IN_TOKEN
+        while len(starts := token_starts(start, start + span)) <= tokens:
+            if start + span >= len(text):
+                yield start, text[start:]
+                return
+            span *= 2
+        earliest = starts[overlap + int((tokens - overlap) * _LEAST_FILLED)]
+        end = _best_end(text, max(earliest, reached), max(starts[tokens], reached + 1))
+        # On its own, a piece may tokenize differently at its end.
+        while len(starts := token_starts(start, end)) > tokens:
+            if end > reached + 1:
+                end -= 1
+            elif start < reached:
+                start += 1
+            else:  # one character takes more tokens than a piece may have
+                break
+        yield start, text[start:end]
+        if (reached := end) == len(text):
+            return
+        start = max(start + 1, starts[-overlap]) if 0 < overlap < len(starts) else end
+
+
+def _best_end(text: str, earliest: int, latest: int) -> int:
+    for pattern in _ENDS:
+        if ends := [found.end() for found in pattern.finditer(text, earliest, latest)]:
+            return ends[-1]
+    return latest

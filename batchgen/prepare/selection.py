@@ -1,0 +1,91 @@
+"""Applies `input.where`, `chunk` and `sample`, in that order, to each record that is read."""
+
+import hashlib
+import heapq
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from batchgen import jsontext
+from batchgen.errors import UnreadableFileError
+from batchgen.prepare import chunking
+from batchgen.prepare.rendering import Renderer
+from batchgen.sources.base import OpenFile, RawRecord
+from batchgen.sources.files import read_records
+from batchgen.spec.job import Job, SampleSpec
+from batchgen.state.documents import Cursor, InputFile
+
+
+class Selector:
+    """Serves one file. A sample by count must have been turned into one by fraction."""
+
+    def __init__(self, job: Job, renderer: Renderer, file: InputFile, extra_rows: int = 0) -> None:
+        self._spec, self._renderer, self._file = job.input, renderer, file
+        self._tokenizer = chunking.tokenizer_of(job) if job.input.chunk else None
+        self.extra_rows = extra_rows
+        self.is_idle = not (job.input.where or job.input.chunk or job.input.sample)
+        # The sample must not change when the input is moved as a whole.
+        paths = job.input.path
+        folder = re.split(r"[*?]", paths[min(file.rank, len(paths) - 1)])[0].rpartition("/")[0]
+        below = file.url.removeprefix(f"{folder}/")
+        self._name = f"{file.rank}:{below.partition('/')[2] or below}"
+
+    def select(self, raw: RawRecord, row: int) -> list[tuple[int, RawRecord]]:
+        """Returns the records that the file's `row`-th makes, with their rows. Render them next."""
+        row += self.extra_rows
+        if not self._renderer.keeps(raw, self._file.url):
+            return []
+        found = list(enumerate(self._chunks(raw), row))
+        self.extra_rows += len(found) - 1
+        if (sample := self._spec.sample) and sample.fraction:
+            return [pair for pair in found if self.draw(pair[0]) < sample.fraction]
+        return found
+
+    def draw(self, row: int) -> float:
+        """Returns the row's lot, from 0 to 1. A sample is the rows with the lowest."""
+        assert self._spec.sample
+        key = f"{self._spec.sample.seed}:{row}:{self._name}".encode(errors="replace")
+        return (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) / 2**53
+
+    def _chunks(self, raw: RawRecord) -> list[RawRecord]:
+        spec = self._spec.chunk
+        if spec is None or raw.problem:
+            return [raw]
+        if (text := self._renderer.fields(raw, self._file.url).get(spec.field)) is None:
+            return [raw]
+        pieces = chunking.chunks(jsontext.as_text(text), self._tokenizer, spec.tokens, spec.overlap)
+        return [
+            raw._replace(fields=raw.fields | {"chunk": piece, "chunk_index": n, "chunk_start": at})
+            for n, (at, piece) in enumerate(pieces)
+        ]
+
+
+def selected(job: Job, renderer: Renderer, file: InputFile) -> Iterator[tuple[int, RawRecord]]:
+    """Yields a whole file's records, with their rows."""
+    selector = Selector(job, renderer, file)
+    for row, raw in enumerate(read_records(OpenFile(file, job.input, renderer), Cursor())):
+        yield from selector.select(raw, row)
+
+
+def fraction_for_count(job: Job, files: list[InputFile]) -> float | None:
+    """Reads all the input, if the sample is by count, to find the lot that lets so many in."""
+    if not (job.input.sample and (count := job.input.sample.count)):
+        return None
+    renderer = Renderer(job)
+
+    def lots() -> Iterator[float]:
+        for file in files:
+            draw = Selector(job, renderer, file).draw
+            with suppress(UnreadableFileError):  # its reader reports that
+                yield from (draw(row) for row, _ in selected(job, renderer, file))
+
+    lowest = heapq.nsmallest(count, lots())
+    return math.nextafter(lowest[-1], 1) if len(lowest) == count else 1.0
+
+
+def with_fraction(job: Job, fraction: float | None) -> Job:
+    if fraction is None or job.input.sample is None:
+        return job
+    sample = SampleSpec(fraction=fraction, seed=job.input.sample.seed)
+    return job.model_copy(update={"input": job.input.model_copy(update={"sample": sample})})
