@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from batchgen.checks.plan_report import PlanReport
-from batchgen.errors import Failure
+from batchgen.errors import Failure, UsageError
 from batchgen.launch.child import run_in_child
 from batchgen.launch.commands import Command
 from batchgen.results.status import read_status
 from batchgen.results.summary import Summary
 from batchgen.run.cancel import cancel_run
+from batchgen.run.given_data import with_data
 from batchgen.run.run import RunOptions
 from batchgen.run.waiting import wait_for_end
-from batchgen.spec.job import Job, OutputSpec
+from batchgen.spec.job import NO_INPUT, Job, OutputSpec
 from batchgen.spec.loading import Overrides, load_job
 from batchgen.spec.params import round_params
 from batchgen.spec.paths import is_local, resolve
@@ -33,6 +34,7 @@ JobLike = Job | str | os.PathLike[str]
 def submit(
     job: JobLike,
     *,
+    data: Any = None,
     address: str | None = None,
     retry_failed: bool = False,
     sync_input: bool = False,
@@ -40,10 +42,12 @@ def submit(
 ) -> Summary:
     """Run a job to its end, or resume it. Raises BatchgenError unless every record has a result.
 
-    With `detach`, it returns once the job has started, and the job outlives this process.
+    `data` is a table to run in place of `input.path`. With `detach`, it returns once the job has
+    started, and the job outlives this process.
     """
     options = RunOptions(sync_input=sync_input, retry=Selection() if retry_failed else None)
-    return _run_job(command_for("submit", job, address, options=options, detach=detach))
+    command = command_for("submit", job, address, options=options, detach=detach, data=data)
+    return _run_job(command)
 
 
 def retry(
@@ -98,17 +102,26 @@ def output_of(where: JobLike, overrides: Overrides = ()) -> OutputSpec:
     location = os.fspath(where)
     names_job_file = location.endswith((".yaml", ".yml")) and not os.path.isdir(location)
     if is_local(location) and (names_job_file or os.path.isfile(location)):
-        return load_job(location, overrides).output
+        return load_job(location, overrides, needs_input=False).output
     return OutputSpec(path=resolve(location, Path.cwd()))
 
 
 def command_for(
-    name: Any, job: JobLike, address: str | None, overrides: Overrides = (), **fields: Any
+    name: Any,
+    job: JobLike,
+    address: str | None,
+    overrides: Overrides = (),
+    data: Any = None,
+    **fields: Any,
 ) -> Command:
     paths = [os.getcwd(), *sys.path]
     if not isinstance(job, Job):
         paths.insert(0, str(Path(job).absolute().parent))
-        job = load_job(job, overrides)
+        job = load_job(job, overrides, needs_input=data is None and name != "retry")
+    if data is not None:
+        job = with_data(job, data)
+    elif job.input.path == [NO_INPUT] and name != "retry":
+        raise UsageError("The job has no input. Give it one, or pass data= to submit.")
     if job.engine.is_custom:
         fields["import_paths"] = paths
     return Command(name=name, job=job, address=address, **fields)

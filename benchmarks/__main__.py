@@ -14,6 +14,7 @@ from benchmarks import (
     order,
     overhead,
     pool,
+    reading,
     scale,
     scheduler,
     workloads,
@@ -23,6 +24,7 @@ from benchmarks.gpu.contestants import PEERS, YARDSTICK
 from benchmarks.gpu.works import WORKS
 from tests.support.offline import CHAT_MODEL, EMBEDDING_MODEL, go_offline
 
+_FORMATS = ("parquet", "delta", "jsonl", "csv")
 _RIVALS = (*PEERS, YARDSTICK)
 _runs = click.option("--runs", default=3, type=click.IntRange(1))
 
@@ -142,6 +144,16 @@ def merge_twins(folder, records):
 def measure_memory(folder, shapes):
     """The largest processes of `submit` and `export`, on input of awkward shapes."""
     memory.run(folder, shapes or memory.SHAPES)
+
+
+@main.command("reading")
+@click.argument("formats", nargs=-1, type=click.Choice(_FORMATS))
+@click.option("--records", default=5_000_000)
+@_runs
+@click.pass_obj
+def compare_formats(folder, formats, records, runs):
+    """One reader's rate and memory on the same rows in each format."""
+    reading.compare(folder, records, formats or _FORMATS, runs)
 
 
 @main.command("chaos")

@@ -13,7 +13,7 @@ from batchgen.records import Record
 from batchgen.sources.base import OpenFile
 from batchgen.sources.files import read_records
 from batchgen.spec.job import InputSpec, Job
-from batchgen.spec.paths import is_local
+from batchgen.spec.paths import HUB, is_local
 from batchgen.state.documents import Cursor, InputFile, Piece
 from batchgen.storage.base import in_parallel
 from batchgen.storage.opening import bucket_for, storage_for
@@ -120,6 +120,8 @@ def _verify(job: Job, files: list[InputFile], window: Window, piece: Piece | Non
 
 def digest(file: InputFile, spec: InputSpec, index: int, count: int) -> str:
     """Hashes one of `count` equal stretches of a local file. A bucket may have its own checksum."""
+    if file.url.startswith(HUB):  # a commit's files never change
+        return ""
     if not is_local(file.url):
         return bucket_for(file.url, spec.storage_options).checksum(file.url, file.content_tag)
     start, end = (file.size * n // count for n in (index, index + 1))

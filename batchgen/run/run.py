@@ -31,10 +31,11 @@ from batchgen.run.stages import Stages
 from batchgen.run.summary_writer import SummaryWriter, store_summary
 from batchgen.run.sweep import leftovers
 from batchgen.scheduler.messages import StatusUpdate
-from batchgen.sources.files import survey_input
+from batchgen.sources.files import Listing, survey_input
 from batchgen.spec.job import Job
+from batchgen.spec.paths import HUB
 from batchgen.state import parts
-from batchgen.state.documents import InputFile, JobState, Round, Selection, snapshot_of
+from batchgen.state.documents import InputFile, JobState, Round, Selection, Snapshot, snapshot_of
 from batchgen.state.lease import Lease, superseded
 from batchgen.state.ledger import Ledger, save_tallies
 from batchgen.state.output import Output
@@ -72,7 +73,7 @@ def run_job(
     if not options.add_input:
         output.require_job()
     state = claim.existing_job(job, output)
-    files, skipped = survey_input(job.input, output.url) if options.add_input else ([], [])
+    files, skipped = _listing(job, output, options) if options.add_input else ([], [])
     readiness = None
     if state is None:
         if files or not job.input.allow_removed:
@@ -311,6 +312,13 @@ class _Run:
             store_summary(self._output, summary)
         finally:
             self._show(summary)
+
+
+def _listing(job: Job, output: Output, options: RunOptions) -> Listing:
+    stays = not options.sync_input and any(path.startswith(HUB) for path in job.input.path)
+    snapshots = output.read_all(output.snapshots, Snapshot) if stays else []
+    earlier = [file for one in reversed(snapshots) for group in one.groups for file in group]
+    return survey_input(job.input, output.url, earlier)
 
 
 def _share_not_ok(tally: Tally) -> float:

@@ -2,7 +2,7 @@
 
 import csv
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -14,8 +14,9 @@ from batchgen.jsontext import JsonObject
 from batchgen.sources.base import OpenFile, RawRecord, Source
 from batchgen.sources.registry import source_named
 from batchgen.spec.job import InputSpec
-from batchgen.spec.paths import is_inside
+from batchgen.spec.paths import HUB, is_inside
 from batchgen.state.documents import Cursor, InputFile
+from batchgen.state.output import GIVEN_TABLE
 
 _DAMAGE = (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException, csv.Error)
 
@@ -29,15 +30,19 @@ def list_input(spec: InputSpec, output_url: str) -> list[InputFile]:
     return survey_input(spec, output_url).files
 
 
-def survey_input(spec: InputSpec, output_url: str) -> Listing:
+def survey_input(spec: InputSpec, output_url: str, earlier: Sequence[InputFile] = ()) -> Listing:
+    """A data set on the hub stays at the commit of the job's `earlier` files, newest first."""
     found: dict[str, InputFile] = {}
     skipped: dict[str, None] = {}
     for rank, path in enumerate(spec.path):
-        if is_inside(path, output_url):
+        if path.startswith(HUB):
+            path = _pinned(path, spec, (file.url for file in earlier if file.rank == rank))
+        is_given = path == f"{output_url}/{GIVEN_TABLE}"
+        if is_inside(path, output_url) and not is_given:
             raise UsageError(f"The input {path} is inside the output folder. Move one of them.")
         listed_now = source_named(spec.format).list_files(path, spec)
         entries, others = (
-            [entry for entry in some if not is_inside(entry.url, output_url)]
+            [entry for entry in some if is_given or not is_inside(entry.url, output_url)]
             for some in (listed_now.files, listed_now.skipped)
         )
         if not entries and not spec.allow_removed:
@@ -58,6 +63,16 @@ def survey_input(spec: InputSpec, output_url: str) -> Listing:
     left = [url for url in skipped if url not in found]
     note = f"Files skipped as hidden or not data: {len(left):,}\n{listed(left, 3)}"
     return Listing(list(found.values()), [note] * bool(left))
+
+
+def _pinned(path: str, spec: InputSpec, earlier: Iterable[str]) -> str:
+    from batchgen.storage.hub import Hub, Place
+
+    place = Place.of(path)
+    known = (Place.of(url) for url in earlier if url.startswith(f"{HUB}datasets/{place.repo}@"))
+    if not place.is_pinned and (then := next(known, None)):
+        return place._replace(revision=then.revision).url
+    return Hub(spec.storage_options).pinned(path)
 
 
 def _nothing_at(path: str, skipped: list[str]) -> UsageError:

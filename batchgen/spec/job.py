@@ -47,6 +47,8 @@ Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(gt=0)]
 Quantity = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
+# This stands for the input of a job that is given its records in Python.
+NO_INPUT = "/(data)"
 BUILT_IN_ENGINES = ("vllm", "openai", "sagemaker")
 _IMPORT_PATH = re.compile(r"[\w.]+:\w+")
 
@@ -151,7 +153,7 @@ class InputSpec(Section):
     short_key = "path"
 
     path: Annotated[list[Text], Field(min_length=1)]
-    """A file, folder or glob, or a list of them: local, `s3://` or `gs://`."""
+    """A file, folder or glob, or a list of them: local, `s3://`, `gs://` or `hf://datasets/`."""
     format: Format = "auto"
     """`auto` goes by each file's name, then by its content."""
     id_column: str | None = None
@@ -491,7 +493,10 @@ class Job(Section):
         """A job that is made in Python means what the same file would, in the current folder."""
         if info.context == SETTLED or not isinstance(value, dict):
             return value
-        return Settling(_plain(value)).settle()
+        values = _plain(value)
+        if isinstance(source := values.setdefault("input", {}), dict):
+            source.setdefault("path", NO_INPUT)
+        return Settling(values).settle()
 
     @field_validator("limits")
     @classmethod

@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from batchgen.errors import UsageError, suggest
 from batchgen.spec import yamltext
-from batchgen.spec.job import Job, Section
+from batchgen.spec.job import NO_INPUT, Job, Section
 from batchgen.spec.settling import SETTLED, SHORT_KEYS, Settling
 from batchgen.spec.settling import JobFileWarning as JobFileWarning
 from batchgen.spec.yamltext import KeyPath
@@ -25,8 +25,13 @@ _TEXT_KEYS = {"input.where", "request.prompt", "request.system", "request.regex"
 _DATA_FILE = re.compile(r"\.(jsonl|ndjson|csv|tsv|parquet|pq|gz|zst|bz2|xz)$", re.I)
 
 
-def load_job(path: str | os.PathLike[str], overrides: Overrides = ()) -> Job:
-    """Read a job file. `overrides` are `key.path=value` strings, or a mapping of the same."""
+def load_job(
+    path: str | os.PathLike[str], overrides: Overrides = (), *, needs_input: bool = True
+) -> Job:
+    """Read a job file. `overrides` are `key.path=value` strings, or a mapping of the same.
+
+    A job that will be given its records with `data=` need not name an input.
+    """
     file = Path(path)
     is_data = bool(_DATA_FILE.search(file.name)) and file.is_file()
     try:
@@ -46,6 +51,8 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides = ()) -> Job:
     pairs = overrides if isinstance(overrides, Mapping) else parse_pairs(overrides, "--set")
     for key, value in pairs.items():
         draft.override(key, value)
+    if not needs_input and isinstance(source := draft.data.setdefault("input", {}), dict):
+        source.setdefault("path", NO_INPUT)
     job = draft.finish()
     job.remember_secrets()
     return job

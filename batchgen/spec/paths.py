@@ -5,6 +5,7 @@ from pathlib import Path
 
 from batchgen.errors import UsageError
 
+HUB = "hf://"
 _SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs"}
 
 
@@ -20,6 +21,10 @@ def resolve(location: str, folder: Path) -> str:
     if scheme.lower() not in _SCHEMES or not rest.strip("/"):
         raise UsageError(f"{location} is not a local path, s3://bucket/... or gs://bucket/...")
     return f"{_SCHEMES[scheme.lower()]}://{rest.rstrip('/')}"
+
+
+def resolve_input(location: str, folder: Path) -> str:
+    return location.rstrip("/") if location.startswith(HUB) else resolve(location, folder)
 
 
 def resolve_model(name: str, folder: Path) -> str:

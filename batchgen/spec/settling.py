@@ -30,7 +30,7 @@ class Settling:
                 data[section] = {key: data[section]}
 
     def settle(self) -> dict[str, Any]:
-        self._change(("input", "path"), paths.resolve)
+        self._change(("input", "path"), paths.resolve_input)
         self._change(("input", "media_paths"), paths.resolve_media)
         self._change(("output", "path"), paths.resolve)
         self._change(("request", "json_schema"), _read_schema)

@@ -27,6 +27,7 @@ from batchgen.storage.opening import storage_for
 Document = TypeVar("Document")
 
 JOB_STATE = "_state/job.json"
+GIVEN_TABLE = "_state/data/table.parquet"  # the records of `submit(data=...)`
 
 
 class Output:

@@ -5,13 +5,17 @@ from functools import cache
 from typing import Any
 
 from batchgen.errors import missing_extra
-from batchgen.spec.paths import is_local
+from batchgen.spec.paths import HUB, is_local
 from batchgen.storage.base import Storage
 from batchgen.storage.bucket import Bucket
 from batchgen.storage.disk import Disk
 
 
 def storage_for(url: str, options: dict[str, Any]) -> Storage:
+    if url.startswith(HUB):
+        from batchgen.storage.hub import Hub
+
+        return Hub(options)
     return Disk() if is_local(url) else bucket_for(url, options)
 
 

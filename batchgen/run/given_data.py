@@ -1,0 +1,88 @@
+"""Stores the table of `submit(data=...)` in the output folder, where a job reads it as any file."""
+
+import hashlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchgen import jsontext
+from batchgen.errors import UsageError, describe
+from batchgen.run import claim
+from batchgen.sources.arrow_values import rows_of
+from batchgen.spec.job import Job
+from batchgen.state import lease
+from batchgen.state.output import GIVEN_TABLE, Output
+from batchgen.storage.space import explaining_full_scratch
+
+_ROWS_AT_ONCE = 8192
+
+
+def with_data(job: Job, data: Any) -> Job:
+    """Returns the job with the table as its input. A row's position becomes its `row`."""
+    output = Output.open(job.output)
+    url, mark = f"{output.url}/{GIVEN_TABLE}", f"{output.url}/{GIVEN_TABLE}.sha256"
+    state = claim.existing_job(job, output)
+    with explaining_full_scratch(), tempfile.TemporaryDirectory(prefix="batchgen-") as folder:
+        digest = _write(data, file := Path(folder, "table.parquet"))
+        if state is None:
+            output.storage.create(mark, digest)
+        if output.storage.read(mark) != digest:
+            holder = lease.latest_holder(output)
+            if state or (holder and not holder.is_over):
+                raise UsageError(
+                    f"{output.url} holds a job on other data, or on the same rows in another "
+                    "order.\nNothing was changed. Pass the same data, or choose a new output.path."
+                )
+            output.storage.delete(url)
+            output.storage.put(mark, digest)
+        if not output.storage.stat(url):
+            output.storage.upload(file, url)
+    source = {"path": [url], "format": "parquet", "storage_options": job.output.storage_options}
+    if job.input.storage_options:  # a model or images may need them
+        source["storage_options"] = job.input.storage_options
+    return job.model_copy(update={"input": job.input.model_copy(update=source)})
+
+
+def _write(data: Any, file: Path) -> bytes:
+    """Returns a digest of the rows' values, which does not depend on their library or batches."""
+    digest, writer = hashlib.sha256(), None
+    try:
+        for table in _tables(data):
+            writer = writer or pq.ParquetWriter(file, table.schema)
+            writer.write_table(table.cast(writer.schema), _ROWS_AT_ONCE)
+            for batch in table.to_batches(_ROWS_AT_ONCE):
+                for row in rows_of(batch, batch.schema.names):
+                    digest.update(jsontext.encode(row))
+    except (pa.ArrowException, ValueError) as error:
+        raise UsageError(f"The data cannot be stored as a table. {describe(error)}") from None
+    finally:
+        if writer:
+            writer.close()
+    if digest.digest() == hashlib.sha256().digest():
+        raise UsageError("The data has no rows.")
+    return digest.hexdigest().encode()
+
+
+def _tables(data: Any) -> Iterator[pa.Table]:
+    libraries = {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
+    if "pandas" in libraries and hasattr(data, "columns"):
+        yield pa.Table.from_pandas(data, preserve_index=any(data.index.names))
+    elif "polars" in libraries and hasattr(data, "lazy"):
+        yield data.lazy().collect().to_arrow()
+    elif "datasets" in libraries and not isinstance(data, dict):
+        yield from data.with_format("arrow").iter(_ROWS_AT_ONCE)
+    elif "ray" in libraries:
+        data.context.execution_options.preserve_order = True
+        yield from data.iter_batches(batch_size=_ROWS_AT_ONCE, batch_format="pyarrow")
+    elif hasattr(data, "__arrow_c_stream__"):
+        batches = pa.RecordBatchReader.from_stream(data)
+        yield from (pa.Table.from_batches([batch]) for batch in batches)
+    else:
+        raise UsageError(
+            "data= takes a pandas, Polars or Arrow table, one split of a Hugging Face data set, "
+            f"or a Ray dataset, and not a {type(data).__name__}."
+        )
