@@ -26,10 +26,9 @@ class Selector:
         self.extra_rows = extra_rows
         self.is_idle = not (job.input.where or job.input.chunk or job.input.sample)
         # The sample must not change when the input is moved as a whole.
-        paths = job.input.path
-        folder = re.split(r"[*?]", paths[min(file.rank, len(paths) - 1)])[0].rpartition("/")[0]
-        below = file.url.removeprefix(f"{folder}/")
-        self._name = f"{file.rank}:{below.partition('/')[2] or below}"
+        path = job.input.path[min(file.rank, len(job.input.path) - 1)]
+        root = re.sub(r"/[^/]*[*?\[].*", "", path)
+        self._name = f"{file.rank}:{file.url.removeprefix(root)}"
 
     def select(self, raw: RawRecord, row: int) -> list[tuple[int, RawRecord]]:
         """Returns the records that the file's `row`-th makes, with their rows. Render them next."""

@@ -92,7 +92,9 @@ def _change(state: FileState, now: InputFile | None, spec: InputSpec) -> str | N
             if state.file.view
             else "gone"
         )
-        return None if spec.allow_removed and state.fully_read else gone
+        # A table's removed file may live on in a new one, whose rows would then run twice.
+        may_go = spec.allow_removed and state.fully_read and not state.file.view
+        return None if may_go else gone
     if unpacked(now.deleted) != unpacked(state.file.deleted):
         return "its table has deleted or replaced some of its rows"
     if now.content_tag == state.file.content_tag:

@@ -259,7 +259,14 @@ def _header_index(numbered: list[tuple[int, list[str]]], wanted: set[str]) -> in
             is_set_apart = index and numbered[index][0] - numbered[index - 1][0] > 1
             has_rival = rivals and (len(rivals) > 2 or all(" " not in c.strip() for c in rivals[0]))
             is_needed = _known(rows[index], wanted - _GUESSED_NAMES)
-            if not has_rival or is_set_apart or count > 1 or (is_needed and not any(known[:index])):
+            is_titled = index == 1 and usual == 1 and normal(rows[1][0]) in ("prompt", "messages")
+            if (
+                not has_rival
+                or is_titled
+                or is_set_apart
+                or count > 1
+                or (is_needed and not any(known[:index]))
+            ):
                 return index
     wide = (n for n, cells in enumerate(rows[:_TITLE_ROWS]) if _width(cells) >= usual)
     index = next(wide, 0)

@@ -101,6 +101,7 @@ def test_a_sample_is_uniform_and_repeatable(tmp_path):
     shutil.move(tmp_path / "in", tmp_path / "moved")
     assert drawn(tmp_path / "moved", fraction=0.5) == first and 10 < len(first) < 30
     assert len(drawn(tmp_path / "moved", count=99)) == 40
+    assert drawn(tmp_path / "moved/*/part.jsonl", fraction=0.5) == first
 
 
 @pytest.mark.parametrize(

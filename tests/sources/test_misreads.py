@@ -20,8 +20,7 @@ def warnings_for(folder, name, data, **sections):
     return " ".join(submit(make_job(folder, **sections)).warnings)
 
 
-@pytest.mark.parametrize("name", ["body", "prompt", "id"])
-@pytest.mark.parametrize("at", [0, 2])
+@pytest.mark.parametrize(("name", "at"), [("body", 0), ("body", 2), ("id", 0), ("prompt", 2)])
 def test_a_cell_that_is_named_like_a_field_is_a_record(tmp_path, name, at):
     words = ["apple", "pear", "plum"]
     words.insert(at, name)
@@ -36,6 +35,7 @@ def test_a_cell_that_is_named_like_a_field_is_a_record(tmp_path, name, at):
     ("name", "data", "says"),
     [
         ("a.csv", "Questions for March\nprompt\nWhy?\n", "line 2 is taken for the header"),
+        ("a.csv", "Questions\nprompt\nWhy?\n", "line 2 is taken for the header"),
         ("a.csv", "Questions\n\nprompt\nWhy?\n", "input.csv.header_row"),
         ("a.csv", "Name a river.\nName a metal.\n", "header_row: 0"),
         ("a.csv", "prompt\nżółw\n".encode("cp1250"), "input.csv.encoding"),

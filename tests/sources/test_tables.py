@@ -96,7 +96,7 @@ def test_the_live_rows_run_then_only_new_ones_and_other_changes_are_named(tmp_pa
     assert run(job) == (["p4", "p5"], [1, 2, 4, 5])
     table.delete("id = 1")
     with pytest.raises(UsageError, match="no longer in its table"):
-        run(job)
+        run(make_job(tmp_path, input=source | {"allow_removed": True}))
     assert run(job, sync_input=True) == ([], [2, 4, 5])
     inside = f"{table.root}/{'data/' * (kind is Iceberg)}day=1"
     assert run(make_job(tmp_path, input=source | {"path": inside}, output="odd")) == (["p5"], [5])
