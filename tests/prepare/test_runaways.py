@@ -58,7 +58,8 @@ for number, (records, request) in enumerate(json.load(sys.stdin)):
     job = make_job(folder, records, request=request)
     submit(job, Repeating if "json_schema" in request else Echo)
     print(json.dumps([[row["error_code"], row["error_message"]] for row in rows_of(job)]))
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+# Unlike ru_maxrss, this peak does not begin at the parent's.
+print(int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) >> 10)
 """
 
 
