@@ -241,6 +241,16 @@ def test_a_lone_surrogate_is_replaced(tmp_path, text):
     assert fields_in(tmp_path / "a.json", text) == [{"prompt": "a\ufffd"}]
 
 
+def test_an_array_may_hold_what_python_writes_and_strict_json_forbids(tmp_path):
+    found = fields_in(tmp_path / "a.json", '[{"prompt": "a\tb", "score": NaN}]')
+    assert found == [{"prompt": "a\tb", "score": None}]
+
+
+def test_zstd_may_begin_with_a_frame_to_skip_as_pzstd_writes_it(tmp_path):
+    data = b"\x50\x2a\x4d\x18\x04\0\0\0\0\0\0\0" + PACKERS["zst"](as_jsonl(RECORDS))
+    assert fields_in(tmp_path / "a.jsonl.zst", data) == RECORDS
+
+
 def test_parquet_values_print_as_their_own_type_does(tmp_path):
     table = pa.table(
         {
