@@ -9,6 +9,7 @@ import msgspec
 JsonObject = dict[str, Any]
 
 MAX_DEPTH = 100
+_AS_JSON = (list, dict, bool)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -71,7 +72,7 @@ def clean(value: Any, depth: int = 0) -> Any:
 
 def as_text(value: object) -> str:
     """Returns a field as a prompt or an id shows it. Lists, objects and booleans are JSON."""
-    if isinstance(value, list | dict | bool):
+    if isinstance(value, _AS_JSON):
         return msgspec.json.format(dumps(value), indent=0)
     return str(value)
 

@@ -28,6 +28,7 @@ _ID_FIELDS = ("custom_id", "id")
 _REQUEST_FIELDS = ("body", "messages", "prompt")
 # These look like parts of the request when they stand beside a prompt.
 _BESIDE = frozenset({"system", "tools", "tool_choice", *COMMON_PARAMETERS})
+_NOT_PLAIN = _BESIDE | {"body", "messages", "params"}
 _MOST_NOTES = 50
 
 
@@ -37,6 +38,8 @@ class Renderer:
         self.template = Template(job.request.prompt) if job.request.prompt else None
         self.where = Condition(job.input.where) if job.input.where else None
         self._undecided: InvalidRecord | None = None
+        self._task, self._keep, self._chunk = job.request.task, job.input.keep, job.input.chunk
+        self._model_name = job.model.name
         self._id_fields = (job.input.id_column,) if job.input.id_column else _ID_FIELDS
         self._for_vllm = job.engine.type == "vllm"
         self.notes: dict[str, str] = {}
@@ -88,14 +91,14 @@ class Renderer:
         return True
 
     def render(self, raw: RawRecord, source: str, row: int) -> Record:
-        kind = self._job.request.task
+        kind = self._task
         if raw.problem:
             text, code = jsontext.dumps(raw.fields), ErrorCode.PARSE_ERROR.value
             return Record(f"{source}:{row}", source, row, text, kind, b"", code, raw.problem)
         fields = self.fields(raw, source)
         id_ = self._id(fields) or f"{source}:{row}"
-        keep = self._job.input.keep
-        if keep is None and (chunk := self._job.input.chunk) and "chunk" in fields:
+        keep = self._keep
+        if keep is None and (chunk := self._chunk) and "chunk" in fields:
             keep = [name for name in fields if name != chunk.field]  # or each piece would hold all
         kept = jsontext.dumps(
             fields if keep is None else {k: fields[k] for k in keep if k in fields}
@@ -117,7 +120,8 @@ class Renderer:
             own = self._understood(own)
             self._check_schema(own)
             params = parameters(overlay(params, own))
-        model = self._model(own.get("model"), fields.get("model"))
+        named = own or "model" in fields
+        model = self._model(own.get("model"), fields.get("model")) if named else self._model_name
         field = request.image_field if kind.takes_images else None
         images = _images(fields, field) if field else []
         body = {"model": model, **kind.build(prompt, params, request.system, images)}
@@ -148,13 +152,17 @@ class Renderer:
             self.notes.setdefault(kind, text)
 
     def _prompt(self, fields: JsonObject) -> tuple[Kind, Any, JsonObject]:
-        kind, own = self._kind, as_object(fields.get("params"), "params")
+        kind = self._kind
+        own = as_object(fields["params"], "params") if "params" in fields else {}
         if self.template:
             return kind, self.template.render(fields), own
-        if chunk := self._job.input.chunk:
+        if chunk := self._chunk:
             if fields.get(chunk.field) is None or "chunk" not in fields:
                 raise MissingField(chunk.field)
             return kind, fields["chunk"], own
+        prompt = fields.get("prompt")
+        if type(prompt) is str and _NOT_PLAIN.isdisjoint(fields) and not is_chat(prompt):
+            return kind, prompt, own  # most records are like this
         body, url = fields.get("body"), fields.get("url")
         is_plain = fields.get("messages") or fields.get("prompt") is not None
         if not isinstance(body, dict) and not is_plain and (holder := lines.holder_in(fields)):
