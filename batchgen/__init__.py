@@ -6,7 +6,18 @@ from typing import TYPE_CHECKING, Any
 from batchgen.version import __version__
 
 if TYPE_CHECKING:
-    from batchgen.api import Survey, cancel, plan, read_results, retry, status, submit, wait
+    from batchgen.api import (
+        Survey,
+        cancel,
+        compare,
+        export,
+        plan,
+        read_results,
+        retry,
+        status,
+        submit,
+        wait,
+    )
     from batchgen.checks.plan_report import PlanReport
     from batchgen.errors import BatchgenError, OutputBusyError, UsageError
     from batchgen.results.summary import Summary
@@ -23,6 +34,8 @@ __all__ = [
     "UsageError",
     "__version__",
     "cancel",
+    "compare",
+    "export",
     "load_job",
     "plan",
     "read_results",

@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,12 +27,14 @@ from batchgen.state.output import Output
 if TYPE_CHECKING:
     import pyarrow.dataset
 
+    from batchgen.results.comparing import Comparison
+
 Survey = PlanReport  # its name in the first release
 JobLike = Job | str | os.PathLike[str]
 
 
 def submit(
-    job: JobLike,
+    job: JobLike | Sequence[JobLike],
     *,
     data: Any = None,
     address: str | None = None,
@@ -43,7 +45,8 @@ def submit(
     """Run a job to its end, or resume it. Raises BatchgenError unless every record has a result.
 
     `data` is a table to run in place of `input.path`. With `detach`, it returns once the job has
-    started, and the job outlives this process.
+    started, and the job outlives this process. A list of jobs is run as a chain, and the summary is
+    that of the last one that ran.
     """
     options = RunOptions(sync_input=sync_input, retry=Selection() if retry_failed else None)
     command = command_for("submit", job, address, options=options, detach=detach, data=data)
@@ -96,6 +99,34 @@ def read_results(where: JobLike) -> "pyarrow.dataset.Dataset":
     return dataset(output_of(where))
 
 
+def export(
+    job: JobLike,
+    dest: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    status: str | Collection[str] = (),
+    where: str | None = None,
+    best: str | None = None,
+    per: str | None = None,
+    prompt: str | None = None,
+    answer: str | None = None,
+) -> int:
+    """Writes the results as `batchgen export` does, and returns the number of rows written."""
+    from batchgen.results.choosing import Choice
+    from batchgen.results.export import export as write
+
+    statuses = [status] if isinstance(status, str) else status
+    choice = Choice(where, best, per)
+    return write(output_of(job), os.fspath(dest), format, statuses, choice, (prompt, answer))
+
+
+def compare(a: JobLike, b: JobLike) -> "Comparison":
+    """Holds two jobs' answers to the same records against each other."""
+    from batchgen.results.comparing import compare_jobs
+
+    return compare_jobs(output_of(a), output_of(b))
+
+
 def output_of(where: JobLike, overrides: Overrides = ()) -> OutputSpec:
     if isinstance(where, Job):
         return where.output
@@ -108,12 +139,21 @@ def output_of(where: JobLike, overrides: Overrides = ()) -> OutputSpec:
 
 def command_for(
     name: Any,
-    job: JobLike,
+    job: JobLike | Sequence[JobLike],
     address: str | None,
     overrides: Overrides = (),
     data: Any = None,
     **fields: Any,
 ) -> Command:
+    if not isinstance(job, Job | str | os.PathLike):
+        if not job:
+            raise UsageError("The list of jobs is empty.")
+        later = [command_for(name, one, address, overrides) for one in job[1:]]
+        first = command_for(name, job[0], address, overrides, data, **fields)
+        paths = [path for one in (first, *later) for path in one.import_paths]
+        return (
+            first.changed(later=[one.job for one in later], import_paths=paths) if later else first
+        )
     paths = [os.getcwd(), *sys.path]
     if not isinstance(job, Job):
         paths.insert(0, str(Path(job).absolute().parent))
@@ -130,7 +170,10 @@ def command_for(
 def _run_job(command: Command) -> Summary:
     result = _run(command)
     assert command.job and result
-    return Summary.model_validate(result) if "records" in result else status(command.job)
+    if "records" in result:
+        return Summary.model_validate(result)
+    started = (job for job in command.jobs if job.output.path == result.get("output"))
+    return status(next(started, command.job))
 
 
 def _run(command: Command) -> dict[str, Any] | None:

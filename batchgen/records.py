@@ -106,6 +106,8 @@ class Result(msgspec.Struct, gc=False):
     prompt_truncated: bool = False
     model: str | None = None
     response: str | None = None
+    score: float | None = None
+    probabilities: list[JsonObject] | None = None  # each has a `label` and its `probability`
 
     @classmethod
     def error(cls, code: ErrorCode, message: str, attempts: int = 0) -> "Result":

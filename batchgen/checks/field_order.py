@@ -55,8 +55,10 @@ class NotingRenderer(Renderer):
         self._names = printed if len(printed) > 1 else []
         self._start_notes()
 
-    def request(self, fields: JsonObject, source: str) -> tuple[str, JsonObject]:
-        request = super().request(fields, source)
+    def request(
+        self, fields: JsonObject, source: str, is_result: bool = False
+    ) -> tuple[str, JsonObject]:
+        request = super().request(fields, source, is_result)
         for name in self._names:
             text = "" if fields.get(name) is None else jsontext.as_text(fields[name])
             self._hashes[name].append(hash_of(text.encode()))

@@ -6,16 +6,17 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from batchgen.checks import findings, node
 from batchgen.checks.findings import Finding, NodeFacts
+from batchgen.checks.tasks import check_task
 from batchgen.engines import models
 from batchgen.engines.registry import find_module
-from batchgen.errors import BatchgenError, StorageError, UsageError
+from batchgen.errors import BatchgenError, StorageError, UsageError, missing_extra
 from batchgen.pipeline.placement import Capacity, Placement, Resources, fits, place
-from batchgen.prepare.sampling import first_records
 from batchgen.spec.job import Job
 from batchgen.spec.paths import is_local
 from batchgen.state.documents import InputFile
@@ -23,7 +24,6 @@ from batchgen.state.output import Output
 from batchgen.storage import aws_keys
 
 _NODE_TIMEOUT_S = 180
-_SAMPLE_RECORDS = 1000
 
 
 class Link(Protocol):
@@ -54,7 +54,9 @@ class Preflight:
             if is_vllm:
                 self.model = models.look_up(job, model_revision)
                 yield from findings.check_model(job, self.model)
-                _check_task(job, self.model, files)
+                check_task(job, self.model, files)
+                if self._link.is_private:
+                    _check_audio(job)
         except BatchgenError as error:
             yield Finding.of("model" if is_vllm else "engine", error)
         if is_vllm and self._link.is_private and "vllm" not in self.versions:
@@ -168,21 +170,10 @@ def check_writable(output: Output) -> None:
     output.storage.delete(probe)
 
 
-def _check_task(job: Job, model: models.ModelFacts, files: list[InputFile]) -> None:
-    if model.only_scores and not job.engine.args.keys() & {"convert", "hf_overrides", "runner"}:
-        raise UsageError(
-            f"{job.model.name} is a reranker or a classifier. It gives scores, and neither "
-            "embeddings nor text. Choose another model."
-        )
-    if not model.only_embeds or job.request.task == "embedding":
-        return
-    # Batch lines name their own task.
-    kinds = {record.kind for record in first_records(job, files, _SAMPLE_RECORDS) if record.body}
-    if kinds and "embedding" not in kinds:
-        raise UsageError(
-            f"{job.model.name} is an embedding model, and cannot write text. "
-            "Set request.task: embedding, or choose another model."
-        )
+def _check_audio(job: Job) -> None:
+    """vLLM's GPU build brings torchcodec, and its CPU build nothing."""
+    if job.request.task == "transcription" and not any(map(find_spec, ("torchcodec", "av"))):
+        raise missing_extra("Reading a recording", "audio")
 
 
 def _check_server_settings(job: Job, runs_here: bool) -> None:

@@ -23,7 +23,7 @@ from batchgen.storage.space import explaining_full_scratch
 
 _SHOWN = ["id", "source", "row", "status", "text", "reasoning", "finish_reason", "embedding",
           "error_code", "error_message", "prompt_tokens", "completion_tokens",
-          "response"]  # fmt: skip
+          "response", "score", "probabilities"]  # fmt: skip
 
 
 def preview(

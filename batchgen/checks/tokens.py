@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from batchgen import jsontext
 from batchgen.engines import models
 from batchgen.errors import BatchgenError, describe, missing_extra
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord
+from batchgen.requests.chat import Chat
 from batchgen.requests.kinds import KINDS
+from batchgen.requests.responses import as_chat
+from batchgen.requests.scoring import Score
 from batchgen.spec.job import Job
 
 _SUFFIXES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2, "": 1}
@@ -52,10 +56,19 @@ class Tokenizer:
     def texts(self, kind: str, body: JsonObject) -> list[str | list[int]]:
         """Returns what the model reads, once for each of the request's prompts."""
         prompt = body[KINDS[kind].prompt_key]
-        if kind != "chat":
-            return (
-                [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else list(prompt)
-            )
+        if isinstance(paired := KINDS[kind], Score):
+            joint = self._tokenizer.sep_token or ""
+            return [joint.join(map(jsontext.as_text, pair)) for pair in paired.pairs(body)] or [""]
+        if kind == "transcription":
+            return [body.get("prompt") or ""]
+        if kind == "likelihood":
+            return [prompt + body["continuation"]]
+        if kind == "responses":
+            prompt = (as_chat(body) or {}).get("messages") or jsontext.as_text(prompt)
+        if isinstance(prompt, str) or isinstance(prompt[0], int):
+            return [prompt]
+        if not (isinstance(prompt[0], dict) and KINDS[kind].takes_chats):
+            return list(prompt)
         if not self._tokenizer.chat_template and "chat_template" not in self._args:
             raise BatchgenError("The model has no chat template. Set request.task: completion.")
         try:
@@ -75,7 +88,9 @@ class Tokenizer:
 
     def encode(self, texts: list[str], kind: str) -> list[list[int]]:
         # A chat template writes its own special tokens.
-        found = self._tokenizer(texts, add_special_tokens=kind != "chat", verbose=False)
+        found = self._tokenizer(
+            texts, add_special_tokens=not isinstance(KINDS[kind], Chat), verbose=False
+        )
         return list(found["input_ids"])
 
 

@@ -66,6 +66,7 @@ def main() -> None:
 
 @main.command()
 @_job
+@click.argument("later", type=click.Path(), nargs=-1, metavar="[JOB]...")
 @_set
 @_address
 @_detach
@@ -79,6 +80,8 @@ def submit(
     retry_failed: bool, sync_input: bool, sample: int | None, output: str | None, **options: Any
 ) -> None:
     """Run a job to its end, or resume it.
+
+    Several jobs are checked together, and run in order until one does not end with 0.
 
     \b
     Exit codes:
@@ -95,6 +98,8 @@ def submit(
     from batchgen.run.run import RunOptions
     from batchgen.state.documents import Selection
 
+    if options["later"] and (sample or output):
+        raise UsageError("--sample and --output take one job file. Try a chain's steps one by one.")
     if sample and not output:
         raise UsageError(
             "--sample needs --output PATH, so that the trial leaves the job's own alone."
@@ -315,7 +320,7 @@ def cancel(where: str, overrides: tuple[str, ...]) -> None:
 @click.option(
     "--format",
     "format_",
-    type=click.Choice(["jsonl", "csv", "parquet", "openai"]),
+    type=click.Choice(["jsonl", "csv", "parquet", "openai", "chat"]),
     help="Default: by the name of DEST.",
 )
 @click.option(
@@ -325,6 +330,11 @@ def cancel(where: str, overrides: tuple[str, ...]) -> None:
     type=click.Choice(["ok", "invalid", "failed"]),
     help="Only rows with this status.",
 )
+@click.option("--where", "condition", metavar="EXPR", help="Only rows for which this is true.")
+@click.option("--best", metavar="FIELD", help="Only the row with the highest value of each group.")
+@click.option("--per", metavar="FIELD", help="What makes a group for --best. Default: id.")
+@click.option("--prompt", metavar="TEMPLATE", help="--format chat: in place of the request.")
+@click.option("--answer", metavar="TEMPLATE", help="--format chat: in place of the answer.")
 @_explained
 def export(
     where: str,
@@ -332,6 +342,11 @@ def export(
     overrides: tuple[str, ...],
     format_: str | None,
     statuses: tuple[str, ...],
+    condition: str | None,
+    best: str | None,
+    per: str | None,
+    prompt: str | None,
+    answer: str | None,
 ) -> None:
     """Write the results as one file, in input order.
 
@@ -342,6 +357,7 @@ def export(
       batchgen export job.yaml answers.csv --status ok
     """
     from batchgen.api import output_of
+    from batchgen.results.choosing import Choice
     from batchgen.results.export import export as write
     from batchgen.results.status import read_status
     from batchgen.state.output import Output
@@ -349,7 +365,29 @@ def export(
     spec = output_of(where, overrides)
     if read_status(Output.open(spec)).state in ("running", "interrupted"):
         click.echo("Warning: the job is not finished; only published rows are exported.", err=True)
-    click.echo(f"Wrote {write(spec, dest, format_, statuses):,} rows to {dest}", err=True)
+    count = write(spec, dest, format_, statuses, Choice(condition, best, per), (prompt, answer))
+    click.echo(f"Wrote {count:,} rows to {dest}", err=True)
+
+
+@main.command()
+@click.argument("a", type=click.Path())
+@click.argument("b", type=click.Path())
+@_json
+@_explained
+def compare(a: str, b: str, as_json: bool) -> None:
+    """Compare two jobs' answers to the same records.
+
+    A and B are job files or output folders.
+
+    \b
+    Example:
+      batchgen compare small.yaml large.yaml
+    """
+    from batchgen.api import compare as compare_jobs
+    from batchgen.cli.comparison import comparison_text
+
+    found = compare_jobs(a, b)
+    click.echo(found.model_dump_json(indent=2) if as_json else comparison_text(found))
 
 
 @main.command()

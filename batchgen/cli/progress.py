@@ -21,14 +21,20 @@ _BAR_WIDTH = 20
 
 class ProgressDisplay(ExitStack):
     def __init__(
-        self, stream: TextIO, first_words: str, *, whole: bool = False, log: TextIO | None = None
+        self,
+        stream: TextIO,
+        first_words: str,
+        *,
+        whole: bool = False,
+        log: TextIO | None = None,
+        names_jobs: bool = False,
     ) -> None:
         """With `whole`, a terminal shows all of the summary. A `log` gets the lines too."""
         super().__init__()
         self._files = [*filter(None, [log]), *[stream] * (not stream.isatty())]
         self._console: Console | None = None
         self._warned: set[str] = set()
-        self._whole = whole
+        self._whole, self._names_jobs, self._output = whole, names_jobs, ""
         self._began = time.monotonic()
         self._printed_at = 0.0
         self._printed_activity: object = None
@@ -43,6 +49,10 @@ class ProgressDisplay(ExitStack):
         if summary.state != "running":
             return
         now = time.monotonic()
+        if self._names_jobs and summary.output != self._output:
+            self._output, self._began, self._warned = summary.output, now, set()
+            self._printed_activity = None
+            self._announce(f"Running {plain(summary.name)}")
         if self._spinner:
             self._spinner.update(
                 text=Text(summary_text(summary)) if self._whole else _live(summary)
@@ -50,15 +60,18 @@ class ProgressDisplay(ExitStack):
         for warning in summary.warnings:
             if not self._whole and (kind := re.sub(r"[\d,]+ ", "", warning)) not in self._warned:
                 self._warned.add(kind)  # one whose count grows is still one warning
-                self._print(line := f"Warning: {plain(warning)}")
-                if self._console:
-                    self._console.print(Text(line))
+                self._announce(f"Warning: {plain(warning)}")
         interval = min(60, max(5, (now - self._began) / 10))
         stage = summary.ordering and summary.ordering.stage
         activity = summary.activity, stage.name if stage else None, bool(summary.trouble)
         if activity != self._printed_activity or now - self._printed_at > interval:
             self._printed_at, self._printed_activity = now, activity
             self._print(f"{time.strftime('%H:%M:%S')} {progress_line(summary)}")
+
+    def _announce(self, line: str) -> None:
+        self._print(line)
+        if self._console:
+            self._console.print(Text(line))
 
     def _print(self, line: str) -> None:
         for file in self._files:

@@ -29,6 +29,7 @@ def run_command(
     overrides: tuple[str, ...],
     address: str | None,
     as_json: bool,
+    later: tuple[str, ...] = (),
     **fields: Any,
 ) -> NoReturn:
     if address and "://" in address and not address.startswith(("http://", "https://")):
@@ -36,7 +37,7 @@ def run_command(
     if job is None:
         command = Command(name=name, job=None, address=address)
     else:
-        command = command_for(name, job, address, overrides, **fields)
+        command = command_for(name, [job, *later], address, overrides, **fields)
 
     def show(outcome: Outcome, out: TextIO, err: TextIO) -> None:
         if as_json:
@@ -44,12 +45,13 @@ def run_command(
             result = (outcome.result or {}) | error | {"exit_code": outcome.exit_code}
             print(json.dumps(result, indent=2), file=out)
         elif outcome.result:
-            print(
-                text.result_text(
-                    name, outcome.result, Invocation(job or "JOB", overrides, address)
-                ),
-                file=out,
-            )
+            files = (job or "JOB", *later)
+            results = outcome.result.get("steps", [outcome.result])
+            for result, file in zip(results, files, strict=False):
+                typed = Invocation(file, overrides, address)
+                print(text.result_text(name, result, typed), file=out)
+            if command.later and outcome.result.get("state") == "running":
+                print("Each later job can be followed once it has begun.", file=out)
         if outcome.error:
             label = "" if outcome.exit_code > 128 else "Error: "
             print(f"{label}{text.plain(outcome.error)}", file=err)
@@ -85,7 +87,8 @@ def _run(command: Command, show: Printer) -> NoReturn:
         elif command.detach:
             outcome = child.detach(command)
         else:
-            with ProgressDisplay(err, _FIRST_WORDS[command.name], log=sys.stderr) as display:
+            words, is_chain = _FIRST_WORDS[command.name], bool(command.later)
+            with ProgressDisplay(err, words, log=sys.stderr, names_jobs=is_chain) as display:
                 outcome = execute(command, session, display.show, log)
     except (Exception, KeyboardInterrupt) as error:
         outcome = Outcome.of_error(error)

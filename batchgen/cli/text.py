@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MARKS = {"ok": "ok     ", "warning": "WARNING", "error": "ERROR  "}
 _MOST_REPLICAS = 16
+_PROMPT_KEYS = ("text_1", "text_2", "query", "prompt", "continuation", "input")
 _ORDERS = {"job": "across the whole job", "window": "within windows", "none": "as in the input"}
 _CAUSES = {
     "engine": "the engine",
@@ -105,7 +106,7 @@ def summary_text(summary: "Summary", typed: Invocation | None = None) -> str:
     if summary.gpu_hours:
         line("GPU hours", f"{summary.gpu_hours:,.3f}")
     if summary.cost is not None:
-        line("cost", _money(summary.cost))
+        line("cost", money(summary.cost))
     if summary.engine_restarts:
         line("restarts", f"{summary.engine_restarts:,}")
     for replica in summary.replicas[:_MOST_REPLICAS]:
@@ -164,7 +165,7 @@ def _plan_text(report: "PlanReport") -> str:
         over = f"{report.too_long:,} over the limit of {report.max_model_len:,} tokens"
         line("Too long", over, report.too_long_examples)
     if report.most_tokens is not None:
-        cost = "" if report.most_cost is None else f", costing {_money(report.most_cost)}"
+        cost = "" if report.most_cost is None else f", costing {money(report.most_cost)}"
         line("At most", f"{report.most_tokens:,} tokens{cost}, at one try for each record")
     if report.suggested_max_model_len:
         line("Suggested", f"engine.args.max_model_len: {report.suggested_max_model_len}")
@@ -175,14 +176,22 @@ def _plan_text(report: "PlanReport") -> str:
 def _preview_text(row: dict[str, Any]) -> str:
     request = dict(row["request"] or {})
     turns = [(turn["role"], turn["content"]) for turn in request.pop("messages", ())]
-    turns += [(key, request.pop(key)) for key in ("prompt", "input") if key in request]
+    turns += [(key, request.pop(key)) for key in _PROMPT_KEYS if key in request]
+    if url := request.pop("file_url", None):
+        turns.append(("recording", url[:200]))
     turns += [("parameters", request)] if request else []
     turns += [("reasoning", row["reasoning"])] if row["reasoning"] else []
     if row["embedding"]:
         first = ", ".join(f"{value:.4f}" for value in row["embedding"][:4])
         turns.append(("embedding", f"[{first}, ...] of {len(row['embedding'])} values"))
+    elif row["probabilities"]:
+        shares = (f"{one['probability']:7.2%}  {one['label']}" for one in row["probabilities"])
+        turns += [("answer", row["text"]), ("probabilities", "\n".join(shares))]
+    elif row["score"] is not None:
+        turns.append(("score", f"{row['score']:.6g}"))
     elif row["response"]:
-        turns.append((f"answer, {row['finish_reason']}", row["text"] or row["response"]))
+        label = ", ".join(filter(None, ["answer", row["finish_reason"]]))
+        turns.append((label, row["text"] or row["response"]))
     if row["error_code"]:
         turns.append((f"{row['status']}, {row['error_code']}", row["error_message"]))
     lines = [f"=== {row['id']}"]
@@ -199,7 +208,7 @@ def _finding_text(finding: dict[str, Any]) -> str:
     return f"{_MARKS[finding['level']]} {finding['check']:<14} {message}"
 
 
-def _money(cost: float) -> str:
+def money(cost: float) -> str:
     return f"{cost:,.2f}" if cost >= 1 else f"{cost:.2g}"
 
 

@@ -36,6 +36,7 @@ class ModelFacts:
     weight_bytes: int | None = None
     # An embedding model's own files may allow less than its positions do, and vLLM goes by them.
     embedding_length: int | None = None
+    has_modules: bool = False  # as sentence-transformers saves them, which vLLM pools by
 
     @property
     def max_length(self) -> int | None:
@@ -54,6 +55,12 @@ class ModelFacts:
     def only_embeds(self) -> bool:
         """A decoder may be an embedding model too, but only vLLM can tell."""
         return self.config.get("model_type") in _ENCODERS and not self.config.get("is_decoder")
+
+
+def labels_in(config: JsonObject) -> list[str]:
+    """Returns a classifier's labels, in the order of its outputs."""
+    named = {int(index): label for index, label in (config.get("id2label") or {}).items()}
+    return [str(named[index]) for index in sorted(named)]
 
 
 def cache_folder() -> Path:
@@ -199,7 +206,7 @@ def _with_embedding_length(facts: ModelFacts, read: Callable[[str], bytes | None
     if not length and facts.only_embeds and facts.max_length:
         stated = _config(read("tokenizer_config.json")).get("model_max_length")
         length = min(facts.max_length, int(stated or facts.max_length))
-    return replace(facts, embedding_length=length)
+    return replace(facts, embedding_length=length, has_modules=bool(read("modules.json")))
 
 
 def _config(data: bytes | None) -> JsonObject:

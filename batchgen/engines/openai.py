@@ -1,27 +1,30 @@
 """Talks to any OpenAI-compatible server: one that runs already, or one for each replica."""
 
+import asyncio
+import io
+import mimetypes
 import os
 import urllib.request
+from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
 
 from batchgen import jsontext
+from batchgen.engines import models
 from batchgen.engines.base import DEFAULT_REQUEST_TIMEOUT_S, Engine, TryAgain
+from batchgen.engines.logprobs import CHAT_FIELDS, ServedWeigher, needs_logprobs
 from batchgen.engines.replies import read_reply
 from batchgen.engines.server import Server
-from batchgen.errors import UsageError, describe
+from batchgen.errors import BatchgenError, UsageError, describe
 from batchgen.jsontext import JsonObject
 from batchgen.records import ErrorCode, Request, max_tokens
 from batchgen.requests.base import require_room
-from batchgen.requests.generation import Generation
 from batchgen.requests.kinds import KINDS
-from batchgen.spec.job import EngineSpec
-
-# These fields decide what a chat's prompt becomes.
-_PROMPT_FIELDS = ("messages", "tools", "chat_template", "chat_template_kwargs",
-                  "add_generation_prompt", "continue_final_message")  # fmt: skip
+from batchgen.requests.transcription import recording_in
+from batchgen.spec.job import EngineSpec, Job
 
 
 def secret_headers(spec: EngineSpec) -> dict[str, str]:
@@ -53,6 +56,25 @@ def _proxy_for(url: str) -> str | None:
     return proxy if "://" in proxy else f"http://{proxy}"
 
 
+def _form(stored: JsonObject, fields: JsonObject) -> aiohttp.FormData:
+    """OpenAI tells a recording's format by its file's name."""
+    form, (media_type, data) = aiohttp.FormData(quote_fields=False), recording_in(stored)
+    extension = mimetypes.guess_extension(media_type) or f".{media_type.rpartition('/')[2]}"
+    form.add_field("file", io.BytesIO(data), filename=f"audio{extension}")
+    for name, value in fields.items():
+        for item in value if isinstance(value, list) else [value]:
+            form.add_field(name + "[]" * isinstance(value, list), jsontext.as_text(item))
+    return form
+
+
+def _labels_of(job: Job) -> JsonObject:
+    """A server names only the likeliest label. The others are in the model's configuration."""
+    if job.request.task == "classify" and "/" in job.model.name:
+        with suppress(BatchgenError):  # the model may be one that only the server knows
+            return {"labels": models.labels_in(models.look_up(job).config)}
+    return {}
+
+
 class OpenAIEngine(Engine):
     _session: aiohttp.ClientSession | None = None
     _server: Server | None = None
@@ -78,19 +100,24 @@ class OpenAIEngine(Engine):
             name: base._replace(path=root + kind.endpoint).geturl() for name, kind in KINDS.items()
         }
         self._models_url = base._replace(path=f"{root}/models").geturl()
-        self._tokenize_url = base._replace(path=root.removesuffix("/v1") + "/tokenize").geturl()
+        # vLLM has these two beside /v1, and not under it.
+        beside = root.removesuffix("/v1")
+        self._tokenize_url = base._replace(path=f"{beside}/tokenize").geturl()
+        self._urls["classify"] = base._replace(path=f"{beside}/classify").geturl()
+        self._weigher = ServedWeigher(partial(self._post, self._tokenize_url), self.send)
+        self._labels = await asyncio.to_thread(_labels_of, self.config.job)
 
     async def send(self, request: Request) -> JsonObject:
-        url, body = self._urls[request.kind], request.body
+        url, body = self._urls[request.kind], KINDS[request.kind].as_sent(request.body)
         try:
+            if needs_logprobs(request):
+                return await self._weigher.answer(request)
             is_open_ended = request.kind == "completion" and body.get("max_tokens") is None
-            if is_open_ended or (
-                request.needs_room and isinstance(KINDS[request.kind], Generation)
-            ):
+            if is_open_ended or (request.needs_room and request.kind in ("chat", "completion")):
                 body = await self._fitted(request, is_open_ended)
-            async with self._ask("POST", url, data := jsontext.encode(body)) as reply:
-                wait = reply.headers.get("Retry-After")
-                return read_reply(reply.status, await reply.read(), wait, data)
+            form = _form(request.body, body) if request.kind == "transcription" else None
+            response = await self._post(url, body, form)
+            return response | self._labels if request.kind == "classify" else response
         except aiohttp.ClientError as error:
             if self._server:
                 await self._server.check_alive()
@@ -107,9 +134,20 @@ class OpenAIEngine(Engine):
         if self._server:
             await self._server.stop()
 
-    def _ask(self, method: str, url: str, data: bytes | None = None) -> Any:
+    async def _post(
+        self, url: str, body: JsonObject, form: aiohttp.FormData | None = None
+    ) -> JsonObject:
+        data = jsontext.encode(body)
+        async with self._ask("POST", url, form or data) as reply:
+            wait = reply.headers.get("Retry-After")
+            return read_reply(reply.status, await reply.read(), wait, data)
+
+    def _ask(self, method: str, url: str, data: bytes | aiohttp.FormData | None = None) -> Any:
         assert self._session
-        options = {"headers": self._headers, "data": data, "allow_redirects": False}
+        headers = self._headers
+        if isinstance(data, aiohttp.FormData):  # it has a type of its own
+            headers = {name: value for name, value in headers.items() if name != "Content-Type"}
+        options = {"headers": headers, "data": data, "allow_redirects": False}
         return self._session.request(method, url, **options)  # type: ignore[arg-type]
 
     async def _fitted(self, request: Request, is_open_ended: bool) -> JsonObject:
@@ -131,7 +169,7 @@ class OpenAIEngine(Engine):
             return None
         body, longest = request.body, 0
         if request.kind == "chat":
-            prompts = [{key: body[key] for key in _PROMPT_FIELDS if key in body}]
+            prompts = [{key: body[key] for key in CHAT_FIELDS if key in body}]
         else:
             given = body["prompt"]
             is_several = isinstance(given, list) and not isinstance(given[0], int)

@@ -13,6 +13,7 @@ from batchgen.engines.replies import read_reply
 from batchgen.errors import UsageError, describe
 from batchgen.jsontext import JsonObject
 from batchgen.records import ErrorCode, InvalidRecord, Request
+from batchgen.requests.kinds import KINDS
 from batchgen.storage import aws_keys
 
 _MAX_BODY_BYTES = 6 << 20
@@ -35,7 +36,7 @@ class SageMakerEngine(Engine):
             raise UsageError("SageMaker needs a region. Set engine.region.") from None
 
     async def send(self, request: Request) -> JsonObject:
-        data = jsontext.encode(request.body)
+        data = jsontext.encode(KINDS[request.kind].as_sent(request.body))
         if len(data) > _MAX_BODY_BYTES:
             raise InvalidRecord("The request is over SageMaker's 6 MiB.", ErrorCode.CONTEXT_LENGTH)
         try:

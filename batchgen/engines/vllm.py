@@ -93,7 +93,10 @@ class VllmEngine(Engine):
     async def send(self, request: Request) -> JsonObject:
         try:
             response = await self._direct.send(request) if self._direct else None
-            return response or await self._serving.send(request)
+            response = response or await self._serving.send(request)
+            if request.kind == "classify":
+                response["labels"] = models.labels_in(vars(self._llm.model_config.hf_config))
+            return response
         except Exception:
             if self._llm.errored:
                 await asyncio.sleep(_LAST_LINES_S)

@@ -35,16 +35,16 @@ def run_in_child(command: Command) -> Outcome:
 def detach(command: Command) -> Outcome:
     """Returns once the run holds the output, so that a mistake is still reported here."""
     assert command.job
-    output = Output.open(command.job.output)
+    outputs = [Output.open(job.output) for job in command.jobs]
     log = logs.new_log(f"{command.job.name}-progress")
     with log.open("a") as file:
         process = _start(command.changed(detach=False), file, file)
     while process.poll() is None:
-        holder = lease.latest_holder(output)
-        if holder and holder.pid == process.pid and _is_under_way(output):
-            return Outcome(
-                result={"state": "running", "output": output.url, "pid": process.pid}, log=str(log)
-            )
+        for output in outputs:
+            holder = lease.latest_holder(output)
+            if holder and holder.pid == process.pid and _is_under_way(output):
+                started = {"state": "running", "output": output.url, "pid": process.pid}
+                return Outcome(result=started, log=str(log))
         time.sleep(0.2)
     return parse_outcome(log.read_text(errors="replace"), process.returncode)
 

@@ -23,6 +23,7 @@ PROGRESS_LINE = re.compile(r"^\d\d:\d\d:\d\d [\d,]+/[\d,]+\+? records", re.M)
 class Command(BaseModel):
     name: Literal["submit", "retry", "plan", "preview", "doctor"]
     job: Job | None
+    later: list[Job] = []  # the rest of a chain
     address: str | None = None
     options: RunOptions = RunOptions()
     detach: bool = False
@@ -30,6 +31,10 @@ class Command(BaseModel):
     environment: dict[str, str] = Field(default={}, repr=False)
     import_paths: list[str] = []
     client_versions: dict[str, str] = {}
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [*filter(None, [self.job]), *self.later]
 
     @property
     def uses_jobs_api(self) -> bool:

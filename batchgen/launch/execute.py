@@ -5,9 +5,11 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from batchgen.checks.chain import check_chain
 from batchgen.checks.doctor import examine
 from batchgen.checks.findings import Finding
 from batchgen.errors import OutputBusyError, Stopped, UsageError
+from batchgen.jsontext import JsonObject
 from batchgen.launch import signals
 from batchgen.launch.commands import Command, Outcome
 from batchgen.launch.notify import notify, webhook_of
@@ -26,8 +28,48 @@ def execute(
 ) -> Outcome:
     aws_keys.lend(command.environment)
     sys.path.extend(path for path in command.import_paths if path not in sys.path)
-    if command.job:
-        command.job.remember_secrets()
+    for job in command.jobs:
+        job.remember_secrets()
+    return (_execute_chain if command.later else _execute_one)(command, session, show, log)
+
+
+def _execute_chain(
+    command: Command, session: Session, show: Callable[[Summary], None], log: Path
+) -> Outcome:
+    """Returns the outcome of the last job that ran, with every summary under `steps`."""
+    webhooks = [webhook_of(job) for job in command.jobs]
+    try:
+        check_chain(command.jobs, session)
+    except (Exception, KeyboardInterrupt) as error:
+        outcome = Outcome.of_error(Stopped(signals.received) if signals.received else error)
+        for job, webhook in zip(command.jobs, webhooks, strict=True):
+            if webhook:
+                return outcome.model_copy(update={"warning": notify(webhook, job, outcome)})
+        return outcome
+    steps: list[JsonObject] = []
+    warning = None
+    for job in command.jobs:
+        signals.install()  # they are ignored while a webhook is told
+        session.wait_until_idle()
+        outcome = _execute_one(command.changed(job=job, later=[]), session, show, log)
+        steps += filter(None, [outcome.result])
+        warning = outcome.warning or warning
+        if outcome.exit_code:
+            break
+    outcome.error, outcome.warning = outcome.error and f"{job.name}: {outcome.error}", warning
+    if steps:
+        outcome.result = (outcome.result or {}) | {"steps": steps}
+    if outcome.exit_code == 3 and job is not command.jobs[-1]:
+        outcome.warning = (
+            f"The jobs after {job.name} were not run. Retry its records, or raise its "
+            "output.max_failed_fraction, and submit the chain again."
+        )
+    return outcome
+
+
+def _execute_one(
+    command: Command, session: Session, show: Callable[[Summary], None], log: Path
+) -> Outcome:
     latest: list[Summary] = []
 
     def remember(summary: Summary) -> None:

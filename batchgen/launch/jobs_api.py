@@ -144,9 +144,10 @@ def _find_or_submit(cluster: _Cluster, command: Command, say: Callable[[str], No
     metadata: dict[str, str] = {"batchgen_command": command.name}
     if job:
         metadata["job_name"] = job.name
+        later = [[one.output.path, fingerprint(one)] for one in command.later]
         # Spelt as in the first release, so that a job which it submitted can be attached to.
         options = repr(command.options).replace("RunOptions", "Order", 1)
-        metadata["batchgen_settings"] = _digest([fingerprint(job), options])
+        metadata["batchgen_settings"] = _digest([fingerprint(job), options, *later])
     refusal = ""
     for _ in range(5):
         known = [
@@ -180,16 +181,15 @@ def _find_or_submit(cluster: _Cluster, command: Command, say: Callable[[str], No
 
 
 def _submit(cluster: _Cluster, command: Command, name: str, metadata: dict[str, str]) -> None:
-    job = command.job
     modules = [Path(__file__).parents[1]]
-    if job and job.engine.is_custom:
+    for job in (job for job in command.jobs if job.engine.is_custom):
         with suppress(UsageError):  # then it must be installed on the cluster
             if "-packages" not in str(module := find_module(job.engine.type)):
                 modules.append(module)
     shipped = command.changed(
         address="auto",
         detach=False,
-        environment=credentials(job) if job else {},
+        environment={k: v for job in command.jobs for k, v in credentials(job).items()},
         import_paths=[],
         client_versions=node.versions(),
     )

@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 from contextlib import AbstractContextManager, ExitStack
+from typing import TYPE_CHECKING
 
 from batchgen.checks.preflight import Preflight
 from batchgen.errors import BatchgenError, describe
@@ -14,6 +15,9 @@ from batchgen.pipeline.placement import Placement
 from batchgen.run.runner import Pipeline, Readiness, Work
 from batchgen.spec.job import Job
 from batchgen.state.documents import InputFile
+
+if TYPE_CHECKING:
+    from batchgen.pipeline.graph import RayPipeline
 
 _RAY_ENVIRONMENT = {
     # Under `uv run`, Ray would upload the current folder.
@@ -37,6 +41,7 @@ class Session(ExitStack):
         self._address = address or ("auto" if is_ray_job() else None)
         self._restore: dict[str, str] | None = None
         self.placement = Placement(1, {})
+        self._pipelines: list[RayPipeline] = []
 
     @property
     def is_private(self) -> bool:
@@ -77,7 +82,13 @@ class Session(ExitStack):
         context = self.context(work.job)
         from batchgen.pipeline.graph import RayPipeline
 
-        return RayPipeline(context, work, self.placement)
+        self._pipelines.append(pipeline := RayPipeline(context, work, self.placement))
+        return pipeline
+
+    def wait_until_idle(self) -> None:
+        """Lets one job's replicas end before the next job's ask for their GPUs."""
+        while self._pipelines:
+            self._pipelines.pop().wait_until_gone()
 
     def _join(self, address: str) -> None:
         import ray

@@ -26,6 +26,7 @@ from batchgen.state.spending import Spending
 
 # Ray Jobs allows 3 s between SIGTERM and SIGKILL.
 _SAVE_S = 2.0
+_ENDING_S = 60.0
 
 
 class RayPipeline:
@@ -39,13 +40,17 @@ class RayPipeline:
         )
         self._executions: list[Execution] = []
         self._has_replicas = False
+        self._ending = threading.Thread(target=self._shut_down, daemon=True)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         # The summary must be written within Ray Jobs' 3 s too, so nothing waits for this.
-        threading.Thread(target=self._shut_down, daemon=True).start()
+        self._ending.start()
+
+    def wait_until_gone(self) -> None:
+        self._ending.join(_ENDING_S)
 
     def start_replicas(self) -> None:
         """Ray Data keeps asking for an actor while a row waits, so a node may join at any time."""

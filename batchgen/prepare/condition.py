@@ -14,9 +14,17 @@ from jinja2.visitor import NodeTransformer
 
 from batchgen.errors import UsageError, describe
 from batchgen.jsontext import JsonObject
-from batchgen.prepare.template import WHOLE_RECORD, MissingField, Sandbox, is_none, subscripts
+from batchgen.prepare.template import (
+    WHOLE_RECORD,
+    MissingField,
+    Sandbox,
+    is_none,
+    paths_in,
+    subscripts,
+)
 from batchgen.prepare.template_limits import Counting
 from batchgen.records import InvalidRecord
+from batchgen.spec.job import InputSpec
 
 _ORDERS: dict[str, Callable[[Any, Any], Any]] = {
     "gt": operator.gt,
@@ -28,7 +36,8 @@ _TRUTHS = {"true": True, "false": False}
 
 
 class Condition:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, key: str = "input.where") -> None:
+        self.key = key
         self._sandbox = sandbox = Sandbox()
         sandbox.tests["_compare"] = _compare
         try:
@@ -41,11 +50,13 @@ class Condition:
             self._template = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(
-                f"input.where is not a valid expression: {error.message}\n"
+                f"{key} is not a valid expression: {error.message}\n"
                 "Write it with no braces, as in: lang == 'de' and score > 3"
             ) from None
         names = meta.find_undeclared_variables(tree) | set(subscripts(tree))  # type: ignore[arg-type]
         self.fields = names - {WHOLE_RECORD}
+        self.paths = paths_in(tree, names)  # type: ignore[arg-type]
+        self.sees_any_field = WHOLE_RECORD in names
 
     def holds(self, fields: JsonObject) -> bool:
         """Raises InvalidRecord if it cannot be told. A null field fails any test of it."""
@@ -56,9 +67,14 @@ class Condition:
         except MissingField:
             return False
         except SecurityError as error:
-            raise UsageError(f"input.where does what an expression may not: {error}") from None
+            raise UsageError(f"{self.key} does what an expression may not: {error}") from None
         except Exception as error:
-            raise InvalidRecord(f"input.where failed on this record: {describe(error)}") from None
+            raise InvalidRecord(f"{self.key} failed on this record: {describe(error)}") from None
+
+
+def takes_failed(spec: InputSpec) -> bool:
+    """A filter that asks how an earlier job's rows ended is also shown those that are not `ok`."""
+    return bool(spec.where and Condition(spec.where).fields & {"status", "error_code"})
 
 
 class _Comparing(NodeTransformer):

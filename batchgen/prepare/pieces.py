@@ -21,8 +21,8 @@ def split_groups(
 
     def pieces_of(group: list[InputFile]) -> list[Piece]:
         count = math.ceil(snapshots.weight(group[0]) / snapshots.GROUP_BYTES)
-        # With chunks, a piece's first row is known only once all before it have been cut.
-        if len(group) > 1 or count < 2 or job.input.chunk:
+        # With items or chunks, a piece's first row is known only once all before it are read.
+        if len(group) > 1 or count < 2 or job.input.each or job.input.chunk:
             return []
         file = OpenFile(group[0], job.input, renderer)
         try:

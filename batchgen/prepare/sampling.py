@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from batchgen.errors import UnreadableFileError, UsageError, listed, suggest
+from batchgen.prepare.chain_fields import check_against_input
 from batchgen.prepare.chunking import tokenizer_of
 from batchgen.prepare.condition import Condition
+from batchgen.prepare.prompts import NotAList
 from batchgen.prepare.rendering import Renderer
 from batchgen.prepare.selection import selected, with_fraction
 from batchgen.prepare.template import MissingField
@@ -15,6 +17,7 @@ from batchgen.prepare.template_limits import Runaway
 from batchgen.records import InvalidRecord, Record
 from batchgen.sources.base import OpenFile, RawRecord
 from batchgen.sources.files import read_records
+from batchgen.sources.names import lookup
 from batchgen.sources.streams import HEAD_BYTES
 from batchgen.spec.job import Job
 from batchgen.state.documents import Cursor, InputFile
@@ -53,9 +56,12 @@ def first_notes(job: Job, files: list[InputFile]) -> list[str]:
 def check_fields(job: Job, files: list[InputFile]) -> None:
     """Reads until it has seen every field that the job needs, which is usually one record."""
     renderer = Renderer(job)
+    check_against_input(job, files)
     if renderer.where:
         _check_where(job, renderer, renderer.where, files)
     named = dict.fromkeys(job.input.keep or (), "input.keep")
+    if job.input.each:
+        named[job.input.each] = "input.each"
     if job.input.chunk:
         tokenizer_of(job)
         named[job.input.chunk.field] = "input.chunk.field"
@@ -69,7 +75,7 @@ def check_fields(job: Job, files: list[InputFile]) -> None:
     unreadable: list[str] = []
     renders = False
     spread = files[:: max(1, len(files) // _MOST_FILES)]
-    records = runaways = 0
+    records = runaways = not_lists = 0
     for raw, source, _ in _scan(
         job, renderer, spread, _MOST_RECORDS // len(spread or [0]), unreadable
     ):
@@ -78,9 +84,12 @@ def check_fields(job: Job, files: list[InputFile]) -> None:
             continue
         fields = renderer.fields(raw, source)
         seen.update(dict.fromkeys(itertools.islice(fields, max(0, 10_000 - len(seen)))))
+        seen.update({name: None for name in named if lookup(fields, name) is not None})
         try:
-            renderer.request(fields, source)
+            renderer.request(fields, source, raw.is_result)
             renders = True
+        except NotAList:
+            not_lists += 1
         except MissingField as error:
             missing.add(error.name)
         except Runaway as error:
@@ -95,15 +104,24 @@ def check_fields(job: Job, files: list[InputFile]) -> None:
             return
     if not records:
         _refuse_empty(job, unreadable, len(spread) == len(files))
+    if not_lists and not renders:
+        raise UsageError(
+            f"input.each needs a list, and `{job.input.each}` is none in the {records:,} records "
+            "looked at. In a CSV cell, write it as JSON."
+        )
     absent = sorted(name for name in missing - seen.keys() if not name.startswith("body."))
-    if absent and not renders and not (job.input.chunk and job.input.chunk.field not in seen):
+    wholes = filter(None, [job.input.each, job.input.chunk.field if job.input.chunk else None])
+    lacks_whole = any(name not in seen for name in wholes)
+    if absent and not renders and not lacks_whole:
         if not job.request.prompt and absent[0] == "prompt":
             raise UsageError(
                 "The records have no `prompt`, `messages` or `body`. Their fields are: "
                 f'{_names(seen)}.\nAdd a template, such as request.prompt: "{{{{ field }}}}".'
             )
-        is_image = absent[0] == job.request.image_field
-        named = {absent[0]: "request.image_field" if is_image else "request.prompt"}
+        keys = {name: one.key for one in renderer.prompts.templates for name in one.fields}
+        keys[job.request.image_field or ""] = "request.image_field"
+        keys[renderer.prompts.audio_field or ""] = "request.audio_field"
+        named = {absent[0]: keys.get(absent[0], "request.prompt")}
     for name, key in named.items():
         if seen and name not in seen:
             raise UsageError(
@@ -142,6 +160,8 @@ def _check_where(job: Job, renderer: Renderer, where: Condition, files: list[Inp
 def _refuse_empty(job: Job, unreadable: list[str], saw_all: bool) -> None:
     if unreadable and saw_all:
         raise UnreadableFileError(f"No record could be read:\n{listed(unreadable)}")
+    if saw_all and job.input.each:
+        raise UsageError(f"input.each makes no record: no `{job.input.each}` has an item.")
     if saw_all:
         raise UsageError(f"There are no records in {', '.join(job.input.path)}. Check input.path.")
 

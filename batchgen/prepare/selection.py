@@ -1,4 +1,4 @@
-"""Applies `input.where`, `chunk` and `sample`, in that order, to each record that is read."""
+"""Applies `input.where`, `each`, `chunk` and `sample`, in that order, to each record."""
 
 import hashlib
 import heapq
@@ -10,11 +10,22 @@ from contextlib import suppress
 from batchgen import jsontext
 from batchgen.errors import UnreadableFileError
 from batchgen.prepare import chunking
+from batchgen.prepare.prompts import items_in
 from batchgen.prepare.rendering import Renderer
+from batchgen.records import InvalidRecord
 from batchgen.sources.base import OpenFile, RawRecord
 from batchgen.sources.files import read_records
-from batchgen.spec.job import Job, SampleSpec
+from batchgen.sources.names import lookup
+from batchgen.spec.job import InputSpec, Job, SampleSpec
 from batchgen.state.documents import Cursor, InputFile
+
+# This many rows are set aside for the items and chunks of each row of an earlier job.
+_STRIDE = 1_000_000
+
+
+def stride_of(spec: InputSpec) -> int:
+    """So a record's `row` tells which earlier row it came from, however the others change."""
+    return _STRIDE if spec.each or spec.chunk else 1
 
 
 class Selector:
@@ -24,7 +35,8 @@ class Selector:
         self._spec, self._renderer, self._file = job.input, renderer, file
         self._tokenizer = chunking.tokenizer_of(job) if job.input.chunk else None
         self.extra_rows = extra_rows
-        self.is_idle = not (job.input.where or job.input.chunk or job.input.sample)
+        spec = job.input
+        self.is_idle = not (spec.where or spec.each or spec.chunk or spec.sample or file.origin)
         # The sample must not change when the input is moved as a whole.
         path = job.input.path[min(file.rank, len(job.input.path) - 1)]
         root = re.sub(r"/[^/]*[*?\[].*", "", path)
@@ -32,10 +44,14 @@ class Selector:
 
     def select(self, raw: RawRecord, row: int) -> list[tuple[int, RawRecord]]:
         """Returns the records that the file's `row`-th makes, with their rows. Render them next."""
-        row += self.extra_rows
+        row = (raw.line - 1) * stride_of(self._spec) if raw.is_result else row + self.extra_rows
         if not self._renderer.keeps(raw, self._file.url):
             return []
-        found = list(enumerate(self._chunks(raw), row))
+        made = [piece for item in self._items(raw) for piece in self._chunks(item)]
+        if raw.is_result and len(made) > _STRIDE:
+            problem = f"The row has over {_STRIDE:,} items or chunks."
+            made = [RawRecord({"id": raw.fields["id"]}, problem, raw.line, raw.size)]
+        found = list(enumerate(made, row))
         self.extra_rows += len(found) - 1
         if (sample := self._spec.sample) and sample.fraction:
             return [pair for pair in found if self.draw(pair[0]) < sample.fraction]
@@ -47,11 +63,26 @@ class Selector:
         key = f"{self._spec.sample.seed}:{row}:{self._name}".encode(errors="replace")
         return (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) / 2**53
 
+    def _items(self, raw: RawRecord) -> list[RawRecord]:
+        """A record that has no list stays one, which its rendering finds invalid."""
+        if self._spec.each is None or raw.problem:
+            return [raw]
+        try:
+            items = items_in(self._renderer.fields(raw, self._file.url), self._spec.each)
+        except InvalidRecord:
+            return [raw]
+        if not items:
+            self._renderer.note("each", f"A record whose `{self._spec.each}` is empty has no row.")
+        return [
+            raw._replace(fields=raw.fields | {"item": item, "item_index": n})
+            for n, item in enumerate(items)
+        ]
+
     def _chunks(self, raw: RawRecord) -> list[RawRecord]:
         spec = self._spec.chunk
         if spec is None or raw.problem:
             return [raw]
-        if (text := self._renderer.fields(raw, self._file.url).get(spec.field)) is None:
+        if (text := lookup(self._renderer.fields(raw, self._file.url), spec.field)) is None:
             return [raw]
         pieces = chunking.chunks(jsontext.as_text(text), self._tokenizer, spec.tokens, spec.overlap)
         return [

@@ -4,14 +4,16 @@ import os
 import re
 
 from batchgen.errors import UsageError, listed
+from batchgen.prepare import following
 from batchgen.prepare.windows import digest
 from batchgen.sources.listing import is_side_file
-from batchgen.sources.tables.views import unpacked
 from batchgen.spec.job import InputSpec
 from batchgen.spec.paths import is_local
+from batchgen.state.bitmaps import unpacked
 from batchgen.state.documents import InputFile, Snapshot
 from batchgen.state.ledger import FileState, Ledger
 from batchgen.state.output import Output
+from batchgen.storage.base import in_parallel
 
 GROUP_BYTES = 256 << 20
 GROUP_FILES = 2000
@@ -27,9 +29,26 @@ def next_snapshot(
     kept: set[str] = set()
     dropped: list[str] = []
     conflicts: list[str] = []
+    moved: list[InputFile] = []  # parts of an earlier job that has gone on
+    # Such a part may be in several snapshots, with other rows in each.
+    states: dict[str, list[FileState]] = {}
     for state in ledger.files():
-        url = state.file.url
-        change = _change(state, now.get(_as_listed(url)), spec)
+        states.setdefault(state.file.url, []).append(state)
+    for url, known in states.items():
+        state, file = known[-1], now.get(_as_listed(url))
+        then = ledger.origins.get(url)
+        if then and file and file.origin and file.origin.lineage == then.lineage:
+            is_lost = (
+                one.unreadable or (not one.fully_read and one.file.content_tag != file.content_tag)
+                for one in known
+            )
+            if any(is_lost):  # the version that was being read is gone
+                dropped.append(url)
+            else:
+                kept.add(url)
+                moved += [file] * following.has_changed(then, file.origin)
+            continue
+        change = _change(state, file, spec)
         # A file that could not be read is tried again once it is mended, or if that costs nothing.
         retried = state.unreadable and (change == "changed" or not state.windows or sync)
         if retried or (change and sync):
@@ -45,11 +64,15 @@ def next_snapshot(
             "run what is there now."
         )
     new = [file for file in found if file.url not in kept]
-    if not new and not dropped:
+    followed = in_parallel(lambda f: following.follow(ledger.origins[f.url], f, spec), moved)
+    changes = {file.url: change for file, (change, _) in zip(moved, followed, strict=True)}
+    new += [rest for _, rest in followed if rest]
+    if not (new or dropped or changes):
         return None
     size = sum(map(weight, new))
     number = len(ledger.snapshots) + 1
-    return Snapshot(number, group_files(new), size, spec.format, spec.csv.model_dump(), dropped)
+    reading = spec.format, spec.csv.model_dump()
+    return Snapshot(number, group_files(new), size, *reading, dropped, changes=changes)
 
 
 def refuse_changes(output: Output, found: list[InputFile], spec: InputSpec) -> None:

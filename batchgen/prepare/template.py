@@ -116,7 +116,9 @@ def is_none(value: Any) -> bool:
 
 
 class Template:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, key: str = "request.prompt") -> None:
+        """Errors name the `key` that it was given under."""
+        self.key = key
         self._sandbox = sandbox = Sandbox()
         try:
             tree = sandbox.parse(source)
@@ -125,12 +127,13 @@ class Template:
             self._template = sandbox.from_string(counting.set_lineno(1))
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(
-                f"request.prompt is not a valid template (its line {error.lineno}): {error.message}"
+                f"{key} is not a valid template (its line {error.lineno}): {error.message}"
                 "\nTo print braces, put them between {% raw %} and {% endraw %}."
             ) from None
         if any(tree.find_all((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends))):
-            raise UsageError("request.prompt cannot read other files. Put their text in it.")
+            raise UsageError(f"{key} cannot read other files. Put their text in it.")
         self.fields = meta.find_undeclared_variables(tree) | set(subscripts(tree))
+        self.paths = paths_in(tree, self.fields)
         printed = (
             name.name for out in tree.find_all(nodes.Output) for name in out.find_all(nodes.Name)
         )
@@ -168,7 +171,7 @@ class Template:
         except InvalidRecord:
             raise
         except SecurityError as error:
-            raise UsageError(f"request.prompt does what a template may not: {error}") from None
+            raise UsageError(f"{self.key} does what a template may not: {error}") from None
         except Exception as error:
             raise InvalidRecord(f"The template failed on this record: {describe(error)}") from None
         return "".join(texts)
@@ -183,6 +186,23 @@ def subscripts(tree: nodes.Template) -> list[str]:
         and node.node.name == WHOLE_RECORD
         and isinstance(node.arg, nodes.Const)
     ]
+
+
+def paths_in(tree: nodes.Template, fields: set[str]) -> set[tuple[str, ...]]:
+    """Returns each field that is used, and each way into one, as in `order.total`."""
+    methods = {id(call.node) for call in tree.find_all(nodes.Call)}
+
+    def path_of(node: nodes.Node) -> tuple[str, ...]:
+        if isinstance(node, nodes.Name):
+            return (node.name,) if node.name in fields else ()
+        key = node.attr if isinstance(node, nodes.Getattr) and id(node) not in methods else None
+        if isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
+            key = node.arg.value
+        before = path_of(node.node) if isinstance(key, str) else ()  # type: ignore[attr-defined]
+        return (*before, str(key)) if before else ()
+
+    found = map(path_of, tree.find_all((nodes.Name, nodes.Getattr, nodes.Getitem)))
+    return {path[1:] if path[:1] == (WHOLE_RECORD,) else path for path in found} - {()}
 
 
 def _uses_whole_record(tree: nodes.Template) -> bool:

@@ -1,32 +1,26 @@
 """Turns an OpenAI response body into a result."""
 
-from typing import Any
-
 from batchgen.engines.base import TryAgain
 from batchgen.jsontext import JsonObject
 from batchgen.records import Request, Result, now_micros
-from batchgen.requests.base import text_of
+from batchgen.requests.base import text_of, tokens_used
 from batchgen.requests.kinds import KINDS
 
 
 def read_answer(request: Request, response: JsonObject, attempts: int, truncated: bool) -> Result:
     """Raises TryAgain for a response that holds no answer."""
     try:
-        usage = response.get("usage") or {}
+        prompt_tokens, completion_tokens, cached_tokens = tokens_used(response)
         result = Result(
             "ok",
             now_micros(),
             attempts=attempts,
-            prompt_tokens=_count(usage.get("prompt_tokens")),
-            completion_tokens=_count(usage.get("completion_tokens")),
-            cached_tokens=_count((usage.get("prompt_tokens_details") or {}).get("cached_tokens")),
+            prompt_tokens=prompt_tokens,
+            completion_tokens=completion_tokens,
+            cached_tokens=cached_tokens,
             prompt_truncated=truncated,
             model=text_of(response.get("model")) or request.body["model"],
         )
         return KINDS[request.kind].read_answer(result, request.body, response)
     except (LookupError, TypeError, AttributeError, ValueError):
         raise TryAgain(f"The reply holds no answer: {str(response)[:300]}") from None
-
-
-def _count(value: Any) -> int | None:
-    return value if type(value) is int else None

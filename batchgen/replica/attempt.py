@@ -58,7 +58,7 @@ class Attempts:
                 return Result.error(error.code, str(error), pending.attempts + 1)
             except OSError as error:
                 return self._failed_try(
-                    pending, TryAgain(f"Cannot fetch an image: {describe(error)}")
+                    pending, TryAgain(f"Cannot fetch a file: {describe(error)}")
                 )
         try:
             result = await self._send(pending, request)

@@ -75,8 +75,11 @@ class Budget:
         """A probe has no `size`. A server that reports no usage is charged by the bytes."""
         self._open -= 1
         usage = response.get("usage") if isinstance(response, dict) else None
-        if isinstance(usage, dict) and (prompt := count_of(usage.get("prompt_tokens"), 0)):
-            completion = count_of(usage.get("completion_tokens"), 0)
+        usage = usage if isinstance(usage, dict) else {}
+        if prompt := count_of(usage.get("prompt_tokens", usage.get("input_tokens")), 0):
+            completion = count_of(usage.get("completion_tokens", usage.get("output_tokens")), 0)
+        elif usage.get("type") == "duration":  # a transcription, which is not billed in tokens
+            completion = 0
         else:
             written = response.get("choices", "") if isinstance(response, dict) else ""
             prompt, completion = size // BYTES_PER_TOKEN, len(str(written)) // BYTES_PER_TOKEN

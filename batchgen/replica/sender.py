@@ -135,7 +135,7 @@ class Sender:
                 *(pending for batch in self._isolation.batches for pending in batch),
             ]
             if queued:
-                usual = self._job.request.task
+                usual = self._job.request.kind
                 kind = usual if any(pending.kind == usual for pending in queued) else queued[0].kind
                 few = itertools.islice((one for one in queued if one.kind == kind), _SAMPLES)
                 return [Request(kind, msgspec.json.decode(pending.body)) for pending in few]

@@ -10,7 +10,7 @@ from batchgen import jsontext
 from batchgen.errors import StorageError
 from batchgen.records import ErrorCode, Result, Status, overlay
 from batchgen.requests.kinds import KINDS
-from batchgen.state import parts, tables
+from batchgen.state import dropping, parts, tables
 from batchgen.state.documents import Scope, Selection, TaskRef
 from batchgen.state.journal import Journal, Notes
 from batchgen.state.output import Output
@@ -48,15 +48,17 @@ class OpenTask:
         self._unsaved: dict[int, Result] = {}
         self._saved_notes = self.notes
         records = _read_records(output, ref)
-        wanted = _kept(records, scope, ref.snapshot)
+        wanted = dropping.kept(records, scope, ref.snapshot)
         self._params: jsontext.JsonObject = {}
         if old and scope.round:
             self._params = scope.round.selection.params
-            self._old_rows = _current_rows(output, ref, scope)
+            self._old_rows, self._old = _current_rows(output, ref, scope, old)
             chosen = set(
-                _keys(self._old_rows.filter(_selected(self._old_rows, scope.round.selection)))
+                parts.keys_of(
+                    self._old_rows.filter(_selected(self._old_rows, scope.round.selection))
+                )
             )
-            wanted = pa.array([key in chosen for key in _keys(records)], pa.bool_())
+            wanted = pa.array([key in chosen for key in parts.keys_of(records)], pa.bool_())
         self._records, self._wanted = records, wanted
         self._positions: list[int] = []
         self.requests: list[PendingRequest] = []
@@ -99,9 +101,8 @@ class OpenTask:
         pa.default_memory_pool().release_unused()
 
     def publish(self) -> PartInfo:
-        name, over = self.ref.name, self._old.version if self._old else None
         info = parts.publish(
-            self._output, name, self._rows(), self._scope.snapshot, self.round, over
+            self._output, self.ref.name, self._rows(), self._scope.snapshot, self.round, self._old
         )
         if info.round >= self.round:
             self._journal.sweep()
@@ -119,7 +120,7 @@ class OpenTask:
         for name in _RECORD_COLUMNS:
             rows = rows.append_column(name, self._records[name].take(positions))
         rows = rows.append_column("round", pa.array([self.round] * rows.num_rows, pa.int32()))
-        rows = rows.select(tables.RESULT_SCHEMA.names)
+        rows = rows.select(tables.result_schema(self._scope.has_scores).names)
         return _merged(self._old_rows, rows) if self._old else rows
 
     def _pending_requests(
@@ -158,10 +159,10 @@ def open_task(output: Output, ref: TaskRef, scope: Scope) -> OpenTask | PartInfo
 
 
 def drop_stale_rows(output: Output, ref: TaskRef, scope: Scope, info: PartInfo) -> PartInfo:
-    """Rewrite a part without the rows of files that have been taken out of the job."""
+    """Rewrite a part without the rows that have been taken out of the job."""
     while info.snapshot < scope.snapshot:
-        rows = _current_rows(output, ref, scope)
-        info = parts.publish(output, ref.name, rows, scope.snapshot, info.round, info.version)
+        rows, info = _current_rows(output, ref, scope, info)
+        info = parts.publish(output, ref.name, rows, scope.snapshot, info.round, info)
     return info
 
 
@@ -177,14 +178,12 @@ def _read_records(output: Output, ref: TaskRef) -> pa.Table:
     return tables.from_bytes(data)
 
 
-def _current_rows(output: Output, ref: TaskRef, scope: Scope) -> pa.Table:
-    rows = parts.read_rows(output, ref.name).cast(tables.RESULT_SCHEMA)
-    return rows.filter(_kept(rows, scope, ref.snapshot))
-
-
-def _kept(rows: pa.Table, scope: Scope, snapshot: int) -> pa.ChunkedArray:
-    dropped = [url for url in rows["source"].unique().to_pylist() if scope.drops(url, snapshot)]
-    return pc.invert(pc.is_in(rows["source"], pa.array(dropped, pa.string())))
+def _current_rows(
+    output: Output, ref: TaskRef, scope: Scope, info: PartInfo
+) -> tuple[pa.Table, PartInfo]:
+    rows = parts.read_rows(output, ref.name).cast(tables.result_schema(scope.has_scores))
+    flags = dropping.kept(rows, scope, ref.snapshot)
+    return rows.filter(flags), dropping.noting_removed(info, flags)
 
 
 def _selected(rows: pa.Table, selection: Selection) -> pa.ChunkedArray:
@@ -196,13 +195,9 @@ def _selected(rows: pa.Table, selection: Selection) -> pa.ChunkedArray:
 
 def _merged(old: pa.Table, new: pa.Table) -> pa.Table:
     """New rows replace old ones, except that an error never replaces an answer."""
-    answered = set(_keys(old.filter(parts.is_status(old, Status.OK))))
-    pairs = zip(_keys(new), new["status"].to_pylist(), strict=True)
+    answered = set(parts.keys_of(old.filter(parts.is_status(old, Status.OK))))
+    pairs = zip(parts.keys_of(new), new["status"].to_pylist(), strict=True)
     new = new.filter(pa.array([s == Status.OK or k not in answered for k, s in pairs], pa.bool_()))
-    replaced = set(_keys(new))
-    old = old.filter(pa.array([key not in replaced for key in _keys(old)], pa.bool_()))
+    replaced = set(parts.keys_of(new))
+    old = old.filter(pa.array([key not in replaced for key in parts.keys_of(old)], pa.bool_()))
     return pa.concat_tables([old, new])
-
-
-def _keys(rows: pa.Table) -> list[tuple[str, int]]:
-    return list(zip(rows["source"].to_pylist(), rows["row"].to_pylist(), strict=True))

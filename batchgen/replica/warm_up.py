@@ -22,9 +22,9 @@ async def find_probe(job: Job, samples: list[Request], refusal_of: Ask) -> Reque
         return await _probe_of_kind(job, samples[0].kind, samples, refusal_of)
     except Misconfigured:
         # A kind that only some records ask for is not one that the engine must know.
-        if samples[0].kind == job.request.task:
+        if samples[0].kind == job.request.kind:
             raise
-        return await _probe_of_kind(job, job.request.task, [], refusal_of)
+        return await _probe_of_kind(job, job.request.kind, [], refusal_of)
 
 
 async def _probe_of_kind(job: Job, kind: str, samples: list[Request], refusal_of: Ask) -> Request:

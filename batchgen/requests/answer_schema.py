@@ -22,6 +22,12 @@ def schema_of(body: JsonObject) -> Any:
     return None
 
 
+def schema_in_settings(settings: JsonObject) -> Any:
+    """Does the same for a job, from the settings that its output folder holds."""
+    params = {key.removeprefix("request.params."): value for key, value in settings.items()}
+    return settings.get("request.json_schema", schema_of(params))
+
+
 def check_schema(schema: Any) -> None:
     """Raises InvalidRecord if it does not compile."""
     _validator(schema)

@@ -30,10 +30,18 @@ class Kind(ABC):
     prompt_key: ClassVar[str]
     vllm: ClassVar[VllmHandler]
     takes_images: ClassVar[bool] = False
+    takes_chats: ClassVar[bool] = False
+    is_task: ClassVar[bool] = True  # or else only a batch line, or another setting, asks for it
+    parameters: ClassVar[frozenset[str]] = frozenset()  # that vLLM knows for this kind alone
 
     def prompt_of_field(self, value: Any) -> Any:
         """Turns a record's `prompt` field into a prompt. A list holds several, or token ids."""
         return value if isinstance(value, list) else jsontext.as_text(value)
+
+    def prompt_of_line(self, body: JsonObject) -> Any:
+        """Takes the prompt out of a batch line's body. Returns None if it has none."""
+        value = body.pop(self.prompt_key, None)
+        return None if value is None else self.prompt_of_body(value)
 
     def prompt_of_body(self, value: Any) -> Any:
         """Turns what a batch line holds under `prompt_key` into a prompt."""
@@ -45,6 +53,10 @@ class Kind(ABC):
         """Returns the body, less its model. The prompt comes first, so bodies sort by prefix."""
         require_text(prompt)
         return {self.prompt_key: prompt} | params
+
+    def as_sent(self, body: JsonObject) -> JsonObject:
+        """Returns the body as a server takes it."""
+        return body
 
     def probes(self, params: JsonObject) -> list[JsonObject]:
         """Returns tiny bodies, less their model, of which a healthy engine answers at least one."""
@@ -89,6 +101,12 @@ class Kind(ABC):
         return text[:length]
 
 
+def without_middle(text: str, length: int) -> str:
+    """Keeps both ends of a prompt, because its instructions sit at either."""
+    head = (length + 1) // 2
+    return text[:head] + text[len(text) - (length - head) :]
+
+
 def require_room(prompt_tokens: int, answer_tokens: int, context: int) -> None:
     if prompt_tokens + answer_tokens > context:
         raise InvalidRecord(
@@ -106,6 +124,20 @@ def require_text(prompt: Any) -> None:
 def count_of(value: object, default: int) -> int:
     """Reads a parameter that should be a count. Refusing a wrong one is left to the engine."""
     return value if isinstance(value, int) and value > 0 else default
+
+
+def tokens_used(response: JsonObject) -> tuple[int | None, int | None, int | None]:
+    """Returns the prompt's, the answer's and the cached ones, under either of OpenAI's names."""
+    usage = response.get("usage") or {}
+    prompt = usage.get("prompt_tokens", usage.get("input_tokens"))
+    answer = usage.get("completion_tokens", usage.get("output_tokens"))
+    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
+    cached = details.get("cached_tokens")
+    return (
+        prompt if type(prompt) is int else None,
+        answer if type(answer) is int else None,
+        cached if type(cached) is int else None,
+    )
 
 
 def text_of(value: Any) -> str | None:

@@ -14,7 +14,7 @@ from batchgen.records import (
     max_tokens,
 )
 from batchgen.requests import answer_schema
-from batchgen.requests.base import PROBE_TEXT, Kind, count_of, text_of
+from batchgen.requests.base import PROBE_TEXT, Kind, count_of, text_of, without_middle
 
 # These are TGI's own words for a natural end.
 _FINISH_REASONS = {"eos_token": "stop", "stop_sequence": "stop"}
@@ -25,6 +25,8 @@ _USUAL_MOST_TOKENS = 2048
 
 
 class Generation(Kind):
+    takes_chats = True
+
     @abstractmethod
     def read_choice(self, choice: JsonObject) -> tuple[JsonObject, str | None]:
         """Returns the object that holds a choice's text, and that text."""
@@ -53,9 +55,7 @@ class Generation(Kind):
         return tokens * (_TOKEN_BYTES + _LOGPROB_BYTES * logprobs)
 
     def cut(self, text: str, length: int) -> str:
-        """Drops the middle, because instructions sit at either end of a prompt."""
-        head = (length + 1) // 2
-        return text[:head] + text[len(text) - (length - head) :]
+        return without_middle(text, length)
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
         first, *others = choices = response["choices"]

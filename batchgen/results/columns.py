@@ -14,8 +14,9 @@ from batchgen.jsontext import JsonObject
 from batchgen.requests import answer_schema
 from batchgen.sources.names import normal
 from batchgen.sources.registry import named_format
+from batchgen.sources.result_fields import fields_of
 from batchgen.state.documents import InputFile, JobState
-from batchgen.state.tables import RESULT_SCHEMA
+from batchgen.state.tables import RESULT_SCHEMA, SCORE_COLUMNS, result_schema
 from batchgen.storage.files import open_file
 from batchgen.storage.opening import storage_for
 
@@ -26,36 +27,71 @@ _JSON_TYPES = {"integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool
 
 class Columns:
     def __init__(
-        self, state: JobState, inputs: Iterable[str], declared: dict[str, pa.DataType]
+        self,
+        state: JobState,
+        every_row: Iterable[pa.Table],
+        declared: dict[str, pa.DataType],
+        is_chained: bool = False,
     ) -> None:
-        """`inputs` is every row's `input`: a file's header must name all the fields."""
+        """It reads every row's `input` and `score`: a file's header must name all the fields."""
+        self.is_chained = is_chained
         kinds: dict[str, set[type]] = {}
-        for text in inputs:
-            for name, value in jsontext.parse(text).items():
-                if name in kinds or len(kinds) < _MOST_FIELDS:
+        has_scores = False
+        for rows in every_row:
+            has_scores |= "score" in rows.column_names and rows["score"].null_count < len(rows)
+            for text in rows["input"].to_pylist():
+                for name, value in self._flat(jsontext.parse(text)).items():
+                    if name not in kinds and len(kinds) == _MOST_FIELDS:
+                        raise BatchgenError(
+                            f"The records have over {_MOST_FIELDS:,} different fields, too many "
+                            "for columns. Export with --format openai, or read results/ directly."
+                        )
                     kinds.setdefault(name, set()).add(_kind(value))
-                else:
-                    raise BatchgenError(
-                        f"The records have over {_MOST_FIELDS:,} different fields, too many for "
-                        "columns. Export with --format openai, or read results/ directly."
-                    )
-        own = [name for name in RESULT_SCHEMA.names if name != "input"]
-        taken = set(RESULT_SCHEMA.names)
+        # With no scores, those names are free for a kept field or an answer's property.
+        self.stored: list[str] = result_schema(has_scores).names
+        leading = [*_FIRST, *SCORE_COLUMNS * has_scores]
+        first = [RESULT_SCHEMA.field(name) for name in leading]
+        rest = [RESULT_SCHEMA.field(n) for n in self.stored if n not in (*leading, "input")]
+        taken = set(self.stored)
         self._kept = {name: _free_name(name, "input_", taken, kinds) for name in kinds}
         properties = _properties(state)
         self._answer = {name: _free_name(name, "answer_", taken, properties) for name in properties}
         kept = [(self._kept[n], declared.get(normal(n)) or _type_of(kinds[n])) for n in kinds]
         answer = [(self._answer[n], _schema_type(properties[n])) for n in properties]
-        first, rest = ([RESULT_SCHEMA.field(n) for n in own if (n in _FIRST) == x] for x in (1, 0))
         self.schema = pa.schema([first[0], *kept, *first[1:], *answer, *rest])
+        self.field_names = [*self.schema.names, "input", "answer", "answers"]
+        self.inner_names = {"input": [*kinds, "input"]}
+        self.inner_names |= {"answer": list(properties)} if properties else {}
 
     def rows(self, results: pa.Table) -> list[JsonObject]:
         return [{name: row[name] for name in self.schema.names} for row in self._widened(results)]
 
+    def fields(self, results: pa.Table) -> Iterator[JsonObject]:
+        """Yields what an expression sees of each row: its columns, and what a later job would."""
+        unwieldy = [name for name in results.column_names if name == "embedding"]
+        for row in self._widened(results.drop_columns(unwieldy)):
+            seen = fields_of(row)
+            # A kept field named `answer` stays that, unless the job's own answer is JSON.
+            yield (
+                seen | {"answer": row["answer"]}
+                if seen["answer"] is None and "answer" in row
+                else seen
+            )
+
+    def _flat(self, kept: JsonObject) -> JsonObject:
+        """Puts earlier jobs' fields first. One that a later job's hides gets a longer name."""
+        flat: JsonObject = {}
+        depth = 0
+        while self.is_chained and isinstance(earlier := kept.get("input"), dict):
+            own = {name: value for name, value in kept.items() if name != "input"}
+            flat = _unhidden(own, flat, depth) | flat
+            kept, depth = earlier, depth + 1
+        return _unhidden(kept, flat, depth) | flat if depth else kept
+
     def _widened(self, results: pa.Table) -> Iterator[JsonObject]:
         """Yields each row with its kept fields and its answer's properties."""
         for row in results.to_pylist():
-            fields, answer = jsontext.parse(row.pop("input")), None
+            fields, answer = self._flat(jsontext.parse(row["input"])), None
             if self._answer and row["status"] == "ok":
                 with contextlib.suppress(ValueError):
                     answer = jsontext.parse(row["text"] or "")
@@ -78,7 +114,7 @@ class Columns:
 def declared_types(files: list[InputFile], options: dict[str, Any]) -> dict[str, pa.DataType]:
     """Returns the types of the input's fields, if all of it is Parquet and its files agree."""
     found: dict[str, set[pa.DataType]] = {}
-    if any(named_format(file.url) not in ("parquet", None) for file in files):
+    if any(file.origin or named_format(file.url) not in ("parquet", None) for file in files):
         return {}
     for file in files[:: max(1, len(files) // 50)]:
         # The input may be gone by now; types then follow from the values.
@@ -93,9 +129,17 @@ def declared_types(files: list[InputFile], options: dict[str, Any]) -> dict[str,
 
 
 def _properties(state: JobState) -> JsonObject:
-    params = {key.removeprefix("request.params."): value for key, value in state.settings.items()}
-    schema = state.settings.get("request.json_schema") or answer_schema.schema_of(params)
+    schema = answer_schema.schema_in_settings(state.settings)
     return dict(schema.get("properties") or {}) if isinstance(schema, dict) else {}
+
+
+def _unhidden(fields: JsonObject, later: JsonObject, depth: int) -> JsonObject:
+    """The longer name spells the way to the field: `input_input_text` is `input.input.text`."""
+    return {
+        "input_" * (depth + 1) * (name in later) + name: value
+        for name, value in fields.items()
+        if name not in later or later[name] != value
+    }
 
 
 def _free_name(name: str, prefix: str, taken: set[str], siblings: Iterable[str]) -> str:

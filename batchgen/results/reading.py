@@ -12,26 +12,27 @@ from batchgen.results import sorting
 from batchgen.sources.parquet_batches import BATCH_BYTES, ParquetBatches
 from batchgen.spec.job import OutputSpec
 from batchgen.spec.paths import is_local
-from batchgen.state import parts
-from batchgen.state.documents import snapshot_of
+from batchgen.state import dropping, parts, tables
+from batchgen.state.documents import TaskRef, snapshot_of
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
-from batchgen.state.tables import RESULT_SCHEMA
+from batchgen.state.tables import result_schema
 from batchgen.storage.base import in_parallel
 from batchgen.storage.opening import bucket_for
 
+REQUEST = "the request"  # a column that is joined on from the tasks
 _ORDER = "order"
 _ROW_BITS = 38  # which leaves room for 33 million files
 
 
 def dataset(spec: OutputSpec) -> ds.Dataset:
     output = Output.open(spec)
-    output.require_job()
+    schema = result_schema(not output.require_job().is_first_release)
     paths = [entry.url.rpartition("://")[2] for entry in parts.list_parts(output).values()]
     system = (
         None if is_local(spec.path) else bucket_for(spec.path, spec.storage_options).filesystem()
     )
-    return ds.dataset(paths, schema=RESULT_SCHEMA, format="parquet", filesystem=system)
+    return ds.dataset(paths, schema=schema, format="parquet", filesystem=system)
 
 
 def by_part(
@@ -46,26 +47,41 @@ def in_any_order(output: Output, ledger: Ledger, columns: list[str]) -> Iterator
     return itertools.chain.from_iterable(rows for _, rows in by_part(output, ledger, columns))
 
 
-def in_input_order(output: Output, ledger: Ledger, columns: list[str]) -> Iterator[pa.Table]:
+def in_input_order(
+    output: Output, ledger: Ledger, columns: list[str], *, with_requests: bool = False
+) -> Iterator[pa.Table]:
     """Yields batches of bounded size. `columns` must include `source` and `row`."""
     files = sorted((state.file for state in ledger.files()), key=lambda f: (f.rank, f.url))
     places = {file.url: place for place, file in enumerate(files)}
+    tasks = {task.name: task for m in ledger.windows() for task in m.tasks} if with_requests else {}
 
     def numbered(names: list[str]) -> Iterator[pa.Table]:
         for name, data in _fetched(output, ledger, names):
-            for rows in _batches(output, name, data, columns):
-                # A part may still hold rows of a file that has been taken out of the job.
+            batches = _batches(output, name, data, columns)
+            for rows in _with_requests(output, tasks[name], batches) if tasks else batches:
+                if name in ledger.stale or name in ledger.pending:
+                    rows = rows.filter(dropping.kept(rows, ledger.scope, snapshot_of(name)))
                 sources = rows["source"].combine_chunks().dictionary_encode()
-                firsts = [
-                    None if ledger.scope.drops(url, snapshot_of(name)) else places[url] << _ROW_BITS
-                    for url in sources.dictionary.to_pylist()
-                ]
+                firsts = [places[url] << _ROW_BITS for url in sources.dictionary.to_pylist()]
                 order = pc.add(pa.array(firsts, pa.int64()).take(sources.indices), rows["row"])
-                yield rows.append_column(_ORDER, order).filter(order.is_valid())
+                yield rows.append_column(_ORDER, order)
 
     for names in _stretches(ledger, places):
         for rows in sorting.sorted_by(numbered(names), _ORDER):
             yield from sorting.in_slices(rows.drop_columns(_ORDER), BATCH_BYTES)
+
+
+def _with_requests(
+    output: Output, task: TaskRef, batches: Iterator[pa.Table]
+) -> Iterator[pa.Table]:
+    """The column is null once `clean` has removed the task."""
+    data = output.storage.read(output.task_url(task))
+    records = tables.from_bytes(data) if data else tables.task_table([])
+    requests = records.select(["kind", "body"]).to_struct_array()
+    places = {key: place for place, key in enumerate(parts.keys_of(records))}
+    for rows in batches:
+        found = pa.array(map(places.get, parts.keys_of(rows)), pa.int64())
+        yield rows.append_column(REQUEST, requests.take(found))
 
 
 def _stretches(ledger: Ledger, places: dict[str, int]) -> Iterator[list[str]]:

@@ -17,7 +17,9 @@ from batchgen.records import Status
 from batchgen.results import histogram, reading
 from batchgen.results.advice import remedies
 from batchgen.results.export import check_destination, destination_file
+from batchgen.results.spread import spread_of
 from batchgen.results.status import read_status
+from batchgen.sources.result_fields import Inherited
 from batchgen.spec.job import OutputSpec
 from batchgen.spec.paths import resolve
 from batchgen.state import parts
@@ -49,16 +51,26 @@ def write_report(spec: OutputSpec, destination: str) -> str:
     )
     environment.filters["duration"] = lambda seconds: timedelta(seconds=round(seconds))
     environment.filters["as_text"] = jsontext.as_text
-    environment.filters["fields"] = lambda text: list(jsontext.parse(text).items())[:_FIELDS]
+    environment.filters["fields"] = lambda text: _fields(text, bool(ledger.origins))
+    labels, scores = spread_of(output, ledger)
     page = environment.from_string(source).render(
         summary=summary,
         charts=_charts(output, ledger),
+        labels=labels,
+        scores=scores,
         samples=_samples(output, ledger),
         remedies=remedies,
     )
     with destination_file(url, spec) as file:
         file.write(page.encode())
     return url
+
+
+def _fields(text: str, is_chained: bool) -> list[tuple[str, object]]:
+    kept = jsontext.parse(text)
+    if is_chained:
+        kept = {name: value for name, value in Inherited(kept).items() if name != "input"}
+    return list(kept.items())[:_FIELDS]
 
 
 def _charts(output: Output, ledger: Ledger) -> list[Chart]:
@@ -95,9 +107,11 @@ def _over_time(seconds: Counter[int]) -> list[tuple[str, float]]:
 def _samples(output: Output, ledger: Ledger) -> list[JsonObject]:
     names = [name for name in sorted(ledger.parts) if ledger.parts[name].tally.ok]
     names = names[:: max(1, len(names) // _SAMPLES)][:_SAMPLES]
+    columns = ["id", "status", "input", "text", "finish_reason"]
+    columns += ["score"] * ledger.scope.has_scores
     samples = []
     for name in names:
-        rows = parts.read_rows(output, name, ["id", "status", "input", "text", "finish_reason"])
+        rows = parts.read_rows(output, name, columns)
         samples += rows.filter(parts.is_status(rows, Status.OK))[
             : _SAMPLES // len(names)
         ].to_pylist()

@@ -77,6 +77,7 @@ def with_counts(summary: Summary, ledger: Ledger, unpublished: Tally | None = No
                 pending=max(0, ledger.total_records - tally.records),
                 truncated=tally.truncated,
                 deduplicated=tally.deduplicated,
+                failed_upstream=sum(origin.not_ok for origin in ledger.origins.values()),
             ),
             "cuts": Cuts(
                 by_context=tally.cut_by_context,

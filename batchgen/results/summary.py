@@ -53,6 +53,8 @@ class Records(_Part):
     truncated: int = 0
     """`ok`, but cut at `max_tokens` or by the context."""
     deduplicated: int = 0
+    failed_upstream: int = 0
+    """Rows of the job that is this one's input which are not `ok`."""
 
 
 class Cuts(_Part):

@@ -42,7 +42,8 @@ def has_no_results(output: Output) -> bool:
 
 def establish(job: Job, output: Output, revision: str | None, held: lease.Lease) -> JobState:
     """Record a job that `existing_job` found the folder free for."""
-    state = JobState(FORMAT_VERSION, fingerprint(job), revision, datetime.now(UTC).isoformat())
+    now = datetime.now(UTC).isoformat()
+    state = JobState(FORMAT_VERSION, fingerprint(job), revision, now, is_first_release=False)
     stored = output.settle(output.job, state)
     if changed := differences(stored.settings, state.settings):
         if not (held.follows_clean_end and has_no_results(output)):

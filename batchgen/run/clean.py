@@ -1,7 +1,6 @@
 """Removes a finished job's copies of its requests."""
 
 from batchgen.errors import UsageError
-from batchgen.results.status import stored_summary
 from batchgen.run.heartbeat import Heartbeat
 from batchgen.state.lease import Lease, superseded
 from batchgen.state.ledger import Ledger
@@ -13,8 +12,7 @@ def clean_job(output: Output) -> list[Entry]:
     """Returns the files that it removed. It holds the lease, so that no run starts meanwhile."""
     output.require_job()
     with Heartbeat(output, Lease.acquire(output)) as heartbeat:
-        ledger, summary = Ledger(output), stored_summary(output)
-        if ledger.has_work or ledger.stale or not summary or summary.exit_code not in (0, 3):
+        if not (ledger := Ledger(output)).is_finished():
             raise UsageError(
                 f"The job in {output.url} is not finished, and needs its requests to resume.\n"
                 "Nothing was changed. Submit it again first."

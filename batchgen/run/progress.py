@@ -5,6 +5,7 @@ from collections import Counter, deque
 from datetime import UTC, datetime
 
 from batchgen.errors import Failure, listed
+from batchgen.prepare.condition import takes_failed
 from batchgen.results.status import with_counts
 from batchgen.results.summary import Cause, Paths, ReplicaStatus, Spent, Stage, Summary
 from batchgen.run.account import Account
@@ -29,6 +30,7 @@ class Progress:
         self._samples: deque[tuple[float, int, int]] = deque()
         self._bottlenecks = Bottlenecks(job)
         self._worked = False
+        self._takes_failed = takes_failed(job.input)
         self._failed_starts: dict[str, Failure] = {}
 
     def learn(self, warnings: list[str], versions: dict[str, str] | None = None) -> None:
@@ -114,6 +116,11 @@ class Progress:
             if failure.message != error:
                 cause = failure.message.partition("\nTraceback")[0]
                 summary.warnings.append(f"A replica on {node or 'a node'} did not start. {cause}")
+        if (left_out := summary.records.failed_upstream) and not self._takes_failed:
+            summary.warnings.append(
+                f"{left_out:,} rows of the earlier job are not ok, and were left out. "
+                "After a retry of that job, submitting this one again runs them."
+            )
         if others := ledger.other_models:
             summary.warnings.append(
                 f"{others:,} records name another model; {self._job.model.name} was used instead."

@@ -73,7 +73,7 @@ def run_job(
     if not options.add_input:
         output.require_job()
     state = claim.existing_job(job, output)
-    files, skipped = _listing(job, output, options) if options.add_input else ([], [])
+    files, skipped = _listing(job, output, state, options) if options.add_input else ([], [])
     readiness = None
     if state is None:
         if files or not job.input.allow_removed:
@@ -314,11 +314,13 @@ class _Run:
             self._show(summary)
 
 
-def _listing(job: Job, output: Output, options: RunOptions) -> Listing:
+def _listing(job: Job, output: Output, state: JobState | None, options: RunOptions) -> Listing:
     stays = not options.sync_input and any(path.startswith(HUB) for path in job.input.path)
     snapshots = output.read_all(output.snapshots, Snapshot) if stays else []
     earlier = [file for one in reversed(snapshots) for group in one.groups for file in group]
-    return survey_input(job.input, output.url, earlier)
+    return survey_input(
+        job.input, output.url, earlier, chains=not (state and state.is_first_release)
+    )
 
 
 def _share_not_ok(tally: Tally) -> float:

@@ -25,6 +25,7 @@ class RawRecord(NamedTuple):
     problem: str | None
     line: int  # where it starts, from 1; its row from 1 in a format with no lines
     size: int
+    is_result: bool = False  # of another job; `line` is then its lasting place in the part
 
 
 class Quota(NamedTuple):
@@ -51,6 +52,8 @@ class Needs(Protocol):
     """Tells a source which fields the job uses, and takes its remarks."""
 
     names: FieldNames
+    takes_failed: bool  # rows of another job that are not `ok`
+    sees_any_field: bool
 
     def fields_needed(self, names: list[str], source: str) -> list[str]:
         """Returns those of a file's fields whose values matter. The others may be left null."""

@@ -3,7 +3,7 @@
 import csv
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from batchgen.errors import AccessDeniedError, UnreadableFileError, UsageError, listed
 from batchgen.jsontext import JsonObject
+from batchgen.sources import job_results
 from batchgen.sources.base import OpenFile, RawRecord, Source
 from batchgen.sources.registry import source_named
 from batchgen.spec.job import InputSpec
@@ -30,8 +31,13 @@ def list_input(spec: InputSpec, output_url: str) -> list[InputFile]:
     return survey_input(spec, output_url).files
 
 
-def survey_input(spec: InputSpec, output_url: str, earlier: Sequence[InputFile] = ()) -> Listing:
-    """A data set on the hub stays at the commit of the job's `earlier` files, newest first."""
+def survey_input(
+    spec: InputSpec, output_url: str, earlier: Sequence[InputFile] = (), *, chains: bool = True
+) -> Listing:
+    """A data set on the hub stays at the commit of the job's `earlier` files, newest first.
+
+    Without `chains`, another job's parts are Parquet files like any others.
+    """
     found: dict[str, InputFile] = {}
     skipped: dict[str, None] = {}
     for rank, path in enumerate(spec.path):
@@ -46,6 +52,9 @@ def survey_input(spec: InputSpec, output_url: str, earlier: Sequence[InputFile] 
             for some in (listed_now.files, listed_now.skipped)
         )
         if not entries and not spec.allow_removed:
+            if not path.startswith(HUB):  # a job that has no part yet is refused as unfinished
+                with suppress(AccessDeniedError):
+                    job_results.origins_in(job_results.output_named_by(path), spec)
             raise _nothing_at(path, [entry.url for entry in others])
         skipped |= dict.fromkeys(entry.url for entry in others if entry.size)
         for entry in entries:
@@ -62,7 +71,8 @@ def survey_input(spec: InputSpec, output_url: str, earlier: Sequence[InputFile] 
                 )
     left = [url for url in skipped if url not in found]
     note = f"Files skipped as hidden or not data: {len(left):,}\n{listed(left, 3)}"
-    return Listing(list(found.values()), [note] * bool(left))
+    files = list(found.values())
+    return Listing(job_results.with_origins(files, spec) if chains else files, [note] * bool(left))
 
 
 def _pinned(path: str, spec: InputSpec, earlier: Iterable[str]) -> str:
@@ -92,6 +102,8 @@ def read_records(file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
 
 
 def source_for(file: OpenFile) -> Source:
+    if file.file.origin:
+        return job_results.JobResults()
     return source_named(file.spec.format).for_file(file)
 
 

@@ -1,10 +1,11 @@
-"""Fetches images and other media for chats, only from the places that the job allows."""
+"""Fetches images and recordings, only from the places that the job allows."""
 
 import base64
 import http.client
 import mimetypes
 import os
 import posixpath
+import re
 import string
 import urllib.error
 import urllib.request
@@ -20,29 +21,43 @@ from batchgen.spec.paths import is_inside, is_local
 from batchgen.storage.opening import storage_for
 
 MAX_MEDIA_BYTES = 32 << 20
-_KEYS = ("image_url", "audio_url", "video_url")
-_SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8": "jpeg", b"GIF8": "gif", b"RIFF": "webp"}
+_KEYS = ("image_url", "audio_url", "video_url", "file_url")
+_PROMPTS = ("messages", "input", "text_1", "text_2", "query", "documents")
+_SIGNATURES = {
+    rb"\x89PNG": "image/png",
+    rb"\xff\xd8": "image/jpeg",
+    rb"GIF8": "image/gif",
+    rb"RIFF....WAVE": "audio/wav",
+    rb"RIFF": "image/webp",
+    rb"fLaC": "audio/flac",
+    rb"OggS": "audio/ogg",
+    rb"ID3": "audio/mpeg",
+}
 
 
 def image_part(image: Any) -> JsonObject:
+    return {"type": "image_url", "image_url": {"url": address_of(image)}}
+
+
+def address_of(given: Any) -> str:
     """Takes a path, a URL, bytes, or the `{bytes, path}` of Hugging Face data sets."""
-    if isinstance(image, dict):
-        image = image.get("bytes") or image.get("path") or image.get("url")
-    if isinstance(image, bytes):
-        image = _data_url(image, "")
-    if not isinstance(image, str) or not image:
-        raise InvalidRecord("The image field must hold a path, a URL or an image's bytes.")
-    return {"type": "image_url", "image_url": {"url": image}}
+    if isinstance(given, dict):
+        given = given.get("bytes") or given.get("path") or given.get("url")
+    if isinstance(given, bytes):
+        given = _data_url(given, "")
+    if not isinstance(given, str) or not given:
+        raise InvalidRecord("An image or audio field must hold a path, a URL or the file's bytes.")
+    return given
 
 
 def locate(body: JsonObject, source: str, spec: InputSpec) -> None:
     """Make each reference absolute (from the input file's folder), and check it."""
-    for reference in _references(body):
-        url = reference["url"].removeprefix("file://")
+    for holder, key in _references(body):
+        url = holder[key].removeprefix("file://")
         if is_local(url) and not url.startswith("/"):
             scheme, separator, path = f"{source.rpartition('/')[0]}/{url}".rpartition("://")
             url = scheme + separator + posixpath.normpath(path)
-        reference["url"] = _allowed(url, spec)
+        holder[key] = _allowed(url, spec)
 
 
 def has_references(body: JsonObject) -> bool:
@@ -51,27 +66,45 @@ def has_references(body: JsonObject) -> bool:
 
 def inline(body: JsonObject, spec: InputSpec) -> None:
     """Replace each reference by a data URL, so that no engine fetches anything."""
-    for reference in _references(body):
-        url = _allowed(reference["url"], spec)
+    for holder, key in _references(body):
+        url = _allowed(holder[key], spec)
         data = _fetch(url, spec)
         if len(data) > MAX_MEDIA_BYTES:
             raise InvalidRecord(f"{url} is over the limit of {MAX_MEDIA_BYTES >> 20} MiB.")
-        reference["url"] = _data_url(data, url)
+        holder[key] = _data_url(data, url)
 
 
-def _references(body: JsonObject) -> Iterator[JsonObject]:
-    for message in body.get("messages") or ():
-        content = message.get("content")
-        if content is None or isinstance(content, str):
-            continue
-        for part in content if isinstance(content, list) else [content]:
-            for key in part.keys() & _KEYS if isinstance(part, dict) else ():
-                if not isinstance(part[key], dict):
-                    part[key] = {"url": part[key]}
-                if not isinstance(url := part[key].get("url"), str):
-                    raise InvalidRecord(f"`{key}` needs a `url`.")
-                if not url.startswith("data:"):
-                    yield part[key]
+def has_media(body: JsonObject) -> bool:
+    return any(_addresses(body))
+
+
+def _references(body: JsonObject) -> Iterator[tuple[JsonObject, str]]:
+    for holder, key in _addresses(body):
+        if not isinstance(url := holder.get(key), str):
+            raise InvalidRecord("An image or a recording needs a `url`.")
+        if not url.startswith("data:"):
+            yield holder, key
+
+
+def _addresses(body: JsonObject) -> Iterator[tuple[JsonObject, str]]:
+    """Yields each place at which an engine would look for the address of a file."""
+    if "file_url" in body:
+        yield body, "file_url"
+    for name in body.keys() & _PROMPTS:
+        for turn in _objects(body[name]):
+            for part in (turn, *_objects([turn.get("content"), turn.get("output")])):
+                for key in part.keys() & _KEYS:
+                    if part[key] is None:
+                        continue
+                    if name == "messages" and not isinstance(part[key], dict):
+                        part[key] = {"url": part[key]}
+                    yield (part[key], "url") if isinstance(part[key], dict) else (part, key)
+
+
+def _objects(value: Any) -> list[JsonObject]:
+    if isinstance(value, list):
+        return [one for item in value for one in _objects(item)]
+    return [value] if isinstance(value, dict) else []
 
 
 def _allowed(url: str, spec: InputSpec) -> str:
@@ -128,6 +161,6 @@ def _download(url: str) -> bytes:
 
 
 def _data_url(data: bytes, name: str) -> str:
-    kinds = (f"image/{kind}" for start, kind in _SIGNATURES.items() if data.startswith(start))
+    kinds = (kind for start, kind in _SIGNATURES.items() if re.match(start, data, re.S))
     media_type = mimetypes.guess_type(name)[0] or next(kinds, "application/octet-stream")
     return f"data:{media_type};base64,{base64.b64encode(data).decode()}"

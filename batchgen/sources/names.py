@@ -2,12 +2,23 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from batchgen.jsontext import JsonObject
 
 
 def normal(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip(" \t\r\n\xa0\ufeff\u200b").casefold())
+
+
+def lookup(fields: JsonObject, name: str) -> Any:
+    """Returns a field, or None. In its name, a dot leads into an object."""
+    if name in fields:
+        return fields[name]
+    value: Any = fields
+    for key in name.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 class FieldNames:

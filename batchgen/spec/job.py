@@ -18,7 +18,7 @@ from pydantic import (
 
 from batchgen import secrets
 from batchgen.errors import suggest
-from batchgen.requests.kinds import KINDS
+from batchgen.requests.kinds import KINDS, TASKS
 from batchgen.spec.settling import SETTLED, Settling
 
 # Each value of `input.format`, and the source that reads it.
@@ -41,7 +41,7 @@ if TYPE_CHECKING:  # mypy cannot follow a Literal that is made from a table
     KindName = str
 else:
     Format = Literal[tuple(SOURCES)]
-    KindName = Literal[tuple(KINDS)]
+    KindName = Literal[TASKS]
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(gt=0)]
@@ -162,15 +162,17 @@ class InputSpec(Section):
     """Fields copied to the result's `input`. Default: all."""
     where: Text | None = None
     """Run only the records for which this sandboxed Jinja2 expression is true."""
+    each: Text | None = None
+    """Make a record of each item of this list field, with `item` and `item_index`."""
     chunk: ChunkSpec | None = None
     """Make a record of each piece of a text, with `chunk`, `chunk_index` and `chunk_start`."""
     sample: SampleSpec | None = None
-    """Run a random sample, drawn after `where` and `chunk`."""
+    """Run a random sample, drawn after `where`, `each` and `chunk`."""
     csv: CsvSpec = CsvSpec()
     allow_removed: bool = False
     """Files may be moved away once they have been read."""
     media_paths: list[Text] = []
-    """Folders, buckets and URL prefixes that records may take images from."""
+    """Folders, buckets and URL prefixes that records may take images and audio from."""
     storage_options: dict[str, Any] = Field(default={}, repr=False)
     """Passed to fsspec."""
 
@@ -198,6 +200,10 @@ class RequestSpec(Section):
     """A system message for chats that have none. Plain text."""
     prompt: Text | None = None
     """A sandboxed Jinja2 template over the record's fields."""
+    query: Text | None = None
+    """`score`: a template for the first of the pair. Default: the field `query`."""
+    continuation: Text | None = None
+    """`likelihood`: a template for the text after `prompt`. Default: the field `continuation`."""
     params: dict[str, Any] = {}
     """Any OpenAI request field, and vLLM's extra ones. A record's own win."""
     json_schema: dict[str, Any] | None = None
@@ -206,6 +212,10 @@ class RequestSpec(Section):
     """A regular expression that answers must match."""
     choices: Annotated[list[Text], Field(min_length=1)] | None = None
     """The only answers allowed."""
+    probabilities: bool = False
+    """With `choices`: work out how likely each one is, and answer with the likeliest."""
+    audio_field: str | None = None
+    """`transcription`: the field that holds a recording or its path. Default: `audio`."""
     image_field: str | None = None
     """The field that holds an image or its path, or a list of them."""
     on_overflow: Literal["invalid", "truncate"] = "invalid"
@@ -217,7 +227,22 @@ class RequestSpec(Section):
             raise ValueError("takes only one of json_schema, regex and choices")
         if self.image_field and not KINDS[self.task].takes_images:
             raise ValueError("needs `task: chat` to use image_field")
+        for key, task in _TASK_KEYS.items():
+            if getattr(self, key) and self.task != task:
+                raise ValueError(f"needs `task: {task}` to use {key}")
+        writes = self.task in ("chat", "completion")
+        if self.probabilities and self.task != "classify" and not (self.choices and writes):
+            raise ValueError("needs `choices`, and a chat or a completion, to give probabilities")
+        if self.probabilities and self.image_field:
+            raise ValueError("gives probabilities only for text, and not with image_field")
         return self
+
+    @property
+    def kind(self) -> str:
+        """Returns the kind of the requests that the job makes, unless a record asks otherwise."""
+        return (
+            f"{self.task}_labels" if self.probabilities and self.task != "classify" else self.task
+        )
 
     def fields(self) -> dict[str, Any]:
         """Returns the request fields that this section sets for every record."""
@@ -230,6 +255,9 @@ class RequestSpec(Section):
         if self.choices:
             fields["structured_outputs"] = {"choice": self.choices}
         return fields
+
+
+_TASK_KEYS = {"query": "score", "continuation": "likelihood", "audio_field": "transcription"}
 
 
 class ReplicaRange(Section):
@@ -508,6 +536,16 @@ class Job(Section):
                 "engine.price_per_million_tokens"
             )
         return limits
+
+    @field_validator("engine")
+    @classmethod
+    def _has_the_route(cls, engine: EngineSpec, info: ValidationInfo) -> EngineSpec:
+        kind = request.kind if (request := info.data.get("request")) else ""
+        if engine.type == "sagemaker" and kind.endswith(("labels", "likelihood", "transcription")):
+            raise ValueError(
+                "of type sagemaker has no route for likelihoods, probabilities or transcriptions"
+            )
+        return engine
 
     @property
     def secret_variables(self) -> list[str]:

@@ -21,7 +21,15 @@ Overrides = Mapping[str, Any] | Iterable[str]
 
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 # Values that are text whatever they look like.
-_TEXT_KEYS = {"input.where", "request.prompt", "request.system", "request.regex", "model.revision"}
+_TEXT_KEYS = {
+    "input.where",
+    "request.prompt",
+    "request.query",
+    "request.continuation",
+    "request.system",
+    "request.regex",
+    "model.revision",
+}
 _DATA_FILE = re.compile(r"\.(jsonl|ndjson|csv|tsv|parquet|pq|gz|zst|bz2|xz)$", re.I)
 
 

@@ -23,6 +23,8 @@ class JobState:
     settings: dict[str, Any]
     model_revision: str | None
     created_at: str
+    # A job of the first release has no score columns, and reads another job's output as Parquet.
+    is_first_release: bool = True
 
 
 class Column(Struct, frozen=True, array_like=True):
@@ -41,6 +43,25 @@ class TableView(Struct, frozen=True, omit_defaults=True):
     columns: list[Column] | None = None  # None if they are as the file has them
 
 
+class Origin(Struct, frozen=True, omit_defaults=True):
+    """Says what state a part of another job was in, when this job listed it."""
+
+    lineage: str  # another one means that the part was made anew
+    round: int = 0
+    removed: bytes = b""  # a bitmap of the rows that it has lost
+    not_ok: int = 0
+    replacing_round: int = 0  # its job's latest round that could replace an `ok` row
+    after_round: int = -1  # only rows of later rounds are read
+
+
+class Change(Struct, frozen=True):
+    """Follows a part of another job through a retry, or through the loss of rows."""
+
+    origin: Origin
+    dropped: bytes  # a bitmap of its rows whose records, of earlier snapshots, no longer count
+    stride: int  # such a record's `row`, divided by this, is the part's row
+
+
 @dataclass(frozen=True, slots=True)
 class InputFile:
     url: str
@@ -48,6 +69,7 @@ class InputFile:
     content_tag: str
     rank: int = 0  # which entry of `input.path` found it
     view: TableView | None = None
+    origin: Origin | None = None
 
     @property
     def deleted(self) -> bytes:
@@ -88,6 +110,7 @@ class Snapshot:
     # The share of the prompt text that windows would compute and `job` would not, by a sample.
     estimated_saving: float | None = None
     sample_fraction: float | None = None  # that draws `input.sample.count` records
+    changes: dict[str, Change] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +122,7 @@ class Cursor:
     line: int = 0
     offset: int = 0  # in the file's bytes once inflated and decoded
     key: bytes = b""
-    extra_rows: int = 0  # that chunks have added in this file so far
+    extra_rows: int = 0  # that items and chunks have added in this file so far
 
 
 class TaskRef(Struct, frozen=True):
@@ -207,6 +230,13 @@ class Scope:
     snapshot: int
     dropped: dict[str, int]  # a file's rows count only from this snapshot on
     round: Round | None = None
+    # These drop only some of a file's rows. They are by the file, and then by their snapshot.
+    changes: dict[str, dict[int, Change]] = field(default_factory=dict)
+    has_scores: bool = True
+
+    def last_drop(self, source: str) -> int:
+        """Returns the latest snapshot that dropped any of the file's rows."""
+        return max([self.dropped.get(source, 0), *self.changes.get(source, ())])
 
     def drops(self, source: str, snapshot: int) -> bool:
         return snapshot < self.dropped.get(source, 0)

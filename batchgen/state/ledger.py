@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,9 +12,12 @@ import msgspec
 from batchgen.state import parts
 from batchgen.state.documents import (
     READING,
+    Change,
     Exchange,
     InputFile,
+    JobState,
     Manifest,
+    Origin,
     Round,
     Scope,
     Snapshot,
@@ -45,25 +49,32 @@ class Ledger:
         self._output = output
         self.snapshots = output.read_all(output.snapshots, Snapshot)
         self.rounds = output.read_all(output.rounds, Round)
-        dropped = {url: snapshot.number for snapshot in self.snapshots for url in snapshot.dropped}
-        self.scope = Scope(len(self.snapshots), dropped, self.rounds[-1] if self.rounds else None)
+        self.scope = _scope(self.snapshots, self.rounds, output.read_job())
+        self.origins = _origins(self.snapshots)  # of other jobs' parts, as last seen
         self.parts = self._read_parts(known or self._cached_parts())
         self.preparation = Preparation(self.snapshots, output.read_all(output.exchanges, Exchange))
         self.pending: dict[str, TaskRef] = {}
-        self.stale: dict[str, TaskRef] = {}  # parts that hold rows of dropped files
-        self.total_records = 0
+        self.stale: dict[str, TaskRef] = {}  # parts that may hold rows which have been dropped
+        self._records: Counter[int] = Counter()  # by snapshot
         self._tally: Tally | None = None
         self.other_models = 0
         # For each snapshot, the latest one that dropped any of its files.
         self._last_drop = {
             snapshot.number: max(
-                (dropped.get(file.url, 0) for files in snapshot.groups for file in files), default=0
+                (self.scope.last_drop(file.url) for files in snapshot.groups for file in files),
+                default=0,
             )
             for snapshot in self.snapshots
         }
         for folder in (output.manifests, output.merges):
             for manifest in output.read_all(folder, Manifest):
                 self.add_manifest(manifest)
+        if self.scope.changes:
+            self._recount()
+
+    @property
+    def total_records(self) -> int:
+        return self._records.total()
 
     def add_manifest(self, manifest: Manifest) -> None:
         is_newer_runs = manifest.snapshot > len(self.snapshots)
@@ -74,10 +85,9 @@ class Ledger:
         last_drop = self._last_drop[manifest.snapshot] if manifest.stage > READING else 0
         for index, count in manifest.records.items():
             url = self.snapshots[manifest.snapshot - 1].groups[manifest.group][index].url
-            if self.scope.drops(url, manifest.snapshot):
-                last_drop = max(last_drop, self.scope.dropped[url])
-            else:
-                self.total_records += count
+            last_drop = max(last_drop, self.scope.last_drop(url))
+            if not self.scope.drops(url, manifest.snapshot):
+                self._records[manifest.snapshot] += count
         for task in manifest.tasks:
             if self._needs_engine(task.name):
                 self.pending[task.name] = task
@@ -122,6 +132,14 @@ class Ledger:
     def has_work(self) -> bool:
         return bool(self.pending) or not self.preparation.is_done
 
+    def is_finished(self) -> bool:
+        """Tells whether the latest run ended with a result for every record."""
+        try:
+            summary = msgspec.json.decode(self._output.storage.read(self._output.summary) or b"")
+        except msgspec.DecodeError:
+            return False
+        return summary.get("exit_code") in (0, 3) and not (self.has_work or self.stale)
+
     def files(self) -> Iterator[FileState]:
         for snapshot in self.snapshots:
             states = (
@@ -148,6 +166,16 @@ class Ledger:
             read = (cursor is None or n < cursor.file) and n not in unreadable
             yield FileState(file, holding, read, unreadable.get(n), digests.get(n, []))
 
+    def _recount(self) -> None:
+        """No manifest knows how many records a change has dropped. The rewritten parts do."""
+        counts: Counter[int] = Counter()
+        for task in (task for manifest in self.windows() for task in manifest.tasks):
+            part = self.parts.get(task.name)
+            counts[task.snapshot] += part.tally.records if part else task.records
+        unfinished = {snapshot.number for snapshot in self.preparation.unfinished()}
+        for number in counts.keys() - unfinished:
+            self._records[number] = counts[number]
+
     def _needs_engine(self, task: str) -> bool:
         return task not in self.parts or self.scope.reopens(task, self.parts[task].round)
 
@@ -168,6 +196,27 @@ class Ledger:
         unknown = [name for name in entries if name not in known]
         infos = in_parallel(lambda name: parts.read_info(self._output, entries[name]), unknown)
         return known | dict(zip(unknown, infos, strict=True))
+
+
+def _scope(snapshots: list[Snapshot], rounds: list[Round], state: JobState | None) -> Scope:
+    dropped = {url: snapshot.number for snapshot in snapshots for url in snapshot.dropped}
+    changes: dict[str, dict[int, Change]] = {}
+    for snapshot in snapshots:
+        for url, change in snapshot.changes.items():
+            if change.dropped:
+                changes.setdefault(url, {})[snapshot.number] = change
+    has_scores = not (state and state.is_first_release)
+    return Scope(len(snapshots), dropped, rounds[-1] if rounds else None, changes, has_scores)
+
+
+def _origins(snapshots: list[Snapshot]) -> dict[str, Origin]:
+    found: dict[str, Origin] = {}
+    for snapshot in snapshots:
+        for url in snapshot.dropped:
+            found.pop(url, None)
+        found |= {file.url: file.origin for g in snapshot.groups for file in g if file.origin}
+        found |= {url: change.origin for url, change in snapshot.changes.items()}
+    return found
 
 
 def _joined(pieces: list[FileState]) -> FileState:

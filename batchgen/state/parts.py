@@ -1,5 +1,6 @@
 """Reads and publishes parts. Each task has one Parquet file, under the task's fixed name."""
 
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -67,9 +68,10 @@ def explaining_damage(url: str) -> Iterator[None]:
 
 
 def publish(
-    output: Output, task: str, rows: pa.Table, snapshot: int, round_: int, over: str | None
+    output: Output, task: str, rows: pa.Table, snapshot: int, round_: int, over: PartInfo | None
 ) -> PartInfo:
-    """Create the part, or swap it for version `over`. Returns what is stored, whoever won."""
+    """Create the part, or swap it for the one `over`. Returns what is stored, whoever won."""
+    history = (over.lineage, over.removed) if over else (uuid.uuid4().hex[:12], b"")
     rows = rows.sort_by([("source", "ascending"), ("row", "ascending")])
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(
@@ -81,16 +83,20 @@ def publish(
     ) as writer:
         # The writer takes several times a row group's size.
         writer.write_table(rows, max(1, rows.num_rows * _ROW_GROUP_BYTES // max(1, rows.nbytes)))
-        info = PartInfo(snapshot, round_, tally_of(rows), rows.nbytes)
+        info = PartInfo(snapshot, round_, tally_of(rows), rows.nbytes, *history)
         writer.add_key_value_metadata({_INFO_KEY: msgspec.json.encode(info)})
     url, data = output.part_url(task), sink.getvalue().to_pybytes()
     if over is None:
         output.storage.create(url, data)
     else:
-        output.storage.replace(url, data, over)
+        output.storage.replace(url, data, over.version)
     if (entry := output.storage.stat(url)) is None:
         raise StorageError(f"{url} is missing just after it was written.")
     return read_info(output, entry)
+
+
+def keys_of(rows: pa.Table) -> list[tuple[str, int]]:
+    return list(zip(rows["source"].to_pylist(), rows["row"].to_pylist(), strict=True))
 
 
 def is_status(rows: pa.Table, status: Status) -> pa.ChunkedArray:

@@ -34,13 +34,21 @@ RESULT_SCHEMA = pa.schema(
         ("source", pa.string()),
         ("row", pa.int64()),
         ("finished_at", pa.timestamp("us", tz="UTC")),
+        ("score", pa.float64()),
+        ("probabilities", pa.list_(pa.struct({"label": pa.string(), "probability": pa.float64()}))),
     ]
 )
+SCORE_COLUMNS = ("score", "probabilities")
+_WITHOUT_SCORES = pa.schema([field for field in RESULT_SCHEMA if field.name not in SCORE_COLUMNS])
 _RESULT = pa.schema([RESULT_SCHEMA.field(name) for name in Result.__struct_fields__])
 _OWN_TYPES = {"kind": pa.string(), "body": pa.binary()}
 _RECORD = pa.schema(
     [(name, _OWN_TYPES.get(name) or RESULT_SCHEMA.field(name).type) for name in Record._fields]
 )
+
+
+def result_schema(has_scores: bool) -> pa.Schema:
+    return RESULT_SCHEMA if has_scores else _WITHOUT_SCORES
 
 
 def task_table(requests: Sequence[Sequence[Record]]) -> pa.Table:
@@ -56,6 +64,8 @@ def results_table(results: Sequence[Result]) -> pa.Table:
 
 def results_of(table: pa.Table) -> list[Result]:
     def values(name: str) -> Sequence[Any]:
+        if name not in table.column_names:  # the first release's journal has no scores
+            return [None] * table.num_rows
         if name == "embedding":  # as lists, vectors would take eight times the memory
             return list(table[name].to_numpy())
         column = table[name].cast(pa.int64()) if name == "finished_at" else table[name]

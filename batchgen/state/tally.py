@@ -84,4 +84,6 @@ class PartInfo(msgspec.Struct, frozen=True):
     round: int  # the latest round applied to it
     tally: Tally
     size: int = 0  # of its rows in memory; the first release left it out
+    lineage: str = ""  # drawn when it is first written, and kept when it is rewritten
+    removed: bytes = b""  # a bitmap of the rows that it has lost since, by their first positions
     version: str = ""  # of the stored file; filled in on reading

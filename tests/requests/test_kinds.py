@@ -13,8 +13,10 @@ from tests.support.jobs import make_job, rows_of
 from tests.support.server import answer
 
 
-@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-def test_a_kind_reads_the_answer_to_each_of_its_probes(kind):
+@pytest.mark.parametrize("name", ["chat", "completion", "embedding"])
+def test_a_kind_reads_the_answer_to_each_of_its_probes(name):
+    """The other kinds' probes go to real models, in `tests/engines/test_scores.py`."""
+    kind = KINDS[name]
     for probe in kind.probes({}):
         body = probe | {"model": "m"}
         result = read_answer(Request(kind.name, body), answer(body), 1, False)

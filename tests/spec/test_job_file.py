@@ -97,7 +97,10 @@ def test_a_schema_may_be_a_file_beside_the_job(load, tmp_path):
         ("engine:\n  replicas: 0", "5: engine.replicas must be a whole number from 1"),
         ("engine:\n  type: vlm", "Did you mean `vllm`?"),
         ("engine:\n  type: openai", "4: engine of type openai needs either base_url or command"),
-        ("request:\n  task: chatting", "5: request.task should be 'chat', 'completion' or"),
+        (
+            "request:\n  task: chatting",
+            "5: request.task should be 'chat', 'completion', 'embedding',",
+        ),
         ("request:\n  params:\n    top_p: 0,5", "6: request.params.top_p: `0,5` is not a number"),
         ("request:\n  params: {temperature: -1}", "5: request.params.temperature: `-1` is out of"),
         ("request:\n  params: {max_tokens: 2.5}", "`2.5` is not a whole number"),

@@ -11,6 +11,8 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMPLETION_MODEL = "distilbert/distilgpt2"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SPEECH_MODEL = "openai/whisper-tiny"
 SENTENCEPIECE_MODEL = "google-t5/t5-small"  # only its tokenizer is used
 
 
@@ -52,9 +54,11 @@ def fetch_models():
     """The only step that needs the hub; it runs before the tests and not in them."""
     from huggingface_hub import snapshot_download
 
-    for model in (CHAT_MODEL, COMPLETION_MODEL, EMBEDDING_MODEL, IMAGE_MODEL):
+    writers = CHAT_MODEL, COMPLETION_MODEL, IMAGE_MODEL, SPEECH_MODEL
+    for model in (*writers, EMBEDDING_MODEL, RERANKER):
+        others = ["onnx/*", "coreml/*", "openvino/*"]
         patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
-        snapshot_download(model, allow_patterns=patterns, ignore_patterns=["onnx/*", "coreml/*"])
+        snapshot_download(model, allow_patterns=patterns, ignore_patterns=others)
     snapshot_download(SENTENCEPIECE_MODEL, allow_patterns=["tokenizer.json"])
 
 

@@ -27,6 +27,8 @@ class Sequence:
     finish_reason: Any = None
     stop_reason: int | str | None = None
     vector: Any = None  # a NumPy array, unless the engine's output is not one finite vector
+    logprobs: Any = None  # of its last token
+    prompt_logprobs: Any = None
 
 
 class Feed:
@@ -86,6 +88,8 @@ class Feed:
             if reason is not None:
                 del running[output.request_id]
                 sequence.finish_reason, sequence.stop_reason = reason, stop
+                sequence.logprobs = output.new_logprobs
+                sequence.prompt_logprobs = output.new_prompt_logprobs_tensors
                 if output.pooling_output is not None:
                     pooled.append((sequence, output.pooling_output))
                 if not sequence.ended.done():

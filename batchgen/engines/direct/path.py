@@ -7,6 +7,7 @@ import logging
 import os
 import time
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -20,16 +21,20 @@ from batchgen.engines.base import DirectResponse
 from batchgen.engines.direct import responses
 from batchgen.engines.direct.detokenizing import Detokenizer
 from batchgen.engines.direct.feed import Feed
-from batchgen.engines.direct.prompts import PromptEncoder
+from batchgen.engines.direct.prompts import PairIds, PromptEncoder
 from batchgen.engines.direct.rehearsal import Recipe, rehearse
-from batchgen.engines.direct.shapes import Parts, Shape, split
+from batchgen.engines.direct.shapes import PAIRED, POOLED, Parts, Shape, split
+from batchgen.engines.direct.weighing import Declined, DirectWeigher
+from batchgen.engines.logprobs import needs_logprobs
 from batchgen.engines.vllm_serving import Serving
 from batchgen.errors import describe
 from batchgen.jsontext import JsonObject
 from batchgen.records import Request
+from batchgen.requests.responses import as_chat, from_chat
 
 _MOST_SHAPES = 1024
 _MOST_LOGGED_SHAPES = 5
+_SECOND_TEXT = "compressed_token_type_ids"
 
 log = logging.getLogger(__name__)
 
@@ -58,35 +63,62 @@ class DirectPath:
         self._seen_once: deque[Shape] = deque(maxlen=_MOST_SHAPES)
         self._numbers, self._declined = itertools.count(), itertools.count()
         self.feed = Feed(llm)
+        self._weigher = DirectWeigher(self, self._max_length)
+        self._labels = getattr(llm.model_config.hf_config, "id2label", None) or {}
 
     async def send(self, request: Request) -> JsonObject | None:
         """Returns None for a request that it cannot serve exactly, or that vLLM would refuse."""
-        if (parts := split(request)) is None or (parts.max_tokens or 0) > self._max_length:
+        if (parts := split(request)) is None:
+            return await self._send_as_others(request)
+        if (parts.max_tokens or 0) > self._max_length:
             return None
-        if (learning := self._recipes.get(parts.shape) or self._learn(parts.shape)) is None:
+        if (recipe := await self._recipe(parts.shape)) is None:
             return None
-        recipe = learning.result() if learning.done() else await asyncio.shield(learning)
-        if recipe is None:
-            return None
+        if request.kind in PAIRED:
+            return await self._score(recipe, parts.prompt, request.body)
         if (ids := await self._prompts.encode(recipe.format, parts.prompt)) is None:
             return None
         if request.needs_room and len(ids) + (parts.max_tokens or 0) > self._max_length:
             return None
         if recipe.response is None:
             return await self._generate_in_vllm(recipe, parts, ids)
-        core_request = replace(
-            recipe.core_request,
-            request_id=f"direct-{next(self._numbers)}",
-            prompt_token_ids=ids,
-            arrival_time=time.time(),
-        )
-        if request.kind == "embedding":
-            return await self._embed(core_request, recipe.response)
+        core_request = self.core_request(recipe, ids)
+        if request.kind in POOLED:
+            return await self._pool(request.kind, core_request, recipe.response)
         return await self._generate(core_request, recipe.response, parts)
+
+    async def recipe_for(self, request: Request) -> Recipe | None:
+        return await self._recipe(parts.shape) if (parts := split(request)) else None
+
+    async def tokens(self, request: Request) -> list[int] | None:
+        if (parts := split(request)) and (recipe := await self._recipe(parts.shape)):
+            return await self._prompts.encode(recipe.format, parts.prompt)
+        return None
+
+    def core_request(self, recipe: Recipe, ids: list[int]) -> Any:
+        name = f"direct-{next(self._numbers)}"
+        return replace(
+            recipe.core_request, request_id=name, prompt_token_ids=ids, arrival_time=time.time()
+        )
 
     def close(self) -> None:
         self._prompts.close()
         self.feed.close()
+
+    async def _send_as_others(self, request: Request) -> JsonObject | None:
+        """Serves the kinds that are made of chats or completions."""
+        if needs_logprobs(request):
+            with suppress(Declined):
+                return DirectResponse(await self._weigher.answer(request))
+        elif request.kind == "responses" and (chat := as_chat(request.body)):
+            answer = await self.send(Request("chat", chat, request.needs_room))
+            return answer and DirectResponse(from_chat(answer))
+        return None
+
+    async def _recipe(self, shape: Shape) -> Recipe | None:
+        if (learning := self._recipes.get(shape) or self._learn(shape)) is None:
+            return None
+        return learning.result() if learning.done() else await asyncio.shield(learning)
 
     def _learn(self, shape: Shape) -> "asyncio.Task[Recipe | None] | None":
         """Learning costs more than serving, so among many shapes, one must come twice."""
@@ -102,7 +134,8 @@ class DirectPath:
         try:
             recipe = await rehearse(self._llm, self._serving, shape)
             ids = await self._prompts.encode(recipe.format, shape.sample_prompt())
-            if ids == recipe.core_request.prompt_token_ids:
+            core = recipe.core_request
+            if ids == core.prompt_token_ids and _marks(core, ids) == _marks_of(core):
                 return recipe
             cause = "vLLM builds their prompts in a way of its own"
         except Exception as error:
@@ -111,11 +144,40 @@ class DirectPath:
             log.warning("Some %s requests go through vLLM's serving code: %s", shape.kind, cause)
         return None
 
-    async def _embed(self, request: Any, pattern: JsonObject) -> JsonObject | None:
-        sequence = await self.feed.run(request)
+    async def _pool(self, kind: str, request: Any, pattern: JsonObject) -> JsonObject | None:
+        sequence, length = await self.feed.run(request), len(request.prompt_token_ids)
         if sequence is None or sequence.vector is None:
             return None
-        return responses.with_vector(pattern, sequence.vector, len(request.prompt_token_ids))
+        if kind == "classify":
+            return responses.with_classes(pattern, sequence.vector, self._labels, length)
+        return responses.with_vector(pattern, sequence.vector, length)
+
+    async def _score(
+        self, recipe: Recipe, pairs: list[tuple[str, str]], body: JsonObject
+    ) -> JsonObject | None:
+        async def score(pair: tuple[str, str]) -> tuple[float, int] | None:
+            if (ids := await self._prompts.encode(recipe.format, pair)) is None:
+                return None
+            request = self.core_request(recipe, list(ids))
+            if marks := _marks(request, ids):
+                request.pooling_params = copy.copy(request.pooling_params)
+                request.pooling_params.extra_kwargs = marks
+            sequence = await self.feed.run(request)
+            if sequence is None or sequence.vector is None:
+                return None
+            return sequence.vector.item(), len(ids)
+
+        found = (
+            [await score(pairs[0])] if len(pairs) == 1 else await asyncio.gather(*map(score, pairs))
+        )
+        if not all(found):
+            return None
+        scores, lengths = zip(*filter(None, found), strict=True)
+        assert recipe.response
+        if "results" in recipe.response:
+            texts = [text for _, text in pairs]
+            return responses.ranked(recipe.response, scores, texts, body.get("top_n"), sum(lengths))
+        return responses.with_scores(recipe.response, scores, sum(lengths))
 
     async def _generate(self, request: Any, pattern: JsonObject, parts: Parts) -> JsonObject | None:
         length = len(request.prompt_token_ids)
@@ -155,3 +217,14 @@ class DirectPath:
             wanted = self._max_length
         defaults, ceiling = handler.default_sampling_params, handler.override_max_tokens
         return int(get_max_tokens(self._max_length, wanted, length, defaults, ceiling))
+
+
+def _marks_of(request: Any) -> JsonObject | None:
+    return request.pooling_params.extra_kwargs or None if request.pooling_params else None
+
+
+def _marks(request: Any, ids: list[int] | None) -> JsonObject | None:
+    """Tells a model that needs it where the second text of a pair begins."""
+    if (marks := _marks_of(request)) and ids and _SECOND_TEXT in marks:
+        return marks | {_SECOND_TEXT: ids.second_at if isinstance(ids, PairIds) else len(ids)}
+    return marks

@@ -19,10 +19,15 @@ _BATCH = 256
 class Format:
     """Says how the prompts of one shape become token ids."""
 
-    render: Callable[[list[Any]], list[str]]
+    render: Callable[[list[Any]], list[str]] | None  # None for pairs that the tokenizer joins
     add_special_tokens: bool
     most_chars: int
     most_tokens: int
+
+
+class PairIds(list[int]):
+    __slots__ = ("second_at",)
+    second_at: int
 
 
 class _Order(NamedTuple):
@@ -38,7 +43,7 @@ class PromptEncoder:
         backend.no_padding()
         backend.no_truncation()
         backend.encode_special_tokens = tokenizer.split_special_tokens
-        self._tokenizer = PrefixTokenizer(backend)
+        self._backend, self._tokenizer = backend, PrefixTokenizer(backend)
         self._thread = ThreadPoolExecutor(1, "prompts")
         self._orders: deque[_Order] = deque()
         self._loop = asyncio.get_running_loop()
@@ -80,16 +85,31 @@ class PromptEncoder:
 
     def _encode(self, orders: Sequence[_Order]) -> list[list[int] | None]:
         texts: list[str] = []
+        pairs: list[tuple[str, str]] = []
         for format_, alike in groupby(orders, lambda order: order.format):
-            rendered = format_.render([order.prompt for order in alike])
-            texts += [text if len(text) <= format_.most_chars else "" for text in rendered]
+            prompts, most = [order.prompt for order in alike], format_.most_chars
+            if format_.render:
+                texts += [text if len(text) <= most else "" for text in format_.render(prompts)]
+            else:
+                pairs += [(first[: most + 1], second[: most + 1]) for first, second in prompts]
         tokenizer = self._tokenizer
+        of_texts, of_pairs = iter(tokenizer.encode(texts)), iter(self._joined(pairs))
         encoded: list[list[int] | None] = []
-        for order, ids in zip(orders, tokenizer.encode(texts), strict=True):
-            if ids and order.format.add_special_tokens:
+        for order in orders:
+            if order.format.render is None:
+                ids: list[int] = next(of_pairs)
+                ids = ids if sum(map(len, order.prompt)) <= order.format.most_chars else []
+            elif (ids := next(of_texts)) and order.format.add_special_tokens:
                 ids = tokenizer.before + ids + tokenizer.after
             encoded.append(ids if 0 < len(ids) <= order.format.most_tokens else None)
         return encoded
+
+    def _joined(self, pairs: list[tuple[str, str]]) -> list[PairIds]:
+        found = []
+        for encoding in self._backend.encode_batch_fast(pairs) if pairs else ():
+            found.append(ids := PairIds(encoding.ids))
+            ids.second_at = encoding.type_ids.count(0)
+        return found
 
 
 def _deliver(orders: Sequence[_Order], encoded: Sequence[list[int] | None]) -> None:

@@ -19,14 +19,15 @@ from vllm.renderers.hf import (
 )
 
 from batchgen.engines.direct.prompts import Format
-from batchgen.engines.direct.shapes import Shape, has_plain_answer
+from batchgen.engines.direct.shapes import PAIRED, POOLED, Shape, has_plain_answer
 from batchgen.engines.vllm_serving import Serving
 from batchgen.jsontext import JsonObject
 from batchgen.records import Request
-from batchgen.requests.kinds import KINDS
 
 # Each of these adds something to a response, or to the way that a request is admitted.
 _EXTRAS = ("speculative_config", "kv_transfer_config", "ec_transfer_config", "watermark_config")
+
+_Render = Callable[[list[Any]], list[str]]
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,7 @@ class Recipe:
 
 async def rehearse(llm: Any, serving: Serving, shape: Shape) -> Recipe:
     """Raises if vLLM refuses the shape."""
-    fields, sample = shape.fields(), shape.sample_prompt()
-    request = serving.validate(Request(shape.kind, fields | {KINDS[shape.kind].prompt_key: sample}))
+    fields, request = shape.fields(), serving.validate(Request(shape.kind, shape.sample_body()))
     handler = copy.copy(serving.handler(shape.kind))
     handler.engine_client = engine = _Understudy(llm, await llm.get_supported_tasks())
     renderer = _RendererTap(llm.renderer)
@@ -48,11 +48,13 @@ async def rehearse(llm: Any, serving: Serving, shape: Shape) -> Recipe:
         handler.online_renderer = copy.copy(handler.online_renderer)
         handler.online_renderer.renderer = renderer
     response = await serving.call(shape.kind, handler, request)
-    render = _chat_renderer(llm, renderer.chat_params) if shape.kind == "chat" else list
+    render: _Render | None = list
+    if shape.kind == "chat":
+        render = _chat_renderer(llm, renderer.chat_params)
+    elif shape.kind in PAIRED:
+        render = _pair_renderer(llm, handler.io_processor, request)
     format_ = _format(llm, render, _token_limits(llm, request))
-    is_plain = shape.kind == "embedding" or (
-        has_plain_answer(fields) and _adds_nothing(llm, handler)
-    )
+    is_plain = shape.kind in POOLED or (has_plain_answer(fields) and _adds_nothing(llm, handler))
     return Recipe(format_, request, engine.core_request, response if is_plain else None)
 
 
@@ -75,22 +77,43 @@ def _token_limits(llm: Any, request: Any) -> Any:
     return request.build_tok_params(llm.model_config)
 
 
-def _format(llm: Any, render: Callable[[list[Any]], list[str]], limits: Any) -> Format:
+def _format(llm: Any, render: _Render | None, limits: Any) -> Format:
     """A prompt that reaches any of vLLM's limits is left for vLLM to cut or refuse."""
     most = min(llm.model_config.max_model_len, limits.max_input_tokens or 1 << 62) - 1
     if (limits.truncate_prompt_tokens or 0) > 0:
         most = min(most, limits.truncate_prompt_tokens)
 
     def lowered(prompts: list[Any]) -> list[str]:
+        assert render
         return [text.lower() for text in render(prompts)]
 
     most_chars = most * llm.renderer.tokenizer.max_chars_per_token
-    return Format(
-        lowered if limits.do_lower_case else render, limits.add_special_tokens, most_chars, most
-    )
+    chosen = lowered if render and limits.do_lower_case else render
+    return Format(chosen, limits.add_special_tokens, most_chars, most)
 
 
-def _chat_renderer(llm: Any, params: Any) -> Callable[[list[Any]], list[str]]:
+def _pair_renderer(llm: Any, processor: Any, request: Any) -> _Render | None:
+    """A reranker takes its two texts in a template, one after the other, or as a pair."""
+    if processor.name != "cross-encoder":
+        raise ValueError("the model encodes the two texts apart")
+    template = processor.chat_template or getattr(processor, "saved_chat_template", None)
+    if not template:
+        return None if processor.use_sep_token else lambda pairs: list(map("".join, pairs))
+    options = getattr(processor, "saved_chat_template_kwargs", {})
+    options = options | (request.chat_template_kwargs or {})
+
+    def render(pairs: list[Any]) -> list[str]:
+        chats = [
+            [{"role": "query", "content": query}, {"role": "document", "content": text}]
+            for query, text in pairs
+        ]
+        apply = llm.renderer.tokenizer.apply_chat_template
+        return list(apply(chats, chat_template=template, tokenize=False, **options))
+
+    return render
+
+
+def _chat_renderer(llm: Any, params: Any) -> _Render:
     tokenizer, config = llm.renderer.tokenizer, llm.model_config
     options = params.get_apply_chat_template_kwargs()
     given, tools = options.pop("chat_template", None), options.pop("tools", None)

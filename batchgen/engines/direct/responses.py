@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from batchgen.engines.base import DirectResponse
@@ -16,11 +17,32 @@ _CACHE_COUNTS = {
 
 def with_vector(pattern: JsonObject, vector: Any, prompt_tokens: int) -> JsonObject:
     """The vector stays a NumPy array."""
-    response = _fresh(pattern)
-    response["data"] = [pattern["data"][0] | {"embedding": vector}]
-    counts = {"prompt_tokens": prompt_tokens, "total_tokens": prompt_tokens}
-    response["usage"] = pattern["usage"] | counts
-    return response
+    return _pooled(pattern, "data", [pattern["data"][0] | {"embedding": vector}], prompt_tokens)
+
+
+def with_classes(
+    pattern: JsonObject, vector: Any, labels: dict[int, str], prompt_tokens: int
+) -> JsonObject:
+    own = {"label": labels.get(int(vector.argmax())), "probs": vector.tolist()}
+    found = pattern["data"][0] | own | {"num_classes": len(vector)}
+    return _pooled(pattern, "data", [found], prompt_tokens)
+
+
+def with_scores(pattern: JsonObject, scores: Sequence[float], prompt_tokens: int) -> JsonObject:
+    data = [pattern["data"][0] | {"index": n, "score": score} for n, score in enumerate(scores)]
+    return _pooled(pattern, "data", data, prompt_tokens)
+
+
+def ranked(
+    pattern: JsonObject, scores: Sequence[float], texts: list[str], top: Any, prompt_tokens: int
+) -> JsonObject:
+    document = pattern["results"][0]["document"]
+    best = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[: int(top or 0) or None]
+    results = [
+        {"index": n, "document": document | {"text": texts[n]}, "relevance_score": scores[n]}
+        for n in best
+    ]
+    return _pooled(pattern, "results", results, prompt_tokens)
 
 
 def with_text(
@@ -48,6 +70,16 @@ def with_text(
     return response
 
 
+def _pooled(pattern: JsonObject, key: str, found: list[JsonObject], tokens: int) -> JsonObject:
+    response = _fresh(pattern)
+    response[key] = found
+    response["usage"] = pattern["usage"] | {"prompt_tokens": tokens, "total_tokens": tokens}
+    return response
+
+
 def _fresh(pattern: JsonObject) -> JsonObject:
     id_ = f"{pattern['id'].partition('-')[0]}-{_random_bits(64):016x}"
-    return DirectResponse(pattern, id=id_, created=int(time.time()))
+    response = DirectResponse(pattern, id=id_)
+    if "created" in pattern:
+        response["created"] = int(time.time())
+    return response

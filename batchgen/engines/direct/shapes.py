@@ -11,6 +11,7 @@ from batchgen import jsontext
 from batchgen.jsontext import JsonObject
 from batchgen.records import LENGTH_KEYS, Request
 from batchgen.requests.kinds import KINDS
+from batchgen.requests.scoring import Score
 
 # The direct path reads answers with these parameters itself.
 _PLAIN = {
@@ -22,17 +23,30 @@ _PLAIN = {
 _PLAIN_CHAT = {"chat_template_kwargs", "add_generation_prompt", "reasoning_effort"}
 # With these it makes the token ids, and leaves the answer to vLLM's own code.
 _RICH = {"n", "logprobs", "return_token_ids", "return_tokens_as_token_ids"}
-_RICH_CHAT = {"top_logprobs", "include_reasoning", "tools", "tool_choice", "parallel_tool_calls"}
+_RICH_CHAT = {
+    "continue_final_message",
+    "top_logprobs",
+    "include_reasoning",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+}
 _EMBEDDING = {
     *("model", "user", "add_special_tokens", "dimensions", "use_activation"),
     *("truncate_prompt_tokens", "encoding_format"),
 }
+_SCORING = {"model", "user", "use_activation", "truncate_prompt_tokens", "chat_template_kwargs"}
 _KNOWN = {
     "chat": _PLAIN | _PLAIN_CHAT | _RICH | _RICH_CHAT,
     "completion": _PLAIN | _RICH,
     "embedding": _EMBEDDING,
+    "classify": _EMBEDDING - {"dimensions", "encoding_format"},
+    "score": _SCORING | {"instruction"},
+    "rerank": _SCORING | {"instruction", "top_n"},
 }
-_LENGTH_KEYS = {"chat": LENGTH_KEYS, "completion": ("max_tokens",), "embedding": ()}
+PAIRED = ("score", "rerank")
+POOLED = ("embedding", "classify", *PAIRED)
+_LENGTH_KEYS = {"chat": LENGTH_KEYS, "completion": ("max_tokens",)}
 _ROLES = ("system", "user", "assistant")
 _SEEDS = range(1 << 63)
 # What stands for a record's text when a shape is tried out. Its ends show any trimming.
@@ -47,7 +61,16 @@ class Shape(NamedTuple):
     def fields(self) -> JsonObject:
         return dict(msgspec.json.decode(self.params))
 
+    def sample_body(self) -> JsonObject:
+        kind, prompt = KINDS[self.kind], self.sample_prompt()
+        keys = (kind.query_key, kind.prompt_key) if isinstance(kind, Score) else None
+        return self.fields() | (
+            dict(zip(keys, prompt, strict=True)) if keys else {kind.prompt_key: prompt}
+        )
+
     def sample_prompt(self) -> Any:
+        if self.kind in PAIRED:
+            return f"{_SAMPLE_TEXT}Why? ", _SAMPLE_TEXT
         if self.kind != "chat":
             return _SAMPLE_TEXT
         return [{"role": role, "content": _SAMPLE_TEXT} for role in self.roles]
@@ -55,7 +78,7 @@ class Shape(NamedTuple):
 
 class Parts(NamedTuple):
     shape: Shape
-    prompt: Any  # a text, or a chat's messages
+    prompt: Any  # a text, a chat's messages, or pairs of texts
     max_tokens: int | None
     seed: int | None
 
@@ -65,22 +88,33 @@ def split(request: Request) -> Parts | None:
     kind, params = request.kind, dict(request.body)
     if kind not in _KNOWN:
         return None
+    if isinstance(paired := KINDS[kind], Score):
+        return _split_pairs(paired, params)
     prompt = params.pop(KINDS[kind].prompt_key, None)
     roles = _roles(prompt) if kind == "chat" else ()
     if roles is None or (kind != "chat" and not _is_text(prompt)):
         return None
     limit = None
-    for key in _LENGTH_KEYS[kind]:
+    for key in _LENGTH_KEYS.get(kind, ()):
         if (value := params.pop(key, None)) is not None:
             if type(value) is not int or value < 1 or limit is not None:
                 return None
             limit = value
-    seed = None if kind == "embedding" else params.pop("seed", None)
+    seed = None if kind in POOLED else params.pop("seed", None)
     if seed is not None and (type(seed) is not int or seed not in _SEEDS):
         return None
     if not params.keys() <= _KNOWN[kind] or params.get("encoding_format", "float") != "float":
         return None
     return Parts(Shape(kind, roles, jsontext.encode(params)), prompt, limit, seed)
+
+
+def _split_pairs(kind: Score, params: JsonObject) -> Parts | None:
+    pairs = kind.pairs(params)
+    del params[kind.query_key], params[kind.prompt_key]
+    are_texts = all(_is_text(first) and _is_text(second) for first, second in pairs)
+    if not (pairs and are_texts and params.keys() <= _KNOWN[kind.name]):
+        return None
+    return Parts(Shape(kind.name, (), jsontext.encode(params)), pairs, None, None)
 
 
 def has_plain_answer(fields: JsonObject) -> bool:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from batchgen.errors import StorageError, UsageError, describe, missing_extra
 from batchgen.sources.arrow_values import rows_of
-from batchgen.sources.tables.views import packed
+from batchgen.state.bitmaps import packed
 from batchgen.state.documents import Column, TableView
 
 # With these, a file's rows are still as Parquet has them, or as a view makes them.

@@ -16,7 +16,7 @@ from pyiceberg.serializers import FromInputFile
 from pyiceberg.table import StaticTable
 
 from batchgen.errors import UsageError, describe
-from batchgen.sources.tables.views import packed
+from batchgen.state.bitmaps import packed
 from batchgen.state.documents import Column, TableView
 from batchgen.storage.opening import storage_for
 

@@ -1,26 +1,12 @@
 """Applies a table's view of one of its files: deleted rows and renamed columns."""
 
-import zlib
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from batchgen.state.bitmaps import unpacked
 from batchgen.state.documents import TableView
-
-
-def packed(deleted_rows: Any) -> bytes:
-    """Takes the rows' positions. The same rows always give the same bytes."""
-    positions = np.asarray(deleted_rows, np.int64)
-    if not positions.size:
-        return b""
-    bits = np.zeros(positions.max() + 1, bool)
-    bits[positions] = True
-    return zlib.compress(np.packbits(bits).tobytes())
-
-
-def unpacked(deleted: bytes) -> bytes:
-    return deleted and zlib.decompress(deleted)
 
 
 def live_rows(deleted: bytes, rows: int) -> Any:

@@ -1,0 +1,89 @@
+"""Defines requests for how likely a model finds a text: a continuation, or each of some labels.
+
+No server has a route for them. `engines/logprobs.py` makes each out of completions.
+"""
+
+from typing import Any
+
+from batchgen import jsontext
+from batchgen.jsontext import JsonObject
+from batchgen.records import ErrorCode, InvalidRecord, Result
+from batchgen.requests.base import PROBE_TEXT, Kind, without_middle
+from batchgen.requests.chat import Chat
+from batchgen.requests.completion import Completion
+from batchgen.requests.generation import Generation
+
+
+class Likelihood(Kind):
+    """Its prompt is a pair: what comes before, and the continuation."""
+
+    name = "likelihood"
+    endpoint = Completion.endpoint
+    prompt_key = "prompt"
+    vllm = Completion.vllm
+
+    def prompt_of_field(self, value: Any) -> str:
+        return jsontext.as_text(value)
+
+    def prompt_of_line(self, body: JsonObject) -> Any:
+        pair = body.pop("prompt", None), body.pop("continuation", None)
+        return None if None in pair else tuple(map(jsontext.as_text, pair))
+
+    def build(
+        self, prompt: Any, params: JsonObject, system: str | None, images: list[JsonObject]
+    ) -> JsonObject:
+        body = dict(zip(("prompt", "continuation"), prompt, strict=True))
+        for name, text in body.items():
+            if not text:  # white space has a likelihood too
+                raise InvalidRecord(f"The {name} is empty.", ErrorCode.EMPTY_PROMPT)
+        return body | params
+
+    def probes(self, params: JsonObject) -> list[JsonObject]:
+        return [{"prompt": PROBE_TEXT, "continuation": " there"}]
+
+    def cut(self, text: str, length: int) -> str:
+        return without_middle(text, length)
+
+    def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
+        result.score, result.response = sum(response["logprobs"]), jsontext.dumps(response)
+        return result
+
+
+class Labels(Generation):
+    """Weighs every one of a request's choices, where a chat or a completion would write one."""
+
+    is_task = False
+
+    def probes(self, params: JsonObject) -> list[JsonObject]:
+        choices = {"structured_outputs": {"choice": choices_in(params) or ["yes", "no"]}}
+        return [{self.prompt_key: self.probe_prompt(False)} | choices]
+
+    def is_deterministic(self, params: JsonObject) -> bool:
+        return True
+
+    def answer_tokens(self, params: JsonObject) -> int:
+        return max((len(label.encode()) for label in choices_in(params)), default=0) + 1
+
+    def answer_count(self, body: JsonObject) -> int:
+        return len(choices_in(body))
+
+    def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
+        result.probabilities = found = response["probabilities"]
+        result.text = self.read_choice(response["choices"][0])[1]
+        result.score, result.finish_reason = max(one["probability"] for one in found), "stop"
+        result.response = jsontext.dumps(response)
+        return result
+
+
+class ChatLabels(Labels, Chat):
+    name = "chat_labels"
+
+
+class CompletionLabels(Labels, Completion):
+    name = "completion_labels"
+
+
+def choices_in(body: JsonObject) -> list[str]:
+    wanted = body.get("structured_outputs")
+    choices = wanted.get("choice") if isinstance(wanted, dict) else None
+    return list(dict.fromkeys(map(jsontext.as_text, choices))) if isinstance(choices, list) else []

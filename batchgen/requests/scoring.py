@@ -1,0 +1,81 @@
+"""Defines requests to a reranker: how well a text suits a query."""
+
+from typing import Any
+
+from batchgen import jsontext
+from batchgen.jsontext import JsonObject
+from batchgen.records import Result
+from batchgen.requests.base import PROBE_TEXT, Kind, VllmHandler, require_text
+
+_PROTOCOL = "vllm.entrypoints.pooling.scoring.protocol"
+_PARAMETERS = frozenset({"instruction", "max_tokens_per_query", "max_tokens_per_doc"})
+
+
+class Score(Kind):
+    """Its prompt is a pair. In a batch line, either side may be a list."""
+
+    name = "score"
+    endpoint = "/score"
+    query_key = "text_1"
+    prompt_key = "text_2"
+    parameters = _PARAMETERS
+    vllm = VllmHandler(f"{_PROTOCOL}:ScoreTextRequest", "serving_scores", "__call__")
+    spellings: tuple[tuple[str, str], ...] = (
+        ("text_1", "text_2"),
+        ("queries", "documents"),
+        ("queries", "items"),
+        ("data_1", "data_2"),
+    )
+
+    def prompt_of_field(self, value: Any) -> str:
+        return jsontext.as_text(value)
+
+    def prompt_of_line(self, body: JsonObject) -> Any:
+        for first, second in self.spellings:
+            if first in body and second in body:
+                return body.pop(first), body.pop(second)
+        return None
+
+    def build(
+        self, prompt: Any, params: JsonObject, system: str | None, images: list[JsonObject]
+    ) -> JsonObject:
+        for side in prompt:
+            require_text(side)
+        return dict(zip((self.query_key, self.prompt_key), prompt, strict=True)) | params
+
+    def probes(self, params: JsonObject) -> list[JsonObject]:
+        return [{self.query_key: PROBE_TEXT, self.prompt_key: PROBE_TEXT}]
+
+    def pairs(self, body: JsonObject) -> list[tuple[Any, Any]]:
+        """Returns none if the two sides do not go together."""
+        sides = body[self.query_key], body[self.prompt_key]
+        queries, texts = (side if isinstance(side, list) else [side] for side in sides)
+        if self.name == "rerank" and isinstance(sides[0], list):
+            return []
+        queries = queries * len(texts) if len(queries) == 1 else queries
+        return list(zip(queries, texts, strict=True)) if len(queries) == len(texts) else []
+
+    def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
+        first, *others = response["data"]
+        result.score = None if others else float(first["score"])
+        result.response = jsontext.dumps(response)
+        return result
+
+
+class Rerank(Score):
+    name = "rerank"
+    endpoint = "/rerank"
+    query_key = "query"
+    prompt_key = "documents"
+    is_task = False
+    parameters = _PARAMETERS | {"top_n"}
+    vllm = VllmHandler(f"{_PROTOCOL}:RerankRequest", "serving_scores", "__call__")
+    spellings = (("query", "documents"),)
+
+    def probes(self, params: JsonObject) -> list[JsonObject]:
+        return [{self.query_key: PROBE_TEXT, self.prompt_key: [PROBE_TEXT]}]
+
+    def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
+        result.score = float(max(one["relevance_score"] for one in response["results"]))
+        result.response = jsontext.dumps(response)
+        return result

@@ -1,0 +1,102 @@
+"""Writes rows as chats to train on: each request, and then its answer."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import msgspec
+import pyarrow as pa
+
+from batchgen import jsontext
+from batchgen.errors import UsageError
+from batchgen.jsontext import JsonObject
+from batchgen.prepare.rendering import Renderer
+from batchgen.prepare.template import Template
+from batchgen.records import InvalidRecord
+from batchgen.requests.responses import as_chat
+from batchgen.results.choosing import require_field
+from batchgen.results.columns import Columns
+from batchgen.results.reading import REQUEST
+from batchgen.spec.job import Job, RequestSpec
+from batchgen.spec.settling import SETTLED
+from batchgen.state.documents import JobState
+
+_USE_TEMPLATES = "Say what to write with --prompt and --answer, such as '{{ input.question }}'."
+
+
+class Chats:
+    def __init__(
+        self, state: JobState, columns: Columns, prompt: str | None, answer: str | None
+    ) -> None:
+        self._settings, self._columns = state.settings, columns
+        self._prompt = Template(prompt, "--prompt") if prompt else None
+        self._answer = Template(answer, "--answer") if answer else None
+        for template in filter(None, [self._prompt, self._answer]):
+            for path in sorted(template.paths):
+                require_field(columns, template.key, path)
+
+    def lines(self, rows: pa.Table) -> Iterator[JsonObject]:
+        """The rows are `ok`, and have the `kind` and `body` of their requests if those are kept."""
+        for fields in self._columns.fields(rows):
+            try:
+                line = self._request(fields)
+                line["messages"].append(self._reply(fields))
+            except InvalidRecord as error:
+                raise UsageError(
+                    f"The row with the id {fields['id'][:100]} makes no chat. {error}\n"
+                    f"Nothing was written. {_USE_TEMPLATES}"
+                ) from None
+            yield line
+
+    def _request(self, fields: JsonObject) -> JsonObject:
+        if self._prompt:
+            return {"messages": [{"role": "user", "content": self._prompt.render(fields)}]}
+        if stored := fields[REQUEST]:
+            kind, body = stored["kind"], msgspec.json.decode(stored["body"])
+        else:
+            kind, body = self._rebuilt(fields)
+        body = as_chat(body) or {} if kind == "responses" else body
+        if "messages" in body:
+            return {key: body[key] for key in ("messages", "tools") if key in body}
+        if kind.startswith("completion") and isinstance(body["prompt"], str):
+            return {"messages": [{"role": "user", "content": body["prompt"]}]}
+        raise InvalidRecord(f"Its request is for the {kind} task.")
+
+    def _reply(self, fields: JsonObject) -> JsonObject:
+        if self._answer:
+            return {"role": "assistant", "content": self._answer.render(fields)}
+        first, *_ = jsontext.parse(fields["response"]).get("choices") or [{}]
+        calls = first.get("message", {}).get("tool_calls")
+        if fields["text"] is None and not calls:
+            raise InvalidRecord("Its answer is not text.")
+        reply = {"role": "assistant", "content": fields["text"]}
+        return reply | ({"tool_calls": calls} if calls else {})
+
+    def _rebuilt(self, fields: JsonObject) -> tuple[str, JsonObject]:
+        """After `clean`, a request is made again from the kept fields, if they are all it needs."""
+        kept, template = fields["input"], self._renderer.template
+        leaves_out = self._columns.is_chained or self._settings.keys() & {
+            "input.keep",
+            "input.chunk",
+            "input.each",
+        }
+        own = kept if self._columns.is_chained else kept.own
+        if leaves_out and not (template and template.fields <= kept.own.keys()):
+            raise InvalidRecord("`clean` removed its request, and not all its fields were kept.")
+        return self._renderer.request(own, fields["source"])
+
+    @cached_property
+    def _renderer(self) -> Renderer:
+        settings = self._settings
+        request = {
+            key: settings[f"request.{key}"]
+            for key in RequestSpec.model_fields
+            if f"request.{key}" in settings
+        }
+        request["params"] = {
+            key.removeprefix("request.params."): value
+            for key, value in settings.items()
+            if key.startswith("request.params.")
+        }
+        source = {"path": ["/"], "id_column": settings.get("input.id_column")}
+        job = {"input": source, "model": settings["model.name"], "request": request, "output": "/"}
+        return Renderer(Job.model_validate(job, context=SETTLED))

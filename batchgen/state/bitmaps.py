@@ -1,0 +1,30 @@
+"""Stores a set of rows as a compressed bitmap."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+
+
+def packed(rows: Any) -> bytes:
+    """Takes the rows' positions. The same rows always give the same bytes."""
+    positions = np.asarray(rows, np.int64)
+    if not positions.size:
+        return b""
+    bits = np.zeros(positions.max() + 1, bool)
+    bits[positions] = True
+    return zlib.compress(np.packbits(bits).tobytes())
+
+
+def positions_in(bitmap: bytes) -> Any:
+    return np.flatnonzero(np.unpackbits(np.frombuffer(unpacked(bitmap), np.uint8)))
+
+
+def positions_beside(bitmap: bytes, count: int) -> Any:
+    """Returns the first `count` positions that are not in the set."""
+    taken = positions_in(bitmap)
+    return np.setdiff1d(np.arange(count + len(taken)), taken)[:count]
+
+
+def unpacked(bitmap: bytes) -> bytes:
+    return bitmap and zlib.decompress(bitmap)
