@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 
 import batchgen
@@ -14,7 +15,7 @@ from batchgen.state.output import Output
 from batchgen.storage.disk import Disk
 from tests.support.faults import Memory
 from tests.support.in_process import Echo, retry, submit
-from tests.support.jobs import ROOT, assert_each_once, prompts, rows_of, write_jsonl
+from tests.support.jobs import ROOT, assert_each_once, make_job, prompts, rows_of, write_jsonl
 from tests.support.server import prompt_of
 
 SOURCE = "s3://fixture/in/a.jsonl"
@@ -69,6 +70,16 @@ def test_a_finished_job_is_read_exported_and_retried(tmp_path):
         if old != new
     ]
     assert changed == [("p1", 2)]
+
+
+def test_an_old_job_keeps_its_columns_and_feeds_a_new_one(tmp_path, monkeypatch):
+    submit(job := copy_of("half-finished", tmp_path))
+    schemas = {tuple(pq.read_schema(part).names) for part in tmp_path.glob("out/results/*")}
+    assert schemas == {tuple(rows_of(job)[0])} and "score" not in rows_of(job)[0]
+    monkeypatch.undo()
+    later = make_job(tmp_path, input="out", output="next", request={"prompt": "{{ input.prompt }}"})
+    submit(later)
+    assert_each_once(later, RECORDS)
 
 
 def test_new_files_are_ordered_as_a_whole_and_the_format_is_raised_first(tmp_path, monkeypatch):

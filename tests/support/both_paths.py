@@ -1,5 +1,6 @@
 """Records for holding the direct path against vLLM's serving code, and the means to compare."""
 
+import itertools
 import json
 from unittest import mock
 
@@ -64,6 +65,25 @@ def records(task, specials, grammars=True):
     # Its answer meets the end of the context.
     found.append({"prompt": " ".join(["the"] * 2020), "params": {"max_tokens": 99}})
     return found + _LEFT_TO_SERVING
+
+
+def weighed(specials):
+    """Returns requests that are made of log-probabilities, each with its records."""
+    some = [text[-200:] for text in texts(specials)[::4]]
+    plain = [{"prompt": f"So: {text}"} for text in some]
+    labels = {"choices": ["yes", "yes, but", "東京"], "probabilities": True}
+    return [
+        ({"task": "likelihood", "continuation": " Zürich 🙂"}, plain),
+        (labels, plain),
+        (labels | {"task": "completion"}, [{"prompt": f"{text} So:"} for text in some]),
+    ]
+
+
+def pairs():
+    some = [text[-150:] for text in texts(["[SEP]"]) if text[-150:].strip()]
+    found = [{"query": first, "prompt": second} for first, second in itertools.pairwise(some)]
+    lists = {"query": some[0], "documents": some[:9], "top_n": 4}
+    return [*found, {"url": "/v1/rerank", "body": lists}, {"query": "a", "prompt": "word " * 600}]
 
 
 def comparable(row):

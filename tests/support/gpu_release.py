@@ -6,12 +6,12 @@ from pathlib import Path
 from batchgen.engines.vllm_settings import installed_version
 from tests.support import both_paths, simulated
 from tests.support.jobs import make_job
-from tests.support.offline import EMBEDDING_MODEL
+from tests.support.offline import EMBEDDING_MODEL, RERANKER
 from tests.support.shared_engine import running
 
 
-def compare(engine, folder, records, task, left_to_serving):
-    direct, served, left = both_paths.answer(engine, folder / task, records, task=task)
+def compare(engine, folder, records, task, left_to_serving, **request):
+    direct, served, left = both_paths.answer(engine, folder / task, records, task=task, **request)
     for record, ours, theirs in zip(records, direct, served, strict=True):
         assert ours == theirs, (record, ours, theirs)
     assert left == left_to_serving, left
@@ -25,10 +25,17 @@ def main(folder, version):
         for task in ("chat", "completion"):
             records = both_paths.records(task, specials)
             compare(engine, folder, records, task, both_paths.LEFT_TO_SERVING)
+        for request, records in both_paths.weighed(specials):
+            task = request.get("task", "chat")
+            request = {key: value for key, value in request.items() if key != "task"}
+            compare(engine, folder / "weighed", records, task, 0, **request)
     records = [{"prompt": text[-250:]} for text in both_paths.texts(["[SEP]"])]
     section = simulated.engine_section(folder, "110M")
     with running(make_job(folder, model=EMBEDDING_MODEL, engine=section)) as engine:
         compare(engine, folder, [*records, {"prompt": "word " * 300}], "embedding", 1)
+    with running(make_job(folder, model=RERANKER, engine=section)) as engine:
+        compare(engine, folder, both_paths.pairs(), "score", 1)
+        compare(engine, folder, records, "classify", 0)
     assert installed_version() == version
     print(sys.modules["vllm"].__file__)
 

@@ -11,6 +11,7 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMPLETION_MODEL = "distilbert/distilgpt2"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+LARGER_CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SPEECH_MODEL = "openai/whisper-tiny"
 SENTENCEPIECE_MODEL = "google-t5/t5-small"  # only its tokenizer is used
@@ -54,7 +55,7 @@ def fetch_models():
     """The only step that needs the hub; it runs before the tests and not in them."""
     from huggingface_hub import snapshot_download
 
-    writers = CHAT_MODEL, COMPLETION_MODEL, IMAGE_MODEL, SPEECH_MODEL
+    writers = CHAT_MODEL, LARGER_CHAT_MODEL, COMPLETION_MODEL, IMAGE_MODEL, SPEECH_MODEL
     for model in (*writers, EMBEDDING_MODEL, RERANKER):
         others = ["onnx/*", "coreml/*", "openvino/*"]
         patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja"]

@@ -226,5 +226,7 @@ def _marks_of(request: Any) -> JsonObject | None:
 def _marks(request: Any, ids: list[int] | None) -> JsonObject | None:
     """Tells a model that needs it where the second text of a pair begins."""
     if (marks := _marks_of(request)) and ids and _SECOND_TEXT in marks:
-        return marks | {_SECOND_TEXT: ids.second_at if isinstance(ids, PairIds) else len(ids)}
+        start = ids.second_at if isinstance(ids, PairIds) else len(ids)
+        is_range = isinstance(marks[_SECOND_TEXT], tuple)  # as in vLLM 0.35
+        return marks | {_SECOND_TEXT: (start, len(ids)) if is_range else start}
     return marks
