@@ -22,7 +22,7 @@ from benchmarks import (
 from benchmarks.gpu import compare as gpu
 from benchmarks.gpu.contestants import PEERS, YARDSTICK
 from benchmarks.gpu.works import WORKS
-from tests.support.offline import CHAT_MODEL, EMBEDDING_MODEL, go_offline
+from tests.support.offline import CHAT_MODEL, EMBEDDING_MODEL, RERANKER, go_offline
 
 _FORMATS = ("parquet", "delta", "jsonl", "csv")
 _RIVALS = (*PEERS, YARDSTICK)
@@ -53,6 +53,7 @@ def compare_engines(folder, workload, model, kv_cache_bytes, against):
 @click.option("--simulated/--real", default=None, help="Default: real if there is a GPU.")
 @click.option("--chat-model", default=CHAT_MODEL, help="Simulated, only its tokenizer is used.")
 @click.option("--embedding-model", default=EMBEDDING_MODEL)
+@click.option("--reranker", default=RERANKER)
 @click.option(
     "--inputs",
     type=click.Path(exists=True, file_okay=False, path_type=Path),

@@ -55,6 +55,9 @@ class Simulated(Executor):
         self._model = MODELS[options["simulated_model"]]
         self._log = _StepLog(options["step_log"])
         self._pools = self.model_config.runner_type == "pooling"
+        self._task, self._width = "embed" if self._pools else "generate", self._model.width
+        if self.model_config.architecture.endswith("ForSequenceClassification"):
+            self._task, self._width = "classify", self.model_config.hf_config.num_labels
         self._vocabulary = self.model_config.get_vocab_size()
         self._requests: dict[str, answers.Request] = {}
         self._due: dict[str, int | None] = {}  # the step's requests, with the seeds of their output
@@ -65,7 +68,7 @@ class Simulated(Executor):
         if method in ("get_kv_cache_spec", "get_kv_cache_layer_configs"):
             return [{} if self._pools else {"layer": self._cache_layer(method)}]
         replies = {
-            "get_supported_tasks": [("embed",) if self._pools else ("generate",)],
+            "get_supported_tasks": [(self._task,)],
             "get_supported_kv_cache_layouts": [["LBNHC"]],
             "determine_available_memory": [1 << 40],  # num_gpu_blocks_override sets the real size
             "add_lora": [True],
@@ -84,7 +87,7 @@ class Simulated(Executor):
         if not self._pools:
             return _given(None, non_block)  # the engine now asks for tokens, with its grammars
         output = self._empty_output()
-        output.pooler_output = answers.vectors(list(self._due.values()), self._model.width)
+        output.pooler_output = answers.vectors(list(self._due.values()), self._width)
         return _given(output, non_block)
 
     def sample_tokens(self, grammars: Any, non_block: bool = False) -> Any:
@@ -99,8 +102,12 @@ class Simulated(Executor):
             else [answers.token(seed, self._requests[id_].allowed or every, masks.get(id_))]
             for id_, seed in self._due.items()
         ]
-        if any(self._requests[id_].wants_logprobs for id_ in self._due):
-            output.logprobs = answers.logprobs(output.sampled_token_ids, self._vocabulary)
+        requests = [self._requests[id_] for id_ in self._due]
+        if any(request.wants_logprobs for request in requests):
+            output.logprobs = answers.logprobs(output.sampled_token_ids, self._vocabulary, requests)
+        for (id_, seed), request in zip(self._due.items(), requests, strict=True):
+            if request.scored and seed is not None:
+                output.prompt_logprobs_dict[id_] = answers.prompt_logprobs(request.scored)
         return _given(output, non_block)
 
     def _advance(self, step: Any) -> int:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from vllm.v1.outputs import LogprobsLists
+from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
 _MOST_LOGPROBS = 20
 _VECTORS = 4093
@@ -21,6 +21,9 @@ class Request(NamedTuple):
     seed: int
     wants_logprobs: bool
     allowed: list[int] | None
+    candidates: list[int] | None  # whose log-probabilities it asks for
+    scored: list[int] | None  # its prompt, if it asks for that one's
+    prompt_seed: int
 
     @classmethod
     def of(cls, new: Any) -> "Request":
@@ -37,10 +40,16 @@ class Request(NamedTuple):
         else:
             pooling = new.pooling_params
             settings += (pooling.dimensions or 0, bool(pooling.use_activation))
+            settings += (zlib.crc32(repr(pooling.extra_kwargs or None).encode()),)  # a pair's joint
         ids = new.prompt_token_ids
-        wants_logprobs = sampling is not None and sampling.logprobs is not None
+        wants_logprobs = sampling is not None and sampling.num_logprobs is not None
         allowed = sampling and sampling.allowed_token_ids
-        return cls(len(ids), hash((tuple(ids), settings)), wants_logprobs, allowed)
+        candidates = sampling and sampling.logprob_token_ids
+        scored = ids if sampling and sampling.prompt_logprobs is not None else None
+        own = hash(tuple(ids)) if candidates else 0
+        return cls(
+            len(ids), hash((tuple(ids), settings)), wants_logprobs, allowed, candidates, scored, own
+        )
 
 
 def token(seed: int, choices: Sequence[int], mask: np.ndarray | None) -> int:
@@ -54,12 +63,21 @@ def token(seed: int, choices: Sequence[int], mask: np.ndarray | None) -> int:
     return min(32 * word + allowed[seed // len(words) % len(allowed)], choices[-1])
 
 
-def logprobs(sampled: list[list[int]], vocabulary: int) -> Any:
+def logprobs(sampled: list[list[int]], vocabulary: int, requests: list[Request]) -> Any:
     """Each row has the sampled token, and then the likeliest ones, of which it is the first."""
     ranks = np.maximum(0, np.arange(-1, _MOST_LOGPROBS))
     tokens = np.array([found[0] if found else 0 for found in sampled])[:, None]
     values = -(ranks + 1 + tokens % 7 / 8).astype(np.float32)
-    return LogprobsLists((tokens + ranks) % vocabulary, values, np.ones(len(sampled), np.int64))
+    ids = (tokens + ranks) % vocabulary
+    for row, request in enumerate(requests):
+        for column, token in enumerate(request.candidates or (), 1):
+            ids[row, column], values[row, column] = token, -1 - (request.prompt_seed + token) % 9
+    return LogprobsLists(ids, values, np.ones(len(sampled), np.int64))
+
+
+def prompt_logprobs(prompt: list[int]) -> Any:
+    ids = torch.tensor(prompt[1:])[:, None]
+    return LogprobsTensors(ids, -1 - ids % 7 / 8, torch.ones(len(ids), dtype=torch.int64))
 
 
 _noise = torch.rand(_VECTORS + 8192, generator=torch.Generator().manual_seed(0))

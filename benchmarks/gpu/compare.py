@@ -14,6 +14,7 @@ from benchmarks.gpu import contestants, settings, works
 from benchmarks.gpu.contestants import OURS, PEERS, Score
 from tests.support.jobs import write_jsonl
 
+_RERANKERS = ("LLM", "run_batch")  # the others are written only for chats and embeddings
 _MEASURES = ("rate", "tokens_per_step", "busy", "first_step_s", "last_step_s")
 
 
@@ -22,6 +23,7 @@ class Options:
     simulated: bool
     chat_model: str
     embedding_model: str
+    reranker: str
     inputs: Path | None
     records: int | None
     runs: int
@@ -37,7 +39,9 @@ def compare(folder: Path, names: Sequence[str], options: Options) -> None:
 
 def _compare_work(folder: Path, name: str, options: Options) -> bool:
     work = works.WORKS[name]
-    model = options.embedding_model if work.input == "embed" else options.chat_model
+    encoders = {"embed": options.embedding_model, "rerank": options.reranker}
+    model = encoders.get(work.input, options.chat_model)
+    rivals = [who for who in options.against if work.input != "rerank" or who in _RERANKERS]
     lines = works.requests(work, model, options.inputs)[: options.records]
     write_jsonl(source := folder / "in.jsonl", lines)
     shutil.rmtree(files := folder / "files", ignore_errors=True)
@@ -46,7 +50,7 @@ def _compare_work(folder: Path, name: str, options: Options) -> bool:
         write_jsonl(files / f"{start:09}.jsonl", lines[start : start + size])
     device = f"SIMULATED {work.size} model on a SIMULATED H100" if options.simulated else model
     print(f"\n{name}: {len(lines):,} records, {device}", flush=True)
-    scores: dict[str, list[Score]] = {who: [] for who in (OURS, *options.against)}
+    scores: dict[str, list[Score]] = {who: [] for who in (OURS, *rivals)}
     # They take turns, so that a slow spell of the machine falls on all alike.
     for turn in range(options.runs):
         for who, found in scores.items():
@@ -64,7 +68,7 @@ def _compare_work(folder: Path, name: str, options: Options) -> bool:
 def _arguments(work: works.Work, model: str, log: Path, simulated: bool) -> dict[str, Any]:
     device = settings.simulated_arguments(work.size, log) if simulated else {}
     arguments = {"model": model} | (device or settings.real_arguments(log))
-    if work.input != "embed":
+    if work.input not in ("embed", "rerank"):
         arguments["max_model_len"] = 4096
     if "response_format" in work.params:
         # The simulated model would otherwise fill its JSON with white space.

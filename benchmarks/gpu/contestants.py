@@ -55,10 +55,12 @@ def _batchgen(
     engine = {"replicas": 1, "args": arguments}
     job = job_file(folder, input=str(source), model=model, engine=engine)
     began = measure.submit(job).began
-    rows = batchgen.read_results(job).to_table(["id", "text", "embedding"])
+    rows = batchgen.read_results(job).to_table(["id", "text", "embedding", "score"])
     found = rows["text"].to_pylist()
     if not rows["embedding"].null_count:
         found = [peers.vector_digest(vector.values) for vector in rows["embedding"]]
+    elif not rows["score"].null_count:
+        found = [peers.vector_digest([score]) for score in rows["score"].to_pylist()]
     return began, dict(zip(rows["id"].to_pylist(), found, strict=True))
 
 
@@ -72,9 +74,10 @@ def _run_batch(
     with (folder / "answers").open() as file:
         for line in map(json.loads, file):
             body = line["response"]["body"]
+            pooled = body.get("data", [None])[0]
             answers[line["custom_id"]] = (
-                peers.vector_digest(body["data"][0]["embedding"])
-                if "data" in body
+                peers.vector_digest(pooled.get("embedding") or [pooled["score"]])
+                if pooled
                 else body["choices"][0]["message"]["content"]
             )
     return began, answers

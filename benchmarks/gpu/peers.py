@@ -40,6 +40,9 @@ def bare_llm(lines: list[Line], settings: dict[str, Any]) -> Answers:
     if "input" in bodies[0]:
         outputs = llm.embed([body["input"] for body in bodies], use_tqdm=False)
         found = [vector_digest(output.outputs.embedding) for output in outputs]
+    elif "text_1" in bodies[0]:
+        sides = ([body[key] for body in bodies] for key in ("text_1", "text_2"))
+        found = [vector_digest([one.outputs.score]) for one in llm.score(*sides, use_tqdm=False)]
     else:
         params = [sampling_params(body) for body in bodies]
         outputs = llm.chat([body["messages"] for body in bodies], params, use_tqdm=False)

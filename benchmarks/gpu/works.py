@@ -11,6 +11,7 @@ from huggingface_hub import hf_hub_download
 from tests.support.offline import CHAT_MODEL
 
 _QUESTIONS = 16
+_URLS = {"embed": "/v1/embeddings", "rerank": "/v1/score"}
 _LABELS = ["billing", "delivery", "account", "other"]
 _SCHEMA = {
     "type": "object",
@@ -32,6 +33,7 @@ class Work:
 WORKS = {
     "classify": Work("classify", "1B"),
     "embed": Work("embed", "110M"),
+    "rerank": Work("rerank", "110M"),
     "generate": Work("generate", "1B"),
     "generate-8b": Work("generate", "8B"),
     "choices": Work("classify", "1B", {"structured_outputs": {"choice": _LABELS}, "max_tokens": 9}),
@@ -47,7 +49,7 @@ def requests(work: Work, model: str, inputs: Path | None) -> list[dict[str, Any]
             bodies = [json.loads(line)["body"] for line in file]
     else:
         bodies = _generated(work.input)
-    url = "/v1/embeddings" if work.input == "embed" else "/v1/chat/completions"
+    url = _URLS.get(work.input, "/v1/chat/completions")
     changes = work.params | {"model": model}
     return [
         {"custom_id": str(number), "method": "POST", "url": url, "body": body | changes}
@@ -73,6 +75,9 @@ def _generated(shape: str) -> list[dict[str, Any]]:
 
     if shape == "embed":
         return [{"input": question()} for _ in range(20_000)]
+    if shape == "rerank":  # a hundred passages for each query
+        queries = [f"{text(dice.randint(5, 12))}?" for _ in range(200)]
+        return [{"text_1": query, "text_2": question()} for query in queries for _ in range(100)]
     if shape == "docqa":  # every document's first question, then every second one, and so on
         reports = [f"Report {dice.randrange(10**9)}\n{text(3000)}" for _ in range(1200)]
         asks = (
