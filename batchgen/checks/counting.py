@@ -79,6 +79,8 @@ class Counts:
             warnings.append(
                 f"The tokens of {totals['with_media']:,} records' images are not counted."
             )
+        if totals["recordings"]:
+            warnings.append(f"The tokens of {totals['recordings']:,} recordings are not counted.")
         shared = totals["shared_tokens"]
         if totals["new_tokens"] and totals["windows"] > 1:
             repeated = max(0, totals["new_tokens"] - self.new_tokens.total)
@@ -93,7 +95,7 @@ class Counts:
                 f"({advice.tokens / max(1, tokens):.0%}) would come from the cache. "
                 "That may change answers, so the prompt was left as it is."
             )
-        most, about_most = ceiling(job, totals, counted)
+        most, about_most = (None, []) if totals["recordings"] else ceiling(job, totals, counted)
         has_price = most and job.engine.price_per_million_tokens
         return PlanReport(
             files=files,
@@ -139,6 +141,7 @@ def count_window(
         identical=len(records) - len(requests),
         other_models=window.other_models,
         bytes=sum(len(record.body) for record in records),
+        recordings=sum(record.kind == "transcription" for record in records if record.body),
     )
     mergeable = [r[0].body for r, a in zip(requests, answers, strict=True) if a.is_deterministic]
 
@@ -163,7 +166,8 @@ def count_window(
     cache = _Cache()
     places = order_requests(requests, answers)
     ordered = [requests[item] for item, _ in places if requests[item][0].body]
-    for same_request, body, chars, prompts in _tokenized(tokenizer, ordered):
+    written = [same for same in ordered if same[0].kind != "transcription"]
+    for same_request, body, chars, prompts in _tokenized(tokenizer, written):
         if isinstance(prompts, InvalidRecord):
             invalid(same_request, ErrorCode.BAD_REQUEST.value, str(prompts))
             continue

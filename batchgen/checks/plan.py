@@ -65,12 +65,14 @@ def _count_group(
 ) -> Iterator[tuple[Counts, list[tuple[str, int, int]], list[int]]]:
     """Yields each window's counts, its ids with their places, and its requests' hashes."""
     renderer = NotingRenderer(job)
+    # A record's pieces share its id, in this job and in the jobs that follow it.
+    shares_ids = job.input.chunk or job.input.each or any(file.origin for file in files)
     for window in read_windows(job, files, start, piece=piece, renderer=renderer):
         ids = [
             (record.id, first + index, line)
             for index, records in window.records.items()
             for record, line in zip(records, window.lines[index], strict=True)
-            if record.id != f"{record.source}:{record.row}" and not job.input.chunk
+            if record.id != f"{record.source}:{record.row}" and not shares_ids
         ]
         counts, mergeable = count_window(job, source, files, window)
         counts.field_orders, counts.notes = renderer.take_notes(), dict(renderer.notes)

@@ -59,8 +59,6 @@ class Tokenizer:
         if isinstance(paired := KINDS[kind], Score):
             joint = self._tokenizer.sep_token or ""
             return [joint.join(map(jsontext.as_text, pair)) for pair in paired.pairs(body)] or [""]
-        if kind == "transcription":
-            return [body.get("prompt") or ""]
         if kind == "likelihood":
             return [prompt + body["continuation"]]
         if kind == "responses":

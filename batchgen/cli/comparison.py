@@ -16,7 +16,7 @@ def comparison_text(found: Comparison) -> str:
     elif not found.shared:
         lines.append("No id is in both jobs. Records with no id match only if they share a file.")
     if others := found.shared - found.compared:
-        lines.append(f"{others:,} records are not ok in one job or both.")
+        lines.append(f"Records that are not ok in one job or both: {others:,}")
     if found.mean_score_difference is not None:
         lines.append(f"Scores differ by {found.mean_score_difference:.4g} on average.")
     if found.mean_cosine is not None:
@@ -24,7 +24,7 @@ def comparison_text(found: Comparison) -> str:
     for name, side in (("A", found.a), ("B", found.b)):
         if side.only:
             examples = ", ".join(side.only_examples)
-            lines.append(f"{side.only:,} records are only in {name}, such as {examples}")
+            lines.append(f"Records only in {name}: {side.only:,}, such as {examples}")
         if side.state in ("running", "interrupted"):
             lines.append(f"Warning: {name} is not finished; only its published rows are compared.")
     if found.confusion:

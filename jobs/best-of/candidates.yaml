@@ -1,8 +1,8 @@
 # Three candidate answers to each question.
 input: ../data/prompts.csv
-model: HuggingFaceTB/SmolLM2-135M-Instruct
+model: HuggingFaceTB/SmolLM2-360M-Instruct
 request:
   system: Answer in one short sentence.
   prompt: "{{ question }}"
-  params: {n: 3, temperature: 0.8, seed: 1, max_tokens: 40}
+  params: {n: 3, temperature: 0.8, seed: 1, max_tokens: 120}
 output: ../../out/best-of/candidates

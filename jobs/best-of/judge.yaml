@@ -1,11 +1,11 @@
 # A mark for each candidate.
 input: {path: ../../out/best-of/candidates, each: texts}
-model: HuggingFaceTB/SmolLM2-135M-Instruct
+model: HuggingFaceTB/SmolLM2-360M-Instruct
 request:
   prompt: |
     Question: {{ input.question }}
     Answer: {{ item }}
-    Mark the answer from 1 (wrong) to 5 (right and clear), in JSON.
+    How good is the answer? Give it a score out of 5, in JSON.
   json_schema:
     type: object
     properties: {score: {type: integer, enum: [1, 2, 3, 4, 5]}}

@@ -12,8 +12,8 @@ from batchgen.pipeline.context import Context
 from batchgen.prepare import snapshots, windows
 from batchgen.sources.files import list_input
 from tests.support.documents import questions_by_file, save_files, text
-from tests.support.jobs import make_job, prompts
-from tests.support.offline import CHAT_MODEL
+from tests.support.jobs import ROOT, make_job, prompts
+from tests.support.offline import CHAT_MODEL, SPEECH_MODEL
 
 pytestmark = pytest.mark.slow  # it needs a model's tokenizer
 
@@ -86,3 +86,17 @@ def test_a_sum_over_distinct_things_is_close_in_fixed_memory():
         total.add(DistinctSum(hashes[start : start + 100_000], 3))
     assert total.total == pytest.approx(600_000, rel=0.02)
     assert DistinctSum([1, 1, -2], [5, 5, 7]).total == 12
+
+
+def test_recordings_are_given_no_count_of_tokens_and_no_length(tmp_path):
+    audio = ROOT / "jobs/data/audio"
+    report = planned(
+        tmp_path,
+        [{"sound": str(audio / "parcel.ogg")}],
+        model=SPEECH_MODEL,
+        input={"path": str(tmp_path / "in"), "media_paths": [str(audio)]},
+        request={"task": "transcription", "audio_field": "sound"},
+    )
+    assert (report.records, report.invalid, report.prompt_tokens) == (1, 0, 0)
+    assert report.most_tokens is None and report.suggested_max_model_len is None
+    assert report.warnings == ["The tokens of 1 recordings are not counted."]

@@ -7,6 +7,7 @@ import time
 
 import psutil
 import pytest
+import yaml
 
 import batchgen
 from tests.support.chains import VERDICT, reply, step_file, texts_of
@@ -122,3 +123,27 @@ def test_the_manuals_examples_run_as_it_gives_them(tmp_path):
     assert 0 < len(second) < len(first)
     assert {row["id"] for row in second} == {row["id"] for row in first if row["score"] < 0.7}
     assert "The answers agree on" in "".join(printed)
+
+
+def test_plan_does_not_take_a_records_pieces_for_duplicate_ids(files):
+    batchgen.submit(files[:2])
+    judge, polish = (
+        json.loads(cli("plan", file, "--json", "--set", "input.where=id").stdout)
+        for file in files[1:]
+    )
+    assert judge["records"] == polish["records"] == 2 * COUNT
+    assert judge["duplicate_ids"] == polish["duplicate_ids"] == 0
+
+
+def test_a_chain_in_a_bucket_runs_only_what_is_new(tmp_path, files, server, minio, bucket):
+    for file, source in zip(files, (None, "write", "judge"), strict=True):
+        job = yaml.safe_load(file.read_text())
+        job["output"] = {"path": f"{bucket}/{file.stem}", "storage_options": minio}
+        if source:
+            job["input"] |= {"path": f"{bucket}/{source}", "storage_options": minio}
+        file.write_text(yaml.safe_dump(job))
+    cli("submit", *files)
+    assert_whole(files)
+    write_jsonl(tmp_path / "in/b.jsonl", [{"id": "late", "question": "late"}])
+    cli("submit", *files)
+    assert "P late/1/0" in texts_of(files[2]) and server.seen.total() == 4 * (COUNT + 1)

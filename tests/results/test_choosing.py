@@ -153,7 +153,7 @@ def test_labels_are_compared_by_id(tmp_path):
     ]
     assert (found["a"]["tokens"]["prompt"], found["b"]["cost"]) == (18, None)
     text = CliRunner().invoke(main, ["compare", a, b], color=True).stdout
-    assert "2 of the 4 records" in text and "1 records are only in B" in text and "\x1b" not in text
+    assert "2 of the 4 records" in text and "Records only in B: 1," in text and "\x1b" not in text
 
 
 def test_json_agrees_in_any_order_and_free_text_has_no_table(tmp_path):

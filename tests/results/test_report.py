@@ -55,3 +55,9 @@ def test_a_job_with_no_answers_has_a_report(tmp_path):
 def test_the_report_never_overwrites_the_input(tmp_path):
     with pytest.raises(UsageError, match="belongs to the job"):
         Page(make_job(tmp_path, prompts(1)), tmp_path / "in/a.jsonl")
+
+
+def test_embeddings_have_no_chart_of_completions(tmp_path):
+    page = Page(make_job(tmp_path, prompts(3), request={"task": "embedding"}), tmp_path / "r.html")
+    assert "Records by prompt tokens" in page.texts
+    assert "Records by completion tokens" not in page.texts

@@ -31,7 +31,7 @@ def answer(body, text=None, finish_reason="stop"):
     if "input" in body:
         inputs = prompt if isinstance(prompt, list) else [prompt]
         vectors = [{"index": n, "embedding": [len(item), 0.5]} for n, item in enumerate(inputs)]
-        return reply | {"data": vectors}
+        return reply | {"data": vectors, "usage": {"prompt_tokens": 3}}
     said = (
         {"message": {"role": "assistant", "content": text}}
         if "messages" in body
