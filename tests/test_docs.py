@@ -70,9 +70,8 @@ def test_the_job_files_in_the_docs_load(tmp_path, monkeypatch):
 
 
 def test_the_commands_in_the_docs_parse():
-    lines = [
-        line for text in blocks("sh") for line in text.splitlines() if line.startswith("batchgen ")
-    ]
+    joined = "\n".join(blocks("sh")).replace("\\\n", "")
+    lines = [line for line in joined.splitlines() if line.startswith("batchgen ")]
     assert len(lines) > 5
     for line in lines:
         _, name, *arguments = shlex.split(line, comments=True)

@@ -38,7 +38,7 @@ class Cluster:
             "PATH": f"{programs}:{os.environ['PATH']}",
             "RAY_worker_niceness": "0",
         }
-        port, dashboard, self.metrics_port = free_port(), free_port(), free_port()
+        port, dashboard = free_port(), free_port()
         self.address, self.url = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}"
         scaling = self._autoscaling(worker_types) if worker_types else []
         self._start(
@@ -54,7 +54,6 @@ class Cluster:
     def add_node(self, gpus, *, hiding=None, expecting=None):
         """With `hiding`, the node has its own empty folder there, as another machine would."""
         mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(hiding)]
-        self.metrics_port = free_port()
         options = (f"--address={self.address}", "--num-cpus=0", f"--num-gpus={gpus}")
         return self._start(*options, prefix=mount if hiding else [], expecting=expecting)
 
@@ -178,6 +177,21 @@ class Cluster:
         return [f"--autoscaling-config={self._folder}/scaling.yaml"]
 
     def _start(self, *options, prefix=(), expecting=None):
+        """Another process can take a port before Ray binds it, so a node gets three tries."""
+        log = Path(self._folder, "start.log")
+        for _ in range(3):
+            with log.open("a") as output:
+                self._nodes.append(node := self._spawn(options, prefix, output))
+            deadline = time.monotonic() + 120
+            while node.poll() is None and time.monotonic() < deadline:
+                time.sleep(0.2)
+                if self.live_nodes() == (expecting or len(self._nodes)):
+                    return node
+            self.remove_node(node)
+        raise AssertionError(f"A node did not join:\n{log.read_text()[-4000:]}")
+
+    def _spawn(self, options, prefix, output):
+        self.metrics_port = free_port()
         command = [
             *prefix,
             *(sys.executable, "-c", _RAY_ON_LOOPBACK, "start", "--block", "--disable-usage-stats"),
@@ -188,7 +202,4 @@ class Cluster:
             f"--metrics-export-port={self.metrics_port}",
             *options,
         ]
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        self._nodes.append(node := subprocess.Popen(command, env=self.environment, **quiet))
-        wait_for(lambda: time.sleep(0.2) or self.live_nodes() == (expecting or len(self._nodes)))
-        return node
+        return subprocess.Popen(command, env=self.environment, stdout=output, stderr=output)
