@@ -22,6 +22,8 @@ def count_request(
 
 def ceiling(job: Job, totals: Counter[str], counted: bool) -> tuple[Spending | None, list[str]]:
     """Returns the most, unless some answers have no bound, and warnings about it."""
+    if totals["recordings"]:  # their tokens cannot be counted
+        return None, []
     most = Spending(totals["most_prompt"], totals["most_completion"])
     reached = limits_reached(job, most)
     warnings = [

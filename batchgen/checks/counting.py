@@ -95,7 +95,7 @@ class Counts:
                 f"({advice.tokens / max(1, tokens):.0%}) would come from the cache. "
                 "That may change answers, so the prompt was left as it is."
             )
-        most, about_most = (None, []) if totals["recordings"] else ceiling(job, totals, counted)
+        most, about_most = ceiling(job, totals, counted)
         has_price = most and job.engine.price_per_million_tokens
         return PlanReport(
             files=files,

@@ -66,7 +66,7 @@ def _count_group(
     """Yields each window's counts, its ids with their places, and its requests' hashes."""
     renderer = NotingRenderer(job)
     # A record's pieces share its id, in this job and in the jobs that follow it.
-    shares_ids = job.input.chunk or job.input.each or any(file.origin for file in files)
+    shares_ids = job.input.splits_records or any(file.origin for file in files)
     for window in read_windows(job, files, start, piece=piece, renderer=renderer):
         ids = [
             (record.id, first + index, line)

@@ -100,7 +100,7 @@ def later_step(job: Job, given: dict[str, Shape], earlier: str) -> dict[str, Sha
         fields |= dict.fromkeys(MADE_FIELDS[2:])
     for key, path in _used(job, renderer):
         require(fields, key, path)
-    if not (job.request.prompt or spec.each or spec.chunk or renderer.prompts.audio_field):
+    if not (job.request.prompt or spec.splits_records or renderer.prompts.audio_field):
         raise NotProduced(
             f"The rows of {earlier} hold no prompt. Add a template, such as "
             'request.prompt: "{{ text }}".'

@@ -22,7 +22,7 @@ def split_groups(
     def pieces_of(group: list[InputFile]) -> list[Piece]:
         count = math.ceil(snapshots.weight(group[0]) / snapshots.GROUP_BYTES)
         # With items or chunks, a piece's first row is known only once all before it are read.
-        if len(group) > 1 or count < 2 or job.input.each or job.input.chunk:
+        if len(group) > 1 or count < 2 or job.input.splits_records:
             return []
         file = OpenFile(group[0], job.input, renderer)
         try:

@@ -25,7 +25,7 @@ _STRIDE = 1_000_000
 
 def stride_of(spec: InputSpec) -> int:
     """So a record's `row` tells which earlier row it came from, however the others change."""
-    return _STRIDE if spec.each or spec.chunk else 1
+    return _STRIDE if spec.splits_records else 1
 
 
 class Selector:
@@ -36,7 +36,7 @@ class Selector:
         self._tokenizer = chunking.tokenizer_of(job) if job.input.chunk else None
         self.extra_rows = extra_rows
         spec = job.input
-        self.is_idle = not (spec.where or spec.each or spec.chunk or spec.sample or file.origin)
+        self.is_idle = not (spec.where or spec.splits_records or spec.sample or file.origin)
         # The sample must not change when the input is moved as a whole.
         path = job.input.path[min(file.rank, len(job.input.path) - 1)]
         root = re.sub(r"/[^/]*[*?\[].*", "", path)

@@ -75,19 +75,17 @@ def _fields(text: str, is_chained: bool) -> list[tuple[str, object]]:
 
 def _charts(output: Output, ledger: Ledger) -> list[Chart]:
     seconds: Counter[int] = Counter()
-    lengths: dict[str, Counter[int]] = {"prompt": Counter(), "completion": Counter()}
+    lengths: dict[str, Counter[int]] = {"prompt": Counter()}
+    if ledger.tally.completion_tokens:  # scores and embeddings have none
+        lengths["completion"] = Counter()
     columns = ["finished_at", "prompt_tokens", "completion_tokens"]
-    wrote = False  # scores and embeddings have no completion to chart
     for rows in reading.in_any_order(output, ledger, columns):
-        wrote = wrote or bool(pc.max(rows["completion_tokens"]).as_py())
         seconds.update(pc.divide(rows["finished_at"].cast(pa.int64()), 10**6).to_pylist())
         for name, counts in lengths.items():
             counts.update(map(histogram.bucket_of, rows[f"{name}_tokens"].drop_null().to_pylist()))
     bars = _over_time(seconds)
     charts = [Chart("Records a second", bars, [label for label, _ in bars[:1] + bars[-1:]])]
     for name, counts in lengths.items():
-        if name == "completion" and not wrote:
-            continue
         buckets = histogram.buckets(counts)
         bars = [(f"{b.low:,}-{b.high:,}", float(b.records)) for b in buckets]
         edges = [b.low for b in buckets[:1]] + [b.high + 1 for b in buckets]

@@ -181,6 +181,11 @@ class InputSpec(Section):
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
+    @property
+    def splits_records(self) -> bool:
+        """Tells whether one record may become several, which share its id."""
+        return bool(self.each or self.chunk)
+
 
 class ModelSpec(Section):
     short_key = "name"
