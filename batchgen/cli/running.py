@@ -83,7 +83,8 @@ def _run(command: Command, show: Printer) -> NoReturn:
     try:
         if command.uses_jobs_api:
             sys.path.extend(command.import_paths)
-            outcome = run_as_ray_job(command, lambda line: _say(line, err))
+            with signals.held():
+                outcome = run_as_ray_job(command, lambda line: _say(line, err))
         elif command.detach:
             outcome = child.detach(command)
         else:

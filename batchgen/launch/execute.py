@@ -49,7 +49,6 @@ def _execute_chain(
     steps: list[JsonObject] = []
     warning = None
     for job in command.jobs:
-        signals.install()  # they are ignored while a webhook is told
         session.wait_until_idle()
         outcome = _execute_one(command.changed(job=job, later=[]), session, show, log)
         steps += filter(None, [outcome.result])
@@ -76,10 +75,13 @@ def _execute_one(
         summary.ray_job_id = os.environ.get("BATCHGEN_RAY_JOB_ID")
         latest[:] = [summary]
         show(summary)
+        if summary.state == "running":
+            signals.check()
 
     job = command.job
     webhook = webhook_of(job) if job and command.name in ("submit", "retry") else None
     try:
+        signals.check()
         outcome = _execute(command, session, remember, log)
     except (Exception, KeyboardInterrupt) as error:
         # Inside a call to Ray, a signal comes back as a plain KeyboardInterrupt.
@@ -88,8 +90,8 @@ def _execute_one(
             outcome.result = latest[0].model_dump(mode="json")
     # One that found the output busy has not run; the run that holds it will speak.
     if job and webhook and (latest or outcome.exit_code != OutputBusyError.exit_code):
-        signals.ignore()
-        outcome.warning = notify(webhook, job, outcome)
+        with signals.held():  # the next job of a chain stops for it
+            outcome.warning = notify(webhook, job, outcome)
     return outcome
 
 

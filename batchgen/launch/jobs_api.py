@@ -17,6 +17,7 @@ import tenacity
 from batchgen.checks import node
 from batchgen.engines.registry import find_module
 from batchgen.errors import BatchgenError, OutputBusyError, UsageError, describe
+from batchgen.launch import signals
 from batchgen.launch.child import ENTRYPOINT, parse_outcome
 from batchgen.launch.commands import (
     HANDOVER_VARIABLE,
@@ -47,6 +48,7 @@ def run_as_ray_job(command: Command, say: Callable[[str], None], *, follow: bool
     name = None
     try:
         name = _find_or_submit(cluster, command, say)
+        signals.check()
         ended = _follow(cluster, name, say, command.detach) if follow else None
         return ended or Outcome(result={"state": "running", "ray_job_id": name})
     except KeyboardInterrupt:
@@ -90,6 +92,7 @@ class _Cluster:
         except ValueError:
             raise UsageError('RAY_JOB_HEADERS must be JSON, such as {"Name": "value"}.') from None
         self._address, self._say, self._patience = address, say, _FIRST_CONTACT_S
+        self._sleep: Callable[[float], None] = signals.sleep
         self.submitting: str | None = None
         self.client = self.ask(lambda: Client(address.rstrip("/"), headers=headers))
         self._patience = PATIENCE_S
@@ -106,6 +109,7 @@ class _Cluster:
             stop=tenacity.stop_after_delay(self._patience),
             wait=tenacity.wait_fixed(1),
             before_sleep=announce,
+            sleep=self._sleep,
         )
         try:
             return retrying(question)
@@ -121,7 +125,7 @@ class _Cluster:
             ) from None
 
     def stop(self, name: str) -> None:
-        self._patience = _FIRST_CONTACT_S
+        self._patience, self._sleep = _FIRST_CONTACT_S, time.sleep
         with suppress(BatchgenError):
             self.ask(lambda: self.client.stop_job(name))
             deadline = time.monotonic() + 15
@@ -168,12 +172,13 @@ def _find_or_submit(cluster: _Cluster, command: Command, say: Callable[[str], No
                 say(f"Attached to the Ray job {found.submission_id}.")
                 return str(found.submission_id)
         number = max((int(j.submission_id.removeprefix(prefix)) for j in known), default=0) + 1
+        signals.check()
         cluster.submitting = name = f"{prefix}{number}"
         try:
             _submit(cluster, command, name, metadata)
         except (RuntimeError, OSError) as error:  # another submitter may have taken the name
             refusal = describe(error)
-            time.sleep(1)
+            signals.sleep(1)
         else:
             say(f"Submitted the Ray job {name}.")
             return name
@@ -226,6 +231,7 @@ def _follow(
         else:
             with suppress(Exception):
                 log = cluster.client.get_job_logs(name)
+            signals.check()
             if detach and PROGRESS_LINE.search(log):
                 return None
         lines = log.split("\n")[:-1]
@@ -238,7 +244,7 @@ def _follow(
         shown = max(shown, len(lines))
         if info.status.is_terminal():
             break
-        time.sleep(min(10, 0.5 + (time.monotonic() - began) / 120))
+        signals.sleep(min(10, 0.5 + (time.monotonic() - began) / 120))
     if info.driver_exit_code is None:
         what = "was stopped" if info.status == "STOPPED" else f"failed: {info.message}"
         return Outcome(exit_code=1, error=f"The Ray job {name} {what}\nSubmit again to resume.")

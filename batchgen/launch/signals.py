@@ -1,8 +1,12 @@
-"""SIGINT and SIGTERM become one exception in the main thread. A second Ctrl-C exits at once."""
+"""SIGINT and SIGTERM become one exception in the main thread. A second Ctrl-C exits at once.
+
+Python discards an exception that is raised inside a finalizer, so long loops also call `check`.
+"""
 
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,7 +15,7 @@ from batchgen.errors import Stopped
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 received: int | None = None
-_deferring = False
+_holding = False
 
 
 def install() -> None:
@@ -20,20 +24,42 @@ def install() -> None:
             signal.signal(number, _handle)
 
 
+def check() -> None:
+    if received:
+        raise Stopped(received)
+
+
+def sleep(seconds: float) -> None:
+    """Ends early on a signal, even one that is held."""
+    deadline = time.monotonic() + seconds
+    while not received and (left := deadline - time.monotonic()) > 0:
+        time.sleep(min(left, 0.1))
+    check()
+
+
+@contextmanager
+def held() -> Iterator[None]:
+    """Only notes a signal, for `check` to raise. One raised in an HTTP client can deadlock it."""
+    global _holding
+    _holding = True
+    try:
+        yield
+    finally:
+        _holding = False
+
+
 @contextmanager
 def deferred() -> Iterator[None]:
     """Holds signals back while Ray starts. That must not be cut short, and Ray takes SIGTERM."""
-    global _deferring, received
-    _deferring = True
+    global received
     try:
-        yield
+        with held():
+            yield
     except SystemExit:
         received = signal.SIGTERM
     finally:
-        _deferring = False
         install()
-    if received:
-        raise Stopped(received)
+    check()
 
 
 def _handle(number: int, frame: object) -> None:
@@ -41,7 +67,7 @@ def _handle(number: int, frame: object) -> None:
     if received == signal.SIGINT == number:
         os._exit(128 + number)
     first, received = received is None, received or number
-    if first and not _deferring:
+    if first and not _holding:
         raise Stopped(number)
 
 

@@ -3,9 +3,7 @@
 import asyncio
 import json
 import os
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -17,31 +15,10 @@ from batchgen.results import status
 from batchgen.run import log_copy
 from batchgen.state import lease
 from batchgen.state.output import Output
+from tests.launch.conftest import PATH
 from tests.support.in_process import submit
 from tests.support.jobs import cli, free_port, job_file, make_job, prompts
 from tests.support.server import WARM_UP, error, prompt_of
-
-PATH = "/services/T0/very-secret"
-
-
-@pytest.fixture
-def webhook():
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            hook.posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            time.sleep(hook.delay)
-            self.send_response(hook.status)
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hook:
-        hook.posts, hook.status, hook.delay = [], 200, 0
-        hook.url = f"http://127.0.0.1:{hook.server_port}{PATH}"
-        threading.Thread(target=hook.serve_forever, daemon=True).start()
-        yield hook
-        hook.shutdown()
 
 
 @pytest.mark.slow
