@@ -22,8 +22,6 @@ def count_request(
 
 def ceiling(job: Job, totals: Counter[str], counted: bool) -> tuple[Spending | None, list[str]]:
     """Returns the most, unless some answers have no bound, and warnings about it."""
-    if totals["recordings"]:  # their tokens cannot be counted
-        return None, []
     most = Spending(totals["most_prompt"], totals["most_completion"])
     reached = limits_reached(job, most)
     warnings = [
@@ -32,6 +30,8 @@ def ceiling(job: Job, totals: Counter[str], counted: bool) -> tuple[Spending | N
         for key in ("max_tokens", "max_cost")
         if reached.get(key, 0) > (getattr(job.limits, key) or 0)
     ]
+    if totals["recordings"]:  # their tokens cannot be counted
+        return None, warnings
     if job.engine.price_per_million_tokens or job.limits.max_tokens is not None:
         if totals["unbounded"]:
             warnings.append(

@@ -159,8 +159,9 @@ def count_window(
             invalid(same_request, same_request[0].error_code, same_request[0].error_message or "")
     if source.name is None:
         for first, times in ((same[0], len(same)) for same in requests if same[0].body):
-            body = msgspec.json.decode(first.body)
-            count_request(counts.totals, first.kind, body, times, len(first.body), None)
+            if first.kind != "transcription":
+                body = msgspec.json.decode(first.body)
+                count_request(counts.totals, first.kind, body, times, len(first.body), None)
         return counts, mergeable
     tokenizer = Tokenizer(job, source)
     cache = _Cache()

@@ -100,3 +100,20 @@ def test_recordings_are_given_no_count_of_tokens_and_no_length(tmp_path):
     assert (report.records, report.invalid, report.prompt_tokens) == (1, 0, 0)
     assert report.most_tokens is None and report.suggested_max_model_len is None
     assert report.warnings == ["The tokens of 1 recordings are not counted."]
+
+
+def test_text_beside_a_recording_is_still_held_against_the_limits(tmp_path):
+    audio = ROOT / "jobs/data/audio"
+    heard = {"file_url": str(audio / "parcel.ogg")}
+    written = {"prompt": "Hello", "max_tokens": 500}
+    report = planned(
+        tmp_path,
+        [
+            {"custom_id": "a", "method": "POST", "url": "/v1/audio/transcriptions", "body": heard},
+            {"custom_id": "b", "method": "POST", "url": "/v1/completions", "body": written},
+        ],
+        input={"path": str(tmp_path / "in"), "media_paths": [str(audio)]},
+        limits={"max_tokens": 100},
+    )
+    assert (report.invalid, report.most_tokens) == (0, None)
+    assert "The job may reach 501, which is over limits.max_tokens (100)" in report.warnings[-1]
