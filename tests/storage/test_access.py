@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import re
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -50,11 +51,15 @@ def as_file(keys):
 
 @pytest.fixture
 def expiring(minio):
-    """Returns a set of keys to refuse as S3 refuses expired ones, and the address that does so."""
-    expired = set()
+    """Returns a map from keys that S3 takes for expired to their refusals, and its address."""
+    expired = {}
 
     def decide(request):
-        return EXPIRED if any(key in request.headers["Authorization"] for key in expired) else None
+        for key in list(expired):
+            if key in request.headers["Authorization"]:
+                expired[key] += 1
+                return EXPIRED
+        return None
 
     with gate(minio["endpoint_url"], decide) as url:
         yield expired, url
@@ -95,8 +100,9 @@ def test_keys_that_are_replaced_during_a_run_are_picked_up(
     job = job_file(tmp_path, engine=engine, input=f"{bucket}/prompts", output=f"{bucket}/answers")
     driver = start_cli("submit", job, env=user | (old if first_in == "variables" else {}))
     wait_for(lambda: len(server.answered) > 50)
-    expired.add(old["AWS_ACCESS_KEY_ID"])
-    wait_for(lambda: len(server.answered) > 250)  # whatever renews the file is late
+    expired[old["AWS_ACCESS_KEY_ID"]] = 0
+    wait_for(lambda: any(expired.values()))
+    time.sleep(3)  # whatever renews the file is late
     file.write_text(as_file(new))
     server.delay = 0
     assert "expire" not in finish(driver).stderr
@@ -115,7 +121,7 @@ def test_a_nodes_own_keys_come_back_when_the_submitters_expire(
     storage = storage_for(bucket, {"endpoint_url": url})
     with pytest.raises(AccessDeniedError):
         storage.put(f"{bucket}/outside", b"")
-    expired.add(lent["AWS_ACCESS_KEY_ID"])
+    expired[lent["AWS_ACCESS_KEY_ID"]] = 0
     assert storage.stat(f"{bucket}/outside") is None
     storage.put(f"{bucket}/outside", b"")
 
