@@ -78,7 +78,7 @@ class Airflow:
         assert self.processes[-1].poll() is None, self.log
 
     def finish(self, process):
-        assert process.wait(180) == 0, self.log
+        assert process.wait(500) == 0, self.log
 
     def tasks_after(self, process):
         self.finish(process)

@@ -118,7 +118,7 @@ def test_s3_to_s3_gives_bare_vllms_answers_though_its_engine_is_killed(
             return batchgen.status(job).records.ok
 
     try:
-        wait_for(lambda: process.poll() is not None or has_answers(), timeout=400)
+        wait_for(lambda: process.poll() is not None or has_answers())
         assert process.poll() is None, process.communicate()
         [core] = engine_cores(process)
         family = psutil.Process(process.pid).children(recursive=True)

@@ -51,7 +51,7 @@ def test_killed_in_each_step_and_between_steps_it_ends_with_each_record_once(
         moments += [(tmp_path / folder / "_SUCCESS").exists] if folder else []
         for moment in moments:
             process = start_cli("submit", *files)
-            wait_for(lambda: moment() or process.poll() is not None, 300)  # noqa: B023
+            wait_for(lambda: moment() or process.poll() is not None)  # noqa: B023
             assert process.poll() is None, process.communicate()
             family = psutil.Process(process.pid).children(recursive=True)
             process.kill()
@@ -98,7 +98,7 @@ def test_python_takes_a_list_and_may_detach(files):
 
 
 @pytest.mark.vllm
-@pytest.mark.timeout(1800)  # six models start
+@pytest.mark.timeout(2400)  # six models start
 def test_the_manuals_examples_run_as_it_gives_them(tmp_path):
     shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
     page = (ROOT / "docs/chains.md").read_text().replace("\\\n", "").partition("\n## How ")[0]

@@ -38,7 +38,7 @@ def test_a_job_grows_from_no_gpu_to_its_replicas_and_leaves_none_asked_for(tmp_p
         wait_for(lambda: time.time() - server.answered[0][0] > 12)
         assert len(cluster.raylets()) == 2
         cluster.raylets()[0].kill()
-        wait_for(lambda: len(found := working(job)) == 2 and found != first, 240)
+        wait_for(lambda: len(found := working(job)) == 2 and found != first)
         assert cluster.live_nodes() == 3
         server.delay = 0
         said = finish(driver).stderr

@@ -284,7 +284,7 @@ def test_replicas_of_real_vllm_share_one_gpu(tmp_path, cluster):
     sections = {"model": CHAT_MODEL, "request": {"params": {"max_tokens": 500}}}
     job = job_file(tmp_path, prompts(1000), engine=engine | {"max_concurrency": 4}, **sections)
     process = cluster.submit(job)
-    wait_for(lambda: time.sleep(1) or process.poll() or len(running_replicas(job)) == 2, 400)
+    wait_for(lambda: time.sleep(1) or process.poll() or len(running_replicas(job)) == 2)
     first, second = running_replicas(job)
     assert (first.gpus, second.gpus, first.gpu_ids) == (0.5, 0.5, second.gpu_ids)
     assert first.direct and second.direct and cluster.gpus_in_use() == 1

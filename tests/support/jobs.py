@@ -62,7 +62,7 @@ def start_cli(*arguments, prefix=(), **options):
     return started[-1]
 
 
-def finish(process, code=0, timeout=500):
+def finish(process, code=0, timeout=900):
     try:
         out, err = process.communicate(timeout=timeout)
     finally:
@@ -75,7 +75,8 @@ def cli(*arguments, code=0, **options):
     return finish(start_cli(*arguments, **options), code)
 
 
-def wait_for(condition, timeout=120):
+def wait_for(condition, timeout=400):
+    """The timeout only ends a hang: on two busy cores, a job can take minutes to start."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
