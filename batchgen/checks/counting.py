@@ -158,16 +158,14 @@ def count_window(
         if same_request[0].error_code:
             invalid(same_request, same_request[0].error_code, same_request[0].error_message or "")
     if source.name is None:
-        for first, times in ((same[0], len(same)) for same in requests if same[0].body):
-            if first.kind != "transcription":
-                body = msgspec.json.decode(first.body)
-                count_request(counts.totals, first.kind, body, times, len(first.body), None)
+        for first, times in ((same[0], len(same)) for same in requests if _is_countable(same[0])):
+            body = msgspec.json.decode(first.body)
+            count_request(counts.totals, first.kind, body, times, len(first.body), None)
         return counts, mergeable
     tokenizer = Tokenizer(job, source)
     cache = _Cache()
     places = order_requests(requests, answers)
-    ordered = [requests[item] for item, _ in places if requests[item][0].body]
-    written = [same for same in ordered if same[0].kind != "transcription"]
+    written = [requests[item] for item, _ in places if _is_countable(requests[item][0])]
     for same_request, body, chars, prompts in _tokenized(tokenizer, written):
         if isinstance(prompts, InvalidRecord):
             invalid(same_request, ErrorCode.BAD_REQUEST.value, str(prompts))
@@ -194,6 +192,10 @@ def count_window(
     counts.totals["new_tokens"] = sum(cache.lengths)
     counts.new_tokens = DistinctSum(cache.hashes, cache.lengths)
     return counts, mergeable
+
+
+def _is_countable(record: Record) -> bool:
+    return bool(record.body) and record.kind != "transcription"
 
 
 class _Cache:
