@@ -53,14 +53,19 @@ def go_offline():
 
 def fetch_models():
     """The only step that needs the hub; it runs before the tests and not in them."""
-    from huggingface_hub import snapshot_download
-
     writers = CHAT_MODEL, LARGER_CHAT_MODEL, COMPLETION_MODEL, IMAGE_MODEL, SPEECH_MODEL
     for model in (*writers, EMBEDDING_MODEL, RERANKER):
-        others = ["onnx/*", "coreml/*", "openvino/*"]
-        patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
-        snapshot_download(model, allow_patterns=patterns, ignore_patterns=others)
-    snapshot_download(SENTENCEPIECE_MODEL, allow_patterns=["tokenizer.json"])
+        fetch(model, (".json", ".safetensors", ".txt", ".jinja"))
+    fetch(SENTENCEPIECE_MODEL, ("tokenizer.json",))
+
+
+def fetch(model, endings):
+    """`snapshot_download` lists files by commit, which a mirror of the main branch may not know."""
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    for name in list_repo_files(model):
+        if name.endswith(endings) and not name.startswith(("onnx/", "coreml/", "openvino/")):
+            hf_hub_download(model, name)
 
 
 if __name__ == "__main__":
