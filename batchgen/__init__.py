@@ -7,7 +7,6 @@ from batchgen.version import __version__
 
 if TYPE_CHECKING:
     from batchgen.api import (
-        Survey,
         cancel,
         compare,
         export,
@@ -30,7 +29,6 @@ __all__ = [
     "OutputBusyError",
     "PlanReport",
     "Summary",
-    "Survey",
     "UsageError",
     "__version__",
     "cancel",

@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
     from batchgen.results.comparing import Comparison
 
-Survey = PlanReport  # its name in the first release
 JobLike = Job | str | os.PathLike[str]
 
 
@@ -40,6 +39,7 @@ def submit(
     address: str | None = None,
     retry_failed: bool = False,
     sync_input: bool = False,
+    same_model: bool = False,
     detach: bool = False,
 ) -> Summary:
     """Run a job to its end, or resume it. Raises BatchgenError unless every record has a result.
@@ -48,7 +48,8 @@ def submit(
     started, and the job outlives this process. A list of jobs is run as a chain, and the summary is
     that of the last one that ran.
     """
-    options = RunOptions(sync_input=sync_input, retry=Selection() if retry_failed else None)
+    selection = Selection() if retry_failed else None
+    options = RunOptions(sync_input=sync_input, retry=selection, same_model=same_model)
     command = command_for("submit", job, address, options=options, detach=detach, data=data)
     return _run_job(command)
 
@@ -59,13 +60,13 @@ def retry(
     truncated: bool = False,
     invalid: bool = False,
     params: Mapping[str, Any] | None = None,
+    same_model: bool = False,
     address: str | None = None,
     detach: bool = False,
 ) -> Summary:
     """Run failed records again, and on request those that were cut or that the engine refused."""
-    options = RunOptions(
-        add_input=False, retry=Selection(truncated, invalid, round_params(params or {}))
-    )
+    selection = Selection(truncated, invalid, round_params(params or {}))
+    options = RunOptions(add_input=False, retry=selection, same_model=same_model)
     return _run_job(command_for("retry", job, address, options=options, detach=detach))
 
 

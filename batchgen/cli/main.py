@@ -25,6 +25,9 @@ _address = click.option(
     "Default: a private Ray on this machine.",
 )
 _detach = click.option("--detach", is_flag=True, help="Return once the job has started.")
+_same_model = click.option(
+    "--same-model", is_flag=True, help="Confirm that a changed engine serves the same model."
+)
 
 
 def _explained(action: Action) -> Action:
@@ -70,6 +73,7 @@ def main() -> None:
 @_set
 @_address
 @_detach
+@_same_model
 @click.option("--retry-failed", is_flag=True, help="Also run failed records again.")
 @click.option("--sync-input", is_flag=True, help="Drop the rows of files that changed or are gone.")
 @click.option("--sample", type=click.IntRange(1), metavar="N", help="A trial on N random records.")
@@ -77,7 +81,12 @@ def main() -> None:
 @_json
 @_explained
 def submit(
-    retry_failed: bool, sync_input: bool, sample: int | None, output: str | None, **options: Any
+    retry_failed: bool,
+    sync_input: bool,
+    same_model: bool,
+    sample: int | None,
+    output: str | None,
+    **options: Any,
 ) -> None:
     """Run a job to its end, or resume it.
 
@@ -108,7 +117,8 @@ def submit(
         options["overrides"] += (f"input.sample.count={sample}", "input.sample.fraction=null")
     if output:
         options["overrides"] += (f"output.path={json.dumps(output, ensure_ascii=False)}",)
-    run_options = RunOptions(sync_input=sync_input, retry=Selection() if retry_failed else None)
+    selection = Selection() if retry_failed else None
+    run_options = RunOptions(sync_input=sync_input, retry=selection, same_model=same_model)
     run_command("submit", options=run_options, **options)
 
 
@@ -117,6 +127,7 @@ def submit(
 @_set
 @_address
 @_detach
+@_same_model
 @click.option("--truncated", is_flag=True, help="Also those that were cut at max_tokens.")
 @click.option("--invalid", is_flag=True, help="Also those that the engine refused.")
 @click.option(
@@ -124,7 +135,9 @@ def submit(
 )
 @_json
 @_explained
-def retry(truncated: bool, invalid: bool, params: tuple[str, ...], **options: Any) -> None:
+def retry(
+    truncated: bool, invalid: bool, params: tuple[str, ...], same_model: bool, **options: Any
+) -> None:
     """Run failed records again.
 
     \b
@@ -138,7 +151,8 @@ def retry(truncated: bool, invalid: bool, params: tuple[str, ...], **options: An
     from batchgen.state.documents import Selection
 
     selection = Selection(truncated, invalid, round_params(parse_pairs(params, "--param")))
-    run_command("retry", options=RunOptions(add_input=False, retry=selection), **options)
+    run_options = RunOptions(add_input=False, retry=selection, same_model=same_model)
+    run_command("retry", options=run_options, **options)
 
 
 @main.command()

@@ -22,10 +22,16 @@ def schema_of(body: JsonObject) -> Any:
     return None
 
 
+def inner_schema(given: Any) -> Any:
+    """Takes a schema out of OpenAI's `{name, strict, schema}`, which as a schema checks nothing."""
+    is_envelope = isinstance(given, dict) and isinstance(given.get("schema"), dict)
+    return given["schema"] if is_envelope else given
+
+
 def schema_in_settings(settings: JsonObject) -> Any:
     """Does the same for a job, from the settings that its output folder holds."""
     params = {key.removeprefix("request.params."): value for key, value in settings.items()}
-    return settings.get("request.json_schema", schema_of(params))
+    return inner_schema(settings.get("request.json_schema", schema_of(params)))
 
 
 def check_schema(schema: Any) -> None:

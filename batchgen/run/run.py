@@ -56,6 +56,7 @@ class RunOptions:
     add_input: bool = True
     sync_input: bool = False
     retry: Selection | None = None
+    same_model: bool = False  # the user's word that a changed engine serves the same model
 
 
 def run_job(

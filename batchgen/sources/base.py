@@ -26,6 +26,7 @@ class RawRecord(NamedTuple):
     line: int  # where it starts, from 1; its row from 1 in a format with no lines
     size: int
     is_result: bool = False  # of another job; `line` is then its lasting place in the part
+    has_cells: bool = False  # its values are text only because the format has nothing else
 
 
 class Quota(NamedTuple):

@@ -80,7 +80,8 @@ def _read(file: OpenFile, is_tsv: bool, start: Cursor) -> Iterator[RawRecord]:
             problem += _about_escapes(text, spec)
             yield unparsed(text, problem, line)
         else:
-            yield RawRecord(dict(zip(names, cells, strict=False)), None, line, len(text))
+            fields = dict(zip(names, cells, strict=False))
+            yield RawRecord(fields, None, line, len(text), has_cells=True)
 
 
 def _note_header(file: OpenFile, layout: _Layout) -> None:

@@ -18,6 +18,7 @@ from pydantic import (
 
 from batchgen import secrets
 from batchgen.errors import suggest
+from batchgen.requests.answer_schema import inner_schema
 from batchgen.requests.kinds import KINDS, TASKS
 from batchgen.spec.settling import SETTLED, Settling
 
@@ -253,7 +254,7 @@ class RequestSpec(Section):
         """Returns the request fields that this section sets for every record."""
         fields = dict(self.params)
         if self.json_schema is not None:
-            schema = {"name": "answer", "schema": self.json_schema}
+            schema = {"name": "answer", "schema": inner_schema(self.json_schema)}
             fields["response_format"] = {"type": "json_schema", "json_schema": schema}
         if self.regex:
             fields["structured_outputs"] = {"regex": self.regex}
