@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from batchgen.errors import BatchgenError, UnreadableFileError, UsageError, describe
+from batchgen.errors import BatchgenError, StorageError, UnreadableFileError, UsageError, describe
 from batchgen.jsontext import JsonObject
 from batchgen.spec.job import Job
 from batchgen.spec.paths import is_local
@@ -27,6 +27,9 @@ _TORCH_WEIGHTS = (".bin", ".pt", ".pth", ".gguf")
 _OTHER_WEIGHTS = (".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite")
 _WEIGHTS = (".safetensors", *_TORCH_WEIGHTS, *_OTHER_WEIGHTS)
 _OTHER_FOLDERS = ("original", "metal", "onnx", "openvino", "coreml", ".cache", ".git")
+_CONFIGS = ("config.json", "adapter_config.json", "params.json")
+_HASHED_WHOLE_BYTES = 64 << 20
+_STRETCHES, _STRETCH_BYTES = 128, 16 << 10
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class ModelFacts:
     # An embedding model's own files may allow less than its positions do, and vLLM goes by them.
     embedding_length: int | None = None
     has_modules: bool = False  # as sentence-transformers saves them, which vLLM pools by
+    weights: str | None = None  # see `weights_digest`
 
     @property
     def max_length(self) -> int | None:
@@ -82,7 +86,37 @@ def look_up(job: Job, revision: str | None = None) -> ModelFacts:
         raise UsageError(f"There is no model at {name}. Check model.name.")
     sizes = {entry.url[len(name) + 1 :]: entry.size for entry in entries}
     facts = ModelFacts(None, _config(storage.read(f"{name}/config.json")), _weight_bytes(sizes))
+    facts = replace(facts, weights=weights_digest(name, job))
     return _with_embedding_length(facts, lambda file: storage.read(f"{name}/{file}"))
+
+
+def weights_digest(name: str, job: Job) -> str | None:
+    """Tells one model or adapter from another at the same path. On the hub, a commit does."""
+    if is_hub_id(name):
+        return None
+    storage = storage_for(name, job.input.storage_options)
+    entries = storage.files(name) or list(filter(None, [file_at(storage, name)]))
+    wanted = (*_WEIGHTS, *(f"/{config}" for config in _CONFIGS))
+    entries = [entry for entry in _read_by_vllm(entries, name) if entry.url.endswith(wanted)]
+    # A trainer goes on writing checkpoints below the model that it has saved.
+    entries = [entry for entry in entries if "/checkpoint-" not in entry.url[len(name) :]]
+    tags = in_parallel(_sampled_hash if is_local(name) else lambda e: e.content_tag, entries)
+    files = [(e.url[len(name) :], e.size, tag) for e, tag in zip(entries, tags, strict=True)]
+    return hashlib.sha256(json.dumps(files).encode()).hexdigest()[:16]
+
+
+def _sampled_hash(entry: Entry) -> str:
+    """A disk's own tag is a time, which a copy changes, and all of the weights take minutes."""
+    try:
+        with open(entry.url, "rb") as file:
+            if entry.size <= _HASHED_WHOLE_BYTES:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+            digest, last = hashlib.sha256(), entry.size - _STRETCH_BYTES
+            for n in range(_STRETCHES):
+                digest.update(os.pread(file.fileno(), _STRETCH_BYTES, last * n // (_STRETCHES - 1)))
+            return digest.hexdigest()
+    except OSError as error:
+        raise StorageError(f"Cannot read {entry.url}: {error.strerror}.") from None
 
 
 def local_copy(name: str, job: Job, *, weights: bool = True) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -38,6 +39,25 @@ def test_another_repositorys_tokenizer_and_config_do_not_get_the_models_commit(t
     assert os.path.isfile(f"{found['hf_config_path']}/config.json")
     own = make_job(tmp_path, model=CHAT_MODEL, engine={"args": {"tokenizer": CHAT_MODEL}})
     assert models.companions(own) == {}
+
+
+@pytest.mark.parametrize("size", [1000, 100 << 20])
+def test_weights_are_told_by_their_content_and_not_by_their_time_or_place(tmp_path, size):
+    (model := tmp_path / "model").mkdir()
+    (model / "config.json").write_text("{}")
+    with (model / "model.safetensors").open("wb") as file:
+        file.truncate(size)
+    job = make_job(tmp_path, model="./model")
+    first = models.look_up(job).weights
+    copy = shutil.copytree(model, tmp_path / "copy", copy_function=shutil.copyfile)
+    (copy / "README.md").write_text("Notes")
+    assert first and models.weights_digest(str(copy), job) == first
+    (copy / "config.json").write_text("[]")
+    with (model / "model.safetensors").open("r+b") as file:
+        file.seek(size // 2)
+        file.write(b"x" * (size // 100))
+    assert len({first, models.look_up(job).weights, models.weights_digest(str(copy), job)}) == 3
+    assert models.weights_digest(CHAT_MODEL, job) is None
 
 
 @pytest.mark.slow
