@@ -49,8 +49,8 @@ class FieldOrders:
 class NotingRenderer(Renderer):
     """Notes the printed fields of the records that it renders."""
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
+    def __init__(self, job: Job, alias: str | None = None) -> None:
+        super().__init__(job, alias)
         printed = self.template.printed_fields[:_MOST_FIELDS] if self.template else []
         self._names = printed if len(printed) > 1 else []
         self._start_notes()

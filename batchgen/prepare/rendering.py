@@ -9,6 +9,7 @@ from batchgen.prepare.condition import Condition, takes_failed
 from batchgen.prepare.parameters import modernised, parameters
 from batchgen.prepare.prompts import BESIDE, Prompts, images_in, items_in
 from batchgen.prepare.providers import lines
+from batchgen.prepare.record_models import RecordModels
 from batchgen.records import ErrorCode, InvalidRecord, Record, overlay
 from batchgen.requests import answer_schema
 from batchgen.requests.base import Kind
@@ -27,7 +28,9 @@ _MOST_NOTES = 50
 
 
 class Renderer:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, alias: str | None = None) -> None:
+        """`alias` is what `first_alias` found. With None, it is the first other name met."""
+        self.models = RecordModels(job, alias)
         self._job, spec, request = job, job.input, job.request
         self.prompts = Prompts(job, self.note, lambda: self._aside(self._partition))
         self.template = self.prompts.template
@@ -86,13 +89,14 @@ class Renderer:
                 self._undecided = error
         return True
 
-    def render(self, raw: RawRecord, source: str, row: int) -> Record:
+    def render(self, raw: RawRecord, source: str, row: int, whole_row: int | None = None) -> Record:
+        """The pieces of a record with no id share one, which is made from its `whole_row`."""
         kind = self._task
         if raw.problem:
             text, code = jsontext.dumps(raw.fields), ErrorCode.PARSE_ERROR.value
             return Record(f"{source}:{row}", source, row, text, kind, b"", code, raw.problem)
         fields = self.fields(raw, source)
-        id_ = self._id(fields) or f"{source}:{row}"
+        id_ = self._id(fields) or f"{source}:{row if whole_row is None else whole_row}"
         is_whole = self._keep is None and not self._wholes and not raw.is_result
         kept = jsontext.dumps(fields if is_whole else self._kept(fields, raw.is_result))
         try:
@@ -117,8 +121,10 @@ class Renderer:
             self._check_schema(own)
             params = parameters(overlay(params, own))
         # An earlier job's `model` says what answered there, and chooses nothing here.
-        if (own or "model" in fields) and not is_result:
-            model = self._model(own.get("model"), fields.get("model"))
+        may_name = ("model" in own or "model" in fields) and not is_result
+        if may_name and (named := self.models.named_in(fields)):
+            model = self.models.answering(named)
+            self.other_models += model != named
         field = request.image_field if kind.takes_images else None
         images = images_in(fields, field) if field else []
         body = {"model": model, **kind.build(prompt, params, request.system, images)}
@@ -171,17 +177,6 @@ class Renderer:
         second = self.prompts.second.fields if self.prompts.second else ()
         named = (path, *self._id_fields, *partition, "params", self._job.request.image_field, model)
         return {*filter(None, named), *second}
-
-    def _model(self, in_request: Any, in_record: Any) -> Any:
-        model = self._job.model
-        named = in_request or in_record
-        if not named or named == model.name:
-            return model.name
-        if isinstance(named, str) and named in model.adapters:
-            return named
-        # Under a template, a column named `model` may well be about cars.
-        self.other_models += bool(in_request or model.adapters or not self.template)
-        return model.name
 
     @staticmethod
     def _check_schema(params: JsonObject) -> None:
