@@ -143,7 +143,8 @@ def count_window(
         bytes=sum(len(record.body) for record in records),
         recordings=sum(record.kind == "transcription" for record in records if record.body),
     )
-    mergeable = [r[0].body for r, a in zip(requests, answers, strict=True) if a.is_deterministic]
+    firsts = (r[0] for r, a in zip(requests, answers, strict=True) if a.is_deterministic)
+    mergeable = [first.kind.encode() + first.body for first in firsts]
 
     def spots(same_request: list[Record], message: str) -> list[Spot]:
         return [

@@ -52,10 +52,10 @@ def find_duplicates(
 ) -> tuple[list[Duplicates], list[Answer]]:
     requests: list[Duplicates] = []
     answers: list[Answer] = []
-    shared: dict[bytes, Duplicates] = {}
+    shared: dict[tuple[str, bytes], Duplicates] = {}
     latest = None
     for record in records:
-        if (duplicates := shared.get(record.body)) is not None:
+        if (duplicates := shared.get((record.kind, record.body))) is not None:
             duplicates.append(record)
             continue
         key = record.kind, record.body and _read_params(record.body)
@@ -64,5 +64,5 @@ def find_duplicates(
         requests.append([record])
         answers.append(answer)
         if deduplicate and answer.is_deterministic:
-            shared[record.body] = requests[-1]
+            shared[record.kind, record.body] = requests[-1]
     return requests, answers
