@@ -198,7 +198,7 @@ def test_schemas_that_parquet_has_padded_are_each_their_own(tmp_path):
         (
             {"modelInput": {"prompt": "<s>Hello", "max_gen_len": 5}},
             "chat",
-            {"prompt": "<s>Hello", "max_tokens": 5},
+            {"prompt": "<s>Hello", "max_tokens": 5, "add_special_tokens": False},
         ),
         (
             {"modelInput": {"inputText": "Hello", "textGenerationConfig": {"maxTokenCount": 5}}},

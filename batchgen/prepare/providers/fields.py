@@ -7,6 +7,8 @@ from batchgen import jsontext
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord
 
+_ERROR = "Error: "
+
 
 class Fields:
     """Hands out an object's fields, whether they are in camel or snake case, and notes the rest."""
@@ -22,19 +24,45 @@ class Fields:
     def take(self, name: str, default: Any = None) -> Any:
         return self._left.pop(_plain(name), (name, default))[1]
 
+    def need(self, name: str) -> Any:
+        if name not in self:
+            raise KeyError(self._path + name)
+        return self.take(name)
+
     def inside(self, name: str) -> "Fields":
         return Fields(self.take(name), f"{self._path}{name}.", self._seen)
+
+    def each(self, name: str) -> "list[Fields]":
+        """Takes a list of objects. One alone counts as a list, and text as `{"text": ...}`."""
+        items = (
+            {"text": one} if isinstance(one, str) else one for one in _as_list(self.take(name))
+        )
+        return [Fields(one, f"{self._path}{name}.", self._seen) for one in items]
+
+    def skip(self, *names: str) -> None:
+        """Takes fields that have no bearing on the answer, so that nobody is warned of them."""
+        for name in names:
+            self.take(name)
+
+    def refuse(self, *names: str) -> None:
+        """Leaving out one of these fields would answer another prompt."""
+        for name in names:
+            if self.take(name):
+                raise uncarried(self._path + name)
 
     def renamed(self, names: Mapping[str, str]) -> JsonObject:
         return {ours: self.take(theirs) for theirs, ours in names.items() if theirs in self}
 
+    def names(self) -> list[str]:
+        """Returns the fields of this object that have not been taken."""
+        return [name for name, _ in self._left.values()]
+
     def unused(self) -> list[str]:
-        return [one._path + name for one in self._seen for name, _ in one._left.values()]
+        return [one._path + name for one in self._seen for name in one.names()]
 
     def refusal(self) -> InvalidRecord:
         """Leaving out a part of a message would answer another prompt."""
-        kind = self.take("type") or ", ".join(name for name, _ in self._left.values())
-        return InvalidRecord(f"A message holds `{kind}`, which an OpenAI request cannot carry.")
+        return uncarried(", ".join(self.names()))
 
 
 class Turn:
@@ -56,7 +84,10 @@ class Turn:
         function = {"name": name, "arguments": jsontext.dumps(arguments or {})}
         self._calls.append({"id": id_, "type": "function", "function": function})
 
-    def result(self, id_: str, content: Any) -> None:
+    def result(self, id_: str, content: Any, is_error: bool = False) -> None:
+        if is_error:  # OpenAI has no flag for it, so only the text can tell the model
+            is_text = isinstance(content, str)
+            content = _ERROR + content if is_text else [{"type": "text", "text": _ERROR}, *content]
         self._results.append({"role": "tool", "tool_call_id": id_, "content": content})
 
     def content(self) -> Any:
@@ -70,8 +101,13 @@ class Turn:
         return self._results + [own] * bool(self._parts or self._calls or not self._results)
 
 
-def tool(name: str, description: str | None, schema: Any) -> JsonObject:
-    function = {"name": name, "description": description, "parameters": schema}
+def uncarried(what: str) -> InvalidRecord:
+    return InvalidRecord(f"The line holds `{what}`, which an OpenAI request cannot carry.")
+
+
+def tool(about: Fields, schema: Any, strict: bool | None) -> JsonObject:
+    function = {"name": about.need("name"), "description": about.take("description")}
+    function |= {"parameters": schema, "strict": strict}
     return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
 
 
@@ -90,8 +126,8 @@ def with_prefill(body: JsonObject) -> JsonObject:
     return body
 
 
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
 
 
 def _plain(name: str) -> str:

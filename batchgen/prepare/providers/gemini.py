@@ -1,10 +1,9 @@
 """Translates a request to Gemini, as Vertex AI and the Gemini API take it."""
 
-from typing import Any
-
 from batchgen import jsontext
 from batchgen.jsontext import JsonObject
-from batchgen.prepare.providers.fields import Fields, Turn, as_list, forcing, held_to, tool
+from batchgen.prepare.providers.fields import Fields, Turn, forcing, held_to, tool, uncarried
+from batchgen.prepare.providers.gemini_schemas import json_schema
 from batchgen.records import InvalidRecord
 
 _SETTINGS = {
@@ -21,77 +20,73 @@ _SETTINGS = {
     "logprobs": "top_logprobs",
 }
 _MODES = {"AUTO": "auto", "VALIDATED": "auto", "ANY": "required", "NONE": "none"}
-_COUNTS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")
+_ROLES = {"model": "assistant", "assistant": "assistant", "system": "system"}
 
 
 def translate(request: Fields) -> JsonObject:
-    turns = [_turn(system, "system")] if (system := request.take("systemInstruction")) else []
-    turns += map(_turn, as_list(request.take("contents")))
+    request.refuse("cachedContent")
+    turns = [_turn(system, "system") for system in request.each("systemInstruction")]
+    turns += map(_turn, request.each("contents"))
     body: JsonObject = {"messages": [message for turn in turns for message in turn.messages()]}
     config = request.inside("generationConfig")
     body |= request.renamed({"model": "model"}) | config.renamed(_SETTINGS)
-    kind = config.take("responseMimeType")
-    schema = config.take("responseJsonSchema") or _json_schema(config.take("responseSchema"))
-    if schema and kind == "text/x.enum":
-        body["structured_outputs"] = {"choice": schema["enum"]}
-    elif schema or kind == "application/json":
-        body["response_format"] = held_to(schema) if schema else {"type": "json_object"}
-    return body | _tools(request)
+    return body | _format(config) | _tools(request)
 
 
-def _turn(content: Any, role: str | None = None) -> Turn:
-    given = content if isinstance(content, dict) else {"parts": {"text": content}}
-    turn = Turn(role or ("assistant" if str(given.get("role")).lower() == "model" else "user"))
-    for part in map(Fields, as_list(given["parts"])):
+def _turn(content: Fields, role: str | None = None) -> Turn:
+    given = content.take("role", "").lower()
+    if "parts" not in content and "text" not in content:
+        raise KeyError("parts")
+    turn = Turn(role or _ROLES.get(given, "user"))
+    for part in [content] if "text" in content else content.each("parts"):
+        part.skip("thoughtSignature")
         if "text" in part:
             if not part.take("thought"):
                 turn.text(part.take("text"))
         elif "inlineData" in part or "fileData" in part:
-            file = Fields(part.take("inlineData") or part.take("fileData"))
+            file = part.inside("inlineData" if "inlineData" in part else "fileData")
             if not (kind := file.take("mimeType", "image/")).startswith("image/"):
-                raise Fields({"type": kind}).refusal()
-            turn.image(file.take("fileUri") or f"data:{kind};base64,{file.take('data')}")
-        elif call := part.take("functionCall"):
-            turn.call(call.get("id") or call["name"], call["name"], call.get("args"))
-        elif result := part.take("functionResponse"):
-            turn.result(result.get("id") or result["name"], jsontext.dumps(result["response"]))
+                raise uncarried(kind)
+            turn.image(file.take("fileUri") or f"data:{kind};base64,{file.need('data')}")
+        elif "functionCall" in part:
+            call = part.inside("functionCall")
+            name = call.need("name")
+            turn.call(call.take("id") or name, name, call.take("args"))
+        elif "functionResponse" in part:
+            result = part.inside("functionResponse")
+            result.refuse("parts")
+            name = result.take("name")
+            turn.result(result.take("id") or name, jsontext.dumps(result.need("response")))
         else:
             raise part.refusal()
     return turn
 
 
+def _format(config: Fields) -> JsonObject:
+    kind = config.take("responseMimeType") or "text/plain"
+    schema = config.take("responseJsonSchema") or json_schema(config.take("responseSchema"))
+    if schema and kind == "text/x.enum":
+        return {"structured_outputs": {"choice": [str(v) for v in schema["enum"] if v is not None]}}
+    if schema or kind == "application/json":
+        return {"response_format": held_to(schema) if schema else {"type": "json_object"}}
+    if kind != "text/plain":
+        raise uncarried(f"responseMimeType: {kind}")
+    return {}
+
+
 def _tools(request: Fields) -> JsonObject:
-    tools = []
-    for group in map(Fields, as_list(request.take("tools"))):
-        for one in map(Fields, as_list(group.take("functionDeclarations"))):
-            schema = one.take("parametersJsonSchema") or _json_schema(one.take("parameters"))
-            tools.append(tool(one.take("name"), one.take("description"), schema))
-        if others := group.unused():
-            raise InvalidRecord(f"The tool `{others[0]}` runs only on Google's servers.")
     calling = request.inside("toolConfig").inside("functionCallingConfig")
+    mode, tools = calling.take("mode", "").upper(), []
+    for group in request.each("tools"):
+        for one in group.each("functionDeclarations"):
+            schema = one.take("parametersJsonSchema") or json_schema(one.take("parameters"))
+            tools.append(tool(one, schema, mode == "VALIDATED" or None))
+        if others := group.names():
+            raise InvalidRecord(f"The tool `{others[0]}` runs only on Google's servers.")
     if allowed := calling.take("allowedFunctionNames"):
         tools = [one for one in tools if one["function"]["name"] in allowed]
     found: JsonObject = {"tools": tools} if tools else {}
-    if choice := _MODES.get(calling.take("mode", "").upper()):
-        is_one = choice == "required" and len(allowed or ()) == 1
-        found["tool_choice"] = forcing(allowed[0]) if is_one else choice
+    if mode not in ("", "MODE_UNSPECIFIED"):
+        is_one = mode == "ANY" and len(allowed or ()) == 1
+        found["tool_choice"] = forcing(allowed[0]) if is_one else _MODES[mode]
     return found
-
-
-def _json_schema(schema: Any) -> Any:
-    """Gemini's own schemas are OpenAPI's, with types in capitals and counts as text."""
-    if not isinstance(schema, dict):
-        return schema
-    fields = Fields(schema)
-    found = {name: int(fields.take(name)) for name in _COUNTS if name in fields}
-    inner: JsonObject = {}
-    if kind := fields.take("type"):
-        inner["type"] = [kind.lower(), "null"] if fields.take("nullable") else kind.lower()
-    if properties := fields.take("properties"):
-        order = [*fields.take("propertyOrdering", ()), *properties]
-        inner["properties"] = {n: _json_schema(properties[n]) for n in order if n in properties}
-    if "items" in fields:
-        inner["items"] = _json_schema(fields.take("items"))
-    if "anyOf" in fields:
-        inner["anyOf"] = list(map(_json_schema, fields.take("anyOf")))
-    return inner | found | {name: schema[name] for name in fields.unused()}

@@ -45,6 +45,8 @@ def translate(holder: str, given: JsonObject, usual_kind: str) -> Line:
             body = anthropic.translate(request)
         elif _is_converse(given):
             body = bedrock.translate_converse(request)
+        elif "system" in request or "stop_sequences" in request:
+            body = anthropic.translate(request)
         else:  # many models on Bedrock take OpenAI's body
             return Line(given, [])
     except (LookupError, TypeError, AttributeError, ValueError) as error:
@@ -55,5 +57,7 @@ def translate(holder: str, given: JsonObject, usual_kind: str) -> Line:
 
 def _is_converse(request: JsonObject) -> bool:
     """Its blocks are told by their one key, where OpenAI's have a `type`."""
-    content = request["messages"][0]["content"]
-    return isinstance(content, list) and "type" not in content[0]
+    contents = [request.get("system"), *(turn.get("content") for turn in request["messages"])]
+    blocks = (content[0] for content in contents if content and isinstance(content, list))
+    has_own_keys = not request.keys().isdisjoint(("inferenceConfig", "toolConfig", "schemaVersion"))
+    return has_own_keys or any("type" not in block for block in blocks)
