@@ -3,6 +3,8 @@
 import sys
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
 from batchgen.engines.vllm_settings import installed_version
 from tests.support import both_paths, simulated
 from tests.support.jobs import make_job
@@ -21,7 +23,13 @@ def compare(engine, folder, records, task, left_to_serving, **request):
 def main(folder, version):
     kind = "byte-level BPE"
     model, specials = simulated.model_section(folder, kind), simulated.TOKENIZERS[kind][1]
+    tokenizer = Tokenizer.from_file(f"{model['name']}/tokenizer.json")
+    tokenizer.add_tokens(["<not_in_the_model>"])
+    tokenizer.save(f"{model['name']}/tokenizer.json")
     with running(make_job(folder, model=model, engine=simulated.engine_section(folder))) as engine:
+        unknown = [{"prompt": "A <not_in_the_model>"}]
+        direct, served, _ = both_paths.answer(engine, folder / "unknown", unknown)
+        assert direct == served and direct[0]["status"] == "invalid", direct
         for task in ("chat", "completion"):
             records = both_paths.records(task, specials)
             compare(engine, folder, records, task, both_paths.LEFT_TO_SERVING)

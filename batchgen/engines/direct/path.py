@@ -57,7 +57,7 @@ class DirectPath:
     def __init__(self, llm: Any, serving: Serving) -> None:
         self._llm, self._serving = llm, serving
         self._max_length = llm.model_config.max_model_len
-        self._prompts = PromptEncoder(llm.renderer.tokenizer)
+        self._prompts = PromptEncoder(llm.renderer.tokenizer, llm.model_config.get_vocab_size())
         self._detokenizer = Detokenizer(llm.renderer.tokenizer)
         self._recipes: dict[Shape, asyncio.Task[Recipe | None]] = {}
         self._seen_once: deque[Shape] = deque(maxlen=_MOST_SHAPES)

@@ -37,8 +37,12 @@ class _Order(NamedTuple):
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any) -> None:
-        """Takes a `transformers` tokenizer, whose settings it neither shares nor changes."""
+    def __init__(self, tokenizer: Any, vocabulary: int) -> None:
+        """Takes a `transformers` tokenizer, whose settings it neither shares nor changes.
+
+        It may have ids beyond the model's `vocabulary`, and one of those kills the engine.
+        """
+        self._first_unknown = vocabulary if tokenizer.max_token_id >= vocabulary else None
         backend = copy.deepcopy(tokenizer.backend_tokenizer)
         backend.no_padding()
         backend.no_truncation()
@@ -50,7 +54,7 @@ class PromptEncoder:
         self._is_due = False
 
     def encode(self, format_: Format, prompt: Any) -> "asyncio.Future[list[int] | None]":
-        """The result is None for a prompt that is too long, or that the template refuses."""
+        """The result is None for a prompt that is too long, or that vLLM may refuse."""
         ids: asyncio.Future[list[int] | None] = self._loop.create_future()
         self._orders.append(_Order(format_, prompt, ids))
         if not self._is_due:  # the others of this turn of the loop join the batch
@@ -101,6 +105,8 @@ class PromptEncoder:
                 ids = ids if sum(map(len, order.prompt)) <= order.format.most_chars else []
             elif (ids := next(of_texts)) and order.format.add_special_tokens:
                 ids = tokenizer.before + ids + tokenizer.after
+            if self._first_unknown and max(ids, default=0) >= self._first_unknown:
+                ids = []
             encoded.append(ids if 0 < len(ids) <= order.format.most_tokens else None)
         return encoded
 
