@@ -19,7 +19,8 @@ from batchgen.sources import media
 
 # These fields decide what a chat's prompt becomes.
 CHAT_FIELDS = ("messages", "tools", "chat_template", "chat_template_kwargs",
-               "add_generation_prompt", "continue_final_message")  # fmt: skip
+               "add_generation_prompt", "continue_final_message", "add_special_tokens",
+               "reasoning_effort", "documents")  # fmt: skip
 _MOST_CANDIDATES = 128  # that vLLM weighs in one request
 _MOST_KNOWN = 4096
 
@@ -28,6 +29,14 @@ Tokens = tuple[int, ...]
 
 def needs_logprobs(request: Request) -> bool:
     return isinstance(KINDS[request.kind], Likelihood | Labels)
+
+
+def template_options(body: JsonObject) -> JsonObject:
+    """Returns what vLLM gives a chat's template. The `/tokenize` of 0.32 works out none of it."""
+    given = {k: body[k] for k in ("reasoning_effort", "documents") if body.get(k) is not None}
+    effort = given.get("reasoning_effort")
+    thinking = {"enable_thinking": effort != "none"} if effort else {}
+    return thinking | (body.get("chat_template_kwargs") or {}) | given
 
 
 class Weigher(ABC):
@@ -67,11 +76,14 @@ class Weigher(ABC):
         if not labels or media.has_media(body):
             raise InvalidRecord("Probabilities need choices, and a prompt that is only text.")
         if "messages" in body:
-            ids = await self.tokens({k: body[k] for k in ("model", *CHAT_FIELDS) if k in body})
+            chat = {key: body[key] for key in ("model", *CHAT_FIELDS) if key in body}
+            if options := template_options(body):
+                chat["chat_template_kwargs"] = options
+            ids = await self.tokens(chat)
             end = await self._end_of_turn(model)
             paths = [await self._label(model, label) + end for label in labels]
         else:
-            ids, paths = await self._split(body, labels)
+            (ids, paths), end = await self._split(body, labels), ()
         if len(set(paths)) < len(paths):
             raise InvalidRecord("Two of the choices are the same to this model's tokenizer.")
         steps, cached = await self._steps(model, ids, paths)
@@ -84,6 +96,7 @@ class Weigher(ABC):
             "object": "chat.completion" if is_chat else "text_completion",
             "choices": [{"index": 0, **said, "finish_reason": "stop"}],
             "probabilities": labelled(labels, shares),
+            "label_weight": _weight_of(paths, steps, bool(end)),
             "usage": _usage(len(ids), len(steps), cached),
         }
 
@@ -137,8 +150,25 @@ class Weigher(ABC):
             turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant")]
             chat = {"model": model, "messages": turns, "add_generation_prompt": False}
             unended = await self.tokens(chat | {"continue_final_message": True})
-            self._known[key] = tuple(await self.tokens(chat))[len(unended) :][:1]
+            try:
+                ended = await self.tokens(chat)
+            except InvalidRecord:  # Mistral's tokenizers take no chat that ends with an answer
+                ended = await self.tokens(chat | {"messages": [*turns, turns[0]]})
+            self._known[key] = tuple(ended[len(unended) :][:1])
         return self._known[key]
+
+
+def _weight_of(paths: Sequence[Tokens], steps: dict[Tokens, float], has_end: bool) -> float:
+    """Returns how likely the model is to begin a label, and in a chat to stop after it.
+
+    The tokens between are left out, or a long label would weigh nothing for its length alone.
+    """
+    best: dict[int, float] = {}
+    for path in paths:
+        end = steps[path] if has_end and len(path) > 1 else 0
+        if path:
+            best[path[0]] = max(best.get(path[0], 0), math.exp(steps[path[:1]] + end))
+    return sum(best.values())
 
 
 def shares_of(paths: Sequence[Tokens], totals: Sequence[float]) -> list[float]:

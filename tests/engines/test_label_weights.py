@@ -1,0 +1,69 @@
+"""Labels' probabilities, from a made-up model whose tokens are characters."""
+
+import asyncio
+import math
+
+import pytest
+
+from batchgen.engines.logprobs import Weigher
+from batchgen.records import InvalidRecord, Request
+
+END = "$"
+QUESTION = [{"role": "user", "content": "Is it?"}]
+
+
+class Model(Weigher):
+    """`chances` gives each token's probability wherever it comes. Any other has 0.5."""
+
+    def __init__(self, chances=None, *, is_mistral=False):
+        super().__init__()
+        self.chances, self.is_mistral, self.chats = chances or {}, is_mistral, []
+
+    async def tokens(self, body):
+        if "prompt" in body:
+            return list(body["prompt"].encode())
+        self.chats.append(body)
+        text = "".join(turn["content"] + END for turn in body["messages"])
+        if body.get("continue_final_message"):
+            return list(text[:-1].encode())
+        if self.is_mistral and body["messages"][-1]["role"] == "assistant":
+            raise InvalidRecord("Expected last role User or Tool")
+        return list(text.encode())
+
+    async def of_prompt(self, model, ids):
+        raise NotImplementedError
+
+    async def of_next(self, model, ids, candidates):
+        return {one: math.log(self.chances.get(chr(one), 0.5)) for one in candidates}, None
+
+
+def ask(model, labels=("Y", "N"), **body):
+    body = {"model": "m", "structured_outputs": {"choice": list(labels)}} | body
+    request = Request("chat_labels" if "messages" in body else "completion_labels", body)
+    return request, asyncio.run(model.answer(request))
+
+
+@pytest.mark.parametrize("is_mistral", [False, True])
+def test_a_label_ends_with_its_turn(is_mistral):
+    model = Model({"Y": 0.3, "N": 0.1, END: 0.2}, is_mistral=is_mistral)
+    _, response = ask(model, messages=QUESTION)
+    assert [one["probability"] for one in response["probabilities"]] == pytest.approx([0.75, 0.25])
+    assert response["label_weight"] == pytest.approx(0.08)
+
+
+@pytest.mark.parametrize(
+    ("own", "options"),
+    [
+        ({"reasoning_effort": "none"}, {"enable_thinking": False}),
+        ({"reasoning_effort": "low"}, {"enable_thinking": True}),
+        (
+            {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}},
+            {"enable_thinking": False},
+        ),
+    ],
+)
+def test_reasoning_effort_reaches_the_template(own, options):
+    ask(model := Model(), messages=QUESTION, **own)
+    effort = own["reasoning_effort"]
+    assert model.chats[0]["reasoning_effort"] == effort
+    assert model.chats[0]["chat_template_kwargs"] == options | {"reasoning_effort": effort}
