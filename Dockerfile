@@ -1,8 +1,9 @@
 FROM vllm/vllm-openai:v0.35.0
 
-# KubeRay's health probes call wget.
+# KubeRay's health probes call wget. On a GPU, Triton compiles C against Python's headers, which
+# come with the base image's Python. The build fails below if either is missing.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends "wget=1.*" \
+    && apt-get install --yes --no-install-recommends "wget=1.*" "gcc=4:*" "libc6-dev=2.*" \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/batchgen
@@ -17,6 +18,7 @@ RUN uv pip install --python "$(command -v python3)" --system --no-cache --compil
         --constraints requirements/gpu.txt ".[gcs,delta,iceberg,tokenizer]" \
     && { command -v python || ln -s "$(command -v python3)" /usr/local/bin/python; } \
     && python -m batchgen --version \
+    && python -c "from batchgen.checks.node import missing_build_tools as m; assert not m(), m()" \
     && ray --version
 
 # torch asks for the name of the user, which an id given with --user does not have.

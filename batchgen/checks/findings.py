@@ -58,6 +58,7 @@ class NodeFacts:
     unseen_paths: list[str] = field(default_factory=list)
     has_lasting_aws_keys: bool | None = None  # if that was asked
     has_cuda_compatibility: bool = False  # vLLM then loads newer libraries than the driver's
+    missing_build_tools: list[str] = field(default_factory=list)
 
     @property
     def vllm_is_cpu_build(self) -> bool:
@@ -183,6 +184,12 @@ def _vllm_problem(
         return error(
             f"The torch on {node.host} needs CUDA {node.torch_cuda}, but the driver runs only "
             f"CUDA {node.driver_cuda}. Upgrade the driver, or install a vLLM built for it."
+        )
+    if node.missing_build_tools:
+        python = _release("python", node.versions.get("python", "3"))
+        return error(
+            f"{node.host} lacks {' and '.join(node.missing_build_tools)}, which vLLM needs to "
+            f"start on a GPU. On Debian or Ubuntu: apt-get install gcc libc6-dev python{python}-dev"
         )
     return _weights_problem(spec, node, model)
 

@@ -9,12 +9,14 @@ import platform
 import re
 import shutil
 import socket
+import sysconfig
 from contextlib import suppress
 from pathlib import Path
 
 import pynvml
 
 from batchgen.checks.findings import Gpu, NodeFacts
+from batchgen.engines.vllm_launch import wants_cuda_compatibility
 from batchgen.engines.vllm_settings import installed_version
 from batchgen.storage import aws_keys
 from batchgen.version import __version__
@@ -32,7 +34,6 @@ def versions() -> dict[str, str]:
 def inspect_node(paths: list[str], with_aws_keys: bool = False) -> NodeFacts:
     """`paths` are local ones that this node should see."""
     gpus = _gpus()
-    compatibility = os.environ.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "").strip().lower()
     return NodeFacts(
         host=socket.gethostname(),
         versions=versions(),
@@ -45,8 +46,23 @@ def inspect_node(paths: list[str], with_aws_keys: bool = False) -> NodeFacts:
         gpus=gpus,
         unseen_paths=[path for path in paths if not os.path.exists(path)],
         has_lasting_aws_keys=aws_keys.has_lasting_keys() if with_aws_keys else None,
-        has_cuda_compatibility=compatibility in ("1", "true"),
+        has_cuda_compatibility=wants_cuda_compatibility(),
+        missing_build_tools=missing_build_tools(),
     )
+
+
+def missing_build_tools() -> list[str]:
+    """Looks where Triton does, which builds its link to the driver when vLLM starts."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    # Debian's default scheme points to /usr/local, where its headers are not.
+    folders = [sysconfig.get_path("include", "posix_prefix")]
+    for variable in ("CPATH", "C_INCLUDE_PATH"):
+        folders += filter(None, os.environ.get(variable, "").split(os.pathsep))
+    found = {
+        "a C compiler": any(map(shutil.which, compilers)),
+        "Python's headers": any(Path(folder, "Python.h").exists() for folder in folders),
+    }
+    return [name for name, is_there in found.items() if not is_there]
 
 
 def _torch_cuda() -> int | None:

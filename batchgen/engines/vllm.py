@@ -77,8 +77,7 @@ class VllmEngine(Engine):
             cause = f"\n  {describe(error)}"
             if "root cause" in cause:
                 cause = self._output.cause() or cause
-            # Two replicas on one node picked the same port; the next try picks anew.
-            kind = EngineDied if "address already in use" in cause.lower() else Misconfigured
+            kind = EngineDied if vllm_settings.may_pass(cause) else Misconfigured
             raise kind(f"vLLM did not start:{cause}\n{vllm_settings.advice(cause)}") from None
         self._batch = int(self._llm.scheduler_config.max_num_seqs)
         self._serving = Serving(state, self._llm.model_config.max_model_len)

@@ -6,6 +6,7 @@ it is as safe as the fork that vLLM makes by default in a plain program.
 """
 
 import os
+import platform
 import socket
 import sys
 from collections.abc import Iterator
@@ -37,7 +38,11 @@ class _Process(ForkServerProcess):
         # Only what differs is touched: vLLM finds the process's title by where the variables lie.
         for name in os.environ.keys() - self._environment.keys():
             del os.environ[name]
-        os.environ.update(self._environment.items() - os.environ.items())
+        changed = dict(self._environment.items() - os.environ.items())
+        os.environ.update(changed)
+        # vLLM caps the threads that load weights with this, which torch read as it was imported.
+        if (threads := changed.get("OMP_NUM_THREADS", "")).isdecimal():
+            sys.modules["torch"].set_num_threads(int(threads))
         with self._output:
             for stream in (1, 2):
                 os.dup2(self._output.fileno(), stream)
@@ -48,11 +53,29 @@ class _Context(ForkServerContext):
     Process = _Process
 
 
+def wants_cuda_compatibility() -> bool:
+    return os.environ.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "").strip().lower() in ("1", "true")
+
+
+def _gpu_needs_new_process() -> bool:
+    """vLLM sets the compatibility libraries' path, which only a process's start reads.
+
+    To count MIG devices torch starts CUDA, which no fork survives. Nor does NVML under WSL.
+    """
+    devices = (os.environ.get(f"{whose}_VISIBLE_DEVICES", "") for whose in ("CUDA", "NVIDIA"))
+    return (
+        wants_cuda_compatibility()
+        or any("MIG-" in names for names in devices)
+        or "microsoft" in platform.release().lower()
+    )
+
+
 def _applies(config: EngineConfig) -> bool:
     """NUMA binding needs a spawned process. Ray and data parallelism are left to vLLM."""
     return (
         vllm_settings.is_known_release()
         and not _USER_CHOSE_METHOD
+        and not _gpu_needs_new_process()
         and not config.spans_nodes
         and config.engine.data_parallel_size == 1
         and not config.engine.args.get("numa_bind")

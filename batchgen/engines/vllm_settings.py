@@ -18,7 +18,10 @@ _CPU_CACHE_BYTES = 2 << 30
 _SHARED_GPU_MEMORY_UTILIZATION = 0.9
 # The direct path and the quick start reach inside vLLM. These releases are tested with them.
 KNOWN_RELEASES = ("0.32", "0.35")
+# Two replicas on one node picked the same port, or the hub was busy.
+_PASSING = r"address already in use|Too Many Requests|HfHubHTTPError.*\b(429|50[234])\b"
 _ADVICE = {
+    r"Too Many Requests|HfHubHTTPError": "Try again later, and set HF_TOKEN if it is not set.",
     r"max(imum)? (seq|model) ?len|max_model_len|KV cache": (
         "Set engine.args.max_model_len to what the prompts need (`batchgen plan` suggests one), "
         "or give the cache more memory."
@@ -58,6 +61,8 @@ def engine_arguments(config: EngineConfig, model: str, on_cpu: bool) -> dict[str
         "model": model,
         "served_model_name": [config.model.name],
         "revision": config.model_revision,
+        # As much of the model's context as the cache holds. Else vLLM needs room for all of it.
+        "max_model_len": -1,
         "tensor_parallel_size": spec.tensor_parallel_size,
         "pipeline_parallel_size": spec.pipeline_parallel_size,
         "enable_prompt_tokens_details": True,
@@ -90,6 +95,11 @@ def _spare_adapter_slot(arguments: dict[str, Any], adapters: int) -> dict[str, i
     """vLLM's CPU code gives the base model the last slot's adapter, so that slot stays empty."""
     slots = max(adapters + 1, int(arguments["max_loras"] or 0))
     return {"max_loras": slots, "max_cpu_loras": slots}
+
+
+def may_pass(error: str) -> bool:
+    """Tells whether a start that failed with this is worth another try."""
+    return bool(re.search(_PASSING, error, re.I))
 
 
 def advice(error: str) -> str:

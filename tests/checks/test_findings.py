@@ -29,6 +29,7 @@ LLAMA_70B = ModelFacts(None, {"num_attention_heads": 64}, 131 << 30)
         ({"driver_cuda": None}, 4, "libcuda.so.1"),
         ({"driver_cuda": 12}, 4, "needs CUDA 13"),
         ({"driver_cuda": 12, "has_cuda_compatibility": True}, 4, None),
+        ({"missing_build_tools": ["Python's headers"]}, 4, "python3.12-dev"),
         ({"gpus": [Gpu("H200", 141 << 30)]}, 1, None),
         ({"shared_memory_bytes": 64 << 20}, 4, "--shm-size"),
         ({"versions": {"vllm": "0.32.0+cpu"}}, 4, "has a GPU, but its vLLM is a CPU build"),

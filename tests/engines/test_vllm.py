@@ -155,7 +155,7 @@ def test_tensor_parallelism_changes_no_answer(tmp_path, monkeypatch):
 
 
 def test_a_cache_too_small_to_start_gives_vllms_error_and_what_to_change(tmp_path):
-    args = {"dtype": "float32", "kv_cache_memory_bytes": 8 << 20}
+    args = {"dtype": "float32", "kv_cache_memory_bytes": 8 << 20, "max_model_len": 1024}
     job = make_job(tmp_path, RECORDS, model=COMPLETION_MODEL, engine={"args": args})
     with pytest.raises(BatchgenError) as raised:
         submit(job, engine=None)

@@ -85,12 +85,31 @@ def test_members_exist(module, owner, members):
 
 def test_the_handlers_keep_their_names():
     """The adapter reads them with getattr, so a new name would pass for a missing task."""
-    assert len(KINDS) > 2
-    source = "".join(file.read_text() for file in (RELEASE / "vllm/entrypoints").rglob("*.py"))
+    files = (RELEASE / "vllm/entrypoints").rglob("*.py")
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    classes = {node.name: node for node in nodes if isinstance(node, ast.ClassDef)}
+
+    def coroutines(name):
+        own = {node.name for node in classes[name].body if isinstance(node, ast.AsyncFunctionDef)}
+        bases = {ast.unparse(base).partition("[")[0] for base in classes[name].bases}
+        return own.union(*map(coroutines, bases & classes.keys()))
+
+    def classes_built_for(attribute):
+        return {
+            call.func.id
+            for node in nodes
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == f"state.{attribute}"
+            for call in ast.walk(node.value)
+            if isinstance(call, ast.Call) and ast.unparse(call.func) in classes
+        }
+
     for kind in KINDS.values():
         definition(*kind.vllm.request_type.split(":"))
-        assert f"state.{kind.vllm.attribute} = " in source
-        assert f"async def {kind.vllm.method}(" in source
+        (handler,) = classes_built_for(kind.vllm.attribute)
+        assert kind.vllm.method in coroutines(handler), handler
+        if kind.name in ("chat", "completion"):
+            assert f"render_{kind.name}_request" in coroutines(handler)
+    assert "create_completion" not in coroutines("OpenAIServingChat")
 
 
 def test_the_arguments_that_batchgen_sets_exist_and_the_jobs_own_win(tmp_path):
@@ -100,6 +119,7 @@ def test_the_arguments_that_batchgen_sets_exist_and_the_jobs_own_win(tmp_path):
     known = names_in(definition("vllm.engine.arg_utils", "EngineArgs").body)
     assert arguments.keys() - known.keys() == {"enable_prompt_tokens_details"}  # the server's
     assert (arguments["watermark"], arguments["enforce_eager"]) == (0, True)
+    assert engine_arguments(EngineConfig(job), "a/m", on_cpu=False)["max_model_len"] == -1
 
 
 @pytest.mark.parametrize("kind", ["chat", "completion"])
