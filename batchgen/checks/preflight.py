@@ -17,6 +17,7 @@ from batchgen.engines import models
 from batchgen.engines.registry import find_module
 from batchgen.errors import BatchgenError, StorageError, UsageError, missing_extra
 from batchgen.pipeline.placement import Capacity, Placement, Resources, fits, place
+from batchgen.prepare.chunking import commit_to_pin
 from batchgen.spec.job import Job
 from batchgen.spec.paths import is_local
 from batchgen.state.documents import InputFile
@@ -57,6 +58,8 @@ class Preflight:
                 check_task(job, self.model, files)
                 if self._link.is_private:
                     _check_audio(job)
+            else:
+                self.model = models.ModelFacts(model_revision or commit_to_pin(job))
         except BatchgenError as error:
             yield Finding.of("model" if is_vllm else "engine", error)
         if is_vllm and self._link.is_private and "vllm" not in self.versions:

@@ -2,20 +2,25 @@
 
 import importlib.util
 import re
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from batchgen import jsontext
 from batchgen.engines import models
-from batchgen.errors import BatchgenError, describe, missing_extra
+from batchgen.engines.hub_retries import with_retries
+from batchgen.engines.logprobs import template_options
+from batchgen.errors import BatchgenError, UsageError, describe, missing_extra
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord
 from batchgen.requests.chat import Chat
 from batchgen.requests.kinds import KINDS
 from batchgen.requests.responses import as_chat
 from batchgen.requests.scoring import Score
+from batchgen.run.claim import existing_job
 from batchgen.spec.job import Job
+from batchgen.state.output import Output
 
 _SUFFIXES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2, "": 1}
 
@@ -28,6 +33,18 @@ class TokenizerSource:
     why_not: str | None = None
 
 
+def as_pinned(job: Job) -> Job:
+    """Returns the job with the commit that it began on, if it has begun, as its revision."""
+    # Other settings, or an output that cannot be read, are for `submit` to refuse.
+    with suppress(BatchgenError):
+        if models.is_hub_id(job.model.name) and "/" in job.model.name:
+            state = existing_job(job, Output.open(job.output))
+            if state and state.model_revision:
+                model = job.model.model_copy(update={"revision": state.model_revision})
+                return job.model_copy(update={"model": model})
+    return job
+
+
 def find_tokenizer(job: Job) -> TokenizerSource:
     """A server's model may well be one that only the server knows."""
     if importlib.util.find_spec("transformers") is None:
@@ -35,23 +52,33 @@ def find_tokenizer(job: Job) -> TokenizerSource:
     try:
         if job.engine.type != "vllm" and "/" not in job.model.name:
             raise BatchgenError(f"{job.model.name} is not a hub id or a folder.")
-        facts = models.look_up(job)
+        facts = models.look_up(as_pinned(job))
     except BatchgenError as error:
         if job.engine.type == "vllm":
             raise
         return TokenizerSource(None, why_not=f"Tokens were not counted. {error}")
     written = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", str(job.engine.args.get("max_model_len")))
     limit = int(float(written[1]) * _SUFFIXES[written[2]]) if written else facts.max_length
-    if own := job.engine.args.get("tokenizer"):
-        return TokenizerSource(own, job.engine.args.get("tokenizer_revision"), limit)
-    return TokenizerSource(job.model.name, facts.revision, limit)
+    return TokenizerSource(*models.tokenizer_name(job, facts.revision), limit)
+
+
+class _Encoded(str):
+    """A chat whose control tokens cannot be had again from its text, as Mistral's cannot."""
+
+    ids: list[int]
 
 
 class Tokenizer:
     def __init__(self, job: Job, source: TokenizerSource) -> None:
         self._args = job.engine.args
         name = models.local_copy(source.name or "", job, weights=False)
-        self._tokenizer = _load(name, source.revision, bool(self._args.get("trust_remote_code")))
+        self._tokenizer = _load(
+            name,
+            self._args.get("tokenizer_mode"),
+            revision=source.revision,
+            token=self._args.get("hf_token"),
+            trust_remote_code=bool(self._args.get("trust_remote_code")),
+        )
 
     def texts(self, kind: str, body: JsonObject) -> list[str | list[int]]:
         """Returns what the model reads, once for each of the request's prompts."""
@@ -67,36 +94,53 @@ class Tokenizer:
             return [prompt]
         if not (isinstance(prompt[0], dict) and KINDS[kind].takes_chats):
             return list(prompt)
-        if not self._tokenizer.chat_template and "chat_template" not in self._args:
+        is_mistral = type(self._tokenizer).__name__ == "MistralCommonBackend"
+        if not (is_mistral or self._tokenizer.chat_template or "chat_template" in self._args):
             raise BatchgenError("The model has no chat template. Set request.task: completion.")
+        render = partial(
+            self._tokenizer.apply_chat_template,
+            [message | {"content": _text_of(message.get("content"))} for message in prompt],
+            tools=body.get("tools"),
+            add_generation_prompt=body.get("add_generation_prompt", True),
+            continue_final_message=body.get("continue_final_message", False),
+        )
         try:
-            text = self._tokenizer.apply_chat_template(
-                [message | {"content": _text_of(message.get("content"))} for message in prompt],
-                tools=body.get("tools"),
-                chat_template=self._args.get("chat_template"),
-                add_generation_prompt=body.get("add_generation_prompt", True),
-                continue_final_message=body.get("continue_final_message", False),
-                tokenize=False,
-                **self._args.get("default_chat_template_kwargs", {})
-                | body.get("chat_template_kwargs", {}),
-            )
+            if is_mistral:
+                ids = render(return_dict=False)
+                text = _Encoded(self._tokenizer.decode(ids))
+                text.ids = ids
+                return [text]
+            options = self._args.get("default_chat_template_kwargs", {}) | template_options(body)
+            template = self._args.get("chat_template")
+            return [render(chat_template=template, tokenize=False, **options)]
         except Exception as error:
             raise InvalidRecord(f"The chat template refuses it: {describe(error)}") from None
-        return [text]
 
     def encode(self, texts: list[str], kind: str) -> list[list[int]]:
         # A chat template writes its own special tokens.
         found = self._tokenizer(
             texts, add_special_tokens=not isinstance(KINDS[kind], Chat), verbose=False
         )
-        return list(found["input_ids"])
+        pairs = zip(texts, found["input_ids"], strict=True)
+        return [text.ids if isinstance(text, _Encoded) else ids for text, ids in pairs]
 
 
 @cache
-def _load(name: str, revision: str | None, trusted: bool) -> Any:
-    from transformers import AutoTokenizer
+def _load(name: str, mode: str | None, **options: Any) -> Any:
+    """AutoTokenizer finds Mistral's tekken.json, but not its older tokenizer.model.v3."""
+    import transformers
 
-    return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trusted)
+    causes = []
+    for kind in ("AutoTokenizer", "MistralCommonBackend")[mode == "mistral" :]:
+        own = {"mistral_format": False} if mode in ("hf", "slow") else {}
+        try:
+            return with_retries(getattr(transformers, kind).from_pretrained, name, **options, **own)
+        except (OSError, ValueError, ImportError) as error:
+            causes.append(describe(error))
+    raise UsageError(
+        f"Cannot load the tokenizer of {name}: {causes[0]}\n"
+        "Set engine.args.tokenizer to a hub id or a folder that has one."
+    )
 
 
 def _text_of(content: Any) -> str:

@@ -7,11 +7,13 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
+from batchgen.engines.hub_retries import with_retries
 from batchgen.errors import BatchgenError, StorageError, UnreadableFileError, UsageError, describe
 from batchgen.jsontext import JsonObject
 from batchgen.spec.job import Job
@@ -28,6 +30,7 @@ _OTHER_WEIGHTS = (".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite")
 _WEIGHTS = (".safetensors", *_TORCH_WEIGHTS, *_OTHER_WEIGHTS)
 _OTHER_FOLDERS = ("original", "metal", "onnx", "openvino", "coreml", ".cache", ".git")
 _CONFIGS = ("config.json", "adapter_config.json", "params.json")
+_SHARDS, _CONSOLIDATED = "model*.safetensors", "consolidated*.safetensors"
 _HASHED_WHOLE_BYTES = 64 << 20
 _STRETCHES, _STRETCH_BYTES = 128, 16 << 10
 
@@ -97,7 +100,7 @@ def weights_digest(name: str, job: Job) -> str | None:
     storage = storage_for(name, job.input.storage_options)
     entries = storage.files(name) or list(filter(None, [file_at(storage, name)]))
     wanted = (*_WEIGHTS, *(f"/{config}" for config in _CONFIGS))
-    entries = [entry for entry in _read_by_vllm(entries, name) if entry.url.endswith(wanted)]
+    entries = [entry for entry in _without_spares(entries, name) if entry.url.endswith(wanted)]
     # A trainer goes on writing checkpoints below the model that it has saved.
     entries = [entry for entry in entries if "/checkpoint-" not in entry.url[len(name) :]]
     tags = in_parallel(_sampled_hash if is_local(name) else lambda e: e.content_tag, entries)
@@ -174,12 +177,28 @@ def companions(job: Job) -> dict[str, str]:
             from huggingface_hub import snapshot_download
 
             wanted = ["*config.json", "params.json", "*.py"]
-            config = snapshot_download(config, allow_patterns=wanted, token=args.get("hf_token"))
+            token = args.get("hf_token")
+            config = with_retries(snapshot_download, config, allow_patterns=wanted, token=token)
         found["hf_config_path"] = local_copy(config, job, weights=False)
     return found
 
 
+def tokenizer_name(job: Job, commit: str | None) -> tuple[str, str | None]:
+    """Returns where the job's tokenizer is, and its revision. `commit` is the model's."""
+    own, revision = job.engine.args.get("tokenizer"), job.engine.args.get("tokenizer_revision")
+    if own and (revision or own != job.model.name):
+        return own, revision
+    return job.model.name, commit
+
+
 def _read_by_vllm(entries: list[Entry], name: str) -> list[Entry]:
+    """Mistral's models hold their weights twice, and vLLM loads the consolidated ones."""
+    files = {entry.url[len(name) + 1 :]: entry for entry in _without_spares(entries, name)}
+    is_mistral = any(fnmatch(file, _CONSOLIDATED) for file in files)
+    return [entry for file, entry in files.items() if not (is_mistral and fnmatch(file, _SHARDS))]
+
+
+def _without_spares(entries: list[Entry], name: str) -> list[Entry]:
     """Many repositories hold their weights in several formats, and vLLM prefers safetensors."""
     with_safetensors = {os.path.dirname(e.url) for e in entries if e.url.endswith(".safetensors")}
 
@@ -198,8 +217,12 @@ def _look_up_on_hub(job: Job, revision: str | None) -> ModelFacts:
 
     name, token = job.model.name, job.engine.args.get("hf_token")
     repo = name.partition(":")[0]  # a GGUF name ends in its quantization
+
+    def download(file: str, revision: str | None) -> Path:
+        return Path(with_retries(hub.hf_hub_download, repo, file, revision=revision, token=token))
+
     try:
-        path = Path(hub.hf_hub_download(repo, "config.json", revision=revision, token=token))
+        path = download("config.json", revision)
     except errors.GatedRepoError:
         raise UsageError(
             f"The model {name} is gated. Accept its terms on the hub, and set HF_TOKEN."
@@ -212,7 +235,9 @@ def _look_up_on_hub(job: Job, revision: str | None) -> ModelFacts:
             "Check model.name, and set HF_TOKEN if it is private."
         ) from None
     except errors.RemoteEntryNotFoundError:
-        return ModelFacts(hub.model_info(repo, revision=revision, token=token).sha)
+        return ModelFacts(with_retries(hub.model_info, repo, revision=revision, token=token).sha)
+    except BatchgenError:
+        raise
     except Exception as error:
         raise BatchgenError(
             f"The model {name} is neither a folder nor cached, and the hub did not give it. "
@@ -228,7 +253,7 @@ def _look_up_on_hub(job: Job, revision: str | None) -> ModelFacts:
 
     def read(file: str) -> bytes | None:
         with suppress(errors.EntryNotFoundError):
-            return Path(hub.hf_hub_download(repo, file, revision=commit, token=token)).read_bytes()
+            return download(file, commit).read_bytes()
         return None
 
     facts = ModelFacts(commit, _config(path.read_bytes()), _weight_bytes(sizes))
@@ -254,6 +279,7 @@ def _config(data: bytes | None) -> JsonObject:
 
 
 def _weight_bytes(sizes: dict[str, int]) -> int | None:
-    # Some models hold their weights twice: in shards, and as consolidated.safetensors.
-    shards = (name for name in sizes if name.startswith("model") and name.endswith(".safetensors"))
-    return sum(sizes[name] for name in shards) or None
+    def total(pattern: str) -> int:
+        return sum(size for name, size in sizes.items() if fnmatch(name, pattern))
+
+    return total(_CONSOLIDATED) or total(_SHARDS) or None

@@ -3,10 +3,13 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from batchgen.engines import models
+from batchgen.engines.hub_retries import with_retries
 from batchgen.errors import BatchgenError, UsageError, missing_extra
 from batchgen.spec.job import Job
 
@@ -17,11 +20,26 @@ _USUAL_MOST_CHARS_IN_TOKEN = 6
 
 
 def tokenizer_of(job: Job) -> Any:
-    own = job.engine.args.get("tokenizer")
-    revision = job.engine.args.get("tokenizer_revision") if own else job.model.revision
-    name = own or job.model.name
+    """For a job that has begun, `model.revision` must be the commit that it is pinned to."""
+    name, revision = models.tokenizer_name(job, job.model.revision)
+    with _explained(name):
+        place = models.local_copy(name, job, weights=False)
+        return _load(place, revision, job.engine.args.get("hf_token"))
+
+
+def commit_to_pin(job: Job) -> str | None:
+    """A server's model is not looked up, but its tokenizer decides where the pieces end."""
+    name, revision = models.tokenizer_name(job, job.model.revision)
+    if not (job.input.chunk and name == job.model.name and models.is_hub_id(name)):
+        return None
+    with _explained(name):
+        return Path(_download(name, revision, job.engine.args.get("hf_token"))).parent.name
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
     try:
-        return _load(models.local_copy(name, job, weights=False), revision)
+        yield
     except BatchgenError:
         raise
     except Exception as error:
@@ -32,20 +50,24 @@ def tokenizer_of(job: Job) -> Any:
 
 
 @cache
-def _load(name: str, revision: str | None) -> Any:
-    from huggingface_hub import hf_hub_download
-
+def _load(name: str, revision: str | None, token: str | None) -> Any:
     try:
         from tokenizers import Tokenizer
     except ImportError:
         raise missing_extra("input.chunk", "tokenizer") from None
-    path = f"{name}/tokenizer.json"
-    if not os.path.isdir(name):
-        path = hf_hub_download(name, "tokenizer.json", revision=revision)
+    path = f"{name}/tokenizer.json" if os.path.isdir(name) else _download(name, revision, token)
     tokenizer = Tokenizer.from_file(path)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def _download(name: str, revision: str | None, token: str | None) -> str:
+    from huggingface_hub import hf_hub_download
+
+    return str(
+        with_retries(hf_hub_download, name, "tokenizer.json", revision=revision, token=token)
+    )
 
 
 def chunks(text: str, tokenizer: Any, tokens: int, overlap: int) -> Iterator[tuple[int, str]]:

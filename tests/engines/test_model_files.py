@@ -12,6 +12,7 @@ from batchgen.checks.preflight import Preflight
 from batchgen.checks.tokens import find_tokenizer
 from batchgen.engines import models
 from batchgen.errors import BatchgenError
+from batchgen.storage.base import Entry
 from batchgen.storage.opening import storage_for
 from tests.support.jobs import make_job
 from tests.support.offline import CHAT_MODEL, COMPLETION_MODEL, EMBEDDING_MODEL
@@ -58,6 +59,17 @@ def test_weights_are_told_by_their_content_and_not_by_their_time_or_place(tmp_pa
         file.write(b"x" * (size // 100))
     assert len({first, models.look_up(job).weights, models.weights_digest(str(copy), job)}) == 3
     assert models.weights_digest(CHAT_MODEL, job) is None
+
+
+@pytest.mark.parametrize(("args", "count"), [({}, 1), ({"load_format": "hf"}, 3)])
+def test_mistrals_weights_are_fetched_once(tmp_path, monkeypatch, args, count):
+    names = ["consolidated.safetensors", "model-1-of-2.safetensors", "model-2-of-2.safetensors"]
+    bucket = mock.Mock(**{"read.return_value": b"x"})
+    bucket.files.return_value = [Entry(f"s3://b/m/{name}", 1, "v", "tag") for name in names]
+    monkeypatch.setattr(models, "storage_for", lambda *_: bucket)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    folder = models.local_copy("s3://b/m", make_job(tmp_path, engine={"args": args}))
+    assert sorted(os.listdir(folder)) == names[:count]
 
 
 @pytest.mark.slow

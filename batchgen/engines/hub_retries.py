@@ -1,0 +1,45 @@
+"""Waits out the hub's rate limit, which its library does for some calls and not for others."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tenacity
+
+from batchgen.errors import BatchgenError
+
+_PATIENCE_S = 330  # the hub counts requests in windows of five minutes
+_BUSY = (429, 502, 503, 504)
+
+Value = TypeVar("Value")
+
+log = logging.getLogger(__name__)
+
+
+def with_retries(call: Callable[..., Value], name: str, *args: Any, **options: Any) -> Value:
+    """Calls a function that asks the hub about the repository `name`."""
+
+    def announce(state: tenacity.RetryCallState) -> None:
+        log.warning("The hub is busy. Asking for %s again in %.0f s.", name, state.upcoming_sleep)
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_is_busy),
+        stop=tenacity.stop_after_delay(_PATIENCE_S),
+        wait=tenacity.wait_random_exponential(min=1, max=30),
+        before_sleep=announce,
+    )
+    try:
+        return retrying(call, name, *args, **options)
+    except tenacity.RetryError:
+        raise BatchgenError(
+            f"The hub has been too busy to give {name} for {_PATIENCE_S} s.\n"
+            "Nothing is lost: try again later. With HF_TOKEN set, its rate limit is higher."
+        ) from None
+
+
+def _is_busy(error: BaseException | None) -> bool:
+    """The libraries wrap the reply in errors of their own, such as that a file is not cached."""
+    if error is None:
+        return False
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status in _BUSY or _is_busy(error.__cause__)
