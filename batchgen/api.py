@@ -17,7 +17,7 @@ from batchgen.run.cancel import cancel_run
 from batchgen.run.given_data import with_data
 from batchgen.run.run import RunOptions
 from batchgen.run.waiting import wait_for_end
-from batchgen.spec.job import NO_INPUT, Job, OutputSpec
+from batchgen.spec.job import NO_INPUT, InputSpec, Job, OutputSpec
 from batchgen.spec.loading import Overrides, load_job
 from batchgen.spec.params import round_params
 from batchgen.spec.paths import is_local, resolve
@@ -111,14 +111,29 @@ def export(
     per: str | None = None,
     prompt: str | None = None,
     answer: str | None = None,
+    overwrite: bool = False,
+    partial: bool = False,
+    allow_cut: bool = False,
 ) -> int:
     """Writes the results as `batchgen export` does, and returns the number of rows written."""
     from batchgen.results.choosing import Choice
     from batchgen.results.export import export as write
 
     statuses = [status] if isinstance(status, str) else status
-    choice = Choice(where, best, per)
-    return write(output_of(job), os.fspath(dest), format, statuses, choice, (prompt, answer))
+    source, output = input_and_output_of(job)
+    return write(
+        output,
+        os.fspath(dest),
+        format,
+        statuses,
+        Choice(where, best, per),
+        (prompt, answer),
+        source=source,
+        overwrite=overwrite,
+        partial=partial,
+        allow_cut=allow_cut,
+        tell=lambda note: warnings.warn(note, stacklevel=4),
+    )
 
 
 def compare(a: JobLike, b: JobLike) -> "Comparison":
@@ -129,13 +144,20 @@ def compare(a: JobLike, b: JobLike) -> "Comparison":
 
 
 def output_of(where: JobLike, overrides: Overrides = ()) -> OutputSpec:
-    if isinstance(where, Job):
-        return where.output
-    location = os.fspath(where)
-    names_job_file = location.endswith((".yaml", ".yml")) and not os.path.isdir(location)
-    if is_local(location) and (names_job_file or os.path.isfile(location)):
-        return load_job(location, overrides, needs_input=False).output
-    return OutputSpec(path=resolve(location, Path.cwd()))
+    return input_and_output_of(where, overrides)[1]
+
+
+def input_and_output_of(
+    where: JobLike, overrides: Overrides = ()
+) -> tuple[InputSpec | None, OutputSpec]:
+    """An output folder names no input."""
+    if not isinstance(where, Job):
+        location = os.fspath(where)
+        names_job_file = location.endswith((".yaml", ".yml")) and not os.path.isdir(location)
+        if not (is_local(location) and (names_job_file or os.path.isfile(location))):
+            return None, OutputSpec(path=resolve(location, Path.cwd()))
+        where = load_job(location, overrides, needs_input=False)
+    return where.input, where.output
 
 
 def command_for(

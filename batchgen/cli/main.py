@@ -28,6 +28,9 @@ _detach = click.option("--detach", is_flag=True, help="Return once the job has s
 _same_model = click.option(
     "--same-model", is_flag=True, help="Confirm that a changed engine serves the same model."
 )
+_overwrite = click.option(
+    "--overwrite", is_flag=True, help="Replace a file that is not this job's earlier export."
+)
 
 
 def _explained(action: Action) -> Action:
@@ -292,7 +295,7 @@ def logs(where: str, overrides: tuple[str, ...], every_run: bool) -> None:
 def clean(where: str, overrides: tuple[str, ...]) -> None:
     """Remove a finished job's copies of its requests.
 
-    The results stay, and every command but `retry` still works.
+    The results stay, and so do the requests that `retry` may need.
 
     \b
     Example:
@@ -303,9 +306,13 @@ def clean(where: str, overrides: tuple[str, ...]) -> None:
     from batchgen.state.output import Output
     from batchgen.storage.space import size_text
 
-    removed = clean_job(Output.open(output_of(where, overrides)))
-    size = size_text(sum(entry.size for entry in removed))
-    click.echo(f"Removed {len(removed):,} files of requests, with {size}. The results are kept.")
+    cleaned = clean_job(Output.open(output_of(where, overrides)))
+    click.echo(f"Removed {size_text(cleaned.freed_bytes)} of requests. The results are kept.")
+    if cleaned.kept_requests:
+        click.echo(
+            f"So are the requests of {cleaned.kept_requests:,} rows that failed, were cut or were "
+            "refused, for `batchgen retry`."
+        )
 
 
 @main.command()
@@ -349,6 +356,9 @@ def cancel(where: str, overrides: tuple[str, ...]) -> None:
 @click.option("--per", metavar="FIELD", help="What makes a group for --best. Default: id.")
 @click.option("--prompt", metavar="TEMPLATE", help="--format chat: in place of the request.")
 @click.option("--answer", metavar="TEMPLATE", help="--format chat: in place of the answer.")
+@click.option("--allow-cut", is_flag=True, help="--format chat: keep answers that were cut short.")
+@click.option("--partial", is_flag=True, help="Export the rows that an unfinished job has.")
+@_overwrite
 @_explained
 def export(
     where: str,
@@ -361,6 +371,7 @@ def export(
     per: str | None,
     prompt: str | None,
     answer: str | None,
+    **flags: bool,
 ) -> None:
     """Write the results as one file, in input order.
 
@@ -370,16 +381,15 @@ def export(
     Example:
       batchgen export job.yaml answers.csv --status ok
     """
-    from batchgen.api import output_of
+    from batchgen.api import input_and_output_of
     from batchgen.results.choosing import Choice
     from batchgen.results.export import export as write
-    from batchgen.results.status import read_status
-    from batchgen.state.output import Output
 
-    spec = output_of(where, overrides)
-    if read_status(Output.open(spec)).state in ("running", "interrupted"):
-        click.echo("Warning: the job is not finished; only published rows are exported.", err=True)
-    count = write(spec, dest, format_, statuses, Choice(condition, best, per), (prompt, answer))
+    source, output = input_and_output_of(where, overrides)
+    choice, tell = Choice(condition, best, per), functools.partial(click.echo, err=True)
+    count = write(
+        output, dest, format_, statuses, choice, (prompt, answer), source=source, tell=tell, **flags
+    )
     click.echo(f"Wrote {count:,} rows to {dest}", err=True)
 
 
@@ -408,18 +418,20 @@ def compare(a: str, b: str, as_json: bool) -> None:
 @_where
 @click.argument("dest", type=click.Path(), default="report.html")
 @_set
+@_overwrite
 @_explained
-def report(where: str, dest: str, overrides: tuple[str, ...]) -> None:
+def report(where: str, dest: str, overrides: tuple[str, ...], overwrite: bool) -> None:
     """Write one HTML page about a job.
 
     \b
     Example:
       batchgen report job.yaml report.html
     """
-    from batchgen.api import output_of
+    from batchgen.api import input_and_output_of
     from batchgen.results.report import write_report
 
-    click.echo(f"Wrote {write_report(output_of(where, overrides), dest)}")
+    source, output = input_and_output_of(where, overrides)
+    click.echo(f"Wrote {write_report(output, dest, source=source, overwrite=overwrite)}")
 
 
 @main.command("run-command", hidden=True)

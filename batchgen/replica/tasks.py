@@ -16,7 +16,9 @@ from batchgen.state.journal import Journal, Notes
 from batchgen.state.output import Output
 from batchgen.state.tally import PartInfo
 
+ANY_RETRY = Selection(truncated=True, invalid=True)
 _RECORD_COLUMNS = ["id", "source", "row", "input"]
+_CONTENT_COLUMNS = ["id", "input", "body", "error_message"]
 # The Python objects around one request and its result take about this much.
 _BYTES_PER_RESULT = 800
 
@@ -53,12 +55,12 @@ class OpenTask:
         if old and scope.round:
             self._params = scope.round.selection.params
             self._old_rows, self._old = _current_rows(output, ref, scope, old)
-            chosen = set(
-                parts.keys_of(
-                    self._old_rows.filter(_selected(self._old_rows, scope.round.selection))
-                )
+            wanted = _records_selected(records, self._old_rows, scope.round.selection)
+        if pc.any(pc.and_(wanted, records["body"].is_null())).as_py():
+            raise StorageError(
+                f"{output.part_url(ref.name)} cannot be made again: `batchgen clean` removed its "
+                "requests. Restore it, or choose a new output.path."
             )
-            wanted = pa.array([key in chosen for key in parts.keys_of(records)], pa.bool_())
         self._records, self._wanted = records, wanted
         self._positions: list[int] = []
         self.requests: list[PendingRequest] = []
@@ -166,6 +168,22 @@ def drop_stale_rows(output: Output, ref: TaskRef, scope: Scope, info: PartInfo) 
     return info
 
 
+def keep_only_retryable(output: Output, ref: TaskRef) -> int:
+    """Blanks the records that no retry can run, and returns the size of what is left.
+
+    They keep their places, because a journal knows a record by its position.
+    """
+    records = _read_records(output, ref)
+    kept = _records_selected(records, parts.read_rows(output, ref.name), ANY_RETRY)
+    # `take` copies, where a mere null would leave the bytes behind it in the file.
+    places = pc.if_else(kept, pa.array(range(records.num_rows), pa.int64()), None)
+    for name in _CONTENT_COLUMNS:
+        at = records.schema.get_field_index(name)
+        records = records.set_column(at, name, records[name].take(places))
+    output.storage.put(output.task_url(ref), data := tables.to_bytes(records))
+    return len(data)
+
+
 def result_size(result: Result) -> int:
     """An answer's texts are held twice: in their columns, and in the response."""
     vector = 0 if result.embedding is None else 4 * len(result.embedding)
@@ -184,6 +202,11 @@ def _current_rows(
     rows = parts.read_rows(output, ref.name).cast(tables.result_schema(scope.has_scores))
     flags = dropping.kept(rows, scope, ref.snapshot)
     return rows.filter(flags), dropping.noting_removed(info, flags)
+
+
+def _records_selected(records: pa.Table, rows: pa.Table, selection: Selection) -> pa.Array:
+    chosen = set(parts.keys_of(rows.filter(_selected(rows, selection))))
+    return pa.array([key in chosen for key in parts.keys_of(records)], pa.bool_())
 
 
 def _selected(rows: pa.Table, selection: Selection) -> pa.ChunkedArray:

@@ -1,6 +1,7 @@
 """Writes rows as chats to train on: each request, and then its answer."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 
 import msgspec
@@ -20,19 +21,50 @@ from batchgen.spec.job import Job, RequestSpec
 from batchgen.spec.settling import SETTLED
 from batchgen.state.documents import JobState
 
+IS_CUT = "is cut"  # a column that `admits` needs
 _USE_TEMPLATES = "Say what to write with --prompt and --answer, such as '{{ input.question }}'."
 
 
 class Chats:
     def __init__(
-        self, state: JobState, columns: Columns, prompt: str | None, answer: str | None
+        self,
+        state: JobState,
+        columns: Columns,
+        prompt: str | None,
+        answer: str | None,
+        *,
+        allow_cut: bool,
     ) -> None:
+        self._allow_cut = allow_cut
+        self._cut = self._empty = 0
         self._settings, self._columns = state.settings, columns
         self._prompt = Template(prompt, "--prompt") if prompt else None
         self._answer = Template(answer, "--answer") if answer else None
         for template in filter(None, [self._prompt, self._answer]):
             for path in sorted(template.paths):
                 require_field(columns, template.key, path)
+
+    def admits(self, fields: JsonObject) -> bool:
+        """Counts and leaves out the answers that would teach a model to break off or be silent."""
+        if fields[IS_CUT] and not self._allow_cut:
+            self._cut += 1
+            return False
+        with suppress(InvalidRecord):  # `lines` explains it, if the row is chosen
+            reply = self._reply(fields)
+            if not ((reply["content"] or "").strip() or "tool_calls" in reply):
+                self._empty += 1
+                return False
+        return True
+
+    @property
+    def left_out(self) -> str:
+        """Says what `admits` has left out, if anything."""
+        cut = (
+            f"Left out {self._cut:,} answers that were cut short. Run them again with "
+            "`batchgen retry --truncated`, or keep them with --allow-cut."
+        )
+        empty = f"Left out {self._empty:,} answers that are empty."
+        return "\n".join([cut] * bool(self._cut) + [empty] * bool(self._empty))
 
     def lines(self, rows: pa.Table) -> Iterator[JsonObject]:
         """The rows are `ok`, and have the `kind` and `body` of their requests if those are kept."""
@@ -50,7 +82,7 @@ class Chats:
     def _request(self, fields: JsonObject) -> JsonObject:
         if self._prompt:
             return {"messages": [{"role": "user", "content": self._prompt.render(fields)}]}
-        if stored := fields[REQUEST]:
+        if (stored := fields[REQUEST]) and stored["body"]:
             kind, body = stored["kind"], msgspec.json.decode(stored["body"])
         else:
             kind, body = self._rebuilt(fields)
@@ -65,8 +97,8 @@ class Chats:
         if self._answer:
             return {"role": "assistant", "content": self._answer.render(fields)}
         first, *_ = jsontext.parse(fields["response"]).get("choices") or [{}]
-        calls = first.get("message", {}).get("tool_calls")
-        if fields["text"] is None and not calls:
+        calls = (first.get("message") or {}).get("tool_calls")
+        if fields["text"] is None and not first.get("message"):
             raise InvalidRecord("Its answer is not text.")
         reply = {"role": "assistant", "content": fields["text"]}
         return reply | ({"tool_calls": calls} if calls else {})

@@ -4,7 +4,9 @@ import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 import pyarrow as pa
@@ -15,6 +17,7 @@ from batchgen.jsontext import JsonObject
 from batchgen.prepare.condition import Condition
 from batchgen.records import InvalidRecord, Status
 from batchgen.results.columns import Columns
+from batchgen.results.moments import parse_time
 from batchgen.results.scratch import scratch_database
 from batchgen.sources.names import lookup
 
@@ -33,7 +36,11 @@ class Choice:
 class Chooser:
     """Is given the rows in batches, and returns those of each that are chosen."""
 
-    def __init__(self, choice: Choice, columns: Columns) -> None:
+    def __init__(
+        self, choice: Choice, columns: Columns, admits: Callable[[JsonObject], bool] | None = None
+    ) -> None:
+        """`admits` is asked once about each row that the condition leaves, before any is ranked."""
+        self._admits = admits
         self._columns, self._best, self._per = columns, choice.best, choice.per or "id"
         self._where = Condition(choice.where, "--where") if choice.where else None
         self._winners: Iterator[int] | None = None
@@ -52,7 +59,7 @@ class Chooser:
 
     def __call__(self, rows: pa.Table) -> pa.Table:
         if self._winners is None:
-            if self._where is None:
+            if self._where is None and self._admits is None:
                 return rows
             return rows.filter(pa.array(map(self._holds, self._columns.fields(rows)), pa.bool_()))
         start, self._place, taken = self._place, self._place + rows.num_rows, []
@@ -63,11 +70,12 @@ class Chooser:
 
     def _holds(self, fields: JsonObject) -> bool:
         try:
-            return self._where is None or self._where.holds(fields)
+            holds = self._where is None or self._where.holds(fields)
         except InvalidRecord as error:
             raise UsageError(
                 f"{error}\nIts id is {fields['id'][:100]}. Nothing was written."
             ) from None
+        return holds and (self._admits is None or self._admits(fields))
 
     def _find_winners(self, batches: Iterable[pa.Table]) -> Iterator[int]:
         """Yields their places in order. Of equals, the first wins."""
@@ -94,16 +102,22 @@ class Chooser:
             yield from (place for (place,) in database.execute("SELECT place FROM winners"))
 
     def _value(self, fields: JsonObject) -> float | None:
-        """A label such as "4" counts as its number."""
-        if (value := lookup(fields, self._best or "")) in (None, ""):
+        """A label such as "4" counts as its number, and a later time is higher."""
+        if (value := lookup(fields, self._best or "")) is None:
             return None
-        try:
+        if isinstance(value, datetime):
+            return value.timestamp()
+        if isinstance(value, str) and not value.strip():
+            return None
+        with suppress(TypeError, ValueError, OverflowError):
             return None if math.isnan(number := float(value)) else number
-        except (TypeError, ValueError, OverflowError):
-            raise UsageError(
-                f"--best needs numbers, and `{self._best}` is `{jsontext.as_text(value)[:60]}` for "
-                f"the id {fields['id'][:100]}. Nothing was written."
-            ) from None
+        with suppress(ValueError):
+            return parse_time(jsontext.as_text(value)).timestamp()
+        raise UsageError(
+            f"--best needs numbers or times, and `{self._best}` is "
+            f"`{jsontext.as_text(value)[:60]}` for the id {fields['id'][:100]}. "
+            "Nothing was written."
+        )
 
 
 def require_field(columns: Columns, option: str, path: tuple[str, ...]) -> None:

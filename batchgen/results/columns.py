@@ -11,18 +11,20 @@ import pyarrow.parquet as pq
 from batchgen import jsontext
 from batchgen.errors import BatchgenError
 from batchgen.jsontext import JsonObject
-from batchgen.requests import answer_schema
+from batchgen.results.answer_types import answer_properties, fitted
+from batchgen.results.moments import Moment
 from batchgen.sources.names import normal
 from batchgen.sources.registry import named_format
 from batchgen.sources.result_fields import fields_of
+from batchgen.state import given_table
 from batchgen.state.documents import InputFile, JobState
+from batchgen.state.output import Output
 from batchgen.state.tables import RESULT_SCHEMA, SCORE_COLUMNS, result_schema
 from batchgen.storage.files import open_file
 from batchgen.storage.opening import storage_for
 
 _MOST_FIELDS = 2000
 _FIRST = ["id", "status", "text"]
-_JSON_TYPES = {"integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
 
 
 class Columns:
@@ -33,11 +35,18 @@ class Columns:
         declared: dict[str, pa.DataType],
         is_chained: bool = False,
     ) -> None:
-        """It reads every row's `input` and `score`: a file's header must name all the fields."""
+        """It reads every row's `input` and `score`: a file's header must name all the fields.
+
+        If the rows have `status` and `text` too, the answer's types are made to hold every answer.
+        """
         self.is_chained = is_chained
         kinds: dict[str, set[type]] = {}
         has_scores = False
+        properties = {n: one.column_type() for n, one in answer_properties(state.settings).items()}
         for rows in every_row:
+            if "text" in rows.column_names:
+                for said in map(_answer_in, rows.select(["status", "text"]).to_pylist()):
+                    properties = {n: fitted(kind, said.get(n)) for n, kind in properties.items()}
             has_scores |= "score" in rows.column_names and rows["score"].null_count < len(rows)
             for text in rows["input"].to_pylist():
                 for name, value in self._flat(jsontext.parse(text)).items():
@@ -54,10 +63,9 @@ class Columns:
         rest = [RESULT_SCHEMA.field(n) for n in self.stored if n not in (*leading, "input")]
         taken = set(self.stored)
         self._kept = {name: _free_name(name, "input_", taken, kinds) for name in kinds}
-        properties = _properties(state)
         self._answer = {name: _free_name(name, "answer_", taken, properties) for name in properties}
         kept = [(self._kept[n], declared.get(normal(n)) or _type_of(kinds[n])) for n in kinds]
-        answer = [(self._answer[n], _schema_type(properties[n])) for n in properties]
+        answer = [(self._answer[n], properties[n]) for n in properties]
         self.schema = pa.schema([first[0], *kept, *first[1:], *answer, *rest])
         self.field_names = [*self.schema.names, "input", "answer", "answers"]
         self.inner_names = {"input": [*kinds, "input"]}
@@ -70,7 +78,7 @@ class Columns:
         """Yields what an expression sees of each row: its columns, and what a later job would."""
         unwieldy = [name for name in results.column_names if name == "embedding"]
         for row in self._widened(results.drop_columns(unwieldy)):
-            seen = fields_of(row)
+            seen = fields_of(row) | {"finished_at": Moment.of(row["finished_at"])}
             # A kept field named `answer` stays that, unless the job's own answer is JSON.
             yield (
                 seen | {"answer": row["answer"]}
@@ -91,11 +99,8 @@ class Columns:
     def _widened(self, results: pa.Table) -> Iterator[JsonObject]:
         """Yields each row with its kept fields and its answer's properties."""
         for row in results.to_pylist():
-            fields, answer = self._flat(jsontext.parse(row["input"])), None
-            if self._answer and row["status"] == "ok":
-                with contextlib.suppress(ValueError):
-                    answer = jsontext.parse(row["text"] or "")
-            answer = answer if isinstance(answer, dict) else {}
+            fields = self._flat(jsontext.parse(row["input"]))
+            answer = _answer_in(row) if self._answer else {}
             row |= {column: fields.get(name) for name, column in self._kept.items()}
             row |= {column: answer.get(name) for name, column in self._answer.items()}
             yield row
@@ -111,26 +116,31 @@ class Columns:
         return pa.table(arrays, schema=self.schema)
 
 
-def declared_types(files: list[InputFile], options: dict[str, Any]) -> dict[str, pa.DataType]:
+def declared_types(
+    output: Output, files: list[InputFile], options: dict[str, Any]
+) -> dict[str, pa.DataType]:
     """Returns the types of the input's fields, if all of it is Parquet and its files agree."""
     found: dict[str, set[pa.DataType]] = {}
     if any(file.origin or named_format(file.url) not in ("parquet", None) for file in files):
         return {}
+    fields = list(given_table.removed_schema(output) or ())
     for file in files[:: max(1, len(files) // 50)]:
         # The input may be gone by now; types then follow from the values.
         with contextlib.suppress(BatchgenError, pa.ArrowException, OSError):
             stream = open_file(storage_for(file.url, options), file.url, file.size, 64 << 10)
-            for field in pq.read_schema(stream):
-                kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
-                if isinstance(kind, pa.BaseExtensionType):  # such as a UUID, which is text by now
-                    continue
-                found.setdefault(normal(field.name), set()).add(kind)
+            fields += pq.read_schema(stream)
+    for field in fields:
+        kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+        if not isinstance(kind, pa.BaseExtensionType):  # such as a UUID, which is text by now
+            found.setdefault(normal(field.name), set()).add(kind)
     return {name: kinds.pop() for name, kinds in found.items() if len(kinds) == 1}
 
 
-def _properties(state: JobState) -> JsonObject:
-    schema = answer_schema.schema_in_settings(state.settings)
-    return dict(schema.get("properties") or {}) if isinstance(schema, dict) else {}
+def _answer_in(row: JsonObject) -> JsonObject:
+    with contextlib.suppress(ValueError):
+        if row["status"] == "ok" and isinstance(answer := jsontext.parse(row["text"] or ""), dict):
+            return answer
+    return {}
 
 
 def _unhidden(fields: JsonObject, later: JsonObject, depth: int) -> JsonObject:
@@ -162,14 +172,6 @@ def _type_of(kinds: set[type]) -> pa.DataType:
     if kinds in ({int}, {bool}):
         return pa.int64() if kinds == {int} else pa.bool_()
     return pa.float64() if kinds and kinds <= {int, float} else pa.string()
-
-
-def _schema_type(schema: Any) -> pa.DataType:
-    named = schema.get("type") if isinstance(schema, dict) else None
-    names = [name for name in (named if isinstance(named, list) else [named]) if name != "null"]
-    if names == ["array"]:
-        return pa.list_(_schema_type(schema.get("items")))
-    return _JSON_TYPES.get(str(names[0]), pa.string()) if len(names) == 1 else pa.string()
 
 
 def _array(values: list[Any], kind: pa.DataType) -> pa.Array:

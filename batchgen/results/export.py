@@ -1,16 +1,14 @@
 """Writes a job's rows as one file in input order, or as a folder of Parquet files."""
 
 import csv
-import gzip
+import functools
 import hashlib
 import io
 import re
-import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
+import warnings
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,17 +19,18 @@ from batchgen.errors import UsageError
 from batchgen.jsontext import JsonObject
 from batchgen.records import Status
 from batchgen.results import reading
-from batchgen.results.chats import Chats
+from batchgen.results.answer_types import answer_properties
+from batchgen.results.chats import IS_CUT, Chats
 from batchgen.results.choosing import Choice, Chooser
 from batchgen.results.columns import Columns, declared_types
+from batchgen.results.destination import Destination
 from batchgen.sources.registry import named_format
-from batchgen.spec.job import OutputSpec
-from batchgen.spec.paths import is_inside, resolve
+from batchgen.spec.job import InputSpec, OutputSpec
+from batchgen.spec.paths import resolve
+from batchgen.state import parts
+from batchgen.state.documents import JobState
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
-from batchgen.state.tables import result_schema
-from batchgen.storage.opening import storage_for
-from batchgen.storage.space import explaining_full_scratch
 
 _FORMATS = ("jsonl", "csv", "parquet", "openai", "chat")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
@@ -46,32 +45,41 @@ def export(
     statuses: Collection[str] = (),
     choice: Choice | None = None,
     turns: tuple[str | None, str | None] = (None, None),
+    *,
+    source: InputSpec | None = None,
+    overwrite: bool = False,
+    partial: bool = False,
+    allow_cut: bool = False,
+    tell: Callable[[str], None] = warnings.warn,
 ) -> int:
-    """Returns the number of rows written. `turns` are templates for a chat's prompt and answer."""
+    """Returns the number of rows written. `turns` are templates for a chat's prompt and answer.
+
+    `source` is the job file's input, if that is known. `tell` hears of rows that are left out.
+    """
     output = Output.open(spec)
     state = output.require_job()
     url = resolve(destination, Path.cwd())
     is_folder = destination.endswith("/") or Path(url).is_dir()
     format_ = format_ or ("parquet" if is_folder else named_format(url))
     _check_options(destination, format_, is_folder, statuses, any(turns))
-    statuses = statuses or ["ok"] * (format_ == "chat")
+    is_chat = format_ == "chat"
+    statuses = statuses or ["ok"] * is_chat
     ledger = Ledger(output)
-    files = [known.file for known in ledger.files()]
-    check_destination(output, url, [file.url for file in files])
-    if is_folder:
-        _check_folder(url, spec, ledger)
-    written, size = 0, sum(part.size for part in ledger.parts.values())
-    names, choice = result_schema(ledger.scope.has_scores).names, choice or Choice()
-    # Batch lines have no columns of their own, so they can be written whatever the fields are.
-    needs_columns = format_ != "openai" or choice != Choice()
-    seen = [name for name in ("input", "score") if name in names]
-    every_row = reading.in_any_order(output, ledger, seen) if needs_columns else ()
-    declared = declared_types(files, spec.storage_options) if format_ == "parquet" else {}
-    columns = Columns(state, every_row, declared, bool(ledger.origins))
-    chooser, chats = Chooser(choice, columns), Chats(state, columns, *turns)
-    in_order = partial(reading.in_input_order, output, ledger, columns.stored)
+    if not (partial or ledger.is_finished()):
+        raise UsageError(
+            f"The job in {output.url} is not finished, so an export would lack rows.\n"
+            "Nothing was written. Submit it again or `batchgen wait` for it, or pass --partial to "
+            "export the rows that it has."
+        )
+    place = Destination(spec, ledger, url, source, is_folder=is_folder, overwrite=overwrite)
+    written, choice = 0, choice or Choice()
+    columns = _columns(spec, state, ledger, format_, choice)
+    chats = Chats(state, columns, *turns, allow_cut=allow_cut)
+    chooser = Chooser(choice, columns, chats.admits if is_chat else None)
+    in_order = functools.partial(reading.in_input_order, output, ledger, columns.stored)
 
     def with_status(rows: pa.Table) -> pa.Table:
+        rows = rows.append_column(IS_CUT, parts.is_truncated(rows)) if is_chat else rows
         return rows.filter(pc.is_in(rows["status"], pa.array(list(statuses)))) if statuses else rows
 
     def chosen(rows: pa.Table) -> pa.Table:
@@ -83,19 +91,38 @@ def export(
     if is_folder:
         chooser.rank(lambda: map(with_status, reading.in_any_order(output, ledger, columns.stored)))
         for name, rows in reading.by_part(output, ledger, columns.stored):
-            with destination_file(f"{url}/part-{name}.parquet", spec) as file:
+            with place.file(place.parts[name]) as file:
                 _write_parquet(file, map(chosen, rows), columns)
-        return written
-    with destination_file(url, spec, size) as file:
-        chooser.rank(lambda: map(with_status, in_order()))
-        ordered = map(chosen, in_order(with_requests=format_ == "chat" and not turns[0]))
-        if format_ == "openai":
-            _write_lines(file, ordered, lambda rows: map(_batch_line, rows.to_pylist()))
-        elif format_ in ("jsonl", "chat"):
-            _write_lines(file, ordered, columns.rows if format_ == "jsonl" else chats.lines)
-        else:
-            (_write_csv if format_ == "csv" else _write_parquet)(file, ordered, columns)
+    else:
+        with place.file(url, sum(part.size for part in ledger.parts.values())) as file:
+            chooser.rank(lambda: map(with_status, in_order()))
+            ordered = map(chosen, in_order(with_requests=is_chat and not turns[0]))
+            if format_ == "openai":
+                _write_lines(file, ordered, lambda rows: map(_batch_line, rows.to_pylist()))
+            elif format_ in ("jsonl", "chat"):
+                _write_lines(file, ordered, chats.lines if is_chat else columns.rows)
+            else:
+                (_write_csv if format_ == "csv" else _write_parquet)(file, ordered, columns)
+            if chats.left_out and not written:
+                raise UsageError(f"No chat is left, so nothing was written.\n{chats.left_out}")
+    place.finish()
+    if chats.left_out:
+        tell(chats.left_out)
     return written
+
+
+def _columns(
+    spec: OutputSpec, state: JobState, ledger: Ledger, format_: str | None, choice: Choice
+) -> Columns:
+    output, is_typed = Output.open(spec), format_ == "parquet"
+    seen = ["input"] + ["score"] * ledger.scope.has_scores
+    seen += ["status", "text"] * bool(is_typed and answer_properties(state.settings))
+    # Batch lines have no columns of their own, so they can be written whatever the fields are.
+    needs_columns = format_ != "openai" or choice != Choice()
+    every_row = reading.in_any_order(output, ledger, seen) if needs_columns else ()
+    files = [known.file for known in ledger.files()]
+    declared = declared_types(output, files, spec.storage_options) if is_typed else {}
+    return Columns(state, every_row, declared, bool(ledger.origins))
 
 
 def _check_options(
@@ -118,32 +145,6 @@ def _check_options(
         raise UsageError("--prompt and --answer need --format chat.")
     if format_ == "chat" and set(statuses) - {"ok"}:
         raise UsageError("--format chat writes only rows that are ok. Leave --status out.")
-
-
-def check_destination(output: Output, url: str, inputs: Collection[str]) -> None:
-    own = (output.results, f"{output.url}/_state", output.summary, output.success)
-    if url in inputs or url == output.url or any(is_inside(url, place) for place in own):
-        raise UsageError(f"{url} belongs to the job's input or output. Choose another place.")
-
-
-@contextmanager
-def destination_file(url: str, spec: OutputSpec, size: int = 0) -> Iterator[IO[bytes]]:
-    """The file appears whole, or not at all. `size` is that of its rows in memory, if known."""
-    # Rows may be there twice: while they are sorted, and in the file.
-    with (
-        explaining_full_scratch(2 * size),
-        tempfile.TemporaryDirectory(prefix="batchgen-") as folder,
-    ):
-        path = Path(folder) / "export"
-        with gzip.open(path, "wb") if url.endswith(".gz") else path.open("wb") as file:
-            yield cast(IO[bytes], file)
-        storage_for(url, spec.storage_options).upload(path, url)
-
-
-def _check_folder(url: str, spec: OutputSpec, ledger: Ledger) -> None:
-    mine = {f"part-{name}.parquet" for name in ledger.parts}
-    if others := set(storage_for(url, spec.storage_options).children(url)) - mine:
-        raise UsageError(f"{url} holds other files, such as {min(others)}. Choose an empty folder.")
 
 
 def _write_lines(

@@ -74,7 +74,7 @@ def in_input_order(
 def _with_requests(
     output: Output, task: TaskRef, batches: Iterator[pa.Table]
 ) -> Iterator[pa.Table]:
-    """The column is null once `clean` has removed the task."""
+    """A request's `body` is null once `clean` has removed it."""
     data = output.storage.read(output.task_url(task))
     records = tables.from_bytes(data) if data else tables.task_table([])
     requests = records.select(["kind", "body"]).to_struct_array()

@@ -16,11 +16,11 @@ from batchgen.jsontext import JsonObject
 from batchgen.records import Status
 from batchgen.results import histogram, reading
 from batchgen.results.advice import remedies
-from batchgen.results.export import check_destination, destination_file
+from batchgen.results.destination import Destination
 from batchgen.results.spread import spread_of
 from batchgen.results.status import read_status
 from batchgen.sources.result_fields import Inherited
-from batchgen.spec.job import OutputSpec
+from batchgen.spec.job import InputSpec, OutputSpec
 from batchgen.spec.paths import resolve
 from batchgen.state import parts
 from batchgen.state.ledger import Ledger
@@ -38,13 +38,15 @@ class Chart:
     ticks: list[str]  # spread evenly under the bars
 
 
-def write_report(spec: OutputSpec, destination: str) -> str:
-    """Returns where the page is."""
+def write_report(
+    spec: OutputSpec, destination: str, *, source: InputSpec | None = None, overwrite: bool = False
+) -> str:
+    """Returns where the page is. `source` is the job file's input, if that is known."""
     output = Output.open(spec)
     summary, ledger = read_status(output), Ledger(output)
     url = resolve(destination, Path.cwd())
-    check_destination(output, url, [state.file.url for state in ledger.files()])
-    source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+    place = Destination(spec, ledger, url, source, overwrite=overwrite)
+    html = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["number"] = lambda value: (
         f"{value:,.0f}" if value >= 10 or value % 1 == 0 else f"{value:.2f}"
@@ -53,7 +55,7 @@ def write_report(spec: OutputSpec, destination: str) -> str:
     environment.filters["as_text"] = jsontext.as_text
     environment.filters["fields"] = lambda text: _fields(text, bool(ledger.origins))
     labels, scores = spread_of(output, ledger)
-    page = environment.from_string(source).render(
+    page = environment.from_string(html).render(
         summary=summary,
         charts=_charts(output, ledger),
         labels=labels,
@@ -61,8 +63,9 @@ def write_report(spec: OutputSpec, destination: str) -> str:
         samples=_samples(output, ledger),
         remedies=remedies,
     )
-    with destination_file(url, spec) as file:
+    with place.file(url) as file:
         file.write(page.encode())
+    place.finish()
     return url
 
 

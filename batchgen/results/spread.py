@@ -5,12 +5,11 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from batchgen import jsontext
 from batchgen.records import Status
-from batchgen.requests import answer_schema
 from batchgen.results import reading
+from batchgen.results.answer_types import answer_properties
 from batchgen.state import parts
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
@@ -62,7 +61,11 @@ def _values(output: Output, ledger: Ledger) -> Iterator[tuple[str, str | float]]
     """Yields each label as text and each score as a number, with the field that it is in."""
     settings = output.require_job().settings
     has_labels = "request.choices" in settings or settings.get("request.task") == "classify"
-    properties = _counted_properties(answer_schema.schema_in_settings(settings))
+    properties = {
+        name: one.is_label
+        for name, one in answer_properties(settings).items()
+        if one.is_label or one.is_number
+    }
     columns = ["status"] + ["score"] * ledger.scope.has_scores
     columns += ["text"] * bool(has_labels or properties)
     for rows in reading.in_any_order(output, ledger, columns):
@@ -80,13 +83,3 @@ def _values(output: Output, ledger: Ledger) -> Iterator[tuple[str, str | float]]
                             f"answer.{name}",
                             jsontext.as_text(value) if is_label else float(value),
                         )
-
-
-def _counted_properties(schema: Any) -> dict[str, bool]:
-    """Returns a JSON answer's labels and numbers, each with whether it is a label."""
-    found = {}
-    for name, one in (schema.get("properties") or {}).items() if isinstance(schema, dict) else ():
-        one = one if isinstance(one, dict) else {}
-        if "enum" in one or one.get("type") in ("boolean", "integer", "number"):
-            found[name] = "enum" in one or one["type"] == "boolean"
-    return found

@@ -14,7 +14,7 @@ from batchgen.errors import UsageError, describe
 from batchgen.run import claim
 from batchgen.sources.arrow_values import rows_of
 from batchgen.spec.job import Job
-from batchgen.state import lease
+from batchgen.state import given_table, lease
 from batchgen.state.output import GIVEN_TABLE, Output
 from batchgen.storage.space import explaining_full_scratch
 
@@ -39,11 +39,16 @@ def with_data(job: Job, data: Any) -> Job:
                 )
             output.storage.delete(url)
             output.storage.put(mark, digest)
-        if not output.storage.stat(url):
+        is_cleaned = state is not None and given_table.removed_schema(output) is not None
+        if not (is_cleaned or output.storage.stat(url)):
             output.storage.upload(file, url)
-    source = {"path": [url], "format": "parquet", "storage_options": job.output.storage_options}
-    if job.input.storage_options:  # a model or images may need them
-        source["storage_options"] = job.input.storage_options
+    source = {
+        "path": [url],
+        "format": "parquet",
+        "allow_removed": True,  # by `clean`
+        # A model or images may need the input's own.
+        "storage_options": job.input.storage_options or job.output.storage_options,
+    }
     return job.model_copy(update={"input": job.input.model_copy(update=source)})
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
@@ -12,6 +13,8 @@ from batchgen.engines import Engine
 from batchgen.errors import UsageError
 from batchgen.prepare import windows
 from batchgen.run.clean import clean_job
+from batchgen.state import parts
+from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 from tests.support.chains import VERDICT, Script, step
 from tests.support.in_process import submit
@@ -54,6 +57,42 @@ def test_rows_are_chosen(judged, tmp_path, options, items):
     assert sorted(row["item"] for row in exported(judged, tmp_path, **options)) == items
 
 
+@pytest.mark.parametrize(
+    ("options", "ids"),
+    [
+        ({"where": "finished_at > '2026-12-29'"}, ["late", "noon"]),
+        ({"where": "'2026-12-29T13:00:00+01:00' >= finished_at"}, ["early", "noon"]),
+        ({"where": "finished_at == '2026-12-29 12:00'"}, ["noon"]),
+        ({"where": "finished_at != '2026-12-29T12:00Z' and finished_at.day == 29"}, ["late"]),
+        ({"best": "finished_at", "per": "status"}, ["late"]),
+        ({"best": "born", "per": "status"}, ["noon"]),
+    ],
+)
+def test_times_are_compared_and_ranked(tmp_path, options, ids):
+    times = {"early": "2026-12-28T23:59Z", "late": "2026-12-29T18:00Z", "noon": "2026-12-29T12:00Z"}
+    records = [{"id": id_, "prompt": id_, "born": f"200{n}-01-02"} for n, id_ in enumerate(times)]
+    submit(job := make_job(tmp_path, records))
+    output = Output.open(job.output)
+    for name, info in Ledger(output).parts.items():
+        rows = parts.read_rows(output, name)
+        ended = pa.array([times[id_] for id_ in rows["id"].to_pylist()])
+        at = rows.column_names.index("finished_at")
+        rows = rows.set_column(at, "finished_at", ended.cast(rows.field(at).type))
+        parts.publish(output, name, rows, info.snapshot, info.round, info)
+    assert [row["id"] for row in exported(job, tmp_path, **options)] == ids
+
+
+def test_cells_of_a_csv_compare_as_the_same_values_from_jsonl(tmp_path):
+    (tmp_path / "a.csv").write_text("id,prompt,up,down,open\na,x,10,9,False\nb,y,9,10,True\n")
+    submit(job := make_job(tmp_path, input="a.csv"))
+    for options, ids in (
+        ({"where": "up > 9"}, ["a"]),
+        ({"where": "open == true"}, ["b"]),
+        ({"best": "up", "per": "status"}, ["a"]),
+    ):
+        assert [row["id"] for row in exported(job, tmp_path, **options)] == ids
+
+
 def test_every_format_takes_the_same_choice(judged, tmp_path):
     batchgen.export(judged, f"{tmp_path}/parts/", best="score")
     assert sorted(pq.read_table(tmp_path / "parts")["score"].to_pylist()) == [1, 2, 2, 2]
@@ -66,6 +105,7 @@ def test_every_format_takes_the_same_choice(judged, tmp_path):
         ({"where": "answer.scor > 1"}, "Did you mean `score`"),
         ({"where": "score >"}, "--where is not a valid"),
         ({"where": "question > 1"}, "failed on this record"),
+        ({"where": "finished_at > 'today'"}, "Invalid isoformat string: 'today'"),
         ({"best": "question"}, "needs numbers"),
         ({"best": "score", "per": "qestion"}, "Did you mean `question`"),
         ({"per": "id"}, "needs --best"),
@@ -122,7 +162,7 @@ def test_a_chat_keeps_its_tools_and_calls_and_a_vector_is_no_chat(tmp_path):
     assert (line["tools"], line["messages"][1]["tool_calls"]) == (tools, calls)
     submit(job := make_job(tmp_path, prompts(1), output="v", request={"task": "embedding"}))
     with pytest.raises(UsageError, match="embedding task"):
-        exported(job, tmp_path, format="chat")
+        exported(job, tmp_path, format="chat", overwrite=True)
 
 
 def answered(folder, name, answers, **sections):
@@ -190,6 +230,6 @@ def test_the_report_shows_labels_and_the_spread_of_scores(judged, tmp_path):
         (labelled, ["&lt;b&gt;yes&lt;/b&gt;</span>", "3 · 75%", "1 · 25%"]),
         (judged.output.path, ["answer.score; mean 0.909", "0 to 0.1: 4", "1.9 to 2: 3"]),
     ):
-        CliRunner().invoke(main, ["report", where, str(tmp_path / "a.html")])
+        CliRunner().invoke(main, ["report", where, str(tmp_path / "a.html"), "--overwrite"])
         page = (tmp_path / "a.html").read_text()
         assert [text for text in shown if text not in page] == []

@@ -1,5 +1,6 @@
 """`submit(data=...)`, with each library's own tables."""
 
+import datetime
 import json
 import subprocess
 import sys
@@ -8,11 +9,14 @@ import datasets
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import batchgen
 from batchgen.errors import LimitError, UsageError
+from batchgen.run.clean import clean_job
 from batchgen.run.given_data import with_data
+from batchgen.state.output import Output
 from tests.support.in_process import submit
 from tests.support.jobs import ROOT, assert_each_once, prompts, rows_of
 
@@ -68,6 +72,23 @@ def test_data_that_was_refused_can_be_corrected(tmp_path):
     assert_each_once(job, RECORDS)
     with pytest.raises(UsageError, match="no input"):
         batchgen.submit(job)
+
+
+def test_clean_removes_the_table_and_the_job_is_the_same_without_it(tmp_path):
+    records = [record | {"day": datetime.date(2026, 1, 2)} for record in prompts(3)]
+    submit(job := with_data(job_in(tmp_path), pa.Table.from_pylist(records)))
+    clean_job(Output.open(job.output))
+    for again in (job, with_data(job_in(tmp_path), pl.DataFrame(records))):
+        for sync in (False, True):
+            submit(again, lambda config: pytest.fail("an engine was started"), sync_input=sync)
+            assert_each_once(job, records)
+    assert not list(tmp_path.glob("out/_state/**/*.parquet"))
+    with pytest.raises(UsageError, match="on other data"):
+        with_data(job_in(tmp_path), pl.DataFrame(records[1:]))
+    with pytest.raises(UsageError, match="no input"):
+        batchgen.submit(job_in(tmp_path))
+    batchgen.export(job, tmp_path / "e.parquet")
+    assert pq.read_table(tmp_path / "e.parquet")["day"].to_pylist()[0] == records[0]["day"]
 
 
 @pytest.mark.slow

@@ -1,0 +1,26 @@
+"""Remembers where a job looks for input, for commands that are given only its output folder."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from batchgen.spec.job import InputSpec
+from batchgen.state.output import Output
+
+_DOCUMENT = "_state/input.json"
+
+
+@dataclass(frozen=True)
+class InputPaths:
+    paths: list[str]
+    format: str
+
+
+def remember_input(output: Output, spec: InputSpec) -> None:
+    if stored_input(output) != (now := InputPaths(list(spec.path), spec.format)):
+        output.storage.put(f"{output.url}/{_DOCUMENT}", msgspec.json.encode(now))
+
+
+def stored_input(output: Output) -> InputPaths | None:
+    """Returns the latest submit's, or None if that was by a release that stored none."""
+    return output.read(f"{output.url}/{_DOCUMENT}", InputPaths)
