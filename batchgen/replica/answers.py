@@ -3,12 +3,16 @@
 from batchgen.engines.base import TryAgain
 from batchgen.jsontext import JsonObject
 from batchgen.records import Request, Result, now_micros
-from batchgen.requests.base import text_of, tokens_used
+from batchgen.requests.base import NoAnswer, UnusableAnswer, text_of, tokens_used
 from batchgen.requests.kinds import KINDS
+from batchgen.secrets import redact
 
 
 def read_answer(request: Request, response: JsonObject, attempts: int, truncated: bool) -> Result:
-    """Raises TryAgain for a response that holds no answer."""
+    """Raises TryAgain for a response that holds no answer.
+
+    A probe is no attempt. It may have room for one token, so it need only show the engine at work.
+    """
     try:
         prompt_tokens, completion_tokens, cached_tokens = tokens_used(response)
         result = Result(
@@ -22,5 +26,9 @@ def read_answer(request: Request, response: JsonObject, attempts: int, truncated
             model=text_of(response.get("model")) or request.body["model"],
         )
         return KINDS[request.kind].read_answer(result, request.body, response)
-    except (LookupError, TypeError, AttributeError, ValueError):
-        raise TryAgain(f"The reply holds no answer: {str(response)[:300]}") from None
+    except NoAnswer as error:
+        if isinstance(error, UnusableAnswer) and not attempts:
+            return result
+        raise TryAgain(redact(str(error))) from None
+    except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
+        raise TryAgain(f"The reply holds no answer: {redact(str(response))[:300]}") from None

@@ -1,7 +1,8 @@
 """Defines what batchgen must know of a kind of request."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 from batchgen import jsontext
@@ -12,6 +13,14 @@ PROBE_TEXT = "Hi"
 # An engine refuses a long prompt before it spends anything on it, so small steps are cheap.
 _KEPT_SHARE = 0.92
 _SHORTEST_TEXT = 16
+
+
+class NoAnswer(ValueError):
+    """A reply holds no answer, for the reason given. The request is tried again."""
+
+
+class UnusableAnswer(NoAnswer):
+    """The engine is at work, which is all that a probe asks, but a record cannot use the reply."""
 
 
 class VllmHandler(NamedTuple):
@@ -124,6 +133,35 @@ def require_text(prompt: Any) -> None:
 def count_of(value: object, default: int) -> int:
     """Reads a parameter that should be a count. Refusing a wrong one is left to the engine."""
     return value if isinstance(value, int) and value > 0 else default
+
+
+def prompt_count(prompt: Any) -> int:
+    """A list holds several prompts, unless it is one prompt's token ids."""
+    is_several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+    return len(prompt) if is_several else 1
+
+
+def in_order(response: JsonObject, key: str, count: int) -> JsonObject:
+    """Returns the response with that list in the order of the request, which asked for `count`."""
+    items = response[key]
+    if not items:
+        raise ValueError
+    if len(items) != count:
+        raise UnusableAnswer(f"The request is for {count} answers, and the reply has {len(items)}.")
+    if count == 1 or all(item.get("index") is None for item in items):
+        return response
+    placed = {item.get("index") or 0: item for item in items}  # some servers leave a 0 out
+    if placed.keys() != set(range(count)):
+        raise UnusableAnswer(f"The reply's answers are not numbered from 0 to {count - 1}.")
+    return response | {key: [placed[index] for index in range(count)]}
+
+
+def finite(values: Iterable[Any]) -> list[float]:
+    """JSON has no NaN, so a server may write it as null."""
+    numbers = [math.nan if value is None else float(value) for value in values]
+    if not (numbers and all(map(math.isfinite, numbers))):
+        raise UnusableAnswer("The reply's score is missing, NaN or infinite.")
+    return numbers
 
 
 def tokens_used(response: JsonObject) -> tuple[int | None, int | None, int | None]:

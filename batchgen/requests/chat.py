@@ -8,11 +8,13 @@ from typing import Any
 from batchgen import jsontext
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord
-from batchgen.requests.base import PROBE_TEXT, VllmHandler, require_text, text_of
+from batchgen.requests import python_repr
+from batchgen.requests.answer_schema import with_inner_schemas
+from batchgen.requests.base import PROBE_TEXT, VllmHandler, require_text
 from batchgen.requests.generation import Generation
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-_CHAT_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content)"')
+_LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
 
 
 class Chat(Generation):
@@ -32,7 +34,7 @@ class Chat(Generation):
     def prompt_of_body(self, value: Any) -> list[JsonObject]:
         if isinstance(value, str):
             with contextlib.suppress(ValueError):
-                value = jsontext.parse(value)
+                value = python_repr.parse(value)
         if not isinstance(value, list) or not all(
             isinstance(message, dict) and isinstance(message.get("role"), str) for message in value
         ):
@@ -55,24 +57,25 @@ class Chat(Generation):
             messages = with_system(messages, system)
         # Chat templates put the tools before the messages.
         tools = {"tools": params["tools"]} if "tools" in params else {}
-        return {**tools, "messages": messages, **params}
+        return {**tools, "messages": messages, **with_inner_schemas(params)}
 
     def probe_prompt(self, wants_json: bool) -> list[JsonObject]:
         """OpenAI takes `json_object` only if a message has the word."""
         hint = [{"role": "system", "content": "Reply in json."}] * wants_json
         return [*hint, {"role": "user", "content": PROBE_TEXT}]
 
-    def read_choice(self, choice: JsonObject) -> tuple[JsonObject, str | None]:
-        return choice["message"], text_of(choice["message"].get("content"))
+    def read_choice(self, choice: JsonObject) -> tuple[JsonObject, Any]:
+        message = choice.get("message") or {}
+        return message, message.get("content")
 
 
 def is_chat(value: Any) -> bool:
-    """Tells a list of messages, also as JSON text, from any other prompt."""
+    """Tells a list of messages, also as JSON or as Python prints it, from any other prompt."""
     if isinstance(value, str):
-        if not _CHAT_TEXT.match(value):
+        if not (_LIST_OF_OBJECTS.match(value) and "role" in value):
             return False
         with contextlib.suppress(ValueError):
-            value = jsontext.parse(value)
+            value = python_repr.parse(value)
     if not (isinstance(value, list) and value):
         return False
     return all(isinstance(turn, dict) and turn.get("role") in _ROLES for turn in value)

@@ -5,7 +5,7 @@ from typing import Any
 from batchgen import jsontext
 from batchgen.jsontext import JsonObject
 from batchgen.records import Result
-from batchgen.requests.base import Kind, VllmHandler
+from batchgen.requests.base import Kind, VllmHandler, finite, in_order, prompt_count
 from batchgen.requests.chat import Chat, is_chat
 
 
@@ -37,16 +37,17 @@ class Classification(Kind):
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
         """An engine adds the model's `labels` to the response, since vLLM names only the first."""
-        first, *others = response["data"]
+        count = 1 if is_chat(body["input"]) else prompt_count(body["input"])
+        response = in_order(response, "data", count)
+        values, *others = (finite(one["probs"]) for one in response["data"])
         result.response = jsontext.dumps(response)
         if others:
             return result
-        values = list(map(float, first["probs"]))
         result.score = max(values)
         if len(values) > 1:  # a reward model has one number, and no labels
             labels = response.get("labels") or map(str, range(len(values)))
             result.probabilities = labelled(labels, values)
-            result.text = first.get("label") or str(values.index(result.score))
+            result.text = response["data"][0].get("label") or str(values.index(result.score))
         return result
 
 

@@ -2,14 +2,22 @@
 
 import array
 import base64
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from batchgen import jsontext
 from batchgen.jsontext import JsonObject
-from batchgen.records import Result
-from batchgen.requests.base import Kind, VllmHandler, count_of
+from batchgen.records import InvalidRecord, Result
+from batchgen.requests.base import (
+    Kind,
+    UnusableAnswer,
+    VllmHandler,
+    count_of,
+    in_order,
+    prompt_count,
+)
 
 _USUAL_MOST_DIMENSIONS = 4096
 
@@ -26,17 +34,48 @@ class Embedding(Kind):
         return 4 * count_of(params.get("dimensions"), _USUAL_MOST_DIMENSIONS)
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
-        first, *others = response["data"]
-        vector = first["embedding"]
-        if not isinstance(vector, np.ndarray):
-            values = array.array(
-                "f", base64.b64decode(vector) if isinstance(vector, str) else vector
-            )
-            vector = np.frombuffer(values, np.float32)
-        if not vector.size:
-            raise ValueError
+        response = in_order(response, "data", prompt_count(body.get("input")))
+        vector, *others = (_vector(one["embedding"], body) for one in response["data"])
         if others:
             return replace(result, response=jsontext.dumps(response))
-        rest = {key: value for key, value in first.items() if key != "embedding"}
+        rest = {key: value for key, value in response["data"][0].items() if key != "embedding"}
         without = jsontext.dumps(response | {"data": [rest]})
         return replace(result, embedding=vector, response=without)
+
+
+def _vector(given: Any, body: JsonObject) -> np.ndarray:
+    if isinstance(given, str):
+        vector = _decoded(base64.b64decode(given, validate=True), body)
+    elif isinstance(given, np.ndarray):
+        vector = given
+    else:
+        vector = np.frombuffer(array.array("f", given), np.float32)
+    if not vector.size:
+        raise ValueError
+    if not np.isfinite(vector).all():
+        raise UnusableAnswer("The vector holds NaN or an infinite value.")
+    if vector.size != (wanted := count_of(body.get("dimensions"), vector.size)):
+        raise UnusableAnswer(f"The vector has {vector.size} dimensions, and not {wanted}.")
+    return vector
+
+
+def _decoded(data: bytes, body: JsonObject) -> np.ndarray:
+    """Only the request says what the bytes are. NumPy has no bfloat16 and no 8-bit floats."""
+    order = ">" if body.get("endianness") == "big" else "<"
+    match name := body.get("embed_dtype") or body.get("output_dtype") or "float32":
+        case "float32" | "float":
+            values = np.frombuffer(data, f"{order}f4")
+        case "float16":
+            values = np.frombuffer(data, f"{order}f2")
+        case "bfloat16":
+            values = (np.frombuffer(data, f"{order}u2").astype(np.uint32) << 16).view(np.float32)
+        case "fp8_e5m2":
+            values = (np.frombuffer(data, np.uint8).astype(np.uint16) << 8).view(np.float16)
+        case "fp8_e4m3":
+            # Moved into a float16, its exponent is 8 too low.
+            bits = np.frombuffer(data, np.uint8).astype(np.uint16)
+            halves = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).view(np.float16)
+            values = np.where(bits & 0x7F == 0x7F, np.nan, halves * 256)
+        case _:
+            raise InvalidRecord(f"Cannot read base64 vectors of {name}. Leave out encoding_format.")
+    return values.astype(np.float32)

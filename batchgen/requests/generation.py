@@ -14,10 +14,11 @@ from batchgen.records import (
     max_tokens,
 )
 from batchgen.requests import answer_schema
-from batchgen.requests.base import PROBE_TEXT, Kind, count_of, text_of, without_middle
+from batchgen.requests.base import PROBE_TEXT, Kind, count_of, in_order, without_middle
+from batchgen.requests.constraints import constraints_of
+from batchgen.requests.endings import Ending, stored_reason
+from batchgen.requests.written import Written
 
-# These are TGI's own words for a natural end.
-_FINISH_REASONS = {"eos_token": "stop", "stop_sequence": "stop"}
 # A token's text is in a row twice: in its column, and in the response.
 _TOKEN_BYTES = 8
 _LOGPROB_BYTES = 80
@@ -28,8 +29,11 @@ class Generation(Kind):
     takes_chats = True
 
     @abstractmethod
-    def read_choice(self, choice: JsonObject) -> tuple[JsonObject, str | None]:
-        """Returns the object that holds a choice's text, and that text."""
+    def read_choice(self, choice: JsonObject) -> tuple[JsonObject, Any]:
+        """Returns the object that holds a choice's content, and that content."""
+
+    def choice_count(self, body: JsonObject) -> int:
+        return int(body.get("n") or 1)
 
     def probe_prompt(self, wants_json: bool) -> Any:
         return PROBE_TEXT
@@ -58,34 +62,30 @@ class Generation(Kind):
         return without_middle(text, length)
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
-        first, *others = choices = response["choices"]
-        message, result.text = self.read_choice(first)
-        reason = text_of(first.get("finish_reason"))
-        if reason in ("abort", "error") or not (result.text or reason or len(message) > 2):
-            raise ValueError
-        if others:
-            result.texts = [self.read_choice(choice)[1] for choice in choices]
-            reason = "length" if any(map(_was_cut, others)) else reason
-        result.reasoning = _reasoning(message)
-        result.finish_reason = reason and _FINISH_REASONS.get(reason, reason)
+        constraints = constraints_of(body)
+        response = in_order(response, "choices", self.choice_count(body))
+        choices = [
+            Written.read(*self.read_choice(choice), choice.get("finish_reason"))
+            for choice in response["choices"]
+        ]
+        reasoned = _reasoned(response)
+        problems = [choice.judge(body, constraints, reasoned) for choice in choices]
+        first, cuts = choices[0], [choice for choice in choices if choice.ending.is_cut]
+        result.text, result.reasoning = first.text, first.reasoning
+        if len(choices) > 1:
+            result.texts = [choice.text for choice in choices]
+        telling = cuts[0] if cuts else first
+        result.finish_reason = stored_reason(telling.reason, telling.ending)
         result.response = jsontext.dumps(response)
-        schema = answer_schema.schema_of(body)
-        if reason == "length" and _lacked_room(body, result, len(choices)):
+        if cuts and (
+            telling.ending is Ending.CUT_BY_SERVER or _lacked_room(body, result, len(choices))
+        ):
             result.error_message = CUT_BY_CONTEXT
-        if schema is not None or reason != "stop" or others or not result.text:
-            for choice in choices:
-                message, text = self.read_choice(choice)
-                problem = _withheld(choice, message) or _unfinished(
-                    choice, message, text or "", schema, _reasoned(response)
-                )
-                if problem:
-                    cause = f" {result.error_message or CUT_BY_LIMIT}" * _was_cut(choice)
-                    return result.with_error(ErrorCode.BAD_OUTPUT, problem + cause)
+        for choice, problem in zip(choices, problems, strict=True):
+            if problem:
+                cause = f" {result.error_message or CUT_BY_LIMIT}" * choice.ending.is_cut
+                return result.with_error(ErrorCode.BAD_OUTPUT, problem + cause)
         return result
-
-
-def _was_cut(choice: JsonObject) -> bool:
-    return choice.get("finish_reason") == "length"
 
 
 def _lacked_room(body: JsonObject, result: Result, choices: int) -> bool:
@@ -94,36 +94,7 @@ def _lacked_room(body: JsonObject, result: Result, choices: int) -> bool:
     return limit is None or (written is not None and written < limit + choices - 1 and limit > 0)
 
 
-def _withheld(choice: JsonObject, message: JsonObject) -> str | None:
-    if refusal := message.get("refusal"):
-        return f"The model refused: {refusal}"
-    if choice.get("finish_reason") in ("content_filter", "refusal"):
-        return f"The server withheld the answer ({choice['finish_reason']})."
-    return None
-
-
-def _unfinished(
-    choice: JsonObject, message: JsonObject, text: str, schema: Any, reasoned: bool
-) -> str | None:
-    if message.get("tool_calls") or message.get("function_call"):
-        return None
-    only_thought = (reasoned or _reasoning(message)) and not text.strip()
-    open_thought = text.lstrip().startswith("<think>") and "</think>" not in text
-    if _was_cut(choice) and (open_thought or only_thought):
-        return "The answer was cut while the model was still reasoning."
-    if only_thought:
-        return "The model reasoned, and then gave no answer."
-    violation = schema is not None and answer_schema.violation(text, schema)
-    if violation and _was_cut(choice):
-        return "The answer was cut before its JSON was complete."
-    return f"The answer {violation}." if violation else None
-
-
 def _reasoned(response: JsonObject) -> bool:
     """A hosted model's reasoning shows only in its usage."""
     details = (response.get("usage") or {}).get("completion_tokens_details") or {}
     return bool(details.get("reasoning_tokens"))
-
-
-def _reasoning(message: JsonObject) -> str | None:
-    return text_of(message.get("reasoning") or message.get("reasoning_content"))

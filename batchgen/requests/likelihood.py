@@ -8,7 +8,7 @@ from typing import Any
 from batchgen import jsontext
 from batchgen.jsontext import JsonObject
 from batchgen.records import ErrorCode, InvalidRecord, Result
-from batchgen.requests.base import PROBE_TEXT, Kind, without_middle
+from batchgen.requests.base import PROBE_TEXT, Kind, finite, without_middle
 from batchgen.requests.chat import Chat
 from batchgen.requests.completion import Completion
 from batchgen.requests.generation import Generation
@@ -45,7 +45,7 @@ class Likelihood(Kind):
         return without_middle(text, length)
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
-        result.score, result.response = sum(response["logprobs"]), jsontext.dumps(response)
+        result.score, result.response = sum(finite(response["logprobs"])), jsontext.dumps(response)
         return result
 
 
@@ -70,7 +70,8 @@ class Labels(Generation):
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
         result.probabilities = found = response["probabilities"]
         result.text = self.read_choice(response["choices"][0])[1]
-        result.score, result.finish_reason = max(one["probability"] for one in found), "stop"
+        result.score = max(finite(one["probability"] for one in found))
+        result.finish_reason = "stop"
         result.response = jsontext.dumps(response)
         return result
 

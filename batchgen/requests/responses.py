@@ -10,10 +10,13 @@ from typing import Any
 from batchgen import jsontext
 from batchgen.jsontext import JsonObject
 from batchgen.records import LENGTH_KEYS, InvalidRecord, Result, max_tokens
+from batchgen.requests.answer_schema import with_inner_schemas
 from batchgen.requests.base import PROBE_TEXT, VllmHandler, require_text
 from batchgen.requests.chat import Chat
+from batchgen.requests.endings import ending_of
 
-_ENDINGS = {"max_output_tokens": "length", "content_filter": "content_filter"}
+# The server makes these calls itself, on its way to an answer.
+_OWN_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call")
 # These mean the same in a chat.
 _SHARED = {"model", "temperature", "top_p", "seed", "user", "response_format", *LENGTH_KEYS}
 _IDLE = {"store", "metadata"}
@@ -51,7 +54,8 @@ class Responses(Chat):
     ) -> JsonObject:
         require_text(prompt)
         instructions = params.get("instructions") or system
-        return ({"instructions": instructions} if instructions else {}) | {"input": prompt} | params
+        first = {"instructions": instructions} if instructions else {}
+        return first | {"input": prompt} | with_inner_schemas(params)
 
     def as_sent(self, body: JsonObject) -> JsonObject:
         sent = {k: v for k, v in body.items() if k not in ("response_format", *LENGTH_KEYS)}
@@ -65,13 +69,16 @@ class Responses(Chat):
     def probes(self, params: JsonObject) -> list[JsonObject]:
         return [{"input": PROBE_TEXT, "max_tokens": 16}]  # OpenAI takes no less
 
+    def choice_count(self, body: JsonObject) -> int:
+        return 1
+
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
         if response["status"] not in ("completed", "incomplete"):
             raise ValueError
         message = message_in(response)
-        cause = (response.get("incomplete_details") or {}).get("reason", "max_output_tokens")
         ended = "tool_calls" if message["tool_calls"] else "stop"
-        ended = _ENDINGS.get(cause, cause) if response["status"] == "incomplete" else ended
+        if any(one.get("status") == "incomplete" for one in (response, *response["output"])):
+            ended = (response.get("incomplete_details") or {}).get("reason", "max_output_tokens")
         details = (response.get("usage") or {}).get("output_tokens_details")
         as_chat = {
             "choices": [{"message": message, "finish_reason": ended}],
@@ -98,7 +105,11 @@ def message_in(response: JsonObject) -> JsonObject:
         "content": joined("message", "output_text", "text"),
         "refusal": joined("message", "refusal", "refusal"),
         "reasoning": joined("reasoning", "reasoning_text", "text"),
-        "tool_calls": [item for item in items if item["type"].endswith("_call")],
+        "tool_calls": [
+            item
+            for item in items
+            if item["type"].endswith("_call") and item["type"] not in _OWN_CALLS
+        ],
     }
 
 
@@ -118,8 +129,9 @@ def as_chat(body: JsonObject) -> JsonObject | None:
 def from_chat(chat: JsonObject) -> JsonObject:
     """Writes the answer to such a chat as a response."""
     (choice,), usage = chat["choices"], chat["usage"]
-    is_cut, message = choice["finish_reason"] == "length", choice["message"]
-    status = "incomplete" if is_cut else "completed"
+    ending, message = ending_of(choice["finish_reason"]), choice["message"]
+    is_cut = bool(ending and ending.is_cut)
+    status = "incomplete" if is_cut else "completed" if ending else "failed"
     output = []
     if thought := message.get("reasoning"):
         content = [{"type": "reasoning_text", "text": thought}]

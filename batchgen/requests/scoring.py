@@ -5,7 +5,17 @@ from typing import Any
 from batchgen import jsontext
 from batchgen.jsontext import JsonObject
 from batchgen.records import Result
-from batchgen.requests.base import PROBE_TEXT, Kind, VllmHandler, require_text
+from batchgen.requests.base import (
+    PROBE_TEXT,
+    Kind,
+    UnusableAnswer,
+    VllmHandler,
+    count_of,
+    finite,
+    in_order,
+    prompt_count,
+    require_text,
+)
 
 _PROTOCOL = "vllm.entrypoints.pooling.scoring.protocol"
 _PARAMETERS = frozenset({"instruction", "max_tokens_per_query", "max_tokens_per_doc"})
@@ -56,8 +66,10 @@ class Score(Kind):
         return list(zip(queries, texts, strict=True)) if len(queries) == len(texts) else []
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
-        first, *others = response["data"]
-        result.score = None if others else float(first["score"])
+        count = max(prompt_count(body[self.query_key]), prompt_count(body[self.prompt_key]))
+        response = in_order(response, "data", count)
+        first, *others = finite(one["score"] for one in response["data"])
+        result.score = None if others else first
         result.response = jsontext.dumps(response)
         return result
 
@@ -76,6 +88,10 @@ class Rerank(Score):
         return [{self.query_key: PROBE_TEXT, self.prompt_key: [PROBE_TEXT]}]
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
-        result.score = float(max(one["relevance_score"] for one in response["results"]))
+        scores = finite(one["relevance_score"] for one in response["results"])
+        given = prompt_count(body[self.prompt_key])
+        if len(scores) < (wanted := min(given, count_of(body.get("top_n"), given))):
+            raise UnusableAnswer(f"The reply ranks {len(scores)} documents, and not {wanted}.")
+        result.score = max(scores)
         result.response = jsontext.dumps(response)
         return result

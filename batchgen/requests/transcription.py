@@ -8,7 +8,7 @@ from typing import Any
 from batchgen import jsontext
 from batchgen.jsontext import JsonObject
 from batchgen.records import LENGTH_KEYS, InvalidRecord, Result, max_tokens
-from batchgen.requests.base import Kind, VllmHandler, text_of
+from batchgen.requests.base import Kind, UnusableAnswer, VllmHandler, text_of
 
 _TEXT_BYTES = 16 << 10
 
@@ -57,6 +57,8 @@ class Transcription(Kind):
         return False
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
+        if response["text"] is None:
+            raise UnusableAnswer("The reply holds no answer: its text is null.")
         result.text, result.response = text_of(response["text"]), jsontext.dumps(response)
         return result
 

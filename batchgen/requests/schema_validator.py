@@ -1,26 +1,31 @@
-"""Bounds the time that checking one answer against a schema may take.
+"""Adapts `jsonschema` to answers: its time is bounded, and its numbers are decimal.
 
 A pattern, or a schema that refers to itself, can take exponential time on an ordinary answer.
+`jsonschema-rs` has no deadline, and runs out of memory as it explains such a schema's error.
 """
 
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from functools import lru_cache
+from fractions import Fraction
 from types import SimpleNamespace
 from typing import Any
 
 import jsonschema
-import regex
 from jsonschema import _keywords, _legacy_keywords, _utils
-from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-MOST_S = 1.0
+from batchgen.requests import patterns
 
 _deadline: ContextVar[float] = ContextVar("deadline", default=float("inf"))
 
+# A schema's own patterns are judged by the engines that will match them.
+SCHEMA_FORMATS = jsonschema.FormatChecker(formats=())
+SCHEMA_FORMATS.checks("regex")(
+    lambda pattern: not (isinstance(pattern, str) and patterns.problem_with(pattern))
+)
 
-def bounded(kind: Any) -> Any:
+
+def adapted(kind: Any) -> Any:
     """Returns a validator class that gives up at the deadline."""
 
     def timed(check: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,16 +38,23 @@ def bounded(kind: Any) -> Any:
     keywords = {
         name: timed(check) for name, check in kind.VALIDATORS.items() if "ref" in name.lower()
     }
+    keywords["multipleOf"] = _multiple_of
     return jsonschema.validators.extend(kind, keywords)  # type: ignore[no-untyped-call]
 
 
 def first_error(errors: Iterator[Any]) -> Any:
     """Raises TimeoutError if finding it takes too long."""
-    token = _deadline.set(time.thread_time() + MOST_S)
+    token = _deadline.set(time.thread_time() + patterns.MOST_S)
     try:
         return next(errors, None)
     finally:
         _deadline.reset(token)
+
+
+def _multiple_of(validator: Any, step: float, value: Any, _: Any) -> Iterator[Exception]:
+    """As binary floats, 19.99 is no multiple of 0.01."""
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+        yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
 
 
 def _seconds_left() -> float:
@@ -51,19 +63,8 @@ def _seconds_left() -> float:
     return left
 
 
-def _search(pattern: str, text: str) -> object:
-    if linear := _linear(pattern):
-        return linear.isinstance_python(text)
-    return regex.search(pattern, text, timeout=min(MOST_S, _seconds_left()))
-
-
-@lru_cache(maxsize=1024)
-def _linear(pattern: str) -> SchemaValidator | None:
-    """Rust's engine takes linear time, but has neither look-arounds nor back-references."""
-    try:
-        return SchemaValidator(core_schema.str_schema(pattern=pattern, regex_engine="rust-regex"))
-    except SchemaError:
-        return None
+def _search(pattern: str, text: str) -> bool:
+    return patterns.search(pattern, text, min(patterns.MOST_S, _seconds_left()))
 
 
 # Four of jsonschema's keywords match patterns, and none lets its caller choose the engine.
