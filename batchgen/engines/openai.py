@@ -4,27 +4,30 @@ import asyncio
 import io
 import mimetypes
 import os
+import re
 import urllib.request
 from contextlib import suppress
 from functools import partial
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, unquote, unquote_plus, urlsplit
 
 import aiohttp
 
-from batchgen import jsontext
+from batchgen import jsontext, secrets
 from batchgen.engines import models
 from batchgen.engines.base import DEFAULT_REQUEST_TIMEOUT_S, Engine, TryAgain
-from batchgen.engines.logprobs import CHAT_FIELDS, ServedWeigher, needs_logprobs
+from batchgen.engines.logprobs import ServedWeigher, needs_logprobs
 from batchgen.engines.replies import read_reply
+from batchgen.engines.room import Room
 from batchgen.engines.server import Server
 from batchgen.errors import BatchgenError, UsageError, describe
 from batchgen.jsontext import JsonObject
-from batchgen.records import ErrorCode, Request, max_tokens
-from batchgen.requests.base import require_room
+from batchgen.records import ErrorCode, Request
 from batchgen.requests.kinds import KINDS
 from batchgen.requests.transcription import recording_in
 from batchgen.spec.job import EngineSpec, Job
+
+_LOGIN_OR_QUERY = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]+")
 
 
 def secret_headers(spec: EngineSpec) -> dict[str, str]:
@@ -44,6 +47,19 @@ def _value_of(variable: str, key: str) -> str:
     if not value.isprintable():
         raise UsageError(f"The variable that {key} names holds a line break. Export one line.")
     return value
+
+
+def _keep_secret(address: SplitResult) -> None:
+    """A key may be anywhere in the query or the login, and a server's error may quote either."""
+    pairs = address.query.split("&")
+    parts = [
+        *pairs,
+        *(pair.partition("=")[2] for pair in pairs),
+        address.username,
+        address.password,
+    ]
+    forms = [read(part) for part in parts if part for read in (str, unquote, unquote_plus)]
+    secrets.remember(forms, secret=True)
 
 
 def _proxy_for(url: str) -> str | None:
@@ -78,7 +94,6 @@ def _labels_of(job: Job) -> JsonObject:
 class OpenAIEngine(Engine):
     _session: aiohttp.ClientSession | None = None
     _server: Server | None = None
-    _can_count: bool | None = None  # whether it is vLLM's server, once we have asked
 
     async def start(self) -> None:
         spec = self.config.engine
@@ -95,16 +110,17 @@ class OpenAIEngine(Engine):
             self._server = Server(spec.command)
             await self._server.wait_until_ready(self._session, self._headers, spec.start_timeout_s)
         base = urlsplit(self._server.url if self._server else spec.base_url or "")
+        _keep_secret(base)
         root = base.path.rstrip("/") or "/v1"
         self._urls = {
             name: base._replace(path=root + kind.endpoint).geturl() for name, kind in KINDS.items()
         }
-        self._models_url = base._replace(path=f"{root}/models").geturl()
         # vLLM has these two beside /v1, and not under it.
         beside = root.removesuffix("/v1")
-        self._tokenize_url = base._replace(path=f"{beside}/tokenize").geturl()
+        tokenize_url = base._replace(path=f"{beside}/tokenize").geturl()
         self._urls["classify"] = base._replace(path=f"{beside}/classify").geturl()
-        self._weigher = ServedWeigher(partial(self._post, self._tokenize_url), self.send)
+        self._weigher = ServedWeigher(partial(self._post, tokenize_url), self.send)
+        self._room = Room(self._ask, base._replace(path=f"{root}/models").geturl(), tokenize_url)
         self._labels = await asyncio.to_thread(_labels_of, self.config.job)
 
     async def send(self, request: Request) -> JsonObject:
@@ -112,18 +128,15 @@ class OpenAIEngine(Engine):
         try:
             if needs_logprobs(request):
                 return await self._weigher.answer(request)
-            is_open_ended = request.kind == "completion" and body.get("max_tokens") is None
-            if is_open_ended or (request.needs_room and request.kind in ("chat", "completion")):
-                body = await self._fitted(request, is_open_ended)
+            body = await self._room.fitted(request, body)
             form = _form(request.body, body) if request.kind == "transcription" else None
             response = await self._post(url, body, form)
             return response | self._labels if request.kind == "classify" else response
         except aiohttp.ClientError as error:
             if self._server:
                 await self._server.check_alive()
-            raise TryAgain(
-                f"No whole reply from {url.partition('?')[0]}: {describe(error)}"
-            ) from None
+            message = f"No whole reply from {url.partition('?')[0]}: {describe(error)}"
+            raise TryAgain(_LOGIN_OR_QUERY.sub("", message)) from None
         except TimeoutError:
             message = f"No reply in {self._timeout_s:g} s (engine.request_timeout_s)."
             raise TryAgain(message, code=ErrorCode.TIMEOUT) from None
@@ -149,38 +162,3 @@ class OpenAIEngine(Engine):
             headers = {name: value for name, value in headers.items() if name != "Content-Type"}
         options = {"headers": headers, "data": data, "allow_redirects": False}
         return self._session.request(method, url, **options)  # type: ignore[arg-type]
-
-    async def _fitted(self, request: Request, is_open_ended: bool) -> JsonObject:
-        """vLLM's server reads a completion's null max_tokens as 16, and lowers a high one."""
-        body, room = request.body, None
-        if lengths := await self._count(request):
-            prompt, context = lengths
-            room = max(1, context - prompt)
-            if request.needs_room:
-                require_room(prompt, max_tokens(body) or 1, context)
-        return body | {"max_tokens": room} if is_open_ended else body
-
-    async def _count(self, request: Request) -> tuple[int, int] | None:
-        """Returns the tokens of the longest prompt and of the context, if the server will say."""
-        if self._can_count is None:
-            async with self._ask("GET", self._models_url) as reply:
-                self._can_count = reply.status == 200 and b'"max_model_len"' in await reply.read()
-        if not self._can_count:
-            return None
-        body, longest = request.body, 0
-        if request.kind == "chat":
-            prompts = [{key: body[key] for key in CHAT_FIELDS if key in body}]
-        else:
-            given = body["prompt"]
-            is_several = isinstance(given, list) and not isinstance(given[0], int)
-            each = given if is_several else [given]
-            longest = max((len(one) for one in each if isinstance(one, list)), default=0)
-            prompts = [{"prompt": one if isinstance(one, str) else ""} for one in each]
-        for prompt in prompts:
-            data = jsontext.encode({"model": body["model"]} | prompt)
-            async with self._ask("POST", self._tokenize_url, data) as reply:
-                if reply.status in (404, 405):  # a gateway that passes only /v1
-                    return None
-                counted = read_reply(reply.status, await reply.read(), sent=data)
-            longest = max(longest, counted["count"])
-        return longest, counted["max_model_len"]

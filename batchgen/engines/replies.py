@@ -16,13 +16,24 @@ from batchgen import jsontext
 from batchgen.engines.base import Misconfigured, SlowDown, TryAgain
 from batchgen.jsontext import JsonObject
 from batchgen.records import ErrorCode, InvalidRecord
+from batchgen.secrets import redact
 
 _TOO_LONG = re.compile(
     r"context[ _](length|window|size)|maximum model length|max_model_len|prompt is too long"
     r"|`inputs` (tokens|must have less than)|max_(num_tokens|seq_len|input_len)"
-    r"|maximum input length",
+    r"|maximum input length|too large to process",
     re.I,
 )
+# A limit on the rate that this request is over even by itself.
+_NEVER_FITS = re.compile(
+    r"request (is )?too large|maximum context length|context_length_exceeded|prompt is too long",
+    re.I,
+)
+_LIMIT_AND_ASKED = re.compile(
+    r"\blimit:? (\d[\d,]{0,15}).{0,40}?requested:? ~?(\d[\d,]{0,15})", re.I
+)
+# llama.cpp's slots share one context, and it fails them all when they fill it together.
+_CACHE_FULL = re.compile(r"context size has been exceeded|free space in the KV cache", re.I)
 _OVERLOADED = re.compile(
     r"overloaded|empty slots|back-?pressure|max_queued_requests|too many requests", re.I
 )
@@ -67,6 +78,10 @@ def classify(
 
     if "insufficient_quota" in kind or status == 402:
         return Misconfigured(f"{said}\nCheck the account's quota.")
+    if status == 429 and (says(_NEVER_FITS) or _is_over_limit(message)):
+        return InvalidRecord(message, ErrorCode.CONTEXT_LENGTH)
+    if status >= 500 and says(_CACHE_FULL):
+        return SlowDown(said, wait)
     if status in (429, 503, 529) or (status not in (400, 422) and says(_OVERLOADED)):
         return SlowDown(said, wait)
     if status in (401, 403, 407):
@@ -86,6 +101,13 @@ def classify(
     return TryAgain(said, wait)
 
 
+def _is_over_limit(message: str) -> bool:
+    if not (found := _LIMIT_AND_ASKED.search(message)):
+        return False
+    limit, asked = (int(number.replace(",", "")) for number in found.groups())
+    return 0 < limit < asked
+
+
 def _is_quoted(phrase: re.Match[str], sent: str) -> bool:
     text, (start, end) = phrase.string.lower(), phrase.span()
     before, after = text[max(0, start - _NEIGHBOURS) : start], text[end : end + _NEIGHBOURS]
@@ -97,13 +119,15 @@ def _is_quoted(phrase: re.Match[str], sent: str) -> bool:
 
 
 def _explanation(reply: Any, data: bytes) -> tuple[str, str]:
+    """A secret is taken out before any cut, which could leave a part of it unrecognised."""
     if not isinstance(reply, dict):
-        text = " ".join(re.sub(r"<[^>]*>", " ", data[:4000].decode(errors="replace")).split())
+        page = redact(data.decode(errors="replace"))[:4000]
+        text = redact(" ".join(re.sub(r"<[^>]*>", " ", page).split()))
         return f"the reply is not JSON: {text[:300]}" if text else "the reply is empty", ""
     error = reply["error"] if isinstance(reply.get("error"), dict) else reply
     message = error.get("message") or error.get("error") or error.get("detail") or reply
     kinds = (str(error[key]) for key in ("error_type", "type", "code") if error.get(key))
-    return jsontext.as_text(message)[:2000], " ".join(kinds)
+    return redact(jsontext.as_text(message))[:2000], " ".join(kinds)
 
 
 def _seconds(retry_after: str | None) -> float | None:

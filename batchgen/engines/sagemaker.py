@@ -13,6 +13,7 @@ from batchgen.engines.replies import read_reply
 from batchgen.errors import UsageError, describe
 from batchgen.jsontext import JsonObject
 from batchgen.records import ErrorCode, InvalidRecord, Request
+from batchgen.requests.completion import UNKNOWN_ROOM, is_open_ended
 from batchgen.requests.kinds import KINDS
 from batchgen.storage import aws_keys
 
@@ -36,6 +37,8 @@ class SageMakerEngine(Engine):
             raise UsageError("SageMaker needs a region. Set engine.region.") from None
 
     async def send(self, request: Request) -> JsonObject:
+        if is_open_ended(request):
+            raise InvalidRecord(UNKNOWN_ROOM)
         data = jsontext.encode(KINDS[request.kind].as_sent(request.body))
         if len(data) > _MAX_BODY_BYTES:
             raise InvalidRecord("The request is over SageMaker's 6 MiB.", ErrorCode.CONTEXT_LENGTH)

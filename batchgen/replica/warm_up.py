@@ -2,8 +2,10 @@
 
 from typing import Protocol
 
-from batchgen.errors import Misconfigured, UsageError
+from batchgen.errors import BatchgenError, Misconfigured, UsageError
 from batchgen.records import LENGTH_KEYS, Request, max_tokens
+from batchgen.requests.base import PROBE_TEXT
+from batchgen.requests.completion import UNKNOWN_ROOM, is_open_ended
 from batchgen.requests.kinds import KINDS
 from batchgen.sources import media
 from batchgen.spec.job import Job
@@ -19,12 +21,27 @@ class Ask(Protocol):
 async def find_probe(job: Job, samples: list[Request], refusal_of: Ask) -> Request:
     """Returns a request that the engine answers, with which to check its health later."""
     try:
-        return await _probe_of_kind(job, samples[0].kind, samples, refusal_of)
+        probe = await _probe_of_kind(job, samples[0].kind, samples, refusal_of)
     except Misconfigured:
         # A kind that only some records ask for is not one that the engine must know.
         if samples[0].kind == job.request.kind:
             raise
         return await _probe_of_kind(job, job.request.kind, [], refusal_of)
+    if job.engine.type in ("openai", "sagemaker") and any(map(is_open_ended, samples)):
+        await _require_known_room(job, refusal_of)
+    return probe
+
+
+async def _require_known_room(job: Job, refusal_of: Ask) -> None:
+    """Sends a completion with no limit, which its stop strings keep short."""
+    body = {"model": job.model.name, "prompt": PROBE_TEXT, "max_tokens": None, "stop": [" ", "e"]}
+    try:
+        refusal = await refusal_of(Request("completion", body), is_tiny=False)
+    except BatchgenError as error:
+        if UNKNOWN_ROOM not in (refusal := str(error)):
+            raise
+    if refusal and UNKNOWN_ROOM in refusal:
+        raise UsageError(refusal[refusal.index(UNKNOWN_ROOM) :].partition("\n")[0])
 
 
 async def _probe_of_kind(job: Job, kind: str, samples: list[Request], refusal_of: Ask) -> Request:

@@ -49,6 +49,7 @@ class Server:
 
     def __init__(self, port=0):
         self.script = lambda body, tries: None
+        self.models = lambda: web.Response(status=404)  # answers GET /v1/models
         self.delay = 0.0
         self.seen = Counter()
         self.bodies = []
@@ -71,6 +72,7 @@ class Server:
         app = web.Application(client_max_size=1 << 28)
         app.router.add_post("/{path:.*}", self._handle)
         app.router.add_get("/health", self._health)
+        app.router.add_get("/v1/models", self._models)
         self._runner = web.AppRunner(app, shutdown_timeout=0.01, access_log=None)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=1024).start()
@@ -78,6 +80,9 @@ class Server:
 
     async def _health(self, request):
         return web.Response()
+
+    async def _models(self, request):
+        return self.models()
 
     async def _handle(self, request):
         body = await request.json()
