@@ -5,11 +5,12 @@ import datetime
 import decimal
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
 
+from batchgen.errors import UnreadableFileError
 from batchgen.jsontext import JsonObject, Padded, WrittenFloat
 
 
@@ -18,6 +19,20 @@ def rows_of(batch: pa.RecordBatch, names: list[str]) -> Iterator[JsonObject]:
     read = dict(zip(batch.schema.names, batch.columns, strict=True))
     columns = [_values(read[name]) if name in read else [None] * batch.num_rows for name in names]
     return map(dict, map(zip, itertools.repeat(names), zip(*columns, strict=True)))
+
+
+def refuse_twins(fields: Iterable[pa.Field], path: str = "") -> None:
+    """A record could hold only one of two columns that have one name, at any depth."""
+    names: set[str] = set()
+    for field in fields:
+        if field.name in names:
+            raise UnreadableFileError(f"it has two columns named `{path}{field.name}`. Rename one")
+        names.add(field.name)
+        kind = field.type
+        while kind.num_fields and not pa.types.is_struct(kind):  # a list or a map
+            kind = kind.field(0).type
+        if kind.num_fields:
+            refuse_twins(kind, f"{path}{field.name}.")
 
 
 def _values(column: pa.Array) -> list[Any]:

@@ -7,11 +7,12 @@ import pyarrow as pa
 
 from batchgen.errors import UnreadableFileError
 from batchgen.jsontext import JsonObject
-from batchgen.sources.arrow_values import rows_of
+from batchgen.sources.arrow_values import refuse_twins, rows_of
 from batchgen.sources.base import OpenFile, Quota, RawRecord, Source, pieces_between
 from batchgen.sources.parquet_batches import ParquetBatches
 from batchgen.sources.tables import views
-from batchgen.state.documents import Cursor, Piece
+from batchgen.sources.tables.columns import Wanted, matched, reshaping, tree_of
+from batchgen.state.documents import Cursor, Piece, TableView
 
 # A reader decodes all of a row group that comes before its own rows.
 _MOST_PIECES_OF_ROW_GROUP = 16
@@ -81,19 +82,30 @@ class _Columns:
     """Picks the columns that the job needs, as the file's table names them if it is in one."""
 
     def __init__(self, file: OpenFile, parquet: ParquetBatches) -> None:
-        view = file.file.view
-        self._constants = view.constants if view else {}
-        stored = views.stored_names(view, parquet.schema)
-        self._names = list(stored) if view else parquet.names
+        view = file.file.view or TableView()
+        if view.columns is None:
+            wanted = {name: Wanted() for name in parquet.names}
+            found = {field.name: field for field in parquet.schema}
+        else:
+            wanted = tree_of(view.columns)
+            found = matched(wanted, parquet.schema)
+        self._names = list(wanted)
+        self._constants = {k: v for k, v in view.constants.items() if k not in found}
         needed = file.needs.fields_needed(self._names, file.file.url)
-        self.stored = [stored[name] for name in needed]
-        self._renamed = {stored[name]: name for name in needed if stored[name] != name}
+        self._ours = {found[name].name: name for name in needed if name in found}
+        self.stored = list(self._ours)
+        refuse_twins(field for field in parquet.schema if field.name in self._ours)
+        changes = {n: reshaping(wanted[n].inner, found[n].type) for n in self._ours.values()}
+        self._changes = {name: change for name, change in changes.items() if change}
 
     def rows(self, batch: pa.RecordBatch) -> Iterator[JsonObject]:
-        if self._renamed:
-            batch = batch.rename_columns([self._renamed.get(n, n) for n in batch.schema.names])
+        batch = batch.rename_columns([self._ours[name] for name in batch.schema.names])
         rows = rows_of(batch, self._names)
-        return (row | self._constants for row in rows) if self._constants else rows
+        return map(self._completed, rows) if self._constants or self._changes else rows
+
+    def _completed(self, row: JsonObject) -> JsonObject:
+        changed = {name: change(row[name]) for name, change in self._changes.items()}
+        return row | changed | self._constants
 
 
 def _read(file: OpenFile, first_row: int) -> Iterator[RawRecord]:

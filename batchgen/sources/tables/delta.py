@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -9,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from batchgen.errors import StorageError, UsageError, describe, missing_extra
-from batchgen.sources.arrow_values import rows_of
+from batchgen.sources.tables.columns import INSIDE
+from batchgen.sources.tables.views import constants_of
 from batchgen.state.bitmaps import packed
 from batchgen.state.documents import Column, TableView
 
@@ -45,7 +47,9 @@ def live_files(root: str, options: dict[str, Any]) -> dict[str, TableView]:
     try:
         table = DeltaTable(root, storage_options=_options(root, options))
         features = set(table.protocol().reader_features or ())
-        columns = _columns(root, json.loads(table.schema().to_json())["fields"])
+        about, schema = table.metadata(), json.loads(table.schema().to_json())
+        mode = about.configuration.get("delta.columnMapping.mode", "none").lower()
+        columns = list(_columns(root, schema, mode))
         if unknown := features - _KNOWN_FEATURES:
             raise _unreadable(root, f"the feature {', '.join(sorted(unknown))}")
         actions = pa.table(table.get_add_actions())
@@ -59,9 +63,12 @@ def live_files(root: str, options: dict[str, Any]) -> dict[str, TableView]:
         raise _unreadable(
             root, f"a deletion vector for {min(strays)}, a file that it does not list"
         )
+    partitions = _partitions(actions, columns)
+    # The log has the last word on these, even if a file holds them too.
+    columns = [Column(c.name, "") if c.name in about.partition_columns else c for c in columns]
     return {
         url: TableView(deleted.get(url, b""), constants, columns)
-        for url, constants in zip(urls, _partitions(actions, columns), strict=True)
+        for url, constants in zip(urls, partitions, strict=True)
     }
 
 
@@ -78,28 +85,27 @@ def _deleted_rows(table: Any) -> dict[str, bytes]:
     }
 
 
-def _partitions(actions: pa.Table, columns: list[Column] | None) -> list[dict[str, Any]]:
+def _partitions(actions: pa.Table, columns: list[Column]) -> list[dict[str, Any]]:
     if "partition" not in actions.column_names or not actions.num_rows:
         return [{}] * actions.num_rows
     values = pa.RecordBatch.from_struct_array(actions["partition"].combine_chunks())
-    names = {column.stored_name: column.name for column in columns or ()}
-    values = values.rename_columns([names.get(name, name) for name in values.schema.names])
-    return [
-        # Decimals and bytes become text here, since a snapshot is JSON.
-        {k: v if type(v) in (int, float, bool, type(None)) else str(v) for k, v in row.items()}
-        for row in rows_of(values, values.schema.names)
-    ]
+    names = {column.stored_name: column.name for column in columns if INSIDE not in column.name}
+    return constants_of(values.rename_columns([names.get(n, n) for n in values.schema.names]))
 
 
-def _columns(root: str, fields: list[dict[str, Any]]) -> list[Column] | None:
-    key, columns = "delta.columnMapping.physicalName", []
-    for field in fields:
-        if field["type"] == "variant":
-            raise _unreadable(root, f"the variant type, in `{field['name']}`")
-        if key in json.dumps(field["type"]):
-            raise _unreadable(root, f"columnMapping inside the nested column `{field['name']}`")
-        columns.append(Column(field["name"], field["metadata"].get(key, field["name"])))
-    return columns if any(key in field["metadata"] for field in fields) else None
+def _columns(root: str, kind: Any, mode: str, path: tuple[str, ...] = ()) -> Iterator[Column]:
+    match kind:
+        case "variant":
+            raise _unreadable(root, f"the variant type, in `{'.'.join(path)}`")
+        case {"elementType": inner} | {"valueType": inner}:
+            yield from _columns(root, inner, mode, path)
+        case {"fields": fields}:
+            for field in fields:
+                name, about = field["name"], {} if mode == "none" else field["metadata"]
+                stored = about.get("delta.columnMapping.physicalName", name)
+                id_ = about.get("delta.columnMapping.id") if mode == "id" else None
+                yield Column(INSIDE.join((*path, name)), stored, id_)
+                yield from _columns(root, field["type"], mode, (*path, name))
 
 
 def _options(root: str, given: dict[str, Any]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Lists an Iceberg table's live files, with no catalog."""
 
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -9,18 +10,23 @@ import pyarrow as pa
 from pyiceberg.catalog.noop import NoopCatalog
 from pyiceberg.exceptions import ValidationError
 from pyiceberg.io import FileIO, InputFile
-from pyiceberg.io.pyarrow import _read_deletes
-from pyiceberg.manifest import FileFormat
-from pyiceberg.schema import index_by_id
+from pyiceberg.io.pyarrow import _read_deletes, schema_to_pyarrow
+from pyiceberg.manifest import DataFile, FileFormat
 from pyiceberg.serializers import FromInputFile
 from pyiceberg.table import StaticTable
+from pyiceberg.table.name_mapping import MappedField
+from pyiceberg.transforms import IdentityTransform
+from pyiceberg.types import IcebergType, ListType, MapType, StructType
 
 from batchgen.errors import UsageError, describe
+from batchgen.jsontext import JsonObject
+from batchgen.sources.tables.columns import INSIDE
+from batchgen.sources.tables.views import constants_of
 from batchgen.state.bitmaps import packed
 from batchgen.state.documents import Column, TableView
 from batchgen.storage.opening import storage_for
 
-_VERSION = re.compile(r"/metadata/v?(\d+)[^/]*\.metadata\.json$")
+_VERSION = re.compile(r"/metadata/v?(\d+)([-.][^/]*)?\.metadata\.json$")
 
 
 class _Stored(InputFile):
@@ -64,15 +70,22 @@ class _ReadOnly(FileIO):
 
 
 def latest_metadata(root: str, options: dict[str, Any]) -> str:
-    """Only a catalog knows for certain which file is current. A user may name that file instead."""
+    """Only a catalog knows for certain which file is current. A user may name that file instead.
+
+    `version-hint.text` is written after a commit, so it may lag, and only settles a tie.
+    """
     storage = storage_for(root, options)
     urls = (entry.url for entry in storage.files(f"{root}/metadata"))
     versions = {url: int(found[1]) for url in urls if (found := _VERSION.search(url))}
-    hint = (storage.read(f"{root}/metadata/version-hint.text") or b"").strip()
-    newest = int(hint) if hint.isdigit() else max(versions.values(), default=None)
-    match [url for url, version in versions.items() if version == newest]:
-        case [only]:
-            return only
+    highest = max(versions.values(), default=None)
+    newest = [url for url, version in versions.items() if version == highest]
+    if len(newest) > 1:
+        hint = (storage.read(f"{root}/metadata/version-hint.text") or b"").decode(errors="replace")
+        name = hint.strip().removesuffix(".metadata.json")
+        newest = [url for url in newest if url.endswith(f"/{name}.metadata.json")]
+    # A table that is dropped and made again starts at 0, beside the old one's files.
+    if len(newest) == 1 and list(versions.values()).count(0) < 2:
+        return newest[0]
     raise UsageError(
         f"It is unclear which metadata file of the Iceberg table {root} is current. "
         "Set input.path to the one that its catalog names."
@@ -88,7 +101,9 @@ def live_files(root: str, metadata_url: str, options: dict[str, Any]) -> dict[st
         tasks = list(table.scan().plan_files())
     except (ValueError, NotImplementedError, ValidationError) as error:
         raise _unreadable(root, describe(error)) from None
-    columns = _columns(root, table)
+    mapping = table.name_mapping()
+    names = dict(_mapped_names(mapping.root)) if mapping else None
+    columns = list(_columns(root, table.schema().as_struct(), names))
     deletes_in = lru_cache(16)(lambda file: _read_deletes(io, file))
     views = {}
     for task in tasks:
@@ -96,22 +111,42 @@ def live_files(root: str, metadata_url: str, options: dict[str, Any]) -> dict[st
             raise _unreadable(root, f"It has {task.file.file_format.value} files.")
         rows = [deletes_in(file).get(task.file.file_path) for file in task.delete_files]
         positions = np.concatenate([[], *(some.to_numpy() for some in rows if some is not None)])
-        views[io.url(task.file.file_path)] = TableView(packed(positions), {}, columns)
+        view = TableView(packed(positions), _partition(table, task.file), columns)
+        views[io.url(task.file.file_path)] = view
     return views
 
 
-def _columns(root: str, table: Any) -> list[Column] | None:
-    schemas, current = table.schemas().values(), table.schema()
-    top = {field.field_id for field in current.fields}
-    for id_, field in index_by_id(current).items():
+def _mapped_names(fields: list[MappedField]) -> Iterator[tuple[int | None, list[str]]]:
+    for field in fields:
+        yield field.field_id, field.names
+        yield from _mapped_names(field.fields)
+
+
+def _columns(
+    root: str,
+    kind: IcebergType,
+    names: dict[int | None, list[str]] | None,
+    path: tuple[str, ...] = (),
+) -> Iterator[Column]:
+    """`names` are those of the table's name mapping, for files that were added without ids."""
+    if isinstance(kind, ListType | MapType):
+        inner = kind.element_type if isinstance(kind, ListType) else kind.value_type
+        yield from _columns(root, inner, names, path)
+    for field in kind.fields if isinstance(kind, StructType) else ():
         if field.initial_default is not None:
             raise _unreadable(root, f"The column `{field.name}` has a default for older rows.")
-        names = {index_by_id(schema).get(id_, field).name for schema in schemas}
-        if id_ not in top and len(names) > 1:
-            raise _unreadable(root, f"The nested field `{field.name}` has been renamed.")
-    if len(schemas) == 1:
-        return None
-    return [Column(field.name, field.name, field.field_id) for field in current.fields]
+        for stored in [field.name] if names is None else names.get(field.field_id) or [""]:
+            yield Column(INSIDE.join((*path, field.name)), stored, field.field_id)
+        yield from _columns(root, field.field_type, names, (*path, field.name))
+
+
+def _partition(table: StaticTable, file: DataFile) -> JsonObject:
+    """A file that came from a Hive table lacks the columns that it is partitioned by."""
+    columns, values = {field.field_id: field for field in table.schema().fields}, {}
+    for index, part in enumerate(table.specs()[file.spec_id].fields):
+        if isinstance(part.transform, IdentityTransform) and (of := columns.get(part.source_id)):
+            values[of.name] = pa.array([file.partition[index]], schema_to_pyarrow(of.field_type))
+    return constants_of(pa.record_batch(values))[0] if values else {}
 
 
 def _plain(location: str) -> str:

@@ -1,12 +1,13 @@
-"""Applies a table's view of one of its files: deleted rows and renamed columns."""
+"""Holds what a table says of one of its files' rows: which are live, and their partition."""
 
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from batchgen.jsontext import JsonObject
+from batchgen.sources.arrow_values import rows_of
 from batchgen.state.bitmaps import unpacked
-from batchgen.state.documents import TableView
 
 
 def live_rows(deleted: bytes, rows: int) -> Any:
@@ -14,16 +15,9 @@ def live_rows(deleted: bytes, rows: int) -> Any:
     return np.unpackbits(np.frombuffer(unpacked(deleted), np.uint8), count=rows) == 0
 
 
-def stored_names(view: TableView | None, schema: pa.Schema) -> dict[str, str]:
-    """Returns the columns that the table has now, each with its name in this file."""
-    if view is None or view.columns is None:
-        return {name: name for name in schema.names}
-    ids = {(field.metadata or {}).get(b"PARQUET:field_id"): field.name for field in schema}
-    has_ids = ids.keys() != {None}
-    found = {
-        column.name: ids.get(b"%d" % column.field_id)
-        if has_ids and column.field_id is not None
-        else column.stored_name
-        for column in view.columns
-    }
-    return {name: stored for name, stored in found.items() if stored in schema.names and stored}
+def constants_of(partitions: pa.RecordBatch) -> list[JsonObject]:
+    """Decimals and bytes become text here, since a snapshot is JSON."""
+    return [
+        {k: v if type(v) in (int, float, bool, type(None)) else str(v) for k, v in row.items()}
+        for row in rows_of(partitions, partitions.schema.names)
+    ]
