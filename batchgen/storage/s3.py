@@ -43,6 +43,21 @@ class S3(Bucket):
                 return " ".join(f"{name}={head[name]}" for name in names)
         return ""
 
+    def region_of(self, folder: str) -> str | None:
+        """Returns the region that boto signs for, once it has followed the bucket's redirect."""
+        signed: list[str | None] = [None]
+
+        def note(context: dict[str, Any], **_: object) -> None:
+            signed.append(context.get("signing", {}).get("region"))
+
+        events = self._fs.s3.meta.events
+        events.register("after-call.s3.ListObjectsV2", note)
+        try:
+            self._call("list", folder, lambda: self._first_listed(f"{folder}/"))
+        finally:
+            events.unregister("after-call.s3.ListObjectsV2", note)
+        return signed[-1]
+
     def _connect(self) -> Any:
         config = {"config_kwargs": _CONFIG | self._options.get("config_kwargs", {})}
         system = S3FileSystem(**self._options | config | {"skip_instance_cache": True})
@@ -61,12 +76,18 @@ class S3(Bucket):
         except OSError as error:
             if _status(error) not in (400, 403):
                 raise
-        bucket, _, key = url.removeprefix("s3://").partition("/")
-        page = self._fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1)
-        for found in page.get("Contents", ()):
-            if found["Key"] == key:
-                return found | {"name": f"{bucket}/{key}", "type": "file", "size": found["Size"]}  # type: ignore[no-any-return]
+        for found in self._first_listed(url):
+            if found["name"] == url.removeprefix("s3://"):
+                return found
         raise FileNotFoundError(url)
+
+    def _first_listed(self, start: str) -> list[Info]:
+        bucket, _, key = start.removeprefix("s3://").partition("/")
+        page = self._fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1)
+        return [
+            found | {"name": f"{bucket}/{found['Key']}", "type": "file", "size": found["Size"]}
+            for found in page.get("Contents", ())
+        ]
 
     def _fetch(self, url: str, span: dict[str, Any]) -> bytes:
         try:

@@ -116,7 +116,10 @@ def _options(root: str, given: dict[str, Any]) -> dict[str, str]:
         return {"google_service_account": str(token)} if is_file else {}
     if not root.startswith("s3://"):
         return {}
-    given = given.get("client_kwargs", {}) | given
+    from batchgen.storage.s3 import S3
+
+    region = S3(given).region_of(root)  # deltalake follows no redirect
+    given = given.get("client_kwargs", {}) | given | ({"region_name": region} if region else {})
     options = {ours: given[theirs] for theirs, ours in _S3_OPTIONS.items() if given.get(theirs)}
     if endpoint := options.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT_URL"):
         options["AWS_ALLOW_HTTP"] = str(endpoint.startswith("http://")).lower()
