@@ -6,18 +6,12 @@ from collections.abc import Iterator
 from batchgen.sources import csv_files
 from batchgen.sources.arrow_files import is_arrow
 from batchgen.sources.base import OpenFile, RawRecord, Source
-from batchgen.sources.listing import Found
 from batchgen.sources.parquet_files import is_parquet
 from batchgen.sources.registry import named_format, source_named
-from batchgen.sources.tables.finding import with_live_files
-from batchgen.spec.job import InputSpec
 from batchgen.state.documents import Cursor
 
 
 class Auto(Source):
-    def list_files(self, path: str, spec: InputSpec) -> Found:
-        return with_live_files(super().list_files(path, spec), path, spec)
-
     def for_file(self, file: OpenFile) -> Source:
         return source_named(_format_of(file))
 

@@ -1,6 +1,7 @@
 """Lists a job's input files, and reads any one of them from any cursor."""
 
 import csv
+import posixpath
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,31 +14,47 @@ from batchgen.errors import AccessDeniedError, UnreadableFileError, UsageError, 
 from batchgen.jsontext import JsonObject
 from batchgen.sources import job_results
 from batchgen.sources.base import OpenFile, RawRecord, Source
-from batchgen.sources.registry import source_named
-from batchgen.spec.job import InputSpec
+from batchgen.sources.listing import is_hidden
+from batchgen.sources.registry import named_format, source_named
+from batchgen.sources.tables.finding import with_live_files
+from batchgen.spec.job import InputSpec, OutputSpec
 from batchgen.spec.paths import HUB, is_inside
-from batchgen.state.documents import Cursor, InputFile
-from batchgen.state.output import GIVEN_TABLE
+from batchgen.state.documents import Cursor, InputFile, Snapshot
+from batchgen.state.output import GIVEN_TABLE, Output
 
 _DAMAGE = (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException, csv.Error)
 
 
-class Listing(NamedTuple):
+class _FilesAndNotes(NamedTuple):
     files: list[InputFile]  # in input order: by entry of `input.path`, then by name
     notes: list[str]  # on what was skipped
 
 
-def list_input(spec: InputSpec, output_url: str) -> list[InputFile]:
-    return survey_input(spec, output_url).files
+class Listing(_FilesAndNotes):
+    skipped: int = 0  # files that are hidden or not data
+
+
+def list_input(spec: InputSpec, output: OutputSpec | str) -> list[InputFile]:
+    return survey_input(spec, output).files
 
 
 def survey_input(
-    spec: InputSpec, output_url: str, earlier: Sequence[InputFile] = (), *, chains: bool = True
+    spec: InputSpec,
+    output: OutputSpec | str,
+    earlier: Sequence[InputFile] | None = None,
+    *,
+    sync: bool = False,
+    chains: bool = True,
 ) -> Listing:
-    """A data set on the hub stays at the commit of the job's `earlier` files, newest first.
+    """A data set on the hub stays at the commit that the job in `output` has, unless `sync`.
 
     Without `chains`, another job's parts are Parquet files like any others.
     """
+    output = OutputSpec(path=output) if isinstance(output, str) else output
+    output_url = output.path
+    if earlier is None:
+        stays = not sync and any(path.startswith(HUB) for path in spec.path)
+        earlier = _newest_files_first(Output.open(output)) if stays else []
     found: dict[str, InputFile] = {}
     skipped: dict[str, None] = {}
     for rank, path in enumerate(spec.path):
@@ -46,7 +63,7 @@ def survey_input(
         is_given = path == f"{output_url}/{GIVEN_TABLE}"
         if is_inside(path, output_url) and not is_given:
             raise UsageError(f"The input {path} is inside the output folder. Move one of them.")
-        listed_now = source_named(spec.format).list_files(path, spec)
+        listed_now = with_live_files(source_named(spec.format).list_files(path, spec), path, spec)
         entries, others = (
             [entry for entry in some if is_given or not is_inside(entry.url, output_url)]
             for some in (listed_now.files, listed_now.skipped)
@@ -55,7 +72,7 @@ def survey_input(
             if not path.startswith(HUB):  # a job that has no part yet is refused as unfinished
                 with suppress(AccessDeniedError):
                     job_results.origins_in(job_results.output_named_by(path), spec)
-            raise _nothing_at(path, [entry.url for entry in others])
+            raise _nothing_at(path, [entry.url for entry in others], spec)
         skipped |= dict.fromkeys(entry.url for entry in others if entry.size)
         for entry in entries:
             if entry.size:
@@ -72,7 +89,15 @@ def survey_input(
     left = [url for url in skipped if url not in found]
     note = f"Files skipped as hidden or not data: {len(left):,}\n{listed(left, 3)}"
     files = list(found.values())
-    return Listing(job_results.with_origins(files, spec) if chains else files, [note] * bool(left))
+    files = job_results.with_origins(files, spec) if chains else files
+    listing = Listing(files, [note] * bool(left))
+    listing.skipped = len(left)
+    return listing
+
+
+def _newest_files_first(output: Output) -> list[InputFile]:
+    snapshots = output.read_all(output.snapshots, Snapshot)
+    return [file for one in reversed(snapshots) for group in one.groups for file in group]
 
 
 def _pinned(path: str, spec: InputSpec, earlier: Iterable[str]) -> str:
@@ -85,14 +110,25 @@ def _pinned(path: str, spec: InputSpec, earlier: Iterable[str]) -> str:
     return Hub(spec.storage_options).pinned(path)
 
 
-def _nothing_at(path: str, skipped: list[str]) -> UsageError:
+def _nothing_at(path: str, skipped: list[str], spec: InputSpec) -> UsageError:
     if not skipped:
         return UsageError(f"No input files at {path}. Check input.path.")
-    return UsageError(
-        f"No input files at {path}: those that are there are hidden, or of a kind that holds no "
-        f"records.\n{listed(skipped, 3)}\n"
-        "To make a record of each text, Markdown or HTML file, set input.format: document."
-    )
+    start = len(posixpath.commonprefix([f"{path}/", *skipped]).rpartition("/")[0])
+    shown = [url for url in skipped if not any(map(is_hidden, url[start:].split("/")))]
+    if not shown:
+        cause = "those that are there are hidden"
+        fix = "To read such a file, name it in input.path."
+    elif spec.format != "document" and source_named("document").list_files(path, spec).files:
+        cause = "those that are there hold no records"
+        fix = "To make a record of each text, Markdown or HTML file, set input.format: document."
+    elif spec.format == "document" and any(map(named_format, shown)):
+        cause = "those that are there hold records, and are no documents"
+        fix = "To read their records, remove input.format."
+    else:
+        kinds = sorted({posixpath.splitext(url)[1] or posixpath.basename(url) for url in shown})
+        cause = f"`{'`, `'.join(kinds[:5])}` files are not read"
+        fix = "Convert them to text first, or check input.path."
+    return UsageError(f"No input files at {path}: {cause}.\n{listed(shown or skipped, 3)}\n{fix}")
 
 
 def read_records(file: OpenFile, start: Cursor) -> Iterator[RawRecord]:

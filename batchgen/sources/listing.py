@@ -1,7 +1,7 @@
 """Finds the files that `input.path` names."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ class Found(NamedTuple):
     files: list[Entry]
     skipped: list[Entry]  # what the path matches too, and is not data
     views: Mapping[str, TableView] = MappingProxyType({})  # for the files of tables
+    unmatched: Sequence[Entry] = ()  # what a glob passed over, which may show a table
 
 
 def match(storage: Storage, path: str, not_data: re.Pattern[str] = _NOT_DATA) -> Found:
@@ -50,7 +51,9 @@ def match(storage: Storage, path: str, not_data: re.Pattern[str] = _NOT_DATA) ->
         return any(matches("/".join(names[: n + 1])) for n in range(len(names)))
 
     found = _sorted_out(storage.files(folder, prefix), folder, not_data)
-    return Found(list(filter(is_wanted, found.files)), list(filter(is_wanted, found.skipped)))
+    files, skipped = list(filter(is_wanted, found.files)), list(filter(is_wanted, found.skipped))
+    unmatched = {*found.files, *found.skipped} - {*files, *skipped}
+    return Found(files, skipped, unmatched=list(unmatched))
 
 
 def is_side_file(url: str) -> bool:
@@ -69,11 +72,11 @@ def _sorted_out(entries: list[Entry], folder: str, not_data: re.Pattern[str]) ->
     found = Found([], [])
     for entry in entries:
         if not entry.url.startswith(own):
-            is_hidden = any(map(_is_hidden, entry.url[len(folder) + 1 :].split("/")))
-            is_data = not (is_hidden or not_data.search(entry.url) or entry.url in states)
+            hides = any(map(is_hidden, entry.url[len(folder) + 1 :].split("/")))
+            is_data = not (hides or not_data.search(entry.url) or entry.url in states)
             (found.files if is_data else found.skipped).append(entry)
     return found
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     return name.startswith((".", "_")) and "=" not in name

@@ -4,13 +4,17 @@ import hashlib
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils import _http
 
 from batchgen.errors import UsageError
+from batchgen.sources.files import list_input
 from tests.sources.test_formats import as_jsonl, as_parquet
 from tests.support.in_process import submit
 from tests.support.jobs import assert_each_once, make_job, prompts, rows_of
@@ -24,6 +28,10 @@ COMMITS = {
 
 class Handler(BaseHTTPRequestHandler):
     def answer(self):
+        if self.server.trouble and self.path not in self.server.troubled:
+            self.server.troubled.add(self.path)
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            return self.send(self.server.trouble, b"{}")
         route = (
             r"/(?:api/)?datasets/acme/tickets(?:/(revision|tree|paths-info|resolve)/([^/]+)/?(.*))?"
         )
@@ -71,7 +79,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.main = FIRST
+        server.main, server.trouble, server.troubled = FIRST, None, set()
         options = {"endpoint": f"http://127.0.0.1:{server.server_port}"}
         monkeypatch.setattr(constants, "ENDPOINT", options["endpoint"])
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -92,11 +100,20 @@ def test_a_job_stays_at_its_commit_until_it_is_told_to_follow(hub, path):
         f"hf://datasets/acme/tickets@{FIRST}/data/train.parquet"
     }
     hub.main = SECOND
+    assert FIRST in list_input(job.input, job.output.path)[0].url  # as `plan` does
     submit(job)
     assert_each_once(job, prompts(7))
     submit(job, sync_input=True)
     submit(job)
     assert_each_once(job, prompts(2, "new"))
+
+
+@pytest.mark.parametrize("status", [429, 503, 520])
+def test_each_request_outlasts_a_busy_hub(hub, monkeypatch, status):
+    monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
+    hub.trouble = status
+    submit(job := hub.job("acme/tickets/data"))
+    assert_each_once(job, prompts(7))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 from batchgen.errors import UsageError
-from batchgen.sources.files import list_input
+from batchgen.sources.files import list_input, survey_input
 from tests.support.in_process import submit
 from tests.support.jobs import assert_each_once, make_job, prompts
 
@@ -51,6 +51,30 @@ def test_over_a_thousand_files_are_all_listed_in_order(tmp_path):
 def test_a_path_that_matches_nothing_is_an_error(tmp_path, path):
     with pytest.raises(UsageError, match="No input files at"):
         listed(tmp_path, ["a.jsonl"], path)
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "format_", "says"),
+    [
+        ("a.pdf", "in/a.pdf", "document", "`.pdf` files are not read.*Convert"),
+        ("a.pdf", "in", "document", "`.pdf` files are not read.*Convert"),
+        ("a.pdf", "in", "auto", "`.pdf` files are not read.*Convert"),
+        ("a.md", "in", "auto", "set input.format: document"),
+        ("a.csv", "in", "document", "remove input.format"),
+        ("_a.txt", "in", "document", "hidden.*name it in input.path"),
+    ],
+)
+def test_the_advice_fits_the_files_that_were_skipped(tmp_path, name, path, format_, says):
+    with pytest.raises(UsageError, match=f"(?s){says}") as raised:
+        listed(tmp_path, [name], {"path": path, "format": format_})
+    assert ("set input.format: document" in str(raised.value)) == (name == "a.md")
+
+
+def test_skipped_files_are_counted(tmp_path):
+    source = {"path": "in", "format": "document"}
+    assert listed(tmp_path, ["a.md", "b.pdf", "c.pdf"], source) == ["a.md"]
+    job = make_job(tmp_path, input=source)
+    assert survey_input(job.input, job.output).skipped == 2
 
 
 def test_outputs_inside_the_input_folder_are_never_read(tmp_path):

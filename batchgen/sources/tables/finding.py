@@ -1,13 +1,14 @@
 """Finds the tables among a path's files, and keeps only their live files."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 
 from batchgen.errors import AccessDeniedError, UsageError, missing_extra
-from batchgen.sources.listing import Found
+from batchgen.sources.listing import Found, is_hidden
 from batchgen.sources.tables import delta
 from batchgen.spec.job import InputSpec
-from batchgen.spec.paths import is_inside
+from batchgen.spec.paths import HUB, is_inside
 from batchgen.state.documents import TableView
 from batchgen.storage.base import Entry
 from batchgen.storage.opening import storage_for
@@ -16,15 +17,21 @@ _MARKS = {
     "delta": re.compile(r"(.*)/_delta_log/\d{20}\.[^/]*$"),
     "iceberg": re.compile(r"(.*)/metadata/[^/]*\.metadata\.json$"),
 }
-# A path may lead into a table: to a partition, to Iceberg's data, or to a glob over either.
-_INSIDE = re.compile(r"(/data(?=/|$))?(/[^/]*[=*?\[][^/]*)*(/[^/]*\*[^/]*)?$")
+_PARTITION_OR_GLOB = re.compile(r"[=*?\[]")
 
 
 def with_live_files(found: Found, path: str, spec: InputSpec) -> Found:
     entries = {entry.url: entry for entry in (*found.files, *found.skipped)}
-    tables = _tables_in(list(entries)) or _tables_around(path, spec, list(entries))
+    data = [entry.url for entry in found.files if entry.url.endswith(".parquet")]
+    tables = _tables_in(list(entries))
+    tables |= _tables_holding(data, [entry.url for entry in found.unmatched])
+    if data and not tables:
+        tables = _tables_above(path, data, spec)
     if spec.format in _MARKS and spec.format not in tables.values():
         raise UsageError(f"There is no {spec.format} table at {path}. Check input.path.")
+    if spec.format not in ("auto", *_MARKS):
+        _refuse_plain_files(tables, data, spec)
+        return found
     if not tables:
         return found
     roots = tuple(f"{root}/" for root in tables)
@@ -39,7 +46,24 @@ def with_live_files(found: Found, path: str, spec: InputSpec) -> Found:
             if is_whole or url in entries:
                 files.append(entries.get(url) or _elsewhere(url, root, spec))
                 views[url] = view
+    if data and not (files or spec.allow_removed):
+        raise UsageError(
+            f"{path} leads to the table {min(tables)}, and to none of its live files.\n"
+            "Check input.path. To read a file that the table does not hold, copy it elsewhere."
+        )
     return Found(sorted(files, key=lambda entry: entry.url), skipped, views)
+
+
+def _refuse_plain_files(tables: dict[str, str], data: list[str], spec: InputSpec) -> None:
+    """Any format would read them, since Parquet is known by its content."""
+    for root, kind in tables.items():
+        if any(is_inside(url, root) for url in data):
+            raise UsageError(
+                f"input.format: {spec.format} would also run the deleted rows and old versions in "
+                f"the {kind.title()} table {root}.\nNothing was changed. Remove input.format. "
+                "If the job has begun, also pass --sync-input, which drops the results of rows "
+                "that the table no longer holds."
+            )
 
 
 def _tables_in(urls: list[str]) -> dict[str, str]:
@@ -53,19 +77,45 @@ def _tables_in(urls: list[str]) -> dict[str, str]:
     }
 
 
-def _tables_around(path: str, spec: InputSpec, urls: list[str]) -> dict[str, str]:
-    root = _INSIDE.sub("", path, count=1)
-    if root == path or not any(url.endswith(".parquet") for url in urls):
-        return {}
+def _tables_holding(data: list[str], others: list[str]) -> dict[str, str]:
+    """Other tools write `.metadata.json` files too, so Iceberg's manifests must be there."""
+    manifests = {url.rpartition("/metadata/")[0] for url in others if url.endswith(".avro")}
+    return {
+        root: kind
+        for root, kind in _tables_in(others).items()
+        if (kind == "delta" or root in manifests) and any(is_inside(url, root) for url in data)
+    }
+
+
+def _tables_above(path: str, data: list[str], spec: InputSpec) -> dict[str, str]:
+    """A path may lead into a table: to a partition, to one file, or to a glob over either."""
     storage = storage_for(path, spec.storage_options)
     with suppress(AccessDeniedError):
-        logs = storage.files(f"{root}/_delta_log") or storage.files(f"{root}/metadata")
-        return _tables_in([entry.url for entry in logs])
+        for root in _folders_above(path):
+            logs = storage.files(f"{root}/_delta_log")
+            # Iceberg's lists of manifests come first, as another `metadata/` may be very large.
+            if not logs and storage.files(f"{root}/metadata", "snap-"):
+                logs = storage.files(f"{root}/metadata")
+            if tables := _tables_holding(data, [entry.url for entry in logs]):
+                return tables
     return {}
+
+
+def _folders_above(path: str) -> Iterator[str]:
+    """Yields those that may be a table's, nearest first. A table keeps nothing in a hidden one."""
+    names = path.split("/")
+    least = 5 if path.startswith(HUB) else 3 if "://" in path else 2  # the parts of a top folder
+    for count in range(len(names) - 1, least - 1, -1):
+        if is_hidden(names[count]):
+            return
+        if not _PARTITION_OR_GLOB.search(names[count - 1]):
+            yield "/".join(names[:count])
 
 
 def _live_files(root: str, kind: str, path: str, spec: InputSpec) -> dict[str, TableView]:
     options = spec.storage_options
+    if kind == "delta" and root.startswith(HUB):
+        raise UsageError(f"The Delta table {root} cannot be read on the hub. Download it first.")
     if kind == "delta":
         return delta.live_files(root, options)
     try:
