@@ -58,6 +58,7 @@ def schema(given):
 def test_a_finish_reason_counts_in_any_choice(reason, stored, code):
     result = chat(choice("a"), choice("b", reason))
     assert (result.finish_reason, result.error_code, result.texts) == (stored, code, ["a", "b"])
+    assert code or chat(choice("a", reason)).finish_reason == stored
 
 
 def test_a_cut_that_more_tokens_would_not_mend_says_so():
