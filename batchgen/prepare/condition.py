@@ -1,9 +1,8 @@
-"""Evaluates `input.where`. Beside a number, text counts as one, since a CSV has only text."""
+"""Evaluates `input.where`. Beside a number, text counts as one."""
 
 import functools
 import operator
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, cast
 
 import jinja2
@@ -14,15 +13,9 @@ from jinja2.visitor import NodeTransformer
 
 from batchgen.errors import UsageError, describe
 from batchgen.jsontext import JsonObject
-from batchgen.prepare.template import (
-    WHOLE_RECORD,
-    MissingField,
-    Sandbox,
-    is_none,
-    paths_in,
-    subscripts,
-)
-from batchgen.prepare.template_limits import Counting
+from batchgen.prepare.cells import Cell, EmptyCell, read_like
+from batchgen.prepare.sandbox import MissingField, Rewriting, Sandbox, is_none, refusing_depth
+from batchgen.prepare.template import WHOLE_RECORD, paths_in, subscripts, variables_of
 from batchgen.records import InvalidRecord
 from batchgen.spec.job import InputSpec
 
@@ -32,17 +25,20 @@ _ORDERS: dict[str, Callable[[Any, Any], Any]] = {
     "lt": operator.lt,
     "lteq": operator.le,
 }
-_TRUTHS = {"true": True, "false": False}
 
 
 class Condition:
     def __init__(self, source: str, key: str = "input.where") -> None:
         self.key = key
+        with refusing_depth(key):
+            self._compile(source, key)
+
+    def _compile(self, source: str, key: str) -> None:
         self._sandbox = sandbox = Sandbox()
         sandbox.tests["_compare"] = _compare
         try:
             parser = Parser(sandbox, source, state="variable")
-            expression = _Comparing().visit(Counting().visit(parser.parse_expression()))
+            expression = _Comparing().visit(Rewriting().visit(parser.parse_expression()))
             if not parser.stream.eos:
                 parser.fail(f"`{parser.stream.current.value}` was not expected here")
             kept = nodes.Output([nodes.TemplateData("yes")])
@@ -60,11 +56,11 @@ class Condition:
 
     def holds(self, fields: JsonObject) -> bool:
         """Raises InvalidRecord if it cannot be told. A null field fails any test of it."""
-        present = {name: value for name, value in fields.items() if value is not None}
+        variables = variables_of(fields, None if self.sees_any_field else self.fields)
         self._sandbox.allowance.renew()
         try:
-            return bool(self._template.render({WHOLE_RECORD: fields} | present))
-        except MissingField:
+            return bool(self._template.render(variables))
+        except (MissingField, EmptyCell):
             return False
         except SecurityError as error:
             raise UsageError(f"{self.key} does what an expression may not: {error}") from None
@@ -91,6 +87,7 @@ class _Comparing(NodeTransformer):
 
 def _compare(left: Any, name: str, right: Any) -> bool:
     if name in ("in", "notin"):
+        right = right.contents if isinstance(right, Cell) and not is_none(right) else right
         if is_none(right) or (is_none(left) and isinstance(right, str)):
             found = False
         elif isinstance(right, list | tuple):
@@ -98,19 +95,9 @@ def _compare(left: Any, name: str, right: Any) -> bool:
         else:
             found = left in right
         return found == (name == "in")
-    left, right = _like(left, right), _like(right, left)
+    left, right = read_like(left, right), read_like(right, left)
     if name in _ORDERS:
         return not (is_none(left) or is_none(right)) and bool(_ORDERS[name](left, right))
-    is_equal = is_none(left) == is_none(right) and (is_none(left) or left == right)
+    # An empty cell is both null and empty text.
+    is_equal = (is_none(left) and is_none(right)) or bool(left == right)
     return is_equal == (name == "eq")
-
-
-def _like(value: Any, other: Any) -> Any:
-    if not isinstance(value, str) or not isinstance(other, int | float):
-        return value
-    if isinstance(other, bool):
-        return _TRUTHS.get(value.strip().lower(), value)
-    for read in (int, float):
-        with suppress(ValueError):
-            return read(value)
-    return value if value.strip() else None

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from batchgen import jsontext
 from batchgen.jsontext import JsonObject, Padded
+from batchgen.prepare import python_repr
 from batchgen.records import InvalidRecord, overlay
 from batchgen.requests.kinds import PROMPT_KEYS
 
@@ -35,10 +35,10 @@ def as_object(value: Any, name: str) -> JsonObject:
 
 
 def parsed(value: Any, name: str, opening: str) -> Any:
-    """A table's cell holds a list or an object as JSON text."""
+    """A table's cell holds a list or an object as text."""
     if isinstance(value, str) and value.lstrip().startswith(opening):
         try:
-            return jsontext.parse(value)
+            return python_repr.parse(value)
         except ValueError as error:
             raise InvalidRecord(f"`{name}` is not valid JSON: {error}") from None
     return value

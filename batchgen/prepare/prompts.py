@@ -1,30 +1,31 @@
 """Finds a record's prompt: from the job's templates, or else in the record as it is."""
 
-import contextlib
 import re
 from collections.abc import Callable
 from typing import Any
 
-from batchgen import jsontext
 from batchgen.jsontext import JsonObject
+from batchgen.prepare import neighbours
+from batchgen.prepare.cells import spelt_by
+from batchgen.prepare.neighbours import BESIDE
 from batchgen.prepare.parameters import as_object, parsed, without_nulls
 from batchgen.prepare.providers import lines
-from batchgen.prepare.template import MissingField, Template
-from batchgen.records import InvalidRecord
+from batchgen.prepare.sandbox import MissingField
+from batchgen.prepare.template import Template
+from batchgen.records import InvalidRecord, overlay
 from batchgen.requests.base import Kind
 from batchgen.requests.chat import is_chat, with_system
 from batchgen.requests.generation import Generation
 from batchgen.requests.kinds import KINDS
 from batchgen.sources import media
-from batchgen.sources.names import lookup
+from batchgen.sources.names import FieldNames, lookup
 from batchgen.spec.job import Job
-from batchgen.spec.params import COMMON_PARAMETERS
 
-# These look like parts of the request when they stand beside a prompt.
-BESIDE = frozenset({"system", "tools", "tool_choice", *COMMON_PARAMETERS})
 _NOT_PLAIN = BESIDE | {"body", "messages", "params"}
 _REQUEST_FIELDS = ("body", "messages", "prompt")
 _SECOND_TEXTS = {"score": "query", "likelihood": "continuation"}
+_ABOUT_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
+_CHAT_KEYS = frozenset({"messages", "contents", "conversations", "role"})
 
 Found = tuple[Kind, Any, JsonObject]  # with the prompt, and the record's own parameters
 
@@ -41,6 +42,8 @@ class Prompts:
         if key := _SECOND_TEXTS.get(request.task):
             source = getattr(request, key) or f"{{{{ {key} }}}}"
             self.second = Template(source, f"request.{key}")
+        self._has_tools = "tools" in request.params
+        self._beside = FieldNames(sorted(BESIDE))
         is_audio = request.task == "transcription"
         self.audio_field = (request.audio_field or "audio") if is_audio else None
 
@@ -85,7 +88,8 @@ class Prompts:
         if self._each:
             return self._in_field(fields, "item", own)
         prompt = fields.get("prompt")
-        if type(prompt) is str and _NOT_PLAIN.isdisjoint(fields) and not is_chat(prompt):
+        is_alone = _NOT_PLAIN.isdisjoint(self._beside.respell(fields))
+        if type(prompt) is str and is_alone and not is_chat(prompt):
             return kind, prompt, own  # most records are like this
         return self._in_record(fields, own)
 
@@ -117,11 +121,16 @@ class Prompts:
         if is_chat(prompt):
             return self._chat(fields, name, own)
         if isinstance(prompt, dict) or _is_list_of_objects(prompt):
+            if name != "item" and (isinstance(prompt, list) or _CHAT_KEYS & prompt.keys()):
+                raise InvalidRecord(
+                    f"`{name}` is neither text nor a list of turns with `role` and `content`. "
+                    f'To send it as JSON text, set request.prompt: "{{{{ {name} }}}}".'
+                )
             self._note(
                 "json", f"The field `{name}` is sent as JSON text. Else, set request.prompt."
             )
         kind, prompt = self._kind, self._kind.prompt_of_field(prompt)
-        if name == "prompt" and not BESIDE.isdisjoint(fields):
+        if name == "prompt":
             return kind, *self._with_neighbours(fields, kind, prompt, own)
         return kind, prompt, own
 
@@ -132,28 +141,32 @@ class Prompts:
             )
         chat = KINDS["chat"]
         kind = chat if isinstance(self._kind, Generation) else self._kind
-        return kind, *self._with_neighbours(fields, chat, chat.prompt_of_body(fields[name]), own)
+        turns = chat.prompt_of_body(fields[name])
+        return kind, *self._with_neighbours(fields, kind, turns, own, takes_turns=True)
 
     def _with_neighbours(
-        self, fields: JsonObject, kind: Kind, prompt: Any, own: JsonObject
+        self,
+        fields: JsonObject,
+        kind: Kind,
+        prompt: Any,
+        own: JsonObject,
+        takes_turns: bool = False,
     ) -> tuple[Any, JsonObject]:
-        """Takes a chat's system prompt and tools from the fields beside it."""
-        given = {
-            name: fields[name]
-            for name in BESIDE & fields.keys()
-            if fields[name] not in (None, "", [])
-        }
-        if kind.name == "chat":
-            if tools := parsed(given.pop("tools", None), "tools", "["):
-                choice = parsed(given.pop("tool_choice", None), "tool_choice", "{")
-                own = without_nulls({"tools": tools, "tool_choice": choice}) | own
-            if system := given.pop("system", None):
-                prompt = with_system(prompt, system)
-        for name in given:
-            self._note(
-                name, f"The field `{name}` is not sent. To send it, put it in a `params` object."
-            )
-        return prompt, own
+        """Takes the system prompt, tools and parameters from the fields beside the prompt."""
+        fields, given = self._beside.respell(fields), {}
+        for name in BESIDE.intersection(fields):
+            if fields[name] in (None, "", []):
+                continue
+            if name == "system" and (takes_turns or kind.name == "chat"):
+                prompt = with_system(prompt, fields[name])
+            elif neighbours.suits(name, kind):
+                given[name] = neighbours.parameter(name, fields[name])
+            else:
+                self._note(name, f"The field `{name}` does not suit {kind.name}, and is not sent.")
+        if not (given.get("tools") or own.get("tools") or self._has_tools):
+            # Servers refuse an empty list, and a choice among none.
+            given = {name: value for name, value in given.items() if name not in _ABOUT_TOOLS}
+        return prompt, overlay(without_nulls(given), own)
 
     def _only_field(self, fields: JsonObject) -> str:
         aside = self._aside()
@@ -166,11 +179,22 @@ class Prompts:
 
 def items_in(fields: JsonObject, name: str) -> list[Any]:
     """Returns the list that `input.each` names."""
-    if (items := parsed(lookup(fields, name), name, "[")) is None:
+    if (items := parsed(reach(fields, name), name, "[")) in (None, ""):
         raise MissingField(name)
     if not isinstance(items, list):
         raise NotAList(f"`{name}` is not a list, which input.each needs.")
     return items
+
+
+def reach(fields: JsonObject, name: str) -> Any:
+    """Does what `lookup` does, also into an object that a cell holds as text."""
+    if name in fields:
+        return fields[name]
+    value: Any = fields
+    for key in name.split("."):
+        value = spelt_by(value) if isinstance(value, str) else value
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 class NotAList(InvalidRecord):
@@ -178,10 +202,9 @@ class NotAList(InvalidRecord):
 
 
 def images_in(fields: JsonObject, name: str) -> list[JsonObject]:
-    images = lookup(fields, name)
+    images = reach(fields, name)
     if isinstance(images, str) and images.startswith("["):
-        with contextlib.suppress(ValueError):
-            images = jsontext.parse(images)
+        images = spelt_by(images)
     if not images:
         raise MissingField(name)
     return [media.image_part(image) for image in (images if isinstance(images, list) else [images])]

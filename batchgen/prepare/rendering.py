@@ -5,15 +5,19 @@ from typing import Any
 from batchgen import jsontext
 from batchgen.errors import UsageError, suggest
 from batchgen.jsontext import JsonObject
+from batchgen.prepare.cells import MADE_FIELDS as MADE_FIELDS
+from batchgen.prepare.cells import WithCells
 from batchgen.prepare.condition import Condition, takes_failed
+from batchgen.prepare.neighbours import BESIDE
 from batchgen.prepare.parameters import modernised, parameters
-from batchgen.prepare.prompts import BESIDE, Prompts, images_in, items_in
+from batchgen.prepare.prompts import Prompts, images_in, items_in
 from batchgen.prepare.providers import lines
 from batchgen.prepare.record_models import RecordModels
 from batchgen.records import ErrorCode, InvalidRecord, Record, overlay
 from batchgen.requests import answer_schema
 from batchgen.requests.base import Kind
 from batchgen.requests.kinds import KINDS
+from batchgen.requests.known_parameters import KNOWN_PARAMETERS, meant_by
 from batchgen.requests.vllm_parameters import VLLM_PARAMETERS
 from batchgen.sources import media
 from batchgen.sources.base import RawRecord
@@ -21,8 +25,8 @@ from batchgen.sources.files import partition_fields
 from batchgen.sources.names import FieldNames, normal
 from batchgen.sources.result_fields import CARRIED
 from batchgen.spec.job import Job
+from batchgen.spec.literal import without_marks
 
-MADE_FIELDS = ("item", "item_index", "chunk", "chunk_index", "chunk_start")
 _ID_FIELDS = ("custom_id", "id")
 _MOST_NOTES = 50
 
@@ -39,6 +43,9 @@ class Renderer:
         self.sees_any_field = any(
             one.sees_any_field for one in (*self.prompts.templates, self.where) if one
         )
+        self._tests_values = bool(self.where) or not all(t.is_plain for t in self.prompts.templates)
+        self.made_fields = MADE_FIELDS[:2] * bool(spec.each) + MADE_FIELDS[2:] * bool(spec.chunk)
+        self._system = request.system and without_marks(request.system)
         self._undecided: InvalidRecord | None = None
         self._task, self._keep, self._each = request.task, spec.keep, spec.each
         self._model_name, self._weighs_labels = job.model.name, request.kind != request.task
@@ -75,8 +82,11 @@ class Renderer:
         if source is not self._source:
             self._source, self._partition = source, self.names.respell(partition_fields(source))
         fields = raw.fields if raw.is_result else self.names.respell(raw.fields)
-        if self._partition:
-            fields = fields | {k: v for k, v in self._partition.items() if k not in fields}
+        folders = self._partition and {k: v for k, v in self._partition.items() if k not in fields}
+        if folders:
+            fields = fields | folders
+        if self._tests_values and not raw.is_result and (raw.has_cells or folders):
+            return WithCells(fields, fields.keys() - self.made_fields if raw.has_cells else folders)
         return fields
 
     def keeps(self, raw: RawRecord, source: str) -> bool:
@@ -93,7 +103,9 @@ class Renderer:
         """The pieces of a record with no id share one, which is made from its `whole_row`."""
         kind = self._task
         if raw.problem:
-            text, code = jsontext.dumps(raw.fields), ErrorCode.PARSE_ERROR.value
+            # A line that cannot be parsed may hold the very fields that `keep` leaves out.
+            text = jsontext.dumps(raw.fields if self._keep is None else {})
+            code = ErrorCode.PARSE_ERROR.value
             return Record(f"{source}:{row}", source, row, text, kind, b"", code, raw.problem)
         fields = self.fields(raw, source)
         id_ = self._id(fields) or f"{source}:{row if whole_row is None else whole_row}"
@@ -117,6 +129,7 @@ class Renderer:
         kind, prompt, own = self.prompts.find(fields)
         params, model = self._params, self._model_name
         if own:
+            self._check_names(own, kind)
             own = self._understood(own, kind)
             self._check_schema(own)
             params = parameters(overlay(params, own))
@@ -127,7 +140,7 @@ class Renderer:
             self.other_models += model != named
         field = request.image_field if kind.takes_images else None
         images = images_in(fields, field) if field else []
-        body = {"model": model, **kind.build(prompt, params, request.system, images)}
+        body = {"model": model, **kind.build(prompt, params, self._system, images)}
         if images or not isinstance(prompt, str):
             media.locate(body, fields["source"] if is_result else source, self._job.input)
         if self._weighs_labels and kind.name in ("chat", "completion"):
@@ -160,6 +173,17 @@ class Renderer:
         if not self.template and not self._job.input.id_column and (value := lines.id_in(fields)):
             return jsontext.as_text(value)
         return ""
+
+    def _check_names(self, own: JsonObject, kind: Kind) -> None:
+        """A name that the job itself uses has been checked there."""
+        for name in sorted(own.keys() - VLLM_PARAMETERS - self._params.keys()):
+            meant = meant_by(name, kind if self._for_vllm else None)
+            if meant or (self.template and name not in KNOWN_PARAMETERS):
+                fix = "If `params` is only data, rename it. To send that key, put it in extra_body."
+                raise InvalidRecord(
+                    f"The record's parameter `{name[:100]}` is not one that the engine is known "
+                    f"to take. {f'Did you mean `{meant}`?' if meant else fix}"
+                )
 
     def _understood(self, params: JsonObject, kind: Kind) -> JsonObject:
         if params.keys() <= VLLM_PARAMETERS:

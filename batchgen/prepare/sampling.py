@@ -6,20 +6,23 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from batchgen.errors import UnreadableFileError, UsageError, listed, suggest
+from batchgen.prepare import slips
 from batchgen.prepare.chain_fields import check_against_input
 from batchgen.prepare.chunking import tokenizer_of
 from batchgen.prepare.condition import Condition
-from batchgen.prepare.prompts import NotAList
+from batchgen.prepare.prompts import NotAList, reach
 from batchgen.prepare.rendering import Renderer
+from batchgen.prepare.sandbox import MissingField
 from batchgen.prepare.selection import selected, with_fraction
-from batchgen.prepare.template import MissingField
 from batchgen.prepare.template_limits import Runaway
 from batchgen.records import InvalidRecord, Record
 from batchgen.sources.base import OpenFile, RawRecord
 from batchgen.sources.files import read_records
-from batchgen.sources.names import lookup
+from batchgen.sources.job_results import open_output, output_named_by
+from batchgen.sources.names import normal
 from batchgen.sources.streams import HEAD_BYTES
 from batchgen.spec.job import Job
+from batchgen.spec.paths import HUB
 from batchgen.state.documents import Cursor, InputFile
 from batchgen.storage.base import in_parallel
 
@@ -27,6 +30,7 @@ _MOST_RECORDS = 200_000
 _MOST_FILES = 200
 _NOTED_FILES, _NOTED_RECORDS, _NOTED_AT_ONCE = 16, 50, 4
 _MOST_RUNAWAYS = 20
+_NAMED_RECORDS, _NAMED_BYTES = 1000, 1 << 20
 
 
 def first_records(job: Job, files: list[InputFile], count: int) -> list[Record]:
@@ -56,16 +60,21 @@ def first_notes(job: Job, files: list[InputFile]) -> list[str]:
 def check_fields(job: Job, files: list[InputFile]) -> None:
     """Reads until it has seen every field that the job needs, which is usually one record."""
     renderer = Renderer(job)
+    slips.check_settings(job)
+    if braces := slips.braces_in(job):
+        slips.check_braces(braces, _spellings(job, renderer, files))
     check_against_input(job, files)
+    may_be_empty = _follows_jobs(job, files)
     if renderer.where:
-        _check_where(job, renderer, renderer.where, files)
+        _check_where(job, renderer, renderer.where, files, may_be_empty)
     named = dict.fromkeys(job.input.keep or (), "input.keep")
     if job.input.each:
         named[job.input.each] = "input.each"
     if job.input.chunk:
         tokenizer_of(job)
         named[job.input.chunk.field] = "input.chunk.field"
-    if (sample := job.input.sample) and sample.fraction and not first_records(job, files, 1):
+    is_drawn = job.input.sample and job.input.sample.fraction
+    if is_drawn and not may_be_empty and not first_records(job, files, 1):
         raise UsageError("input.sample draws no record. Raise its fraction, or give it a count.")
     job = with_fraction(job, 1)
     if job.input.id_column:
@@ -84,7 +93,7 @@ def check_fields(job: Job, files: list[InputFile]) -> None:
             continue
         fields = renderer.fields(raw, source)
         seen.update(dict.fromkeys(itertools.islice(fields, max(0, 10_000 - len(seen)))))
-        seen.update({name: None for name in named if lookup(fields, name) is not None})
+        seen.update({name: None for name in named if reach(fields, name) is not None})
         try:
             renderer.request(fields, source, raw.is_result)
             renders = True
@@ -102,7 +111,7 @@ def check_fields(job: Job, files: list[InputFile]) -> None:
             renders = True
         if renders and named.keys() <= seen.keys():
             return
-    if not records:
+    if not records and (unreadable or not may_be_empty):
         _refuse_empty(job, unreadable, len(spread) == len(files))
     if not_lists and not renders:
         raise UsageError(
@@ -130,10 +139,38 @@ def check_fields(job: Job, files: list[InputFile]) -> None:
             )
 
 
-def _check_where(job: Job, renderer: Renderer, where: Condition, files: list[InputFile]) -> None:
+def _follows_jobs(job: Job, files: list[InputFile]) -> bool:
+    """Such a job may have nothing to do. The one before it may even have no results."""
+    if files:
+        return all(file.origin for file in files)
+    paths = [output_named_by(path) for path in job.input.path]
+    return all(not p.startswith(HUB) and open_output(p, job.input).read_job() for p in paths)
+
+
+def _spellings(job: Job, renderer: Renderer, files: list[InputFile]) -> dict[str, str]:
+    """Returns the fields at the starts of some files, as `slips.check_braces` takes them."""
+    found = {name: name for name in renderer.made_fields}
+    for file in files[:: math.ceil(len(files) / _NOTED_FILES) or 1]:
+        reader = read_records(OpenFile(file, job.input, renderer, block_bytes=HEAD_BYTES), Cursor())
+        names, kept, size = set[str](), set[str](), 0
+        with suppress(UnreadableFileError):  # its reader reports that
+            for raw in itertools.islice(reader, _NAMED_RECORDS):
+                fields = {} if raw.problem else renderer.fields(raw, file.url)
+                names.update(n for n in fields if not raw.is_result or fields[n] is not None)
+                kept.update(fields["input"] if raw.is_result else ())
+                if (size := size + raw.size) > _NAMED_BYTES:
+                    break
+        found = {normal(name): f"input.{name}" for name in kept} | found
+        found |= {normal(name): slips.spelling_of(name) for name in names}
+    return found
+
+
+def _check_where(
+    job: Job, renderer: Renderer, where: Condition, files: list[InputFile], may_be_empty: bool
+) -> None:
     """Reads until a record is kept and each field is seen, through all the input if need be."""
     seen: dict[str, None] = {}
-    records, is_kept, problem = 0, False, None
+    records, undecided, is_kept, problem = 0, 0, False, None
     for file in files:
         with suppress(UnreadableFileError):  # its reader reports that
             for raw in read_records(OpenFile(file, job.input, renderer), Cursor()):
@@ -143,7 +180,7 @@ def _check_where(job: Job, renderer: Renderer, where: Condition, files: list[Inp
                 try:
                     is_kept = is_kept or (not raw.problem and where.holds(fields))
                 except InvalidRecord as error:
-                    problem = problem or error
+                    undecided, problem = undecided + 1, problem or error
                 if is_kept and (where.fields <= seen.keys() or records > _MOST_RECORDS):
                     return
     if records and (absent := sorted(where.fields - seen.keys())):
@@ -151,7 +188,7 @@ def _check_where(job: Job, renderer: Renderer, where: Condition, files: list[Inp
             f"input.where uses the field `{absent[0]}`, which none of the {records:,} records has."
             f"{suggest(absent[0], seen)}\nTheir fields are: {_names(seen)}. Put text in quotes."
         )
-    if records and not is_kept:
+    if records and not is_kept and not (may_be_empty and undecided < records):
         raise UsageError(
             f"input.where keeps none of the {records:,} records. {problem or 'Check it.'}"
         )

@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 
+from batchgen.prepare.cells import value_of
 from batchgen.records import ErrorCode, InvalidRecord
 
 MAX_PROMPT_CHARS = 32 << 20
@@ -64,7 +65,9 @@ class Allowance:
 
     def size(self, value: Any) -> int:
         """Returns about how long the value is as text. A list may hold another many times over."""
-        if isinstance(value, str | bytes):
+        if isinstance(value, str):
+            return str.__len__(value)  # a cell's own length may be that of its list
+        if isinstance(value, bytes):
             return len(value)
         if isinstance(value, int):
             return value.bit_length()
@@ -105,7 +108,7 @@ class Allowance:
         self.step()
         if name in _PASSING:
             return
-        numbers = [abs(n) for n in arguments if isinstance(n, int)]
+        numbers = [abs(n) for n in map(value_of, arguments) if isinstance(n, int)]
         if name in _WIDENING:
             self.make(max(numbers, default=0) * _WIDENING[name])
         elif name in _INSERTING:
@@ -159,7 +162,7 @@ class Allowance:
 
 
 class Counting(NodeTransformer):
-    """Rewrites a template so that its loops and `~` go through the sandbox's `allowance`."""
+    """Rewrites a template so that its loops and macros go through the sandbox's `allowance`."""
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         own = sum(len(text.data) for text in node.find_all(nodes.TemplateData))
@@ -173,12 +176,7 @@ class Counting(NodeTransformer):
         node.body.insert(0, nodes.ExprStmt(_call("make", nodes.Const(own))))
         return node
 
-    def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
-        self.generic_visit(node)
-        node.nodes = [_call("counted", part) for part in node.nodes]
-        return node
-
 
 def _call(method: str, *arguments: nodes.Node) -> nodes.Expr:
-    target = nodes.Getattr(nodes.EnvironmentAttribute("allowance"), method, "load")
+    target = nodes.EnvironmentAttribute(f"allowance.{method}")
     return nodes.Call(target, list(arguments), [], None, None)

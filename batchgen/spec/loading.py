@@ -10,16 +10,17 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from batchgen import secrets
 from batchgen.errors import UsageError, suggest
 from batchgen.spec import yamltext
 from batchgen.spec.job import NO_INPUT, Job, Section
+from batchgen.spec.literal import unmarked
 from batchgen.spec.settling import SETTLED, SHORT_KEYS, Settling
-from batchgen.spec.settling import JobFileWarning as JobFileWarning
 from batchgen.spec.yamltext import KeyPath
 
 Overrides = Mapping[str, Any] | Iterable[str]
 
-_VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 # Values that are text whatever they look like.
 _TEXT_KEYS = {
     "input.where",
@@ -102,7 +103,7 @@ class _Draft(Settling):
             problems = error.errors()
             unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
             raise UsageError("\n".join(map(self._explain, (unknown or problems)[:10]))) from None
-        if "{{" in (job.request.system or ""):
+        if "{{" in unmarked(job.request.system or ""):
             self.warn(("request", "system"), "is plain text; only request.prompt is a template")
         return job
 
@@ -111,12 +112,13 @@ class _Draft(Settling):
             return {key: self._expand(item, (*path, key)) for key, item in value.items()}
         if isinstance(value, list):
             return [self._expand(item, (*path, n)) for n, item in enumerate(value)]
-        if not isinstance(value, str) or not (found := _VARIABLE.search(value)):
+        if not isinstance(value, str) or not VARIABLE.search(value):
             return value
         if path[0] == "request":
-            self.warn(path, f"keeps {found[0]} as text: variables are not expanded under request")
+            if found := VARIABLE.search(unmarked(value)):
+                self.warn(path, f"keeps {found[0]} as text: nothing is expanded under request")
             return value
-        text = _VARIABLE.sub(lambda match: self._variable(match, path), value)
+        text = VARIABLE.sub(lambda match: self._variable(match, path), value)
         # Engine arguments have no declared types to turn "8192" back into a number.
         return yamltext.read_value(text) if path[:2] == ("engine", "args") else text
 
@@ -124,6 +126,8 @@ class _Draft(Settling):
         escape, name, default = match.groups()
         if escape:
             return match[0][1:]
+        if path[0] == "engine" and os.environ.get(name):
+            secrets.remember_expansion(name, os.environ[name])
         if default is not None:
             return os.environ.get(name) or default
         if name not in os.environ:

@@ -1,16 +1,15 @@
 """Reads request fields as people type them, under `request.params` or with `--param`.
 
-Any name is allowed, since each server has its own. Only what no server could mean is refused.
+Any name is allowed but a near miss, since each server has its own.
 """
 
-import difflib
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from batchgen.errors import UsageError
 from batchgen.requests.kinds import PROMPT_KEYS
+from batchgen.requests.known_parameters import meant_by
 from batchgen.spec import yamltext
 
 _ANY = (-math.inf, math.inf)
@@ -30,20 +29,6 @@ _NUMBERS = _WHOLE_NUMBERS | {
     "frequency_penalty": _ANY,
     "repetition_penalty": _ANY,
 }
-COMMON_PARAMETERS = [
-    *_NUMBERS,
-    "chat_template_kwargs",
-    "dimensions",
-    "logit_bias",
-    "logprobs",
-    "reasoning_effort",
-    "response_format",
-    "stop",
-    "structured_outputs",
-    "tool_choice",
-    "tools",
-    "top_logprobs",
-]
 
 
 def read_param(name: str, value: Any) -> Any:
@@ -53,7 +38,8 @@ def read_param(name: str, value: Any) -> Any:
     if name not in _NUMBERS or value is None:
         return value
     number = yamltext.read_value(value) if isinstance(value, str) else value
-    if type(number) not in (int, float) or not -math.inf < number < math.inf:
+    is_number = isinstance(number, int | float) and not isinstance(number, bool)
+    if not is_number or not -math.inf < number < math.inf:
         raise UsageError(f"`{value}` is not a number. Write it like 256 or 0.5.")
     if name in _WHOLE_NUMBERS and number != int(number):
         raise UsageError(f"`{value}` is not a whole number.")
@@ -62,14 +48,6 @@ def read_param(name: str, value: Any) -> Any:
         allowed = f"{low} or more" if high == math.inf else f"from {low} to {high}"
         raise UsageError(f"`{value}` is out of range; it must be {allowed}.")
     return int(number) if name in _WHOLE_NUMBERS else number
-
-
-def misspelling(name: str) -> str | None:
-    """Returns a warning, if one is due. vLLM ignores unknown fields, so a slip goes unseen."""
-    nearest = difflib.get_close_matches(name.lower(), COMMON_PARAMETERS, n=1, cutoff=0.8)
-    if nearest and name not in COMMON_PARAMETERS:
-        return f"may be ignored by the engine; the usual name is `{nearest[0]}`"
-    return None
 
 
 def round_params(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,6 +61,8 @@ def round_params(given: Mapping[str, Any]) -> dict[str, Any]:
             params[name] = read_param(name, value)
         except UsageError as error:
             raise UsageError(f"--param {name}: {error}") from None
-        if problem := misspelling(name):
-            warnings.warn(f"--param {name} {problem}.", stacklevel=3)
+        if meant := meant_by(name):
+            raise UsageError(
+                f"--param {name} is not a parameter, and would be ignored. Did you mean `{meant}`?"
+            )
     return params

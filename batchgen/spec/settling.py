@@ -66,8 +66,6 @@ class Settling:
                 given[name] = params.read_param(name, value)
             except UsageError as error:
                 raise UsageError(f"{self.place(here)}: {error}") from None
-            if problem := params.misspelling(str(name)):
-                self.warn(here, problem)
 
     def _change(self, path: tuple[str, ...], change: Callable[[str, Path], Any]) -> None:
         """Applies `change` to the text at `path`, with the folder that it is relative to."""
@@ -109,6 +107,8 @@ def _read_chat_template(template: str, folder: Path) -> str:
     if "{" in template:
         return template
     try:
-        return (folder / template).read_text()
+        return (folder / template).read_text(encoding="utf-8")
     except OSError as error:
         raise UsageError(f"Cannot read {folder / template}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{folder / template} is not UTF-8. Save it as that.") from None

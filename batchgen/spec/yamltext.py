@@ -1,6 +1,5 @@
 """Reads YAML into plain values, noting the line of every key."""
 
-import codecs
 import contextlib
 import json
 import re
@@ -42,11 +41,11 @@ def read_file(path: Path) -> tuple[Any, dict[KeyPath, int]]:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise UsageError(f"{path} is over 1 MiB. Is it an input file, and not a job file?")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+        text = data.decode(json.detect_encoding(data))  # by a byte-order mark, else UTF-8
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
     with contextlib.suppress(ValueError, RecursionError):
         json.loads(text)
         text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not

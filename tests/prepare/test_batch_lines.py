@@ -259,10 +259,10 @@ def test_an_answer_that_was_begun_is_continued_and_geminis_schema_holds():
             {"params": ANTHROPIC | {"thinking": {"type": "enabled"}}},
             "`params.thinking` has no place",
         ),
-        ({"messages": HELLO, "max_tokens": 2}, "`max_tokens` is not sent"),
+        ({"messages": HELLO, "dimensions": 2}, "`dimensions` does not suit chat"),
         (
-            {"prompt": "a", "params": {"max_new_tokens": 2}},
-            "vLLM has no parameter `max_new_tokens`",
+            {"prompt": "a", "params": {"store": True}},
+            "vLLM has no parameter `store`",
         ),
         ({"id": 1, "question": {"text": "a"}}, "`question` is sent as JSON text"),
     ],

@@ -2,9 +2,11 @@
 
 import pytest
 
+from batchgen import secrets
 from batchgen.errors import UsageError
-from batchgen.spec.loading import JobFileWarning, load_job
+from batchgen.spec.loading import load_job
 from batchgen.spec.params import round_params
+from batchgen.spec.settling import JobFileWarning
 
 SHORTEST = "input: in\nmodel: acme/m\noutput: out\n"
 
@@ -46,7 +48,7 @@ def test_variables_expand_everywhere_but_under_request(load, monkeypatch):
     assert job.request.system == "${DAY}"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 def test_a_job_file_saved_on_windows_reads_the_same(load, encoding):
     text = SHORTEST + "request:\n  prompt: |\n    Résumé\n    {{ a }}\n"
     assert load(text.replace("\n", "\r\n"), encoding=encoding) == load(text)
@@ -63,10 +65,17 @@ def test_values_mean_what_people_take_them_to(load):
     assert job.engine.args == {"enforce_eager": False}
 
 
-@pytest.mark.parametrize("name", ["max_token", "max_new_tokens", "maxTokens", "MAX_TOKENS"])
-def test_a_parameter_that_looks_misspelt_is_kept_with_a_warning(load, name):
-    with pytest.warns(JobFileWarning, match=f":4: request.params.{name} .*`max_tokens`"):
-        assert load(SHORTEST + f"request: {{params: {{{name}: 9}}}}").request.params == {name: 9}
+def test_a_job_file_in_a_code_page_is_refused_by_its_line(load):
+    with pytest.raises(UsageError, match=r"nightly\.yaml:5: this is not UTF-8"):
+        load(SHORTEST + "request:\n  prompt: Zażółć {{ a }}\n", encoding="cp1250")
+
+
+def test_what_a_variable_under_engine_stood_for_is_learnt(load, monkeypatch):
+    monkeypatch.setattr(secrets, "_expanded", {})
+    monkeypatch.setenv("PASS", "open sesame")
+    monkeypatch.setenv("DAY", "monday")
+    load(SHORTEST + "name: ${DAY}\nengine: {args: {a: '${PASS}', b: '${NEVER_SET:-x}'}}")
+    assert secrets.expansions() == {"PASS": "open sesame"}
 
 
 @pytest.mark.filterwarnings("error")
