@@ -1,6 +1,5 @@
 """Makes one attempt at one request, and decides what follows from it."""
 
-import asyncio
 import time
 from dataclasses import dataclass
 
@@ -8,7 +7,6 @@ import msgspec
 
 from batchgen import jsontext
 from batchgen.engines.base import DirectResponse, Engine, Misconfigured, SlowDown, TryAgain
-from batchgen.errors import describe
 from batchgen.records import ErrorCode, InvalidRecord, Request, Result
 from batchgen.replica.answers import read_answer
 from batchgen.replica.budget import Budget
@@ -17,7 +15,6 @@ from batchgen.replica.limits import Pacer, backoff
 from batchgen.replica.tasks import PendingRequest
 from batchgen.replica.trouble import Trouble
 from batchgen.requests.kinds import KINDS
-from batchgen.sources import media
 from batchgen.spec.job import Job
 
 FIRST_BACKOFF_S = 0.5
@@ -48,18 +45,9 @@ class Attempts:
         self._engine, self._job, self._health, self._pacer = engine, job, health, pacer
         self._budget, self._truncates = budget, job.request.on_overflow == "truncate"
 
-    async def make(self, pending: PendingRequest) -> Result | SendLater:
-        """Raises EngineDied, or a BatchgenError that ends the job."""
-        request = Request(pending.kind, _decode(pending.body), self._truncates)
-        if self._job.input.media_paths and media.has_references(request.body):
-            try:
-                await asyncio.to_thread(media.inline, request.body, self._job.input)
-            except InvalidRecord as error:
-                return Result.error(error.code, str(error), pending.attempts + 1)
-            except OSError as error:
-                return self._failed_try(
-                    pending, TryAgain(f"Cannot fetch a file: {describe(error)}")
-                )
+    async def make(self, pending: PendingRequest, body: bytes) -> Result | SendLater:
+        """`body` has its files in it. Raises EngineDied, or a BatchgenError that ends the job."""
+        request = Request(pending.kind, _decode(body), self._truncates)
         try:
             result = await self._send(pending, request)
         except SlowDown as error:
@@ -68,12 +56,14 @@ class Attempts:
         except TryAgain as error:
             self._trouble.count(str(error))
             await self._health.confirm()
-            return self._failed_try(pending, error)
+            return failed_try(self._job, pending, error)
         except Misconfigured as error:
             self._trouble.count(str(error))
             # With the engine answering others, this either passes or is about this record.
             await self._health.confirm()
-            outcome = self._failed_try(pending, TryAgain(str(error), code=ErrorCode.BAD_REQUEST))
+            outcome = failed_try(
+                self._job, pending, TryAgain(str(error), code=ErrorCode.BAD_REQUEST)
+            )
             if isinstance(outcome, Result) and request.body["model"] in self._job.model.adapters:
                 raise
             return outcome
@@ -104,12 +94,6 @@ class Attempts:
             self._pacer.settle(guess, result.prompt_tokens + (result.completion_tokens or 0))
         return result
 
-    def _failed_try(self, pending: PendingRequest, error: TryAgain) -> Result | SendLater:
-        pending.attempts += 1
-        if pending.attempts >= self._job.retry.max_attempts:
-            return Result.error(error.code, str(error), pending.attempts)
-        return SendLater(backoff(pending.attempts, FIRST_BACKOFF_S, _bounded(error.retry_after)))
-
     async def _refused(self, pending: PendingRequest, error: SlowDown) -> Result | SendLater:
         """Gives up only on a record that stays refused while the engine answers others."""
         now = time.monotonic()
@@ -130,6 +114,13 @@ class Attempts:
             return False
         pending.body, pending.prompt_truncated = jsontext.encode(body), True
         return True
+
+
+def failed_try(job: Job, pending: PendingRequest, error: TryAgain) -> Result | SendLater:
+    pending.attempts += 1
+    if pending.attempts >= job.retry.max_attempts:
+        return Result.error(error.code, str(error), pending.attempts)
+    return SendLater(backoff(pending.attempts, FIRST_BACKOFF_S, _bounded(error.retry_after)))
 
 
 def _bounded(retry_after: float | None) -> float | None:

@@ -11,6 +11,7 @@ import msgspec
 from batchgen.engines.base import DEFAULT_CONCURRENCY, Engine, EngineDied
 from batchgen.records import ErrorCode, Request, Result
 from batchgen.replica.attempt import Attempts, SendLater
+from batchgen.replica.fetcher import Fetcher
 from batchgen.replica.isolation import ENGINE_DEATH_BLAME, REPLICA_DEATH_BLAME, Isolation
 from batchgen.replica.limits import Limit
 from batchgen.replica.tasks import OpenTask, PendingRequest
@@ -26,7 +27,10 @@ _SAMPLES = 3
 
 
 class Sender:
-    """Outlives its engines. A request is always ready, in flight, backing off or in a batch."""
+    """Outlives its engines.
+
+    A request is always ready, waiting for its files, in flight, backing off or in a batch.
+    """
 
     def __init__(
         self,
@@ -38,6 +42,7 @@ class Sender:
         self._ready: deque[PendingRequest] = deque()
         self._in_flight: dict[PendingRequest, asyncio.Task[None]] = {}
         self._waiting: dict[PendingRequest, asyncio.TimerHandle] = {}
+        self._fetcher = Fetcher(job, self._fetched, self.fail)
         self._isolation: Isolation[PendingRequest] = Isolation()
         self._trial: list[PendingRequest] | None = None
         self._noted: set[OpenTask] = set()
@@ -68,7 +73,9 @@ class Sender:
 
     @property
     def _has_unsent(self) -> bool:
-        return bool(self._ready or self._waiting or self._isolation.batches)
+        return bool(
+            self._ready or self._waiting or self._isolation.batches or self._fetcher.is_busy
+        )
 
     @property
     def latency_s(self) -> float:
@@ -90,6 +97,7 @@ class Sender:
         for pending in task.requests:
             if handle := self._in_flight.pop(pending, None) or self._waiting.pop(pending, None):
                 handle.cancel()
+            self._fetcher.forget(pending)
         self._ready = deque(pending for pending in self._ready if pending.task is not task)
         batches = (
             [one for one in batch if one.task is not task] for batch in self._isolation.batches
@@ -164,6 +172,8 @@ class Sender:
     def tick(self) -> None:
         """The engine's capacity may have grown with no request ending."""
         self._limit.relax()
+        if self._fetcher.is_busy and not self._in_flight:  # a slow host is no stall of this replica
+            self.note_progress()
         self._pump()
 
     def _pump(self) -> None:
@@ -172,10 +182,7 @@ class Sender:
             if self._trial is not None or self._isolation.batches:
                 self._pump_trials()
             else:
-                room = self.most_in_flight - len(self._in_flight)
-                while room > 0 and self._ready:
-                    self._launch(self._ready.popleft())
-                    room -= 1
+                self._pump_ready()
         crowded = len(self._waiting) > self._capacity * _MOST_BACKING_OFF
         enough = max(self.most_in_flight // 2, self._task_size // 4, 1)
         if len(self._ready) < enough and not crowded and not self._isolation.batches:
@@ -183,11 +190,32 @@ class Sender:
         else:
             self.wants_task.clear()
 
+    def _pump_ready(self) -> None:
+        room = self.most_in_flight - len(self._in_flight)
+        while self._ready:
+            if self._fetcher.lacks_files(self._ready[0]):
+                if not self._fetcher.has_room:
+                    return
+                self._fetcher.start(self._ready.popleft())
+            elif room > 0:
+                self._launch(self._ready.popleft())
+                room -= 1
+            else:
+                return
+
     def _pump_trials(self) -> None:
         if self._in_flight:
             return
         limit = self.most_in_flight
         if self._isolation.batches:
+            # A batch goes whole, so its requests stay in it while their files are fetched.
+            if lacking := list(
+                filter(self._fetcher.lacks_files, self._isolation.batches[0][:limit])
+            ):
+                for pending in lacking:
+                    if self._fetcher.has_room:
+                        self._fetcher.start(pending)
+                return
             batch = self._isolation.batches.popleft()
             self._isolation.batches.extendleft([batch[limit:]] if batch[limit:] else [])
             self._trial = batch[:limit]
@@ -202,6 +230,22 @@ class Sender:
                 self._limit.cap(lower)
             self._pump()
 
+    def _fetched(self, pending: PendingRequest, failure: Result | SendLater | None) -> None:
+        batch = self._batch_of(pending)
+        if failure is None:
+            self._ready.extendleft([] if batch else [pending])
+        else:
+            if batch:
+                batch.remove(pending)
+            if isinstance(failure, SendLater):
+                self._postpone(pending, failure)
+            else:
+                self._finish(pending, failure)
+        self._pump()
+
+    def _batch_of(self, pending: PendingRequest) -> list[PendingRequest] | None:
+        return next((batch for batch in self._isolation.batches if pending in batch), None)
+
     def _launch(self, pending: PendingRequest, after: "asyncio.Future[None] | None" = None) -> None:
         assert self._serving
         pending.sent_at = time.monotonic()
@@ -213,9 +257,10 @@ class Sender:
         try:
             if after:
                 await asyncio.shield(after)
-            outcome = await attempts.make(pending)
+            outcome = await attempts.make(pending, self._fetcher.body_of(pending))
             if self._in_flight.pop(pending, None) is None:  # its engine ignored the cancellation
                 return
+            self._fetcher.forget(pending)
             if isinstance(outcome, SendLater):
                 self._postpone(pending, outcome)
             else:
@@ -253,6 +298,7 @@ class Sender:
 
     async def _halt(self) -> None:
         self._serving = None
+        self._ready.extendleft(one for one in self._fetcher.stop() if not self._batch_of(one))
         for sending in self._in_flight.values():
             sending.cancel()
         if self._in_flight:
@@ -273,6 +319,7 @@ class Sender:
         self, suspects: list[PendingRequest], weight: int, cause: str
     ) -> None:
         if culprit := self._isolation.died_with(suspects, weight):
+            self._fetcher.forget(culprit)
             message = f"The engine died or hung each time it ran this record alone. {cause}"
             self._finish(
                 culprit, Result.error(ErrorCode.ENGINE_CRASH, message, culprit.attempts + 2)

@@ -1,26 +1,33 @@
 """Fetches images and recordings, only from the places that the job allows."""
 
+import asyncio
 import base64
-import http.client
 import mimetypes
 import os
 import posixpath
 import re
 import string
-import urllib.error
+import threading
 import urllib.request
-from collections.abc import Iterator
-from typing import Any
-from urllib.parse import quote, unquote
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote, urlsplit
 
-from batchgen.errors import AccessDeniedError
+from batchgen.errors import AccessDeniedError, describe
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord
 from batchgen.spec.job import InputSpec
 from batchgen.spec.paths import is_inside, is_local
 from batchgen.storage.opening import storage_for
 
+Value = TypeVar("Value")
+
 MAX_MEDIA_BYTES = 32 << 20
+# A host has this long for a file, and a second more for so many bytes that it has sent.
+PATIENCE_S = 60.0
+_SLOWEST_BYTES_PER_S = 32 << 10
 _KEYS = ("image_url", "audio_url", "video_url", "file_url")
 _PROMPTS = ("messages", "input", "text_1", "text_2", "query", "documents")
 _SIGNATURES = {
@@ -64,11 +71,16 @@ def has_references(body: JsonObject) -> bool:
     return any(_references(body))
 
 
-def inline(body: JsonObject, spec: InputSpec) -> None:
-    """Replace each reference by a data URL, so that no engine fetches anything."""
+async def inline(body: JsonObject, spec: InputSpec) -> None:
+    """Replace each reference by a data URL, so that no engine fetches anything.
+
+    Raises OSError where trying again may help. Once it is cancelled, nothing waits for a host.
+    """
     for holder, key in _references(body):
-        url = _allowed(holder[key], spec)
-        data = _fetch(url, spec)
+        if (url := holder[key]).startswith(("http://", "https://")):
+            data = await _download(_allowed(url, spec))
+        else:
+            url, data = await _in_thread(partial(_read, url, spec))
         if len(data) > MAX_MEDIA_BYTES:
             raise InvalidRecord(f"{url} is over the limit of {MAX_MEDIA_BYTES >> 20} MiB.")
         holder[key] = _data_url(data, url)
@@ -120,15 +132,24 @@ def _allowed(url: str, spec: InputSpec) -> str:
     raise InvalidRecord(f"{url[:300]} is not in a place that input.media_paths allows.")
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *args: Any, **kwargs: Any) -> None:
-        return None
+async def _in_thread(read: Callable[[], Value]) -> Value:
+    """Not the loop's pool: the engine needs its few threads, and a stop waits for them."""
+    result: Future[Value] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(read())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="media", daemon=True).start()
+    return await asyncio.wrap_future(result)
 
 
-def _fetch(url: str, spec: InputSpec) -> bytes:
-    """Raises OSError where trying again may help."""
-    if url.startswith(("http://", "https://")):
-        return _download(url)
+def _read(url: str, spec: InputSpec) -> tuple[str, bytes]:
+    """Returns the file's real address, and its bytes."""
+    url = _allowed(url, spec)
     storage = storage_for(url, spec.storage_options)
     try:
         entry = storage.stat(url)
@@ -141,23 +162,49 @@ def _fetch(url: str, spec: InputSpec) -> bytes:
         raise InvalidRecord(str(error)) from None
     if not data:
         raise InvalidRecord(f"{url} does not exist, or is empty.")
-    return data
+    return url, data
 
 
-def _download(url: str) -> bytes:
-    opener = urllib.request.build_opener(_NoRedirects)
+async def _download(url: str) -> bytes:
+    import aiohttp
+    from yarl import URL
+
+    data = bytearray()
     try:
-        with opener.open(quote(url, safe=string.punctuation), timeout=60) as reply:
-            data = bytes(reply.read(MAX_MEDIA_BYTES + 1))
-            if reply.length and len(data) <= MAX_MEDIA_BYTES:
-                raise OSError(f"{url} was cut off")
-            return data
-    except urllib.error.HTTPError as error:
-        if error.code >= 500 or error.code == 429:
-            raise
-        raise InvalidRecord(f"{url} answered HTTP {error.code}.") from None
-    except http.client.HTTPException as error:
-        raise OSError(f"{url} could not be fetched: {error!r}") from None
+        # As it is written, since a signature may cover its spelling.
+        address = URL(quote(url, safe=string.punctuation), encoded=True)
+        async with (
+            asyncio.timeout(PATIENCE_S) as limit,
+            aiohttp.ClientSession(
+                proxy=_proxy_for(url), timeout=aiohttp.ClientTimeout()
+            ) as session,
+            session.get(address, allow_redirects=False) as reply,
+        ):
+            if reply.status >= 300:
+                may_pass = reply.status >= 500 or reply.status in (408, 429)
+                raise (OSError if may_pass else InvalidRecord)(
+                    f"{url} answered HTTP {reply.status}."
+                )
+            while len(data) <= MAX_MEDIA_BYTES and (block := await reply.content.readany()):
+                data += block
+                earned = (limit.when() or 0) + len(block) / _SLOWEST_BYTES_PER_S
+                limit.reschedule(min(earned, asyncio.get_running_loop().time() + PATIENCE_S))
+    except TimeoutError:
+        raise OSError(f"{url} is too slow: it sent {len(data):,} bytes.") from None
+    except (aiohttp.ClientError, ValueError) as error:
+        raise OSError(f"{url} could not be fetched. {describe(error)}") from None
+    if not data:
+        raise InvalidRecord(f"{url} is empty.")
+    return bytes(data)
+
+
+def _proxy_for(url: str) -> str | None:
+    """aiohttp's own `trust_env` would also send the logins in ~/.netrc."""
+    parts = urlsplit(url)
+    proxy = urllib.request.getproxies().get(parts.scheme)
+    if not proxy or urllib.request.proxy_bypass(parts.netloc):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _data_url(data: bytes, name: str) -> str:

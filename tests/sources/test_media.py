@@ -1,5 +1,6 @@
 """Images, and the places that records may take them from."""
 
+import asyncio
 import base64
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -36,7 +37,7 @@ def chat(url):
 def inlined(url, *places):
     body, spec = chat(url), InputSpec(path="/in", media_paths=list(places))
     media.locate(body, "/in/a.jsonl", spec)
-    media.inline(body, spec)
+    asyncio.run(media.inline(body, spec))
     return body["messages"][0]["content"][0]["image_url"]["url"]
 
 
