@@ -4,17 +4,22 @@ Every head runs a monitor, which scales the cluster only if it was given a confi
 turns that monitor off, and runs its autoscaler in a container of its own.
 """
 
+import json
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import ray
 import yaml
-from ray._private import worker
+from ray._private import ray_constants, worker
+from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 from ray.experimental import internal_kv
 
 from batchgen.pipeline import cluster
-from batchgen.pipeline.placement import Growth
+from batchgen.pipeline.node_watch import LOOK_INTERVAL_S, NodeWatch, Outlook
+from batchgen.pipeline.placement import Growth, Placement, Resources
 
 _TIMEOUT_S = 180
 _UNBOUNDED = 1 << 20
@@ -29,6 +34,39 @@ def growth() -> Growth | None:
     pinned = {"num_cpus": 0, "scheduling_strategy": cluster.on_node(head)}
     found: Growth | None = cluster.result(cluster.submit(_growth_on_head, **pinned), _TIMEOUT_S)
     return found
+
+
+def outlook() -> Outlook:
+    """Reads the reports of both versions of the autoscaler. Only one of them is running."""
+    reply = worker.global_worker.gcs_client.get_cluster_status(timeout_s=_TIMEOUT_S)
+    state = GetClusterStatusReply.FromString(reply).autoscaling_state
+    status = internal_kv._internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS)
+    first = json.loads(status or "{}").get("autoscaler_report", {})
+    coming = (
+        state.pending_instance_requests,
+        state.pending_instances,
+        state.failed_instance_requests,  # it asks again, as for spot nodes that are scarce
+        first.get("pending_launches"),
+        first.get("pending_nodes"),
+    )
+    refused = [_total([request]) for request in state.infeasible_resource_requests]
+    refused += [_total(gang.requests) for gang in state.infeasible_gang_resource_requests]
+    return Outlook(cluster.live_nodes(), any(coming), refused)
+
+
+def _total(requests: Any) -> Resources:
+    total: Counter[str] = Counter()
+    for request in requests:
+        total.update(dict(request.resources_bundle))
+    return dict(total)
+
+
+def result_of_replica(pending: Any, placement: Placement) -> Any:
+    """Works like `cluster.result`, for a function that reserves what a replica does."""
+    watch = NodeWatch(placement, outlook)
+    while not ray.wait([pending], timeout=LOOK_INTERVAL_S)[0]:
+        watch.check()
+    return cluster.result(pending)
 
 
 def _growth_on_head() -> Growth | None:

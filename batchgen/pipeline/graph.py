@@ -11,10 +11,11 @@ from typing import Any, Self
 import ray
 
 from batchgen.errors import BatchgenError, Failure, describe
-from batchgen.pipeline import cluster
+from batchgen.pipeline import autoscaler, cluster
 from batchgen.pipeline.actor import ReplicaActor, Setup
 from batchgen.pipeline.context import Context
 from batchgen.pipeline.execution import Execution, configure_ray_data
+from batchgen.pipeline.node_watch import NodeWatch
 from batchgen.pipeline.placement import Placement
 from batchgen.prepare.steps import run_step
 from batchgen.run.runner import Work
@@ -39,7 +40,7 @@ class RayPipeline:
             context, self._scheduler, work.scope, work.lease, work.model_revision, placement
         )
         self._executions: list[Execution] = []
-        self._has_replicas = False
+        self._node_watch: NodeWatch | None = None  # once replicas have been asked for
         self._ending = threading.Thread(target=self._shut_down, daemon=True)
 
     def __enter__(self) -> Self:
@@ -54,9 +55,10 @@ class RayPipeline:
 
     def start_replicas(self) -> None:
         """Ray Data keeps asking for an actor while a row waits, so a node may join at any time."""
-        if self._has_replicas:
+        if self._node_watch:
             return
-        self._has_replicas, placement = True, self._setup.placement
+        placement = self._setup.placement
+        self._node_watch = NodeWatch(placement, autoscaler.outlook)
         pool = _rows([""] * placement.replicas).map_batches(
             ReplicaActor,
             fn_constructor_args=(self._setup,),
@@ -88,6 +90,8 @@ class RayPipeline:
             try:
                 if draining := cluster.draining_nodes():
                     self._scheduler.drain.remote(draining)
+                if self._node_watch:
+                    self._node_watch.check()
                 update: StatusUpdate = ray.get(self._scheduler.next_update.remote())
             except ray.exceptions.RayError as error:
                 raise BatchgenError(f"The Ray cluster was lost. {describe(error)}") from None

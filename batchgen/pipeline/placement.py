@@ -25,10 +25,24 @@ class Capacity:
 class Placement:
     replicas: int
     resources: Resources  # of one replica
-    spans_nodes: bool = False
+    spread: int = 1  # into how many stages it is split, if no node can hold it whole
     warning: str | None = None
     room: int | None = None  # the most replicas that the cluster can ever hold, if that is known
     unfit: tuple[str, ...] = ()  # the ids of nodes on which a replica would not start
+    awaits_autoscaler: bool = False  # of which it is not known what nodes it can add
+
+    @property
+    def spans_nodes(self) -> bool:
+        return self.spread > 1
+
+    @property
+    def per_node(self) -> Resources:
+        """Returns the least that a node needs to hold a replica, or a stage of one that spans."""
+        return self.resources | ({"GPU": self.gpus // self.spread} if self.spans_nodes else {})
+
+    def fits_on(self, nodes: dict[str, Resources]) -> bool:
+        usable = [node for name, node in nodes.items() if name not in self.unfit]
+        return _fit(self.per_node, usable) >= self.spread
 
     @property
     def gpus(self) -> float:
@@ -65,11 +79,9 @@ def place(spec: EngineSpec, capacity: Capacity, *, vllm_is_cpu_build: bool) -> P
         need[f"accelerator_type:{spec.accelerator_type}"] = _ACCELERATOR_SHARE
     stages = spec.pipeline_parallel_size
     may_span = stages > 1 and not spec.command and spec.data_parallel_size == 1
-    spans = on_gpu and may_span and not _fit(need, possible)
-    piece = need | {"GPU": spec.parallel_size // stages} if spans else need
-    now, ever = (
-        _fit(piece, nodes) // (stages if spans else 1) for nodes in (capacity.nodes, possible)
-    )
+    spread = stages if on_gpu and may_span and not _fit(need, possible) else 1
+    piece = Placement(1, need, spread).per_node
+    now, ever = (_fit(piece, nodes) // spread for nodes in (capacity.nodes, possible))
     if not ever and not may_grow:
         raise _no_room(spec, need, possible)
     warning, room = None, None if may_grow else ever
@@ -84,10 +96,10 @@ def place(spec: EngineSpec, capacity: Capacity, *, vllm_is_cpu_build: bool) -> P
             "No node has that type of GPU yet. KubeRay adds one only from a worker group that "
             f"declares the resource accelerator_type:{spec.accelerator_type} in rayStartParams."
         )
-    if spec.replicas:
-        return Placement(spec.replicas.max, need, spans, warning, room)
-    uses_accelerators = need.keys() - {"CPU", "memory"}
-    return Placement(max(1, now) if uses_accelerators else 1, need, spans, warning, room)
+    by_default = max(1, now) if need.keys() - {"CPU", "memory"} else 1
+    replicas = spec.replicas.max if spec.replicas else by_default
+    awaits = capacity.growth is None and not spec.wait_for_nodes
+    return Placement(replicas, need, spread, warning, room, awaits_autoscaler=awaits)
 
 
 def fits(need: Resources, node: Resources) -> bool:

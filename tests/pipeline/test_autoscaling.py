@@ -1,5 +1,7 @@
 """Ray's own autoscaler, over nodes that are processes with made-up GPUs."""
 
+import subprocess
+import sys
 import time
 from contextlib import closing, suppress
 
@@ -7,11 +9,30 @@ import pytest
 
 import batchgen
 from tests.support.cluster import Cluster
-from tests.support.jobs import assert_each_once, finish, job_file, prompts, wait_for
+from tests.support.jobs import ROOT, assert_each_once, finish, job_file, prompts, started, wait_for
 
 pytestmark = pytest.mark.slow
 
 RESOURCES = {"GPU": 2, "accelerator_type:H100": 1, "object_store_memory": 100_000_000}
+# On KubeRay, the driver cannot read the autoscaler's configuration.
+AS_ON_KUBERAY = """
+from batchgen.launch.session import RAY_ENVIRONMENT
+import os
+os.environ.update(RAY_ENVIRONMENT)
+from batchgen.cli.main import main
+from batchgen.pipeline import autoscaler, node_watch
+autoscaler.growth, node_watch._REFUSED_S = lambda: None, 5
+main()
+"""
+
+
+def submit_as_on_kuberay(cluster, job, *options):
+    command = [sys.executable, "-c", AS_ON_KUBERAY, "submit", job, "--address", cluster.address]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    started.append(
+        subprocess.Popen([*command, *options], env=cluster.environment, cwd=ROOT, **pipes)
+    )
+    return started[-1]
 
 
 def working(job):
@@ -31,8 +52,10 @@ def test_a_job_grows_from_no_gpu_to_its_replicas_and_leaves_none_asked_for(tmp_p
     with closing(Cluster(kinds)) as cluster:
         never = finish(cluster.submit(job, "--set", "engine.resources.GPU=4"), 1)
         assert "no node has more than 2 GPU" in never.stderr and cluster.live_nodes() == 1
+        never = finish(submit_as_on_kuberay(cluster, job, "--set", "engine.resources.GPU=4"), 1)
+        assert "needs 4 GPU" in never.stderr and "says that it can add none" in never.stderr
 
-        driver = cluster.submit(job)
+        driver = submit_as_on_kuberay(cluster, job)
         first = wait_for(lambda: len(found := working(job)) == 2 and found)
         # Ray Data has had the ten seconds that it leaves between two requests to the autoscaler.
         wait_for(lambda: time.time() - server.answered[0][0] > 12)
