@@ -2,15 +2,18 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 
 from batchgen.errors import StorageError
 from batchgen.replica import replica
 from batchgen.run import account, log_copy, summary_writer
+from batchgen.scheduler import policy
 from batchgen.state import lease
 from batchgen.state.output import Output
 from batchgen.storage.disk import Disk
 from tests.support.in_process import Echo, submit
 from tests.support.jobs import assert_each_once, make_job, prompts
+from tests.support.server import WARM_UP, prompt_of
 
 DAY_S = 86_400
 
@@ -45,8 +48,33 @@ def test_a_replica_leaves_the_lease_to_a_driver_that_is_alive(tmp_path, monkeypa
     assert askers and not any(name.startswith("storage") for name in askers)
 
 
-def test_a_long_job_writes_under_thirty_thousand_versions_a_day():
-    intervals = [lease.HEARTBEAT_S, summary_writer.interval_after(3600)]
-    intervals += [account.LONGEST_INTERVAL_S, log_copy.LONGEST_INTERVAL_S]
-    assert sum(DAY_S / interval for interval in intervals) < 30_000
+def test_a_long_job_writes_under_thirty_thousand_versions_a_day(tmp_path, monkeypatch):
+    """Each of the driver's turns takes 4 s here. Those after the first 20 minutes are counted."""
+    counted, now, writes = range(1200, 1800), 0, []
+    for module in (summary_writer, account):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(policy, "_LEAST_REPORT_INTERVAL_S", 0.002)
+
+    class Counting(Disk):
+        def put(self, url, data):
+            if now in counted and "/leases/" not in url:
+                writes.append(url)
+            super().put(url, data)
+
+    class Endless(Echo):
+        async def send(self, request):
+            while now <= counted.stop and prompt_of(request.body) != WARM_UP:
+                await asyncio.sleep(0.01)
+            return await super().send(request)
+
+    def turn(summary):
+        nonlocal now
+        now += 4 * any(replica.in_flight for replica in summary.replicas)
+
+    job = make_job(tmp_path, prompts(1))
+    submit(job, Endless, output := Output(job.output.path, Counting()), turn)
+    assert output.summary in writes
+    # These two keep time by themselves, on threads.
+    by_threads = DAY_S / lease.HEARTBEAT_S + DAY_S / log_copy.LONGEST_INTERVAL_S
+    assert len(writes) * DAY_S / len(counted) + by_threads < 30_000
     assert lease.SILENCE_S > 2 * lease.HEARTBEAT_S  # one late beat must not lose the lease

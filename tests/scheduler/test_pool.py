@@ -2,11 +2,13 @@
 
 import asyncio
 import itertools
-import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
+from batchgen.records import Request
+from batchgen.replica import limits
 from batchgen.scheduler import policy
 from tests.support.in_process import Echo, submit
 from tests.support.jobs import assert_each_once, make_job, prompts, rows_of
@@ -36,7 +38,7 @@ class Engines:
 
             async def send(self, request):
                 if (prompt := prompt_of(request.body)) != WARM_UP:
-                    engines.sent.append((number, prompt, time.monotonic()))
+                    engines.sent.append((number, prompt))
                     await asyncio.sleep(engines._seconds(number))
                 return await super().send(request)
 
@@ -84,8 +86,32 @@ def test_a_replica_that_joins_when_all_the_rest_is_reserved_gets_work(tmp_path):
 
 
 @pytest.mark.parametrize("live", [1, 2])
-def test_the_live_replicas_share_the_whole_rate(tmp_path, live):
+def test_the_live_replicas_share_the_whole_rate(tmp_path, monkeypatch, live):
+    pacers, wait = set(), limits.Pacer.wait
+    monkeypatch.setattr(
+        limits.Pacer, "wait", lambda pacer, *_: pacers.add(pacer) or wait(pacer, *_)
+    )
     engines = Engines(lambda number: 0, lambda number: number < live)
     submit(pool_job(tmp_path, 64, 8, requests_per_minute=60 * 32), engines)
-    span = engines.sent[-1][2] - engines.sent[0][2]
-    assert 1.5 < span < 7  # 2 s at the whole rate, and 8 or 16 s if it were divided by the pool
+    assert len(pacers) == live
+    for pacer in pacers:  # it would be 4 if the rate were divided by the pool
+        assert sent_in_a_made_up_second(pacer, monkeypatch) == 32 / live
+
+
+def sent_in_a_made_up_second(pacer, monkeypatch):
+    now = began = 1 << 40
+
+    async def sleep(seconds):
+        nonlocal now
+        now += seconds
+
+    async def count():
+        sent = 0
+        while now < began + 1:
+            await pacer.wait(Request("chat", {}), 0)
+            sent += now < began + 1
+        return sent
+
+    monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(limits, "asyncio", SimpleNamespace(sleep=sleep))
+    return asyncio.run(count())
