@@ -9,13 +9,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn, TextIO
 
+from batchgen import secrets
 from batchgen.api import command_for
 from batchgen.cli import text
 from batchgen.cli.invocation import Invocation
 from batchgen.cli.progress import ProgressDisplay
-from batchgen.errors import UsageError
-from batchgen.launch import child, logs, signals
-from batchgen.launch.commands import HANDOVER_VARIABLE, OUTCOME_MARK, Command, Outcome
+from batchgen.errors import BatchgenError, UsageError
+from batchgen.launch import child, handover, logs, signals
+from batchgen.launch.commands import OUTCOME_MARK, Command, Outcome
 from batchgen.launch.execute import execute
 from batchgen.launch.jobs_api import run_as_ray_job
 from batchgen.launch.session import Session
@@ -71,15 +72,32 @@ def run_handed_over(attached: bool) -> NoReturn:
     def show(outcome: Outcome, out: TextIO, err: TextIO) -> None:
         print(OUTCOME_MARK + outcome.model_dump_json(), file=out)
 
+    def show_without_secrets(outcome: Outcome, out: TextIO, err: TextIO) -> None:
+        """A preview holds whole requests, and the dashboard shows what a Ray job prints."""
+        show(outcome.model_copy(update={"result": _redacted(outcome.result)}), out, err)
+
+    try:
+        command = handover.receive()
+    except BatchgenError as error:
+        show(Outcome.of_error(error), sys.stdout, sys.stderr)
+        sys.exit(error.exit_code)
     if attached:
         threading.Thread(target=stop_with_parent, daemon=True).start()
-    _run(Command.unpack(os.environ.pop(HANDOVER_VARIABLE)), show)
+    _run(command, show_without_secrets if command.name == "preview" else show)
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_redacted, value))
+    return secrets.redact(value) if isinstance(value, str) else value
 
 
 def _run(command: Command, show: Printer) -> NoReturn:
     signals.install()
     out, err, log = logs.divert(command.job.name if command.job else command.name)
-    session = Session(command.address)
+    session = Session(command.address, command.name)
     try:
         if command.uses_jobs_api:
             sys.path.extend(command.import_paths)

@@ -5,11 +5,12 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 from batchgen.launch import logs
-from batchgen.launch.commands import HANDOVER_VARIABLE, OUTCOME_MARK, Command, Outcome
+from batchgen.launch.commands import OUTCOME_MARK, Command, Outcome
 from batchgen.results.status import stored_summary
 from batchgen.state import lease
 from batchgen.state.output import Output
@@ -19,14 +20,15 @@ ENTRYPOINT = ("-m", "batchgen", "run-command")
 
 def run_in_child(command: Command) -> Outcome:
     """Its progress goes to `sys.stderr`. If the caller is interrupted or dies, it stops cleanly."""
-    process = _start(command, subprocess.PIPE, subprocess.PIPE, "--attached")
+    process = _start(subprocess.PIPE, subprocess.PIPE, "--attached")
     assert process.stdin and process.stdout and process.stderr
     relay = threading.Thread(target=_relay, args=(process.stderr,), daemon=True)
     relay.start()
     try:
+        _send(command, process.stdin)
         return parse_outcome(process.stdout.read(), process.wait())
     finally:
-        process.stdin.close()
+        _close(process.stdin)
         process.stdout.read()
         process.wait()
         relay.join(1)
@@ -38,7 +40,12 @@ def detach(command: Command) -> Outcome:
     outputs = [Output.open(job.output) for job in command.jobs]
     log = logs.new_log(f"{command.job.name}-progress")
     with log.open("a") as file:
-        process = _start(command.changed(detach=False), file, file)
+        process = _start(file, file)
+    assert process.stdin
+    try:
+        _send(command.changed(detach=False), process.stdin)
+    finally:
+        _close(process.stdin)
     while process.poll() is None:
         for output in outputs:
             holder = lease.latest_holder(output)
@@ -67,23 +74,31 @@ def _is_under_way(output: Output) -> bool:
     return bool(summary and summary.state == "running")
 
 
-def _start(
-    command: Command, out: int | IO[str], err: int | IO[str], *flags: str
-) -> "subprocess.Popen[str]":
+def _start(out: int | IO[str], err: int | IO[str], *flags: str) -> "subprocess.Popen[str]":
     home = str(Path(__file__).parents[2])  # wherever this batchgen was imported from
     paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     paths += [] if "-packages" in home else [home]
     return subprocess.Popen(
         [sys.executable, *ENTRYPOINT, *flags],
-        env=os.environ
-        | {HANDOVER_VARIABLE: command.pack(), "PYTHONPATH": os.pathsep.join(filter(None, paths))},
-        stdin=subprocess.PIPE if flags else subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
+        stdin=subprocess.PIPE,
         stdout=out,
         stderr=err,
         encoding="utf-8",
         errors="replace",
         start_new_session=True,
     )
+
+
+def _send(command: Command, stream: IO[str]) -> None:
+    with suppress(BrokenPipeError):  # the child has died, as its exit code will say
+        stream.write(command.pack())
+        stream.flush()
+
+
+def _close(stream: IO[str]) -> None:
+    with suppress(BrokenPipeError):
+        stream.close()
 
 
 def _relay(stream: IO[str]) -> None:

@@ -1,8 +1,6 @@
 """Describes a command as data, so that it can run here, in a child process or as a Ray job."""
 
-import base64
 import re
-import zlib
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -12,8 +10,6 @@ from batchgen.run.run import RunOptions
 from batchgen.spec.job import Job
 from batchgen.spec.settling import SETTLED
 
-# Holds a whole Command. Unlike arguments, variables do not show in `ps` or in a job's entrypoint.
-HANDOVER_VARIABLE = "BATCHGEN_COMMAND"
 # Starts the line on which a Ray job leaves its Outcome.
 OUTCOME_MARK = "batchgen outcome: "
 # Matches a line of progress, which a run prints only once `status` can see it.
@@ -41,13 +37,12 @@ class Command(BaseModel):
         return (self.address or "").startswith(("http://", "https://"))
 
     def pack(self) -> str:
-        """Uses Base64, because Ray expands `${...}` in a job's variables."""
-        text = self.model_dump_json(exclude_unset=True)
-        return base64.b64encode(zlib.compress(text.encode())).decode()
+        """Returns one whole line."""
+        return self.model_dump_json(exclude_unset=True) + "\n"
 
     @classmethod
-    def unpack(cls, packed: str) -> "Command":
-        return cls.model_validate_json(zlib.decompress(base64.b64decode(packed)), context=SETTLED)
+    def unpack(cls, packed: str | bytes) -> "Command":
+        return cls.model_validate_json(packed, context=SETTLED)
 
     def changed(self, **fields: Any) -> "Command":
         return self.model_copy(update=fields)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import tenacity
 
@@ -19,15 +20,11 @@ from batchgen.engines.registry import find_module
 from batchgen.errors import BatchgenError, OutputBusyError, UsageError, describe
 from batchgen.launch import signals
 from batchgen.launch.child import ENTRYPOINT, parse_outcome
-from batchgen.launch.commands import (
-    HANDOVER_VARIABLE,
-    OUTCOME_MARK,
-    PROGRESS_LINE,
-    Command,
-    Outcome,
-)
-from batchgen.pipeline.context import credentials
+from batchgen.launch.commands import OUTCOME_MARK, PROGRESS_LINE, Command, Outcome
+from batchgen.launch.handover import Package
+from batchgen.pipeline import credentials
 from batchgen.spec.fingerprint import fingerprint
+from batchgen.spec.job import Job, OutputSpec
 from batchgen.storage.space import explaining_full_scratch
 
 Value = TypeVar("Value")
@@ -50,10 +47,13 @@ def run_as_ray_job(command: Command, say: Callable[[str], None], *, follow: bool
         name = _find_or_submit(cluster, command, say)
         signals.check()
         ended = _follow(cluster, name, say, command.detach) if follow else None
+        if ended:
+            cluster.withdraw_command()
         return ended or Outcome(result={"state": "running", "ray_job_id": name})
     except KeyboardInterrupt:
         if name := name or cluster.submitting:
             cluster.stop(name)
+            cluster.withdraw_command()
         raise
 
 
@@ -67,6 +67,8 @@ class _HttpError(RuntimeError):
 
 class _Cluster:
     def __init__(self, address: str, say: Callable[[str], None]) -> None:
+        parts = urlsplit(address)
+        self.address = shown = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
         os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
         # Ray prefers these to the address that it is given.
         os.environ.pop("RAY_ADDRESS", None)
@@ -80,7 +82,7 @@ class _Cluster:
                     return super()._do_request(*args, **{"timeout": _REQUEST_TIMEOUT_S} | kwargs)
                 except AuthenticationError:  # its word for both 401 and 403
                     raise BatchgenError(
-                        f"{address} refused the request. Set RAY_AUTH_MODE=token and "
+                        f"{shown} refused the request. Set RAY_AUTH_MODE=token and "
                         "RAY_AUTH_TOKEN, or RAY_JOB_HEADERS for a proxy."
                     ) from None
 
@@ -91,10 +93,11 @@ class _Cluster:
             headers = json.loads(os.environ.get("RAY_JOB_HEADERS") or "{}")
         except ValueError:
             raise UsageError('RAY_JOB_HEADERS must be JSON, such as {"Name": "value"}.') from None
-        self._address, self._say, self._patience = address, say, _FIRST_CONTACT_S
+        self._say, self._patience = say, _FIRST_CONTACT_S
         self._sleep: Callable[[float], None] = signals.sleep
         self.submitting: str | None = None
         self.client = self.ask(lambda: Client(address.rstrip("/"), headers=headers))
+        self.package = Package(self.client)
         self._patience = PATIENCE_S
 
     def ask(self, question: Callable[[], Value]) -> Value:
@@ -102,7 +105,7 @@ class _Cluster:
 
         def announce(state: tenacity.RetryCallState) -> None:
             if state.attempt_number == 1 and self._patience == PATIENCE_S:
-                self._say(f"Lost touch with {self._address}; reconnecting.")
+                self._say(f"Lost touch with {self.address}; reconnecting.")
 
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_may_pass),
@@ -115,14 +118,20 @@ class _Cluster:
             return retrying(question)
         except _HttpError:
             raise BatchgenError(
-                f"{self._address} no longer knows the job. Submit it again to resume."
+                f"{self.address} no longer knows the job. Submit it again to resume."
             ) from None
         except tenacity.RetryError as error:
             cause = describe(error.last_attempt.exception() or error)
             raise BatchgenError(
-                f"Cannot reach the Ray Jobs API at {self._address}. {cause[:300]}\n"
+                f"Cannot reach the Ray Jobs API at {self.address}. {cause[:300]}\n"
                 "A job that was running may still be. Submit again to attach to it."
             ) from None
+
+    def withdraw_command(self) -> None:
+        """Blanks a command that no job will take. If that fails, Ray soon deletes it."""
+        if self.submitting:
+            with suppress(Exception):
+                self.package.withdraw()
 
     def stop(self, name: str) -> None:
         self._patience, self._sleep = _FIRST_CONTACT_S, time.sleep
@@ -149,9 +158,7 @@ def _find_or_submit(cluster: _Cluster, command: Command, say: Callable[[str], No
     if job:
         metadata["job_name"] = job.name
         later = [[one.output.path, fingerprint(one)] for one in command.later]
-        # Spelt as in the first release, so that a job which it submitted can be attached to.
-        options = repr(command.options).replace("RunOptions", "Order", 1)
-        metadata["batchgen_settings"] = _digest([fingerprint(job), options, *later])
+        metadata["batchgen_settings"] = _digest([fingerprint(job), repr(command.options), *later])
     refusal = ""
     for _ in range(5):
         known = [
@@ -165,6 +172,7 @@ def _find_or_submit(cluster: _Cluster, command: Command, say: Callable[[str], No
                 if (found.metadata or {}).get("batchgen_settings") != metadata.get(
                     "batchgen_settings"
                 ):
+                    cluster.withdraw_command()
                     raise OutputBusyError(
                         f"The Ray job {found.submission_id} holds this output, with other settings."
                         "\nNothing was changed. Wait for it, or stop it with `batchgen cancel`."
@@ -182,6 +190,7 @@ def _find_or_submit(cluster: _Cluster, command: Command, say: Callable[[str], No
         else:
             say(f"Submitted the Ray job {name}.")
             return name
+    cluster.withdraw_command()
     raise BatchgenError(f"The cluster did not take the job. {refusal}")
 
 
@@ -191,13 +200,6 @@ def _submit(cluster: _Cluster, command: Command, name: str, metadata: dict[str, 
         with suppress(UsageError):  # then it must be installed on the cluster
             if "-packages" not in str(module := find_module(job.engine.type)):
                 modules.append(module)
-    shipped = command.changed(
-        address="auto",
-        detach=False,
-        environment={k: v for job in command.jobs for k, v in credentials(job).items()},
-        import_paths=[],
-        client_versions=node.versions(),
-    )
     # A copy, because Ray leaves out whatever a .gitignore above the originals names.
     with explaining_full_scratch(), tempfile.TemporaryDirectory() as folder:
         for module in modules:
@@ -210,13 +212,32 @@ def _submit(cluster: _Cluster, command: Command, name: str, metadata: dict[str, 
                 shutil.copy(module, folder)
         # Not a working_dir, which each node unpacks anew, even over one that is in use.
         copies = [str(path) for path in Path(folder).iterdir()]
-        variables = {HANDOVER_VARIABLE: shipped.pack(), "BATCHGEN_RAY_JOB_ID": name}
+        cluster.package.put(_shipped(command))
+        variables = {"BATCHGEN_RAY_JOB_ID": name, "BATCHGEN_RAY_ADDRESS": cluster.address}
         cluster.client.submit_job(
             entrypoint=f"exec python -P {' '.join(ENTRYPOINT)}",
             submission_id=name,
-            runtime_env={"py_modules": copies, "env_vars": variables},
+            runtime_env={"py_modules": copies, "env_vars": variables | cluster.package.variables},
             metadata=metadata,
         )
+
+
+def _shipped(command: Command) -> Command:
+    """Returns the command as the cluster gets it, with only the secrets that it uses there."""
+    needed = [credentials.for_driver(job, command.name) for job in command.jobs]
+    if command.job and not credentials.uses_output(command.name):
+        command = command.changed(job=_without_output_login(command.job))
+    return command.changed(
+        address="auto",
+        detach=False,
+        environment={name: value for some in needed for name, value in some.items()},
+        import_paths=[],
+        client_versions=node.versions(),
+    )
+
+
+def _without_output_login(job: Job) -> Job:
+    return job.model_copy(update={"output": OutputSpec(path=job.output.path)})
 
 
 def _follow(

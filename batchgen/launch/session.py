@@ -10,7 +10,8 @@ from batchgen.checks.preflight import Preflight
 from batchgen.errors import BatchgenError, describe
 from batchgen.launch import signals
 from batchgen.launch.private_ray import private_ray
-from batchgen.pipeline.context import Context, credentials
+from batchgen.pipeline import credentials
+from batchgen.pipeline.context import Context
 from batchgen.pipeline.placement import Placement
 from batchgen.run.runner import Pipeline, Readiness, Work
 from batchgen.spec.job import Job
@@ -19,7 +20,8 @@ from batchgen.state.documents import InputFile
 if TYPE_CHECKING:
     from batchgen.pipeline.graph import RayPipeline
 
-_RAY_ENVIRONMENT = {
+# Ray reads these when it is imported.
+RAY_ENVIRONMENT = {
     # Under `uv run`, Ray would upload the current folder.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # Ray Data would ask the autoscaler for a replica more than the pool has. With these it asks for
@@ -36,8 +38,9 @@ def is_ray_job() -> bool:
 class Session(ExitStack):
     """Runs the driver's work on Ray. A process has one, and exits when it is closed."""
 
-    def __init__(self, address: str | None) -> None:
+    def __init__(self, address: str | None, command: str = "submit") -> None:
         super().__init__()
+        self._command = command
         self._address = address or ("auto" if is_ray_job() else None)
         self._restore: dict[str, str] | None = None
         self.placement = Placement(1, {})
@@ -50,7 +53,7 @@ class Session(ExitStack):
     def connect(self) -> None:
         if self._restore is not None:
             return
-        os.environ.update(_RAY_ENVIRONMENT)
+        os.environ.update(RAY_ENVIRONMENT)
         with signals.deferred():
             try:
                 if self._address is None:
@@ -65,7 +68,8 @@ class Session(ExitStack):
     def context(self, job: Job) -> Context:
         self.connect()
         paths = list(sys.path) if job.engine.is_custom else []
-        return Context(job, credentials(job) | (self._restore or {}), paths)
+        variables = credentials.for_workers(job, self._command) | (self._restore or {})
+        return Context(job, variables, paths)
 
     def check(self, job: Job, files: list[InputFile], model_revision: str | None) -> Readiness:
         preflight = Preflight(self, job)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import secrets
 import shutil
 import signal
 import subprocess
@@ -200,7 +201,11 @@ def test_one_job_and_a_true_exit_code_whatever_the_scheduler_does(
     }
     output = {"path": f"{bucket}/out", "storage_options": minio, "max_failed_fraction": 0}
     job = job_file(
-        tmp_path, [*prompts(3000), {"prompt": ""}], engine=engine, output=output, name="scheduled"
+        tmp_path,
+        [*prompts(3000), {"prompt": ""}],
+        engine=engine | {"args": {"padding": secrets.token_hex(150_000)}},  # no variable holds it
+        output=output,
+        name="scheduled",
     )
     environment = cluster.environment | {"MY_KEY": "sk-very-secret"}
 
@@ -241,6 +246,14 @@ def test_one_job_and_a_true_exit_code_whatever_the_scheduler_does(
     shown = json.dumps(
         [jobs(), [cluster.get(f"/api/jobs/{j['submission_id']}/logs") for j in jobs()]]
     )
+    for kind in ("runtime_envs", "actors", "tasks", "jobs"):
+        shown += json.dumps(cluster.get(f"/api/v0/{kind}?detail=1"))
+    for variables in (found["runtime_env"]["env_vars"] for found in jobs()):
+        package = variables.pop("BATCHGEN_COMMAND_PACKAGE").removeprefix("gcs://")
+        assert variables.keys() == {"BATCHGEN_RAY_JOB_ID", "BATCHGEN_RAY_ADDRESS"}
+        assert variables["BATCHGEN_RAY_ADDRESS"] in (cluster.url, proxy.url)
+        with pytest.raises(OSError, match="404"):
+            cluster.get(f"/api/packages/gcs/{package}")
     shown += (stored := cli("logs", job).stdout)
     assert "records, starting" in stored
     assert "very-secret" not in shown
@@ -296,8 +309,9 @@ def test_gpu_hours_are_limited_over_runs(tmp_path, cluster, server):
     server.delay, limits = 0.5, {"max_gpu_hours": 2 * 8 / 3600}
     job = job_file(tmp_path, prompts(2000), engine=served(server, 2), limits=limits)
     assert "limits.max_gpu_hours" in finish(cluster.submit(job), 1).stderr
-    assert server.answered[-1][0] - server.answered[0][0] < 8 + 5
-    assert 8 <= batchgen.status(job).gpu_hours * 3600 / 2 < 8 + 5
+    summary = batchgen.status(job)
+    assert summary.gpu_hours >= limits["max_gpu_hours"]
+    assert server.seen.total() <= (8 + 5) / 0.5 * 4  # what four at a time could send in that long
     wait_for(lambda: cluster.gpus_in_use() == 0)
     sent = server.seen.total()
     finish(cluster.submit(job), 1)

@@ -1,0 +1,83 @@
+"""Picks those of this process's variables that a command needs on another machine."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from batchgen.spec.job import Job
+from batchgen.spec.paths import HUB
+
+_AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_AWS_SETTINGS = ("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
+_HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT")
+# With one of these in storage_options, boto does not look at the variables' keys.
+_OWN_LOGIN = {"key", "profile", "anon"}
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.:-]+")
+
+
+def uses_output(command: str) -> bool:
+    return command not in ("plan", "preview")
+
+
+def for_driver(job: Job, command: str) -> dict[str, str]:
+    """Only the driver tells the webhook."""
+    webhook = [job.notify.url_env] if job.notify and uses_output(command) else []
+    return for_workers(job, command) | _values(webhook)
+
+
+def for_workers(job: Job, command: str) -> dict[str, str]:
+    engine, runs_engine = job.engine, command != "plan"
+    # There is no telling what a user's own engine reaches.
+    may_use_any = runs_engine and engine.is_custom
+    logins = _aws_logins(job, command)
+    if may_use_any or (runs_engine and engine.type == "sagemaker"):
+        logins.append({})
+    names = list(_AWS_SETTINGS if logins else ())
+    if any(not any(map(options.get, _OWN_LOGIN)) for options in logins):
+        names += _AWS_KEYS
+    if may_use_any or _reads_hub(job, runs_engine):
+        names += _HUB_VARIABLES
+    if runs_engine:
+        names += filter(None, (engine.api_key_env, *engine.headers_env.values()))
+    return _values(names)
+
+
+def _aws_logins(job: Job, command: str) -> list[dict[str, Any]]:
+    """Returns the storage options for each place on S3 that the command opens."""
+    source = job.input
+    read = [*source.path, job.model.name]
+    places = [(path, source.storage_options) for path in read]
+    if command == "plan":
+        places.append((str(job.engine.args.get("tokenizer")), source.storage_options))
+    else:
+        fetched = [*source.media_paths, *job.model.adapters.values()]
+        places += [(path, source.storage_options) for path in fetched]
+        places += [(word, {}) for word in _words([job.engine.args, job.engine.command])]
+    if uses_output(command):
+        places.append((job.output.path, job.output.storage_options))
+    return [options for path, options in places if "s3://" in path]
+
+
+def _reads_hub(job: Job, runs_engine: bool) -> bool:
+    engine, name = job.engine, job.model.name
+    if any(path.startswith(HUB) for path in job.input.path) or (runs_engine and engine.command):
+        return True
+    if engine.type == "vllm" or job.input.chunk:
+        if "/" not in name:  # an id with no owner, such as gpt2
+            return True
+    elif runs_engine and job.request.task != "classify":
+        return False  # the server has the model, and nothing here needs its tokenizer or labels
+    return any(map(_HUB_ID.fullmatch, _words([name, job.model.adapters, engine.args])))
+
+
+def _words(value: object) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _words(inner)
+    elif isinstance(value, str):
+        yield from value.split('"')  # vLLM takes some arguments as JSON text
+
+
+def _values(names: list[str]) -> dict[str, str]:
+    return {name: os.environ[name] for name in names if name in os.environ}
