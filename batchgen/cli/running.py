@@ -74,7 +74,8 @@ def run_handed_over(attached: bool) -> NoReturn:
 
     def show_without_secrets(outcome: Outcome, out: TextIO, err: TextIO) -> None:
         """A preview holds whole requests, and the dashboard shows what a Ray job prints."""
-        show(outcome.model_copy(update={"result": _redacted(outcome.result)}), out, err)
+        result = secrets.without_secrets(outcome.result)
+        show(outcome.model_copy(update={"result": result}), out, err)
 
     try:
         command = handover.receive()
@@ -84,14 +85,6 @@ def run_handed_over(attached: bool) -> NoReturn:
     if attached:
         threading.Thread(target=stop_with_parent, daemon=True).start()
     _run(command, show_without_secrets if command.name == "preview" else show)
-
-
-def _redacted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _redacted(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return list(map(_redacted, value))
-    return secrets.redact(value) if isinstance(value, str) else value
 
 
 def _run(command: Command, show: Printer) -> NoReturn:

@@ -5,7 +5,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from batchgen import secrets
 from batchgen.errors import Failure
+from batchgen.pipeline.credentials import expansions_in
 from batchgen.run.run import RunOptions
 from batchgen.spec.job import Job
 from batchgen.spec.settling import SETTLED
@@ -25,6 +27,7 @@ class Command(BaseModel):
     detach: bool = False
     count: int = 3  # records to preview
     environment: dict[str, str] = Field(default={}, repr=False)
+    expansions: dict[str, str] = Field(default={}, repr=False)  # of `${NAME}` in the job files
     import_paths: list[str] = []
     client_versions: dict[str, str] = {}
 
@@ -38,11 +41,16 @@ class Command(BaseModel):
 
     def pack(self) -> str:
         """Returns one whole line."""
-        return self.model_dump_json(exclude_unset=True) + "\n"
+        whole = self.changed(expansions=expansions_in(*self.jobs))
+        return whole.model_dump_json(exclude_unset=True) + "\n"
 
     @classmethod
     def unpack(cls, packed: str | bytes) -> "Command":
-        return cls.model_validate_json(packed, context=SETTLED)
+        """From then on, this process knows the jobs' variables as if it had loaded their files."""
+        command = cls.model_validate_json(packed, context=SETTLED)
+        for name, value in command.expansions.items():
+            secrets.remember_expansion(name, value)
+        return command
 
     def changed(self, **fields: Any) -> "Command":
         return self.model_copy(update=fields)

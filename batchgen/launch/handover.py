@@ -57,7 +57,7 @@ def receive() -> Command:
 
 def _take(key: bytes) -> bytes:
     os.environ.update(RAY_ENVIRONMENT)
-    from ray._raylet import GcsClient
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
     try:
         store = GcsClient(address=os.environ["RAY_ADDRESS"])

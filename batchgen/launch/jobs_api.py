@@ -225,7 +225,7 @@ def _submit(cluster: _Cluster, command: Command, name: str, metadata: dict[str, 
 def _shipped(command: Command) -> Command:
     """Returns the command as the cluster gets it, with only the secrets that it uses there."""
     needed = [credentials.for_driver(job, command.name) for job in command.jobs]
-    if command.job and not credentials.uses_output(command.name):
+    if command.job and not credentials.uses_output(command.job, command.name):
         command = command.changed(job=_without_output_login(command.job))
     return command.changed(
         address="auto",

@@ -1,4 +1,4 @@
-"""Finds out whether the cluster can grow, and by what nodes. Ray has no call that says.
+"""Finds out whether the cluster can grow, by what nodes, and whether it is growing.
 
 Every head runs a monitor, which scales the cluster only if it was given a configuration. KubeRay
 turns that monitor off, and runs its autoscaler in a container of its own.

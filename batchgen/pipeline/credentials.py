@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from batchgen import secrets
 from batchgen.spec.job import Job
 from batchgen.spec.paths import HUB
 
@@ -14,15 +15,25 @@ _HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT")
 # With one of these in storage_options, boto does not look at the variables' keys.
 _OWN_LOGIN = {"key", "profile", "anon"}
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.:-]+")
+_ONLY_LOOK = ("plan", "preview")
 
 
-def uses_output(command: str) -> bool:
-    return command not in ("plan", "preview")
+def uses_output(job: Job, command: str) -> bool:
+    """A command that only looks reads nothing there but the commit of a model on the hub."""
+    return command not in _ONLY_LOOK or bool(_HUB_ID.fullmatch(job.model.name))
+
+
+def expansions_in(*jobs: Job) -> dict[str, str]:
+    """Returns what these jobs' `${NAME}`s stood for. This process may have loaded other jobs."""
+    if not (known := secrets.expansions()):
+        return {}
+    written = str([secrets.as_written(job.model_dump(exclude_unset=True)) for job in jobs])
+    return {name: value for name, value in known.items() if f"${{{name}}}" in written}
 
 
 def for_driver(job: Job, command: str) -> dict[str, str]:
     """Only the driver tells the webhook."""
-    webhook = [job.notify.url_env] if job.notify and uses_output(command) else []
+    webhook = [job.notify.url_env] if job.notify and command not in _ONLY_LOOK else []
     return for_workers(job, command) | _values(webhook)
 
 
@@ -54,7 +65,7 @@ def _aws_logins(job: Job, command: str) -> list[dict[str, Any]]:
         fetched = [*source.media_paths, *job.model.adapters.values()]
         places += [(path, source.storage_options) for path in fetched]
         places += [(word, {}) for word in _words([job.engine.args, job.engine.command])]
-    if uses_output(command):
+    if uses_output(job, command):
         places.append((job.output.path, job.output.storage_options))
     return [options for path, options in places if "s3://" in path]
 

@@ -1,10 +1,12 @@
 """What another process is given with a command, and how a large one gets there."""
 
-import secrets
+import pickle
+from secrets import token_hex
 
 import pytest
 
 import batchgen
+from batchgen import secrets
 from batchgen.launch import jobs_api
 from batchgen.launch.commands import Command
 from batchgen.pipeline import credentials
@@ -38,6 +40,7 @@ def shipped(name, **sections):
     [
         ("plan", {"output": "s3://b/out", "notify": {"url_env": HOOK}}, []),
         ("plan", {"model": "org/model"}, [HUB]),
+        ("plan", {"model": "org/model", "output": "s3://b/out"}, [AWS, REGION, HUB]),
         ("plan", {"input": "hf://datasets/org/set"}, [HUB]),
         ("plan", {"input": "s3://b/in"}, [AWS, REGION]),
         ("plan", {"engine": {"type": "sagemaker", "endpoint_name": "e"}}, []),
@@ -87,8 +90,19 @@ def test_ray_data_cannot_export_what_workers_are_told():
     assert "hush" not in str(sanitize_for_struct([told]))
 
 
+def test_other_processes_learn_what_this_jobs_variables_stood_for_and_no_others(monkeypatch):
+    loaded = {"MINE": "hush-mine", "ANOTHER_JOBS": "hush-theirs"}
+    monkeypatch.setattr(secrets, "_expanded", loaded)
+    command = shipped("submit", request={"params": {"user": "team hush-mine"}})
+    packed, told = command.pack(), pickle.dumps(Context(command.job))
+    for receive in (lambda: Command.unpack(packed), lambda: pickle.loads(told).enter()):
+        loaded.clear()
+        receive()
+        assert secrets.expansions() == {"MINE": "hush-mine"}
+
+
 def test_a_job_too_large_for_a_variable_reaches_its_process(tmp_path):
-    sections = {"engine": SERVER, "request": {"system": secrets.token_hex(400_000)}}
+    sections = {"engine": SERVER, "request": {"system": token_hex(400_000)}}
     submit(job := make_job(tmp_path, prompts(1), **sections))
     # It is finished, so no Ray starts.
     assert batchgen.submit(job).records.ok == 1
