@@ -10,6 +10,7 @@ import pyarrow as pa
 from batchgen import jsontext
 from batchgen.errors import UsageError
 from batchgen.jsontext import JsonObject
+from batchgen.prepare.cells import as_read
 from batchgen.prepare.rendering import Renderer
 from batchgen.prepare.template import Template
 from batchgen.records import InvalidRecord
@@ -111,7 +112,7 @@ class Chats:
             "input.chunk",
             "input.each",
         }
-        own = kept if self._columns.is_chained else kept.own
+        own = kept if self._columns.is_chained else as_read(kept.own, fields["source"])
         if leaves_out and not (template and template.fields <= kept.own.keys()):
             raise InvalidRecord("`clean` removed its request, and not all its fields were kept.")
         return self._renderer.request(own, fields["source"])

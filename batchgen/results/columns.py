@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from batchgen import jsontext
 from batchgen.errors import BatchgenError
 from batchgen.jsontext import JsonObject
+from batchgen.prepare.cells import Cell, with_cells
 from batchgen.results.answer_types import answer_properties, fitted
 from batchgen.results.moments import Moment
 from batchgen.sources.names import normal
@@ -78,13 +79,15 @@ class Columns:
         """Yields what an expression sees of each row: its columns, and what a later job would."""
         unwieldy = [name for name in results.column_names if name == "embedding"]
         for row in self._widened(results.drop_columns(unwieldy)):
-            seen = fields_of(row) | {"finished_at": Moment.of(row["finished_at"])}
+            seen = fields_of(row)
+            answers = {name: seen[name] for name in ("answer", "answers")}
+            for name, value in with_cells(seen, None)["input"].items():
+                if isinstance(value, Cell) and name in self._kept:
+                    seen[self._kept[name]] = row[self._kept[name]] = value
             # A kept field named `answer` stays that, unless the job's own answer is JSON.
-            yield (
-                seen | {"answer": row["answer"]}
-                if seen["answer"] is None and "answer" in row
-                else seen
-            )
+            if answers["answer"] is None:
+                answers["answer"] = row.get("answer")
+            yield seen | answers | {"finished_at": Moment.of(row["finished_at"])}
 
     def _flat(self, kept: JsonObject) -> JsonObject:
         """Puts earlier jobs' fields first. One that a later job's hides gets a longer name."""

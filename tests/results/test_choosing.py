@@ -83,14 +83,25 @@ def test_times_are_compared_and_ranked(tmp_path, options, ids):
 
 
 def test_cells_of_a_csv_compare_as_the_same_values_from_jsonl(tmp_path):
-    (tmp_path / "a.csv").write_text("id,prompt,up,down,open\na,x,10,9,False\nb,y,9,10,True\n")
+    (tmp_path / "a.csv").write_text("id,prompt,up,down,answer\na,x,10,9,False\nb,y,9,10,True\n")
     submit(job := make_job(tmp_path, input="a.csv"))
     for options, ids in (
         ({"where": "up > 9"}, ["a"]),
-        ({"where": "open == true"}, ["b"]),
+        ({"where": "answer == true"}, ["b"]),
+        ({"where": "up > down and input.up > input.down"}, ["a"]),
+        ({"where": "answer and input.answer"}, ["b"]),
         ({"best": "up", "per": "status"}, ["a"]),
     ):
         assert [row["id"] for row in exported(job, tmp_path, **options)] == ids
+
+
+def test_a_request_made_again_after_clean_reads_its_cells_as_at_first(tmp_path):
+    (tmp_path / "a.csv").write_text("id,text,loud\na,x,False\nb,y,True\n")
+    request = {"prompt": "{{ text }}{% if loud %}!{% endif %}"}
+    submit(job := make_job(tmp_path, input="a.csv", request=request))
+    clean_job(Output.open(job.output))
+    lines = exported(job, tmp_path, format="chat")
+    assert [line["messages"][0]["content"] for line in lines] == ["x", "y!"]
 
 
 def test_every_format_takes_the_same_choice(judged, tmp_path):
