@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import batchgen
 from batchgen.prepare.cells import spelt_by
 from batchgen.prepare.condition import Condition
 from batchgen.prepare.rendering import Renderer
@@ -157,3 +158,11 @@ def test_kept_cells_are_still_cells_in_a_chain_or_an_export(source, is_nested, h
     kept = json.dumps({"input": CELLS, "text": "t"} if is_nested else CELLS)
     fields = fields_of({"source": source, "input": kept, "text": "False", "texts": None})
     assert Condition("text and not input.no and input.up < input.down").holds(fields) == holds
+
+
+@pytest.mark.parametrize("where", ["spam and up > down", "input.spam and input.up > input.down"])
+def test_an_exports_filter_sees_kept_cells_under_either_name(tmp_path, where):
+    save(tmp_path / "in/a.csv", "prompt,spam,up,down\na,False,2,1\nb,True,9,10\nc,TRUE,10,9\n")
+    submit(job := make_job(tmp_path))
+    assert batchgen.export(job, tmp_path / "a.jsonl", where=where) == 1
+    assert json.loads((tmp_path / "a.jsonl").read_text())["text"] == "re: c"

@@ -97,7 +97,7 @@ def test_another_servers_parameters_are_refused_only_where_vllm_has_its_own_name
     request = {"params": dict.fromkeys(names, 1)}
     assert checked(make_job(tmp_path, [{"prompt": "a"}], request=request, engine=SERVER))
     with pytest.raises(UsageError, match="Did you mean `repetition_penalty`"):
-        checked(make_job(tmp_path, request=request, engine={"type": "vllm"}))
+        checked(make_job(tmp_path, request={"params": {names[0]: 1}}, engine={"type": "vllm"}))
 
 
 def test_a_setting_that_is_only_a_variable_is_refused(tmp_path):
