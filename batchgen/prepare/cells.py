@@ -175,14 +175,10 @@ def with_cells(fields: JsonObject, used: Collection[str] | None) -> JsonObject:
     """Returns the fields as a template sees them. With None, it may use any."""
     if isinstance(fields, WithCells):
         return _wrapped(fields, [name for name in fields.cells if used is None or name in used])
-    if not isinstance(kept := fields.get("input"), Inherited):
-        return fields
-    first = _first_record(kept.own, fields.get("source") or "")
-    # An export also shows each kept field as a column of its own.
-    names = [n for n in first if (used is None or n in used) and fields.get(n) == first[n]]
-    if first and (used is None or "input" in used):
-        fields = fields | {"input": _inherited(kept, first)}
-    return _wrapped(fields, names)
+    if isinstance(kept := fields.get("input"), Inherited) and (used is None or "input" in used):
+        first = _first_record(kept.own, fields.get("source") or "")
+        return fields | {"input": _inherited(kept, first)} if first else fields
+    return fields
 
 
 def as_read(kept: JsonObject, source: str) -> JsonObject:
