@@ -45,6 +45,14 @@ class UnreadableFileError(BatchgenError):
     """An input file cannot be read to its end."""
 
 
+class DoubtfulFileError(UnreadableFileError):
+    """A file could be read in several ways. A job of format 1 or 2 took the `likely` one."""
+
+    def __init__(self, message: str, **likely: object) -> None:
+        super().__init__(message)
+        self.likely = likely  # as keys under `input.csv`
+
+
 class Misconfigured(BatchgenError):
     """No record could pass, as with a wrong key. The job stops, and its records stay pending."""
 

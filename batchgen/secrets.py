@@ -68,10 +68,12 @@ def expansions() -> dict[str, str]:
 def as_written(value: Any) -> Any:
     """Puts `${NAME}` back wherever a setting holds that variable's value."""
     for name, text in sorted(_expanded.items(), key=lambda pair: -len(pair[1])):
+        if len(text) < _SHORTEST:
+            break
         with suppress(ValueError):
-            if value == text or value == json.loads(text):
+            if value == json.loads(text):  # an engine's argument is read once it is expanded
                 return f"${{{name}}}"
-        if isinstance(value, str) and len(text) >= _SHORTEST:
+        if isinstance(value, str):
             value = value.replace(text, f"${{{name}}}")
     if isinstance(value, dict):
         return {key: as_written(inner) for key, inner in value.items()}

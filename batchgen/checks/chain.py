@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from batchgen.errors import BatchgenError, UsageError
-from batchgen.prepare import chain_fields
+from batchgen.prepare import chain_fields, slips
 from batchgen.prepare.chain_fields import Shape
 from batchgen.prepare.chunking import tokenizer_of
+from batchgen.prepare.condition import takes_failed
 from batchgen.prepare.rendering import Renderer
 from batchgen.prepare.sampling import check_fields
+from batchgen.prepare.selection import selected
 from batchgen.run import claim
 from batchgen.run.runner import Runner
 from batchgen.sources.files import list_input
@@ -29,7 +31,8 @@ def check_chain(jobs: Sequence[Job], runner: Runner) -> None:
             _check_places(job, jobs[:number], jobs[number + 1 :])
             Renderer(job)
             if claim.existing_job(job, Output.open(job.output)) is None:
-                new[number] = [] if _feeders(job, jobs) else list_input(job.input, job.output.path)
+                slips.check_settings(job)
+                new[number] = [] if _feeders(job, jobs) else list_input(job.input, job.output)
                 if new[number]:
                     check_fields(job, new[number])
                 elif job.input.chunk:
@@ -45,6 +48,18 @@ def check_chain(jobs: Sequence[Job], runner: Runner) -> None:
         if number:  # the first makes this check as it starts
             with naming(jobs[number]):
                 runner.check(jobs[number], files, None)
+
+
+def takes_up_failures(job: Job, later: Sequence[Job]) -> bool:
+    """Tells whether a later step would run any of the finished job's rows that are not `ok`."""
+    for step in (one for one in later if _feeders(one, [job]) and takes_failed(one.input)):
+        spec = step.input.model_copy(update={"path": [job.output.path], "sample": None})
+        step = step.model_copy(update={"input": spec})
+        renderer, files = Renderer(step), list_input(spec, step.output)
+        for file in (file for file in files if file.origin and file.origin.not_ok):
+            if any(raw.fields.get("error_code") for _, raw in selected(step, renderer, file)):
+                return True
+    return False
 
 
 @contextmanager
@@ -88,7 +103,7 @@ def _check_fields(jobs: Sequence[Job], last: int, look: int) -> None:
             # A job that has run may have lost its input since, and its results say as much.
             if output.read_job() and Ledger(output).is_finished():
                 return chain_fields.kept_in(output, look)
-            return chain_fields.first_step(job, list_input(job.input, job.output.path), look)
+            return chain_fields.first_step(job, list_input(job.input, job.output), look)
         given = chain_fields.merged(*map(rows_of, feeders))
         with naming(job):
             return chain_fields.later_step(job, given, feeders[0].name), False

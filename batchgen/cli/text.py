@@ -3,6 +3,7 @@
 import json
 import re
 import textwrap
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from batchgen.cli.invocation import Invocation
@@ -70,7 +71,8 @@ def progress_line(summary: "Summary") -> str:
 
 
 def summary_text(summary: "Summary", typed: Invocation | None = None) -> str:
-    job = (typed or Invocation()).to_run
+    typed = typed or Invocation()
+    job = replace(typed, address=typed.address or summary.address).to_run
     records, tokens = summary.records, summary.tokens
     state = summary.state.replace("_", " ")
     lines = [f"{summary.name}: {state}, after {_duration(summary.timings.elapsed_s)}"]
@@ -85,6 +87,13 @@ def summary_text(summary: "Summary", typed: Invocation | None = None) -> str:
     }
     others = "".join(f", {count:,} {name}" for name, count in counts.items() if count)
     line("records", f"{records.ok:,} of {records.total:,} ok{others}")
+    remarks = {
+        "rows repeat another's id": records.repeated_ids,
+        "input records have an empty list, and so no row": records.without_items,
+        "files were skipped as hidden or not data": summary.skipped_files,
+    }
+    for remark in (f"{count:,} {words}" for words, count in remarks.items() if count):
+        line("", remark)
     if summary.state == "interrupted" and records.pending and summary.timings.last_answer_at:
         line("", "pending includes answers saved in the journal; those are not run again")
     if tokens.prompt:

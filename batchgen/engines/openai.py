@@ -120,7 +120,8 @@ class OpenAIEngine(Engine):
         tokenize_url = base._replace(path=f"{beside}/tokenize").geturl()
         self._urls["classify"] = base._replace(path=f"{beside}/classify").geturl()
         self._weigher = ServedWeigher(partial(self._post, tokenize_url), self.send)
-        self._room = Room(self._ask, base._replace(path=f"{root}/models").geturl(), tokenize_url)
+        self._models_url = base._replace(path=f"{root}/models").geturl()
+        self._room = Room(self._ask, self._models_url, tokenize_url)
         self._labels = await asyncio.to_thread(_labels_of, self.config.job)
 
     async def send(self, request: Request) -> JsonObject:
@@ -140,6 +141,10 @@ class OpenAIEngine(Engine):
         except TimeoutError:
             message = f"No reply in {self._timeout_s:g} s (engine.request_timeout_s)."
             raise TryAgain(message, code=ErrorCode.TIMEOUT) from None
+
+    async def list_models(self) -> Any:
+        async with self._ask("GET", self._models_url) as reply:
+            return jsontext.parse(await reply.text())["data"]
 
     async def stop(self) -> None:
         if self._session:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from batchgen.checks.chain import check_chain
+from batchgen.checks.chain import check_chain, takes_up_failures
 from batchgen.checks.doctor import examine
 from batchgen.checks.findings import Finding
 from batchgen.errors import OutputBusyError, Stopped, UsageError
@@ -48,12 +48,13 @@ def _execute_chain(
         return outcome
     steps: list[JsonObject] = []
     warning = None
-    for job in command.jobs:
+    for number, job in enumerate(command.jobs, 1):
         session.wait_until_idle()
         outcome = _execute_one(command.changed(job=job, later=[]), session, show, log)
         steps += filter(None, [outcome.result])
         warning = outcome.warning or warning
-        if outcome.exit_code:
+        later = command.jobs[number:]
+        if outcome.exit_code and not (outcome.exit_code == 3 and takes_up_failures(job, later)):
             break
     outcome.error, outcome.warning = outcome.error and f"{job.name}: {outcome.error}", warning
     if steps:
@@ -73,6 +74,7 @@ def _execute_one(
 
     def remember(summary: Summary) -> None:
         summary.ray_job_id = os.environ.get("BATCHGEN_RAY_JOB_ID")
+        summary.address = os.environ.get("BATCHGEN_RAY_ADDRESS") or command.address
         latest[:] = [summary]
         show(summary)
         if summary.state == "running":
@@ -112,8 +114,8 @@ def _execute(
     if command.name in ("submit", "retry"):
         summary = run_job(job, command.options, Output.open(job.output), session, show, log)
         return Outcome(exit_code=summary.exit_code or 0, result=summary.model_dump(mode="json"))
-    files, skipped = survey_input(job.input, job.output.path)
-    check_fields(job, files)
+    listing = survey_input(job.input, job.output)
+    check_fields(job, files := listing.files)
     job = with_fraction(job, fraction_for_count(job, files))
     if command.name == "plan":
         from batchgen.checks.tokens import find_tokenizer
@@ -123,7 +125,7 @@ def _execute(
         from batchgen.checks.plan import plan_input
 
         report = plan_input(context, files, tokenizer)
-        report.warnings += skipped
+        report.warnings += listing.notes
         return Outcome(
             exit_code=int(bool(report.unreadable)), result=report.model_dump(mode="json")
         )

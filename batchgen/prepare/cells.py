@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any
 
 from batchgen.jsontext import JsonObject, WrittenFloat
-from batchgen.prepare import python_repr
 from batchgen.records import ErrorCode, InvalidRecord
+from batchgen.requests import python_repr
 from batchgen.sources.result_fields import Inherited
 
 # A leading zero or `+` marks an id or a telephone number.

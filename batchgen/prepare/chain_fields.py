@@ -7,7 +7,9 @@ from typing import Any
 
 from batchgen import jsontext
 from batchgen.errors import UnreadableFileError, UsageError, suggest
-from batchgen.prepare.rendering import MADE_FIELDS, Renderer, carried_by
+from batchgen.prepare.cells import MADE_FIELDS
+from batchgen.prepare.condition import takes_failed
+from batchgen.prepare.rendering import Renderer, carried_by
 from batchgen.prepare.selection import selected, with_fraction
 from batchgen.requests import answer_schema
 from batchgen.sources.job_results import open_output
@@ -127,6 +129,13 @@ def check_against_input(job: Job, files: list[InputFile]) -> None:
     """Covers a job whose input is all the results of others."""
     if not (files and all(file.origin for file in files)):
         return
+    origins = [file.origin for file in files if file.origin]
+    cut, ok = sum(one.left_out for one in origins), sum(one.ok for one in origins)
+    if cut and cut == ok and not (takes_failed(job.input) and any(one.not_ok for one in origins)):
+        raise UsageError(
+            f"All {cut:,} answers of the earlier job were cut short, so nothing is left to run.\n"
+            "Retry that job with --truncated and a larger max_tokens, or set input.allow_cut: true."
+        )
     roots = {file.url.rpartition("/results/")[0] for file in files}
     outputs = [open_output(root, job.input) for root in sorted(roots)]
     for look in LOOKS:

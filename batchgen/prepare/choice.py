@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from batchgen.prepare.aliases import first_alias
 from batchgen.prepare.estimate import estimate_saving
 from batchgen.prepare.pieces import split_groups
 from batchgen.prepare.sample import draw_sample
@@ -19,6 +20,8 @@ def arranged(job: Job, snapshot: Snapshot, earlier: Sequence[Snapshot] = ()) -> 
     fraction = next((one.sample_fraction for one in earlier if one.sample_fraction), None)
     files = [file for group in snapshot.groups for file in group]
     snapshot = replace(snapshot, sample_fraction=fraction or fraction_for_count(job, files))
+    alias = next((one.alias for one in earlier if one.alias), None) or first_alias(job, files)
+    snapshot = replace(snapshot, alias=alias)
     order, saving = choose_order(job, snapshot.groups)
     groups, pieces = split_groups(job, snapshot.groups)
     return replace(snapshot, groups=groups, pieces=pieces, order=order, estimated_saving=saving)

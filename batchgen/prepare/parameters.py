@@ -3,8 +3,8 @@
 from typing import Any
 
 from batchgen.jsontext import JsonObject, Padded
-from batchgen.prepare import python_repr
 from batchgen.records import InvalidRecord, overlay
+from batchgen.requests import python_repr
 from batchgen.requests.kinds import PROMPT_KEYS
 
 _NOT_PARAMETERS = frozenset({"model", "stream", "stream_options", *PROMPT_KEYS})

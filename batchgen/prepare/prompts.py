@@ -82,7 +82,7 @@ class Prompts:
         if self.template:
             return kind, self.template.render(fields), own
         if self._chunk:
-            if lookup(fields, self._chunk.field) is None or "chunk" not in fields:
+            if reach(fields, self._chunk.field) is None or "chunk" not in fields:
                 raise MissingField(self._chunk.field)
             return kind, fields["chunk"], own
         if self._each:

@@ -7,10 +7,11 @@ from msgspec.structs import replace
 
 from batchgen.prepare import segments
 from batchgen.prepare.pieces import count_piece
+from batchgen.prepare.rendering import Renderer
 from batchgen.prepare.selection import with_fraction
 from batchgen.prepare.tasks import store_tasks
 from batchgen.prepare.windows import Window, read_windows
-from batchgen.spec.job import CsvSpec, Job
+from batchgen.spec.job import Job
 from batchgen.state.documents import COUNTING, Cursor, Manifest, Scope
 from batchgen.state.output import Output, window_name
 from batchgen.state.preparation import OpenGroup
@@ -20,8 +21,9 @@ def read_group(
     job: Job, output: Output, scope: Scope, group: OpenGroup, replicas: int | None
 ) -> Iterator[Manifest]:
     """Yields a manifest for each window, which the caller has yet to store."""
-    reading = {"format": group.format, "csv": CsvSpec(**group.csv)}
-    job = job.model_copy(update={"input": job.input.model_copy(update=reading)})
+    job = job.model_copy(update={"input": job.input.read_as(group.format, group.csv)})
+    if job.input.chunk and (commit := output.require_job().model_revision):
+        job = job.model_copy(update={"model": job.model.model_copy(update={"revision": commit})})
     job = with_fraction(job, group.sample_fraction)
     dropped = frozenset(file.url for file in group.files if scope.drops(file.url, group.snapshot))
     if group.stage == COUNTING:
@@ -31,7 +33,10 @@ def read_group(
             group.snapshot, group.group, 0, [], {}, None, stage=COUNTING, counted=counted
         )
         return
-    windows = read_windows(job, group.files, group.cursor, dropped, group.piece)
+    renderer = Renderer(job, group.alias)
+    windows = read_windows(
+        job, group.files, group.cursor, dropped, group.piece, renderer, group.format_version
+    )
     for number in itertools.count(group.window):
         yield _store(job, output, group, number, next(windows), replicas)
 
@@ -50,6 +55,7 @@ def _store(
         window.digests,
         window.other_models,
         share_read=window.share_read,
+        without_items=window.without_items,
     )
     name, records = window_name(*group.key, number), window.all_records()
     if group.orders_job:

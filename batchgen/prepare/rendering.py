@@ -5,8 +5,7 @@ from typing import Any
 from batchgen import jsontext
 from batchgen.errors import UsageError, suggest
 from batchgen.jsontext import JsonObject
-from batchgen.prepare.cells import MADE_FIELDS as MADE_FIELDS
-from batchgen.prepare.cells import WithCells
+from batchgen.prepare.cells import MADE_FIELDS, WithCells
 from batchgen.prepare.condition import Condition, takes_failed
 from batchgen.prepare.neighbours import BESIDE
 from batchgen.prepare.parameters import modernised, parameters
@@ -156,15 +155,16 @@ class Renderer:
         names: Any = self._keep
         if names is None:
             names = carried_by(self._job) if is_result else fields
-            is_cut = "item_index" in fields or "chunk_index" in fields
-            names = [name for name in names if not (is_cut and name in self._wholes)]
         kept = {name: fields[name] for name in names if name in fields}
-        if not is_result:
-            return kept
-        if len(kept.get("texts") or ()) == 1 and self._keep is None:
-            del kept["texts"]
-        kept |= {"input": kept["input"].own} if "input" in kept else {}
-        return {name: value for name, value in kept.items() if value is not None}
+        if is_result:
+            if len(kept.get("texts") or ()) == 1 and self._keep is None:
+                del kept["texts"]
+            kept |= {"input": kept["input"].own} if "input" in kept else {}
+            kept = {name: value for name, value in kept.items() if value is not None}
+        if self._keep is None and ("item_index" in fields or "chunk_index" in fields):
+            for name in self._wholes:
+                kept = _without(kept, [name] if name in kept else name.split("."))
+        return kept
 
     def _id(self, fields: JsonObject) -> str:
         for name in self._id_fields:
@@ -206,6 +206,16 @@ class Renderer:
     def _check_schema(params: JsonObject) -> None:
         if schema := answer_schema.schema_of(params):
             answer_schema.check_schema(schema)
+
+
+def _without(holder: Any, path: list[str]) -> Any:
+    """Returns a copy that lacks the value at `path`. A cell that holds it goes whole."""
+    name, *rest = path
+    if not isinstance(holder, dict) or name not in holder:
+        return holder
+    if rest and isinstance(holder[name], dict):
+        return holder | {name: _without(holder[name], rest)}
+    return {key: value for key, value in holder.items() if key != name}
 
 
 def carried_by(job: Job) -> list[str]:

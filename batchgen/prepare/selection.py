@@ -10,14 +10,13 @@ from contextlib import suppress
 from batchgen import jsontext
 from batchgen.errors import UnreadableFileError
 from batchgen.prepare import chunking
-from batchgen.prepare.prompts import items_in
+from batchgen.prepare.prompts import items_in, reach
 from batchgen.prepare.rendering import Renderer
 from batchgen.records import InvalidRecord
 from batchgen.sources.base import OpenFile, RawRecord
 from batchgen.sources.files import read_records
-from batchgen.sources.names import lookup
 from batchgen.spec.job import InputSpec, Job, SampleSpec
-from batchgen.state.documents import Cursor, InputFile
+from batchgen.state.documents import FORMAT_VERSION, Cursor, InputFile
 
 # This many rows are set aside for the items and chunks of each row of an earlier job.
 _STRIDE = 1_000_000
@@ -31,11 +30,21 @@ def stride_of(spec: InputSpec) -> int:
 class Selector:
     """Serves one file. A sample by count must have been turned into one by fraction."""
 
-    def __init__(self, job: Job, renderer: Renderer, file: InputFile, extra_rows: int = 0) -> None:
+    def __init__(
+        self,
+        job: Job,
+        renderer: Renderer,
+        file: InputFile,
+        extra_rows: int = 0,
+        format_version: int = FORMAT_VERSION,
+    ) -> None:
         self._spec, self._renderer, self._file = job.input, renderer, file
         self._tokenizer = chunking.tokenizer_of(job) if job.input.chunk else None
         self.extra_rows = extra_rows
         spec = job.input
+        self._drops_blanks = format_version > 2
+        self.shares_ids = spec.splits_records and format_version > 2
+        self.had_no_items = False  # the latest record's list was empty
         self.is_idle = not (spec.where or spec.splits_records or spec.sample or file.origin)
         # The sample must not change when the input is moved as a whole.
         path = job.input.path[min(file.rank, len(job.input.path) - 1)]
@@ -45,6 +54,7 @@ class Selector:
     def select(self, raw: RawRecord, row: int) -> list[tuple[int, RawRecord]]:
         """Returns the records that the file's `row`-th makes, with their rows. Render them next."""
         row = (raw.line - 1) * stride_of(self._spec) if raw.is_result else row + self.extra_rows
+        self.had_no_items = False
         if not self._renderer.keeps(raw, self._file.url):
             return []
         made = [piece for item in self._items(raw) for piece in self._chunks(item)]
@@ -72,6 +82,7 @@ class Selector:
         except InvalidRecord:
             return [raw]
         if not items:
+            self.had_no_items = True
             self._renderer.note("each", f"A record whose `{self._spec.each}` is empty has no row.")
         return [
             raw._replace(fields=raw.fields | {"item": item, "item_index": n})
@@ -82,9 +93,12 @@ class Selector:
         spec = self._spec.chunk
         if spec is None or raw.problem:
             return [raw]
-        if (text := lookup(self._renderer.fields(raw, self._file.url), spec.field)) is None:
+        if (text := reach(self._renderer.fields(raw, self._file.url), spec.field)) is None:
             return [raw]
-        pieces = chunking.chunks(jsontext.as_text(text), self._tokenizer, spec.tokens, spec.overlap)
+        text = jsontext.as_text(text)
+        pieces = list(chunking.chunks(text, self._tokenizer, spec.tokens, spec.overlap))
+        if self._drops_blanks:  # a text that is all blank keeps one, so that it has a row
+            pieces = [piece for piece in pieces if piece[1].strip()] or pieces[:1]
         return [
             raw._replace(fields=raw.fields | {"chunk": piece, "chunk_index": n, "chunk_start": at})
             for n, (at, piece) in enumerate(pieces)

@@ -5,27 +5,27 @@ import re
 
 from batchgen.errors import UsageError, listed
 from batchgen.prepare import following
+from batchgen.prepare.rereading import changed_settings, reads_alike
 from batchgen.prepare.windows import digest
 from batchgen.sources.listing import is_side_file
-from batchgen.spec.job import InputSpec
+from batchgen.spec.job import InputSpec, Job
 from batchgen.spec.paths import is_local
 from batchgen.state.bitmaps import unpacked
-from batchgen.state.documents import InputFile, Snapshot
+from batchgen.state.documents import FORMAT_VERSION, InputFile, Snapshot, reading_of
 from batchgen.state.ledger import FileState, Ledger
 from batchgen.state.output import Output
 from batchgen.storage.base import in_parallel
 
 GROUP_BYTES = 256 << 20
 GROUP_FILES = 2000
-_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|parquet|pq)$", re.I)
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|parquet|pq)$", re.I)
 _USUAL_COMPRESSION = 4
+_OTHER_CUTS = ": it has cut answers, and input.allow_cut changed"
 
 
-def next_snapshot(
-    ledger: Ledger, found: list[InputFile], spec: InputSpec, sync: bool
-) -> Snapshot | None:
+def next_snapshot(ledger: Ledger, found: list[InputFile], job: Job, sync: bool) -> Snapshot | None:
     """Returns the snapshot that brings the job up to date, or None if it already is."""
-    now = {file.url: file for file in found}
+    spec, now = job.input, {file.url: file for file in found}
     kept: set[str] = set()
     dropped: list[str] = []
     conflicts: list[str] = []
@@ -38,6 +38,9 @@ def next_snapshot(
         state, file = known[-1], now.get(_as_listed(url))
         then = ledger.origins.get(url)
         if then and file and file.origin and file.origin.lineage == then.lineage:
+            if then.cut and then.takes_cut != file.origin.takes_cut:
+                (dropped if sync else conflicts).append(url + _OTHER_CUTS * (not sync))
+                continue
             is_lost = (
                 one.unreadable or (not one.fully_read and one.file.content_tag != file.content_tag)
                 for one in known
@@ -49,8 +52,11 @@ def next_snapshot(
                 moved += [file] * following.has_changed(then, file.origin)
             continue
         change = _change(state, file, spec)
+        if file and not change:
+            change = _other_reading(state, file, job, ledger.snapshots[-1])
         # A file that could not be read is tried again once it is mended, or if that costs nothing.
-        retried = state.unreadable and (change == "changed" or not state.windows or sync)
+        is_mended = change and change.startswith(("changed", "read otherwise"))
+        retried = state.unreadable and (is_mended or not state.windows or sync)
         if retried or (change and sync):
             dropped.append(url)
         elif change:
@@ -60,32 +66,36 @@ def next_snapshot(
     if conflicts:
         raise UsageError(
             f"The input is not what this job started with.\n{listed(conflicts)}\n"
-            "Nothing was changed. Restore the files, or pass --sync-input to drop their rows and "
-            "run what is there now."
+            "Nothing was changed. Restore the files or the setting, or pass --sync-input to drop "
+            "their rows and run what is there now."
         )
     new = [file for file in found if file.url not in kept]
     followed = in_parallel(lambda f: following.follow(ledger.origins[f.url], f, spec), moved)
     changes = {file.url: change for file, (change, _) in zip(moved, followed, strict=True)}
     new += [rest for _, rest in followed if rest]
-    if not (new or dropped or changes):
+    if not (new or dropped or changes or _has_other_settings(ledger.snapshots, spec)):
         return None
     size = sum(map(weight, new))
     number = len(ledger.snapshots) + 1
     reading = spec.format, spec.csv.model_dump()
-    return Snapshot(number, group_files(new), size, *reading, dropped, changes=changes)
-
-
-def refuse_changes(output: Output, found: list[InputFile], spec: InputSpec) -> None:
-    """Raises as `next_snapshot` would, and writes nothing. Usually it reads only the snapshots."""
-    tags = {file.url: (file.content_tag, file.deleted) for file in found}
-    recorded = (
-        file
-        for snapshot in output.read_all(output.snapshots, Snapshot)
-        for g in snapshot.groups
-        for file in g
+    groups = group_files(new)
+    return Snapshot(
+        number, groups, size, *reading, dropped, changes=changes, format_version=FORMAT_VERSION
     )
-    if any(tags.get(file.url) != (file.content_tag, file.deleted) for file in recorded):
-        next_snapshot(Ledger(output), found, spec, sync=False)
+
+
+def refuse_changes(output: Output, found: list[InputFile], job: Job) -> None:
+    """Raises as `next_snapshot` would, and writes nothing. Usually it reads only the snapshots."""
+
+    def state_of(file: InputFile) -> object:
+        return file.content_tag, file.deleted, file.origin and file.origin.takes_cut
+
+    states = {file.url: state_of(file) for file in found}
+    snapshots = output.read_all(output.snapshots, Snapshot)
+    recorded = (file for snapshot in snapshots for group in snapshot.groups for file in group)
+    is_same = all(states.get(file.url) == state_of(file) for file in recorded)
+    if not is_same or _has_other_settings(snapshots, job.input):
+        next_snapshot(Ledger(output), found, job, sync=False)
 
 
 def group_files(files: list[InputFile]) -> list[list[InputFile]]:
@@ -98,6 +108,21 @@ def group_files(files: list[InputFile]) -> list[list[InputFile]]:
             size = weight(file)
         groups[-1].append(file)
     return groups
+
+
+def _has_other_settings(snapshots: list[Snapshot], spec: InputSpec) -> bool:
+    earlier = (spec.read_as(*reading_of(snapshot, snapshots[-1])) for snapshot in snapshots)
+    return any(changed_settings(then, spec) for then in earlier)
+
+
+def _other_reading(state: FileState, file: InputFile, job: Job, latest: Snapshot) -> str | None:
+    if not (state.windows or state.fully_read):
+        return None
+    then = job.input.read_as(*reading_of(state.snapshot, latest))
+    keys = changed_settings(then, job.input)
+    if keys and (state.unreadable or not reads_alike(job, file, then)):
+        return f"read otherwise, since {' and '.join(keys)} changed"
+    return None
 
 
 def _as_listed(url: str) -> str:

@@ -4,9 +4,9 @@ import hashlib
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from batchgen.errors import AccessDeniedError, UnreadableFileError
+from batchgen.errors import AccessDeniedError, DoubtfulFileError, UnreadableFileError, UsageError
 from batchgen.prepare.rendering import Renderer
 from batchgen.prepare.selection import Selector
 from batchgen.records import Record
@@ -14,7 +14,7 @@ from batchgen.sources.base import OpenFile
 from batchgen.sources.files import read_records
 from batchgen.spec.job import InputSpec, Job
 from batchgen.spec.paths import HUB, is_local
-from batchgen.state.documents import Cursor, InputFile, Piece
+from batchgen.state.documents import FORMAT_VERSION, Cursor, InputFile, Piece
 from batchgen.storage.base import in_parallel
 from batchgen.storage.opening import bucket_for, storage_for
 
@@ -31,6 +31,7 @@ class Window:
     lines: dict[int, list[int]] = field(default_factory=dict)  # where each of them starts
     unreadable: dict[int, str] = field(default_factory=dict)
     digests: dict[int, str] = field(default_factory=dict)
+    without_items: dict[int, int] = field(default_factory=dict)
     input_bytes: int = 0
     other_models: int = 0
     next: Cursor | None = None
@@ -43,6 +44,7 @@ class Window:
         """Nothing is spent on records that will be dropped when their file is mended."""
         self.records.pop(index, None)
         self.lines.pop(index, None)
+        self.without_items.pop(index, None)
         self.unreadable[index] = why
 
 
@@ -53,6 +55,7 @@ def read_windows(
     skip: frozenset[str] = frozenset(),
     piece: Piece | None = None,
     renderer: Renderer | None = None,
+    format_version: int = FORMAT_VERSION,
 ) -> Iterator[Window]:
     renderer = renderer or Renderer(job)
     window, count, size = Window(), 0, 0
@@ -63,24 +66,40 @@ def read_windows(
         _verify(job, files, window, piece)
         return window
 
+    def rendered(
+        file: OpenFile, cursor: Cursor
+    ) -> Iterator[tuple[Record, int, int, Cursor | None]]:
+        """Yields each record with its line and row, and a cursor if more are made of that row."""
+        source, taken = file.file.url, cursor.pieces
+        selector = Selector(job, renderer, file.file, cursor.extra_rows, format_version)
+        for row, raw in enumerate(read_records(file, cursor), cursor.row):
+            window.input_bytes += raw.size
+            if selector.is_idle:
+                yield renderer.render(raw, source, row), raw.line, row, None
+                continue
+            made, whole_row = selector.select(raw, row), row if selector.shares_ids else None
+            if selector.had_no_items:
+                window.without_items[cursor.file] = window.without_items.get(cursor.file, 0) + 1
+            after = Cursor(cursor.file, row + 1, *file.position(), b"", selector.extra_rows)
+            for n, (number, one) in enumerate(made[taken:], taken + 1):
+                next_ = after if n == len(made) else replace(cursor, pieces=n)
+                yield renderer.render(one, source, number, whole_row), raw.line, row, next_
+            cursor, taken = after, 0
+
     wanted = [n for n in range(start.file, len(files)) if files[n].url not in skip]
     for index, content in zip(wanted, _contents(job, [files[n] for n in wanted]), strict=True):
         cursor = start if index == start.file else Cursor(index)
-        source = files[index].url
         file = OpenFile(files[index], job.input, renderer, content, piece)
-        selector = Selector(job, renderer, files[index], cursor.extra_rows)
         records, lines = window.records.setdefault(index, []), window.lines.setdefault(index, [])
         try:
-            for row, raw in enumerate(read_records(file, cursor), cursor.row):
-                window.input_bytes += raw.size
-                for number, one in ((row, raw),) if selector.is_idle else selector.select(raw, row):
-                    records.append(record := renderer.render(one, source, number))
-                    lines.append(raw.line)
-                    count += 1
-                    size += record.size
+            for record, line, row, next_ in rendered(file, cursor):
+                records.append(record)
+                lines.append(line)
+                count += 1
+                size += record.size
                 if count >= WINDOW_RECORDS or size >= WINDOW_BYTES:
                     window.share_read = _share_read(files, index, file, row + 1)
-                    yield close(Cursor(index, row + 1, *file.position(), b"", selector.extra_rows))
+                    yield close(next_ or Cursor(index, row + 1, *file.position()))
                     gave_up = index in window.unreadable
                     window, count, size = Window(), 0, 0
                     if gave_up:
@@ -88,6 +107,16 @@ def read_windows(
                     records = window.records[index] = []
                     lines = window.lines[index] = []
         except UnreadableFileError as error:
+            # Giving up on a file that was begun by a guess would cost the answers that it has.
+            if (
+                isinstance(error, DoubtfulFileError)
+                and format_version < 3
+                and (cursor.row or piece)
+            ):
+                raise UsageError(
+                    f"{file.file.url}: {error}.\nFinished records are saved. With the setting "
+                    "that it was read by so far, the job goes on at the same record."
+                ) from None
             window.give_up(index, str(error))
     yield close(None)
 

@@ -11,16 +11,25 @@ from batchgen.replica.limits import BYTES_PER_TOKEN
 from batchgen.requests.base import count_of
 from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import Job
-from batchgen.state.spending import Spending, enforce_limits, limits_reached
+from batchgen.state.spending import Spending, enforce_limits, limits_reached, takes_share
 
 # At a limit, requests in flight get this long to end. They are paid for either way.
 _LAST_ANSWERS_S = 2.0
+# Between them, the replicas spend at most this share of a limit that a kill could hide.
+_MOST_UNSTORED = 0.02
 
 
 class Budget:
-    def __init__(self, job: Job, gpus: float, report: Callable[[], Awaitable[object]]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        gpus: float,
+        report: Callable[[], Awaitable[object]],
+        store: Callable[[Spending], Awaitable[object]],
+    ) -> None:
         """`report` tells the scheduler what has been spent, and ends by calling `learn`."""
-        self._job, self._gpus, self._report = job, gpus, report
+        self._job, self._gpus, self._report, self._store = job, gpus, report, store
+        self._stored, self._storing = Spending(), asyncio.Lock()
         self.has_limits = job.limits.is_set
         self._prompt = self._completion = self._estimated = self.failed_records = 0
         self._answers = self._answered_prompt = self._answered_completion = 0
@@ -52,6 +61,11 @@ class Budget:
 
     async def admit(self) -> None:
         """Returns if a request may go. Between reports, all are taken to spend as this one does."""
+        if self._is_store_due():
+            async with self._storing:
+                if self._is_store_due():  # those that waited share one write
+                    await self._store((spent := self.spent()) + self.in_flight())
+                    self._stored = spent
         own = self.spent() - self._reported
         if not limits_reached(self._job, self._whole + own * self._replicas):
             return
@@ -101,6 +115,9 @@ class Budget:
         self._prompt += usual.prompt_tokens
         self._completion += usual.completion_tokens
         self._estimated += usual.tokens
+
+    def _is_store_due(self) -> bool:
+        return takes_share(self._job, self.spent() - self._stored, _MOST_UNSTORED / self._replicas)
 
     def _usual_try(self) -> Spending:
         if count := self._answers:

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from batchgen.engines.base import Engine
 from batchgen.errors import Failure, StorageError
 from batchgen.records import ErrorCode, Result
@@ -26,6 +28,7 @@ from batchgen.spec.job import Job
 from batchgen.state import lease
 from batchgen.state.documents import Scope
 from batchgen.state.output import Output
+from batchgen.state.spending import Spending
 from batchgen.state.tally import PartInfo, Tally
 
 _LEASE_INTERVAL_S = 2.0
@@ -48,7 +51,8 @@ class Replica:
         self._read_ahead = ReadAhead(lambda ref: storage.run(open_task, output, ref, scope))
         self._publisher = Publisher(storage, self._published)
         self._pacer = Pacer(job.engine)
-        self._budget = Budget(job, identity.gpus, self._report)
+        self._budget = Budget(job, identity.gpus, self._report, self._store_spending)
+        self._lease_number = 0
         self._sender = Sender(job, self._finish, self._publisher.save)
         self._supervisor = Supervisor(job, build_engine, self._sender, self._pacer, self._budget)
         self._finished = Tally()
@@ -62,9 +66,9 @@ class Replica:
 
         `slot` and `actor` are as for `Scheduler.join`.
         """
-        name = self._identity.id
+        name, self._lease_number = self._identity.id, lease_number
         pause_s = await self._scheduler.join(slot, actor, self.report())
-        work = asyncio.create_task(self._work(lease_number, pause_s))
+        work = asyncio.create_task(self._work(pause_s))
         dismissal = asyncio.ensure_future(self._scheduler.until_dismissed(name))
         try:
             await asyncio.wait([work, dismissal], return_when=asyncio.FIRST_COMPLETED)
@@ -116,13 +120,13 @@ class Replica:
             (self._node_id, *self._supervisor.nodes),
         )
 
-    async def _work(self, lease_number: int, pause_s: float) -> None:
+    async def _work(self, pause_s: float) -> None:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._supervisor.run(pause_s))
             group.create_task(self._take_tasks())
             group.create_task(self._publisher.run())
             group.create_task(self._keep_reporting())
-            group.create_task(self._watch_lease(lease_number))
+            group.create_task(self._watch_lease(self._lease_number))
 
     async def _save(self) -> None:
         with suppress(StorageError):
@@ -166,6 +170,10 @@ class Replica:
         # An engine that dies on every record must end the job, not quarantine them all.
         if result.error_code != ErrorCode.ENGINE_CRASH or pending.task.round:
             self._supervisor.restarts_without_answer = 0
+
+    async def _store_spending(self, spent: Spending) -> None:
+        url = f"{self._output.spent}/{self._lease_number:08}.{self._identity.id}.json"
+        await self._storage.run(self._output.storage.put, url, msgspec.json.encode(spent))
 
     async def _published(self, name: str, part: PartInfo) -> None:
         await self._scheduler.done(name, part, self.report())

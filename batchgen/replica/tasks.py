@@ -137,7 +137,8 @@ class OpenTask:
                 continue
             if codes[at]:
                 self._results[at] = Result.error(ErrorCode(codes[at]), messages[at])
-            elif numbers[at] == joinable:
+            # Format 2 gave equal bodies of different kinds one number.
+            elif numbers[at] == joinable and kinds[at] == requests[-1].kind:
                 requests[-1].positions.append(at)
             else:
                 body, joinable = bodies[at], numbers[at]

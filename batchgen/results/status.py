@@ -78,6 +78,9 @@ def with_counts(summary: Summary, ledger: Ledger, unpublished: Tally | None = No
                 truncated=tally.truncated,
                 deduplicated=tally.deduplicated,
                 failed_upstream=sum(origin.not_ok for origin in ledger.origins.values()),
+                cut_upstream=sum(origin.left_out for origin in ledger.origins.values()),
+                without_items=ledger.without_items,
+                repeated_ids=summary.records.repeated_ids,
             ),
             "cuts": Cuts(
                 by_context=tally.cut_by_context,

@@ -55,6 +55,12 @@ class Records(_Part):
     deduplicated: int = 0
     failed_upstream: int = 0
     """Rows of the job that is this one's input which are not `ok`."""
+    cut_upstream: int = 0
+    """Answers of that job which were cut short, and are left out."""
+    without_items: int = 0
+    """Input records that have no row, because their `input.each` list is empty."""
+    repeated_ids: int = 0
+    """Rows whose id another row has too, less the first of each. Counted when a job ends."""
 
 
 class Cuts(_Part):
@@ -166,6 +172,8 @@ class Summary(_Part):
     records: Records = Records()
     cuts: Cuts = Cuts()
     input_fully_read: bool = False
+    skipped_files: int = 0
+    """Files under `input.path` that are hidden, or of a kind that holds no records."""
     errors: dict[str, int] = {}
     """A count for each error code."""
     error_examples: dict[str, Example] = {}
@@ -188,6 +196,8 @@ class Summary(_Part):
     """The settings of each engine that has answered, earliest first."""
     versions: dict[str, str] = {}
     ray_job_id: str | None = None
+    address: str | None = None
+    """The `--address` of the latest run."""
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=2)

@@ -7,12 +7,14 @@ from contextlib import suppress
 import msgspec
 
 from batchgen.errors import StorageError
-from batchgen.spec.fingerprint import engine_identity
+from batchgen.run.engine_identity import EngineIdentity
 from batchgen.spec.job import Job
+from batchgen.state import lease
 from batchgen.state.documents import RunRecord
-from batchgen.state.output import Output
+from batchgen.state.output import Document, Output
 from batchgen.state.spending import Spending
 from batchgen.state.tally import Tally
+from batchgen.storage.base import in_parallel
 
 SHORTEST_INTERVAL_S = 1.0
 LONGEST_INTERVAL_S = 120.0
@@ -25,10 +27,11 @@ class Account:
     def __init__(self, job: Job, output: Output, run: int, rows: Tally, gpu_hours: float) -> None:
         """The `rows` and the summary's `gpu_hours` show what was spent and never recorded."""
         self._output, self._url = output, f"{output.runs}/{run:08}.json"
-        records = output.read_all(output.runs, RunRecord)
-        self._earlier = earlier = sum((record.spent for record in records), Spending())
-        self._engines = [record.engine for record in records if record.engine]
-        self._engine, self._has_answered = engine_identity(job), False
+        self._run, self._has_answered = run, False
+        by_run = _read_by_run(output, output.runs, RunRecord)
+        self.records = [record for found in by_run.values() for record in found]
+        self.engine: EngineIdentity | None = None  # this run's, once it is known to be needed
+        self._earlier = earlier = _spent(by_run, _read_by_run(output, output.spent, Spending))
         self.total = earlier + Spending(
             max(0, rows.prompt_tokens - earlier.prompt_tokens),
             max(0, rows.completion_tokens - earlier.completion_tokens),
@@ -43,9 +46,10 @@ class Account:
         self._began = self._written_at = time.monotonic()
         self._written = self.total
 
-    def engines(self, *, with_this: bool = False) -> list[dict[str, str]]:
+    def engines(self) -> list[dict[str, str]]:
         """Returns the engines that have answered, in the order in which they first did."""
-        used = self._engines + [self._engine] * (with_this or self._has_answered)
+        used = [EngineIdentity.of_record(record).shown for record in self.records if record.engine]
+        used += [self.engine.shown] if self.engine and self._has_answered else []
         return [engine for at, engine in enumerate(used) if engine not in used[:at]]
 
     def update(self, total: Spending, in_flight: Spending, has_answered: bool) -> None:
@@ -76,5 +80,28 @@ class Account:
                 self._thread.submit(self._write, total).result()
 
     def _write(self, total: Spending) -> None:
-        record = RunRecord(total - self._earlier, self._engine if self._has_answered else None)
-        self._output.storage.put(self._url, msgspec.json.encode(record))
+        """A run that has taken over has counted this one's rows, which would be charged twice."""
+        if lease.standing(self._output, self._run) is not lease.Standing.SUPERSEDED:
+            engine = self.engine if self._has_answered else None
+            identity = (engine.shown, engine.digests) if engine else (None, None)
+            record = RunRecord(total - self._earlier, *identity)
+            self._output.storage.put(self._url, msgspec.json.encode(record))
+
+
+def _read_by_run(output: Output, folder: str, kind: type[Document]) -> dict[str, list[Document]]:
+    entries = output.storage.files(folder)
+    documents = in_parallel(lambda entry: output.read(entry.url, kind), entries)
+    found: dict[str, list[Document]] = {}
+    for entry, document in zip(entries, documents, strict=True):
+        run = entry.url.rpartition("/")[2].partition(".")[0]
+        found.setdefault(run, []).extend(filter(None, [document]))
+    return found
+
+
+def _spent(drivers: dict[str, list[RunRecord]], replicas: dict[str, list[Spending]]) -> Spending:
+    """A killed driver may not have heard of all that its replicas had stored."""
+    total = Spending()
+    for run in drivers.keys() | replicas.keys():
+        heard = sum((record.spent for record in drivers.get(run, ())), Spending())
+        total += heard.at_least(sum(replicas.get(run, ()), Spending()))
+    return total

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from batchgen.errors import UsageError, listed
+from batchgen.secrets import is_credential
 from batchgen.spec.fingerprint import differences, fingerprint
 from batchgen.spec.job import Job
 from batchgen.spec.paths import resolve_model
@@ -60,6 +61,15 @@ def establish(job: Job, output: Output, revision: str | None, held: lease.Lease)
     return stored
 
 
+def require_conditional_writes(job: Job, held: lease.Lease) -> None:
+    if not (job.output.single_writer or held.store_honours_conditions()):
+        raise UsageError(
+            f"The store of {job.output.path} ignores conditional writes, so two runs at once could "
+            "lose or double rows.\nNothing was changed. Use another store, or set "
+            "output.single_writer: true if only one run at a time will ever write there."
+        )
+
+
 def other_settings(output: Output, changed: list[str]) -> UsageError:
     return UsageError(
         f"{output.url} holds results made with other settings.\n{listed(changed)}\n"
@@ -70,6 +80,13 @@ def other_settings(output: Output, changed: list[str]) -> UsageError:
 def _as_settled(settings: dict[str, Any], job: Job) -> dict[str, Any]:
     """The first release stored a Python job's paths as they were written, relative ones too."""
     now = fingerprint(job)
+    given = {f"request.params.{name}": value for name, value in job.request.params.items()}
+    # Formats 1 and 2 also stored the parameters that are credentials.
+    settings = {
+        key: now[key] if key in now and given.get(key) == then else then
+        for key, then in settings.items()
+        if not (key.startswith("request.params.") and is_credential(key.split(".", 2)[2]))
+    }
     return settings | {
         key: now[key]
         for key, then in settings.items()

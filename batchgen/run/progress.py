@@ -4,14 +4,13 @@ import time
 from collections import Counter, deque
 from datetime import UTC, datetime
 
-from batchgen.errors import Failure, listed
+from batchgen.errors import Failure
 from batchgen.prepare.condition import takes_failed
 from batchgen.results.status import with_counts
 from batchgen.results.summary import Cause, Paths, ReplicaStatus, Spent, Stage, Summary
 from batchgen.run.account import Account
 from batchgen.run.bottleneck import Bottlenecks
 from batchgen.scheduler.messages import StatusUpdate
-from batchgen.spec.fingerprint import differences
 from batchgen.spec.job import Job
 from batchgen.state.ledger import Ledger
 from batchgen.state.tally import Tally
@@ -36,6 +35,13 @@ class Progress:
     def learn(self, warnings: list[str], versions: dict[str, str] | None = None) -> None:
         self._summary.warnings = list(dict.fromkeys([*self._summary.warnings, *warnings]))
         self._summary.versions |= versions or {}
+
+    def count(self, *, skipped_files: int | None = None, repeated_ids: int | None = None) -> None:
+        """Takes the counts that the ledger does not have."""
+        if skipped_files is not None:
+            self._summary.skipped_files = skipped_files
+        if repeated_ids is not None:
+            self._summary.records.repeated_ids = repeated_ids
 
     def running(self, ledger: Ledger, update: StatusUpdate, stage: Stage | None = None) -> Summary:
         now = time.monotonic()
@@ -71,8 +77,17 @@ class Progress:
             timings.time_left_s = round(left / timings.records_per_s)
         return summary
 
-    def ended(self, ledger: Ledger, exit_code: int, error: str | None = None) -> Summary:
-        summary = self._current(ledger, Tally(), error)
+    def ended(
+        self,
+        ledger: Ledger,
+        exit_code: int,
+        error: str | None = None,
+        failures: Tally | None = None,
+    ) -> Summary:
+        """`failures` stopped the job, and are in no part yet."""
+        summary = self._current(ledger, failures or Tally(), error)
+        if exit_code not in (0, 3) and summary.spent.failed_records:
+            summary.bottleneck = None  # speed is not what such a job lacks
         summary.exit_code, summary.error, summary.activity, summary.replicas = (
             exit_code,
             error,
@@ -107,11 +122,6 @@ class Progress:
         summary.spent = Spent.model_validate(spent, from_attributes=True)
         summary.gpu_hours, summary.cost = spent.gpu_hours, spent.cost(self._job.engine)
         summary.engines = self._account.engines()
-        if len(engines := self._account.engines(with_this=self._worked)) > 1:
-            summary.warnings.append(
-                "The engine has changed, so the results may mix the answers of several models.\n"
-                + listed(differences(*engines[-2:]))
-            )
         for node, failure in list(self._failed_starts.items())[:_MOST_FAILED_STARTS]:
             if failure.message != error:
                 cause = failure.message.partition("\nTraceback")[0]
@@ -120,6 +130,11 @@ class Progress:
             summary.warnings.append(
                 f"{left_out:,} rows of the earlier job are not ok, and were left out. "
                 "After a retry of that job, submitting this one again runs them."
+            )
+        if cut := summary.records.cut_upstream:
+            summary.warnings.append(
+                f"{cut:,} answers of the earlier job were cut short, and were left out. "
+                "Retry that job with --truncated, or set input.allow_cut: true."
             )
         if others := ledger.other_models:
             summary.warnings.append(

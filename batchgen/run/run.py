@@ -9,6 +9,7 @@ from pathlib import Path
 from batchgen.errors import (
     BatchgenError,
     Failure,
+    LimitError,
     NoSpaceError,
     OutputBusyError,
     UnreadableFileError,
@@ -19,10 +20,13 @@ from batchgen.prepare.choice import arranged
 from batchgen.prepare.sampling import check_fields, first_notes
 from batchgen.prepare.snapshots import next_snapshot, refuse_changes
 from batchgen.replica.tasks import drop_stale_rows
+from batchgen.results.repeats import repeated_ids
 from batchgen.results.status import first_summary, stored_summary
 from batchgen.results.summary import Summary
 from batchgen.run import claim
 from batchgen.run.account import Account
+from batchgen.run.engine_identity import EngineIdentity, require_same_model
+from batchgen.run.failures import journalled_failures, name_causes
 from batchgen.run.heartbeat import Heartbeat
 from batchgen.run.log_copy import LogCopy
 from batchgen.run.progress import Progress
@@ -33,20 +37,15 @@ from batchgen.run.sweep import leftovers
 from batchgen.scheduler.messages import StatusUpdate
 from batchgen.sources.files import Listing, survey_input
 from batchgen.spec.job import Job
-from batchgen.spec.paths import HUB
 from batchgen.state import parts
-from batchgen.state.documents import InputFile, JobState, Round, Selection, Snapshot, snapshot_of
+from batchgen.state.documents import InputFile, JobState, Round, Selection, snapshot_of
+from batchgen.state.input_paths import remember_input
 from batchgen.state.lease import Lease, superseded
 from batchgen.state.ledger import Ledger, save_tallies
 from batchgen.state.output import Output
 from batchgen.state.spending import enforce_limits
 from batchgen.state.tally import Tally
 from batchgen.storage.base import in_parallel
-
-_NO_CONDITIONS = (
-    "This store ignores conditional writes. Every record still comes out once, but only as long "
-    "as one run at a time writes here."
-)
 
 
 @dataclass(frozen=True)
@@ -74,23 +73,28 @@ def run_job(
     if not options.add_input:
         output.require_job()
     state = claim.existing_job(job, output)
-    files, skipped = _listing(job, output, state, options) if options.add_input else ([], [])
+    listing = None
+    if options.add_input:
+        chains = not (state and state.is_first_release)
+        listing = survey_input(job.input, job.output, sync=options.sync_input, chains=chains)
+    files = listing.files if listing else []
     readiness = None
     if state is None:
         if files or not job.input.allow_removed:
             check_fields(job, files)
         readiness = runner.check(job, files, None)
     elif options.add_input and not options.sync_input:
-        refuse_changes(output, files, job.input)
+        refuse_changes(output, files, job)
     held = Lease.acquire(output)
     with Heartbeat(output, held) as heartbeat, LogCopy(output, held.number, log) as log_copy:
+        claim.require_conditional_writes(job, held)
         if readiness:
             state = claim.establish(job, output, readiness.model_revision, held)
         else:  # another run may have replaced a job with no results before the lease was ours
             state = claim.existing_job(job, output)
         assert state
         run = _Run(job, output, state, held, heartbeat, runner, show, readiness, log_copy)
-        return run.to_end(options, files, skipped)
+        return run.to_end(options, listing)
 
 
 class _Run:
@@ -114,19 +118,19 @@ class _Run:
         earlier = stored_summary(output) or first_summary(output, state)
         self._account = Account(job, output, held.number, self._ledger.tally, earlier.gpu_hours)
         self._progress = Progress(job, earlier, self._account)
-        self._is_open = False
+        self._is_open = self._is_same_model = False
 
-    def to_end(self, options: RunOptions, files: list[InputFile], skipped: list[str]) -> Summary:
-        snapshot = None
-        if options.add_input:
-            snapshot = next_snapshot(self._ledger, files, self._job.input, options.sync_input)
-        if not self._lease.store_honours_conditions():
-            self._progress.learn([_NO_CONDITIONS])
+    def to_end(self, options: RunOptions, listing: Listing | None) -> Summary:
+        snapshot, self._is_same_model = None, options.same_model
+        if listing:
+            snapshot = next_snapshot(self._ledger, listing.files, self._job, options.sync_input)
+            remember_input(self._output, self._job.input)
+            self._progress.count(skipped_files=listing.skipped)
         try:
-            if snapshot:
+            if listing and snapshot:
                 if snapshot.groups:
                     self._get_ready(new := [file for group in snapshot.groups for file in group])
-                    self._progress.learn(skipped + first_notes(self._job, new))
+                    self._progress.learn(listing.notes + first_notes(self._job, new))
                     snapshot = arranged(self._job, snapshot, self._ledger.snapshots)
                 self._reopen()
                 self._output.raise_format()
@@ -141,12 +145,17 @@ class _Run:
             raise
         except (Exception, KeyboardInterrupt) as error:
             with suppress(BatchgenError):
-                self._interrupt(Failure.of(error))
+                self._interrupt(error)
             raise
 
     def _get_ready(self, new_files: Sequence[InputFile] = ()) -> None:
         """Comes before any change, so that a mistake leaves the job as it was."""
         enforce_limits(self._job, self._account.total)
+        if self._account.engine is None:
+            engine, earlier = EngineIdentity.of_job(self._job), self._account.records
+            if not self._is_same_model:
+                require_same_model(self._job, engine, earlier, self._output, self._ledger)
+            self._account.engine = engine
         if self._readiness is None:
             unread = [s.file for s in self._ledger.files() if not (s.fully_read or s.unreadable)]
             revision = self._state.model_revision
@@ -273,6 +282,9 @@ class _Run:
                 f"Some input could not be read to its end.\n{listed(unreadable)}\n"
                 "All other files are done. Mend or remove these, and submit the job again."
             )
+        # The pieces of a record share its id, in this job and in the jobs that follow it.
+        if self._is_open and not (self._job.input.splits_records or ledger.origins):
+            self._progress.count(repeated_ids=repeated_ids(output, ledger.tally.records))
         limit = self._job.output.max_failed_fraction
         share, latest = _share_not_ok(ledger.tally), _share_not_ok(ledger.latest_snapshot_tally())
         if max(share, latest) > limit:
@@ -293,12 +305,19 @@ class _Run:
                 raise superseded(output)
         return summary
 
-    def _interrupt(self, failure: Failure) -> None:
-        if not self._is_open or self._heartbeat.is_superseded():
-            return
-        self._ledger.catch_up()
-        self._output.storage.delete(self._output.success)
-        self._write(self._progress.ended(self._ledger, failure.exit_code, failure.message))
+    def _interrupt(self, error: BaseException) -> None:
+        failures = Tally()
+        if self._is_open:
+            self._ledger.catch_up()
+        if isinstance(error, LimitError) and "max_failed_records" in str(error):
+            failures = journalled_failures(self._output, self._ledger)
+            name_causes(error, Tally.sum([self._ledger.tally, failures]))
+        if self._is_open and not self._heartbeat.is_superseded():
+            self._output.storage.delete(self._output.success)
+            failure = Failure.of(error)
+            self._write(
+                self._progress.ended(self._ledger, failure.exit_code, failure.message, failures)
+            )
 
     def _sweep(self) -> None:
         output = self._output
@@ -313,15 +332,6 @@ class _Run:
             store_summary(self._output, summary)
         finally:
             self._show(summary)
-
-
-def _listing(job: Job, output: Output, state: JobState | None, options: RunOptions) -> Listing:
-    stays = not options.sync_input and any(path.startswith(HUB) for path in job.input.path)
-    snapshots = output.read_all(output.snapshots, Snapshot) if stays else []
-    earlier = [file for one in reversed(snapshots) for group in one.groups for file in group]
-    return survey_input(
-        job.input, output.url, earlier, chains=not (state and state.is_first_release)
-    )
 
 
 def _share_not_ok(tally: Tally) -> float:

@@ -10,6 +10,7 @@ from typing import BinaryIO, ClassVar, Literal, NamedTuple, Protocol
 
 from batchgen.jsontext import JsonObject
 from batchgen.sources import listing, streams
+from batchgen.sources.lines import Lines
 from batchgen.sources.names import FieldNames
 from batchgen.spec.job import InputSpec
 from batchgen.state.documents import Cursor, InputFile, Piece
@@ -104,8 +105,8 @@ class OpenFile:
         return self._opened[1]
 
     @cached_property
-    def lines(self) -> streams.Lines:
-        return streams.Lines(self.stream, self.head, self.spec.csv.encoding, self.note)
+    def lines(self) -> Lines:
+        return Lines(self.stream, self.head, self.spec.csv.encoding, bool(self.piece))
 
     def note(self, kind: str, text: str) -> None:
         self.needs.note(kind, f"{self.file.url}: {text}")

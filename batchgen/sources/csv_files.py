@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from batchgen.errors import UnreadableFileError
+from batchgen.errors import DoubtfulFileError, UnreadableFileError
 from batchgen.sources.base import OpenFile, RawRecord, unparsed
+from batchgen.sources.lines import Lines
 from batchgen.sources.names import normal
-from batchgen.sources.streams import MAX_RECORD_BYTES, Lines
+from batchgen.sources.streams import MAX_RECORD_BYTES
 from batchgen.sources.text_files import TextFormat
 from batchgen.spec.job import CsvSpec
 from batchgen.state.documents import Cursor
@@ -24,8 +25,8 @@ _SAMPLE_ROWS = 60
 _TITLE_ROWS = 20
 # A job looks for these fields without having asked for them.
 _GUESSED_NAMES = frozenset({"body", "messages", "prompt", "id", "custom_id"})
-# A name is seldom a number, a sentence, or as long as one.
-_LIKE_A_VALUE = re.compile(r"^[\d.,:/-]+$| .*[.?!]\s*$|(\S+ ){4}|[。？！]")  # noqa: RUF001
+# A name is seldom a number, an address, a sentence, or as long as one.
+_LIKE_A_VALUE = re.compile(r"^[\d.,:/-]+$|[?!]\s*$| .*\.\s*$|(\S+ ){4}|\w@\w|://|[。？！]")  # noqa: RUF001
 _ABOUT_QUOTES = ". If the file quotes nothing, set input.csv.quote: none"
 
 
@@ -57,12 +58,11 @@ class Tsv(TextFormat):
 def _read(file: OpenFile, is_tsv: bool, start: Cursor) -> Iterator[RawRecord]:
     """The names that the job uses point to the header."""
     lines, spec, wanted = file.lines, file.spec.csv, file.wanted
-    lines.check_encoding()
     layout = _find_layout(lines.head, spec, is_tsv, wanted)
     if layout is None:
         return
-    if spec.header_row is None:
-        _note_header(file, layout)
+    if spec.header_row is None and not start.row:
+        _check_header(file, layout)
     names = _unique(layout.header, wanted)
     for _ in itertools.islice(lines, layout.header_end):
         pass
@@ -84,16 +84,18 @@ def _read(file: OpenFile, is_tsv: bool, start: Cursor) -> Iterator[RawRecord]:
             yield RawRecord(fields, None, line, len(text), has_cells=True)
 
 
-def _note_header(file: OpenFile, layout: _Layout) -> None:
-    if layout.titles:
-        skipped = (
-            f"line {layout.header_end} is taken for the header, and the lines above are skipped"
-        )
-        file.note("title", f"{skipped}. If that is wrong, set input.csv.header_row.")
-    elif not layout.known_names and any(map(_LIKE_A_VALUE.search, layout.header)):
+def _check_header(file: OpenFile, layout: _Layout) -> None:
+    """A line that names a field which the job uses is the header. Another may be a record."""
+    if not layout.known_names and (layout.titles or any(map(_LIKE_A_VALUE.search, layout.header))):
         shown = layout.delimiter.join(layout.header)[:80]
-        advice = "If it is a record, set input.csv.header_row: 0."
-        file.note("header", f"the first line, `{shown}`, is taken for the header. {advice}")
+        raise DoubtfulFileError(
+            f"line {layout.header_end}, `{shown}`, may be its header or a record. Set "
+            f"input.csv.header_row: 0 if the file has no header, or else {layout.header_end}",
+            header_row=layout.header_end,
+        )
+    if layout.titles:
+        skipped = f"line {layout.header_end} is taken for the header, and the lines above it"
+        file.note("title", f"{skipped} for a title. To choose another, set input.csv.header_row.")
 
 
 def _dialect(spec: CsvSpec, delimiter: str, spaced: bool) -> dict[str, Any]:
@@ -124,7 +126,7 @@ def looks_like_table(head: bytes, wanted: set[str]) -> bool:
 
 def is_spreadsheet_text(head: bytes, wanted: set[str]) -> bool:
     """Spreadsheets save their tab-separated formats as `.txt`."""
-    layout = _layout(head.decode(errors="replace"), "\t", CsvSpec(), 0, wanted)
+    layout = _layout(head.decode(), "\t", CsvSpec(), 0, wanted)
     return bool(layout and layout.known_names and len(layout.header) > 1)
 
 
@@ -179,9 +181,7 @@ def _rows(
 
 
 def _find_layout(head: bytes, spec: CsvSpec, is_tsv: bool, wanted: set[str]) -> _Layout | None:
-    text = head.decode(errors="replace")
-    if "\ufffd" in text[:-3] and head.decode(errors="ignore").isascii():
-        text = head.decode("cp1252", errors="replace")
+    text = head.decode()
     declared = re.match(r'"?sep=(.)"?\r?\n', text)  # Excel's own way to say it
     delimiters = spec.delimiter or (declared and declared[1]) or _DELIMITERS
     if is_tsv and delimiters == _DELIMITERS and "\t" in text:

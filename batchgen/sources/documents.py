@@ -26,7 +26,6 @@ class Documents(Source):
     def read(self, file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
         if start.row:
             return
-        file.lines.check_encoding()
         texts = []
         for text, problem in file.lines:
             if file.lines.offset > MAX_RECORD_BYTES:

@@ -2,9 +2,8 @@
 
 import csv
 import posixpath
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -22,16 +21,13 @@ from batchgen.spec.paths import HUB, is_inside
 from batchgen.state.documents import Cursor, InputFile, Snapshot
 from batchgen.state.output import GIVEN_TABLE, Output
 
-_DAMAGE = (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException, csv.Error)
+_DAMAGE = (OSError, EOFError, pa.ArrowException, csv.Error)
 
 
-class _FilesAndNotes(NamedTuple):
+class Listing(NamedTuple):
     files: list[InputFile]  # in input order: by entry of `input.path`, then by name
     notes: list[str]  # on what was skipped
-
-
-class Listing(_FilesAndNotes):
-    skipped: int = 0  # files that are hidden or not data
+    skipped: int  # files that are hidden or not data
 
 
 def list_input(spec: InputSpec, output: OutputSpec | str) -> list[InputFile]:
@@ -41,7 +37,6 @@ def list_input(spec: InputSpec, output: OutputSpec | str) -> list[InputFile]:
 def survey_input(
     spec: InputSpec,
     output: OutputSpec | str,
-    earlier: Sequence[InputFile] | None = None,
     *,
     sync: bool = False,
     chains: bool = True,
@@ -52,9 +47,8 @@ def survey_input(
     """
     output = OutputSpec(path=output) if isinstance(output, str) else output
     output_url = output.path
-    if earlier is None:
-        stays = not sync and any(path.startswith(HUB) for path in spec.path)
-        earlier = _newest_files_first(Output.open(output)) if stays else []
+    stays = not sync and any(path.startswith(HUB) for path in spec.path)
+    earlier = _newest_files_first(Output.open(output)) if stays else []
     found: dict[str, InputFile] = {}
     skipped: dict[str, None] = {}
     for rank, path in enumerate(spec.path):
@@ -68,10 +62,7 @@ def survey_input(
             [entry for entry in some if is_given or not is_inside(entry.url, output_url)]
             for some in (listed_now.files, listed_now.skipped)
         )
-        if not entries and not spec.allow_removed:
-            if not path.startswith(HUB):  # a job that has no part yet is refused as unfinished
-                with suppress(AccessDeniedError):
-                    job_results.origins_in(job_results.output_named_by(path), spec)
+        if not (entries or spec.allow_removed or job_results.is_empty_job(path, spec)):
             raise _nothing_at(path, [entry.url for entry in others], spec)
         skipped |= dict.fromkeys(entry.url for entry in others if entry.size)
         for entry in entries:
@@ -90,9 +81,7 @@ def survey_input(
     note = f"Files skipped as hidden or not data: {len(left):,}\n{listed(left, 3)}"
     files = list(found.values())
     files = job_results.with_origins(files, spec) if chains else files
-    listing = Listing(files, [note] * bool(left))
-    listing.skipped = len(left)
-    return listing
+    return Listing(files, [note] * bool(left), len(left))
 
 
 def _newest_files_first(output: Output) -> list[InputFile]:

@@ -3,11 +3,12 @@
 import itertools
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import pyarrow as pa
 
-from batchgen.errors import UsageError
+from batchgen.errors import AccessDeniedError, UsageError
 from batchgen.records import Status
 from batchgen.sources.arrow_values import rows_of
 from batchgen.sources.base import OpenFile, RawRecord, Source
@@ -15,7 +16,7 @@ from batchgen.sources.parquet_batches import ParquetBatches
 from batchgen.sources.result_fields import fields_of
 from batchgen.spec.job import InputSpec, OutputSpec
 from batchgen.spec.paths import HUB
-from batchgen.state import bitmaps
+from batchgen.state import bitmaps, parts
 from batchgen.state.documents import Cursor, InputFile, Origin
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
@@ -40,6 +41,15 @@ def output_named_by(path: str) -> str:
 
 def open_output(url: str, spec: InputSpec) -> Output:
     return Output.open(OutputSpec(path=url, storage_options=spec.storage_options))
+
+
+def is_empty_job(path: str, spec: InputSpec) -> bool:
+    """Tells a finished job with no part. Raises UsageError for an unfinished one."""
+    root = output_named_by(path)
+    with suppress(AccessDeniedError):
+        if not path.startswith(HUB) and open_output(root, spec).read_job():
+            return not origins_in(root, spec)
+    return False
 
 
 def with_origins(files: list[InputFile], spec: InputSpec) -> list[InputFile]:
@@ -74,6 +84,9 @@ def origins_in(root: str, spec: InputSpec) -> dict[str, Origin]:
             part.removed,
             part.tally.records - part.tally.ok,
             replacing,
+            takes_cut=spec.takes_cut,
+            ok=part.tally.ok,
+            cut=part.tally.truncated,
         )
         for name, part in ledger.parts.items()
     }
@@ -93,7 +106,12 @@ def _read(file: OpenFile) -> Iterator[RawRecord]:
     )
     for batch in batches:
         size = batch.nbytes // batch.num_rows
-        for row, place in zip(rows_of(batch, part.names), places, strict=False):
-            is_wanted = row["status"] == Status.OK or needs.takes_failed
+        cuts = parts.is_truncated(batch).to_pylist()
+        for row, is_cut, place in zip(rows_of(batch, part.names), cuts, places, strict=False):
+            is_wanted = (
+                (origin.takes_cut or not is_cut)
+                if row["status"] == Status.OK
+                else needs.takes_failed
+            )
             if is_wanted and row["round"] > origin.after_round:
                 yield RawRecord(fields_of(row), None, place + 1, size, is_result=True)

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 from batchgen import jsontext
 from batchgen.errors import UnreadableFileError
 from batchgen.sources.base import OpenFile, RawRecord, pieces_between, unparsed
-from batchgen.sources.streams import HEAD_BYTES, MAX_RECORD_BYTES, Lines
+from batchgen.sources.lines import Lines
+from batchgen.sources.streams import MAX_RECORD_BYTES
 from batchgen.sources.text_files import BLANK, TextFormat
 from batchgen.state.documents import Cursor, Piece
 
@@ -22,12 +23,15 @@ class Json(TextFormat):
 
     def read_text(self, file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
         if not _is_line_by_line(file.lines.head):
-            return itertools.islice(_unless_a_table(_read_values(file.lines)), start.row, None)
+            values = _read_values(file.lines)
+            is_array = file.lines.head.lstrip().startswith(b"[")
+            records = values if is_array else _unless_a_table(values, file)
+            return itertools.islice(records, start.row, None)
         file.lines.skip_to(start.offset, start.line)
         if file.piece:
             file.lines.end = file.piece.end
         records = _read_lines(file.lines)
-        return records if start.row or file.piece else _unless_a_table(records)
+        return records if start.row or file.piece else _unless_a_table(records, file)
 
     def split(self, file: OpenFile, count: int) -> list[Piece]:
         if not (file.lines.is_as_stored and _is_line_by_line(file.lines.head)):
@@ -39,9 +43,9 @@ class Json(TextFormat):
         lines = file.lines
         if file.piece.start > lines.offset:  # the line that runs into the piece is not its own
             lines.skip_to(file.piece.start - 1, 0)
-            next(iter(lines), None)
+            next(lines.undecoded(), None)
         lines.line, lines.end = 0, file.piece.end
-        records = sum(1 for text, problem in lines if problem or text.strip(BLANK))
+        records = sum(map(_is_record, lines.undecoded()))
         return Cursor(0, records, lines.line, lines.offset)
 
 
@@ -49,6 +53,11 @@ class JsonLines(Json):
     """Differs only in its name, because people mix the two names up."""
 
     extensions = ("jsonl", "ndjson")
+
+
+def _is_record(line: bytes) -> bool:
+    """A line that does not decode is left for its reader to report."""
+    return len(line) > MAX_RECORD_BYTES or bool(line.decode(errors="replace").strip(BLANK))
 
 
 def _read_lines(lines: Lines) -> Iterator[RawRecord]:
@@ -63,27 +72,30 @@ def _read_lines(lines: Lines) -> Iterator[RawRecord]:
                 yield unparsed(text, f"is not valid JSON: {cause}", lines.line)
 
 
-def _unless_a_table(records: Iterator[RawRecord]) -> Iterator[RawRecord]:
-    """By default, pandas writes a whole table as one object."""
+def _unless_a_table(records: Iterator[RawRecord], file: OpenFile) -> Iterator[RawRecord]:
+    """By default, pandas writes a whole table as one object. Other tools write one of lists."""
     if (first := next(records, None)) is None:
         return
-    if not _is_table(first.fields):
+    if file.spec.each or not _is_table(first.fields):
         yield first
     elif second := next(records, None):
         yield from (first, second)
     else:
         raise UnreadableFileError(
-            "it holds a whole table as one object, as pandas' to_json writes by default. "
-            'Save it with orient="records" and lines=True'
+            "it holds a whole table as one object, as pandas and others can write it. "
+            'Save it with orient="records" and lines=True, or put [ ] around it if it is one record'
         )
     yield from records
 
 
 def _is_table(fields: dict[str, Any]) -> bool:
-    """Its columns have the same row labels, or its rows the same columns, or it is `split`."""
+    """Its columns have one length or the same labels, its rows the same columns, or it is split."""
     values = list(fields.values())
     if isinstance(fields.get("data"), list) and fields.keys() & {"columns", "schema"}:
         return True
+    if values and all(isinstance(value, list) for value in values):
+        is_chat = "messages" in fields  # whose tools may well be as many as its turns
+        return len(set(map(len, values))) == 1 and len(values[0]) > 1 and not is_chat
     if not values or not all(isinstance(value, dict) and value for value in values):
         return False
     labels = values[0].keys()
@@ -144,7 +156,7 @@ def _record(value: Any, text: str, line: int) -> RawRecord:
 
 class _Buffer:
     def __init__(self, lines: Lines) -> None:
-        self._lines, self._decoder = lines, lines.decoder()
+        self._texts = lines.texts()
         self._text, self._at = "", 0
         self.line = 1
 
@@ -186,8 +198,12 @@ class _Buffer:
         self._at = to
 
     def _fill(self) -> bool:
-        data = self._lines.read(max(HEAD_BYTES, len(self._text) - self._at))
-        more = self._decoder.decode(data, final=not data)
-        if data:
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(data)
+        """Doubles what is held, so that a long record is not parsed over and over."""
+        held = [self._text[self._at :]]
+        while sum(map(len, held[1:])) <= len(held[0]):
+            if (more := next(self._texts, None)) is None:
+                break
+            held.append(more)
+        if len(held) > 1:
+            self._text, self._at = "".join(held), 0
+        return len(held) > 1

@@ -64,9 +64,11 @@ def is_side_file(url: str) -> bool:
 def _sorted_out(entries: list[Entry], folder: str, not_data: re.Pattern[str]) -> Found:
     outputs = [e.url.removesuffix(JOB_STATE) for e in entries if e.url.endswith(f"/{JOB_STATE}")]
     # Another job's output is read only where it is the input itself, and then only its results.
-    own = tuple(url for url in outputs if url != f"{folder}/")
-    if len(own) < len(outputs):
-        own += tuple(f"{folder}/{name}" for name in ("summary.json", "_state/", "_SUCCESS"))
+    if f"{folder}/" in outputs:
+        return _sorted_out(
+            [e for e in entries if e.url.startswith(f"{folder}/results/")], folder, not_data
+        )
+    own = tuple(outputs)
     infos = (e.url for e in entries if e.url.endswith("/dataset_info.json"))
     states = {url.removesuffix("dataset_info.json") + "state.json" for url in infos}
     found = Found([], [])

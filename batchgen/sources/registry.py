@@ -7,7 +7,7 @@ from functools import cache
 from batchgen.sources.base import Source
 from batchgen.spec.job import SOURCES
 
-_EXTENSION = re.compile(r"\.(\w+?)(\.(gz|gzip|zst|zstd|bz2))?$", re.I)
+_EXTENSION = re.compile(r"\.(\w+?)(\.(gz|gzip|zst|zstd|bz2|xz))?$", re.I)
 
 
 @cache

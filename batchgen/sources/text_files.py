@@ -62,7 +62,6 @@ class PlainText(TextFormat):
     def read_text(self, file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
         lines = file.lines
         lines.skip_to(start.offset, start.line)
-        lines.check_encoding()
         for text, problem in lines:
             if problem:
                 yield unparsed(text, problem, lines.line)

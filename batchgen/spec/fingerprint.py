@@ -1,10 +1,8 @@
 """Picks the settings that decide answers. They may not change once a job has results."""
 
 import json
-import shlex
 from typing import Any
 
-from batchgen.secrets import redact
 from batchgen.spec.job import Job, RequestSpec
 
 # Every other engine argument is taken to be about capacity.
@@ -48,7 +46,7 @@ def fingerprint(job: Job) -> dict[str, Any]:
     for key, field in RequestSpec.model_fields.items():
         if key != "params" and getattr(job.request, key) != field.default:
             settings[f"request.{key}"] = getattr(job.request, key)
-    settings |= {f"request.params.{key}": value for key, value in job.request.params.items()}
+    settings |= {f"request.params.{key}": value for key, value in job.request.plain_params.items()}
     if job.input.id_column is not None:
         settings["input.id_column"] = job.input.id_column
     if job.input.where is not None:
@@ -63,18 +61,6 @@ def fingerprint(job: Job) -> dict[str, Any]:
     args = job.engine.args
     settings |= {f"engine.args.{key}": args[key] for key in _DECIDING_ARGS if key in args}
     return dict(json.loads(json.dumps(settings)))
-
-
-def engine_identity(job: Job) -> dict[str, str]:
-    """Returns the settings that may change, though they may well choose another model."""
-    spec = job.engine
-    found = {
-        "type": spec.type,
-        "command": spec.command and shlex.join(spec.command),
-        "endpoint_name": spec.endpoint_name,
-        "args": spec.is_custom and spec.args and json.dumps(spec.args, sort_keys=True),
-    }
-    return {f"engine.{key}": redact(str(value)) for key, value in found.items() if value}
 
 
 def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:

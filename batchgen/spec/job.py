@@ -1,6 +1,7 @@
 """Defines the job file's keys. Their descriptions become the schema and the reference page."""
 
 import re
+from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import parse_qsl, urlsplit
 
@@ -86,7 +87,7 @@ class CsvSpec(Section):
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     """The character between cells. Default: told from the file."""
     encoding: str | None = None
-    """A Python codec name, such as `cp1251`. Applies to every text format."""
+    """A Python codec name, such as `cp1252`, for every text format. Default: UTF-8."""
     header_row: Annotated[int, Field(ge=0)] | None = None
     """The line that holds the field names, from 1. With 0 they are `column_1`, `column_2`..."""
     quote: Annotated[str, Field(pattern=r"^([^\r\n]|none)$")] = '"'
@@ -170,6 +171,8 @@ class InputSpec(Section):
     sample: SampleSpec | None = None
     """Run a random sample, drawn after `where`, `each` and `chunk`."""
     csv: CsvSpec = CsvSpec()
+    allow_cut: bool = False
+    """In a chain: also take answers that were cut short."""
     allow_removed: bool = False
     """Files may be moved away once they have been read."""
     media_paths: list[Text] = []
@@ -181,6 +184,14 @@ class InputSpec(Section):
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+    @property
+    def takes_cut(self) -> bool:
+        """A filter that asks how an earlier job's answers ended is also shown the cut ones."""
+        return self.allow_cut or bool(re.search(r"\bfinish_reason\b", self.where or ""))
+
+    def read_as(self, format_: str, csv: dict[str, Any]) -> Self:
+        return self.model_copy(update={"format": format_, "csv": CsvSpec(**csv)})
 
     @property
     def splits_records(self) -> bool:
@@ -203,7 +214,7 @@ class RequestSpec(Section):
     task: KindName = "chat"
     """What to ask for. An OpenAI batch line's `url` wins."""
     system: str | None = None
-    """A system message for chats that have none. Plain text."""
+    """A system message for chats that have none. Plain text; `{% raw %}` marks braces."""
     prompt: Text | None = None
     """A sandboxed Jinja2 template over the record's fields."""
     query: Text | None = None
@@ -250,9 +261,18 @@ class RequestSpec(Section):
             f"{self.task}_labels" if self.probabilities and self.task != "classify" else self.task
         )
 
+    @cached_property
+    def credentials(self) -> dict[str, Any]:
+        """Returns the parameters that are added to a request as it is sent, and never stored."""
+        return _split_credentials(self.params)[1]
+
+    @property
+    def plain_params(self) -> dict[str, Any]:
+        return _split_credentials(self.params)[0]
+
     def fields(self) -> dict[str, Any]:
         """Returns the request fields that this section sets for every record."""
-        fields = dict(self.params)
+        fields = self.plain_params
         if self.json_schema is not None:
             schema = {"name": "answer", "schema": inner_schema(self.json_schema)}
             fields["response_format"] = {"type": "json_schema", "json_schema": schema}
@@ -261,6 +281,15 @@ class RequestSpec(Section):
         if self.choices:
             fields["structured_outputs"] = {"choice": self.choices}
         return fields
+
+
+def _split_credentials(params: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    hidden = {name: value for name, value in params.items() if secrets.is_credential(name)}
+    plain = {name: value for name, value in params.items() if name not in hidden}
+    if isinstance(plain.get("extra_body"), dict):  # which is unwrapped
+        plain["extra_body"], inner = _split_credentials(plain["extra_body"])
+        hidden |= inner
+    return plain, hidden
 
 
 _TASK_KEYS = {"query": "score", "continuation": "likelihood", "audio_field": "transcription"}
@@ -495,6 +524,8 @@ class OutputSpec(Section):
     """A new or empty folder: local, `s3://` or `gs://`."""
     max_failed_fraction: Annotated[float, Field(ge=0, le=1)] = 0.01
     """Above this share of records not `ok`, the exit code is 3."""
+    single_writer: bool = False
+    """Accept a store that ignores conditional writes. Only one run at a time may then use it."""
     storage_options: dict[str, Any] = Field(default={}, repr=False)
     """Passed to fsspec."""
 
@@ -563,5 +594,7 @@ class Job(Section):
         """Each process that may print or store a message about this job calls this once."""
         secrets.remember([self.input.storage_options, self.output.storage_options])
         secrets.remember([self.engine.args, self.engine.command])
-        secrets.remember(dict(parse_qsl(urlsplit(self.engine.base_url or "").query)))
+        secrets.remember(self.request.credentials, secret=True)
+        query = parse_qsl(urlsplit(self.engine.base_url or "").query)
+        secrets.remember([value for name, value in query if "version" not in name], secret=True)
         secrets.remember_environment(*self.secret_variables)

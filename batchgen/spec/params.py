@@ -10,6 +10,7 @@ from typing import Any
 from batchgen.errors import UsageError
 from batchgen.requests.kinds import PROMPT_KEYS
 from batchgen.requests.known_parameters import meant_by
+from batchgen.secrets import is_credential
 from batchgen.spec import yamltext
 
 _ANY = (-math.inf, math.inf)
@@ -61,6 +62,8 @@ def round_params(given: Mapping[str, Any]) -> dict[str, Any]:
             params[name] = read_param(name, value)
         except UsageError as error:
             raise UsageError(f"--param {name}: {error}") from None
+        if is_credential(name):
+            raise UsageError(f"--param {name} would be stored. Put it under request.params.")
         if meant := meant_by(name):
             raise UsageError(
                 f"--param {name} is not a parameter, and would be ignored. Did you mean `{meant}`?"

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from batchgen.state.spending import Spending
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # These are the first stages of a snapshot. Its exchanges, if it has any, count on from 1.
 COUNTING, READING = -1, 0
 
@@ -52,6 +52,13 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     not_ok: int = 0
     replacing_round: int = 0  # its job's latest round that could replace an `ok` row
     after_round: int = -1  # only rows of later rounds are read
+    takes_cut: bool = True  # answers that were cut short are read too
+    ok: int = 0
+    cut: int = 0  # of its `ok` rows
+
+    @property
+    def left_out(self) -> int:
+        return 0 if self.takes_cut else self.cut
 
 
 class Change(Struct, frozen=True):
@@ -99,7 +106,7 @@ class Snapshot:
     number: int
     groups: list[list[InputFile]]
     bytes: int  # of all its files once inflated, roughly; sets the size of its tasks
-    # How to read these files, frozen so that a half-read one goes on as it began.
+    # How to read its files. From format 3 on, that holds for all the files that the job has then.
     format: str
     csv: dict[str, Any]
     # Rows of these files that came from earlier snapshots no longer count.
@@ -111,6 +118,9 @@ class Snapshot:
     estimated_saving: float | None = None
     sample_fraction: float | None = None  # that draws `input.sample.count` records
     changes: dict[str, Change] = field(default_factory=dict)
+    alias: str | None = None  # the one other name by which records may call the job's model
+    # Its files give the records that this format's release made of them, so that rows stay put.
+    format_version: int = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +133,7 @@ class Cursor:
     offset: int = 0  # in the file's bytes once inflated and decoded
     key: bytes = b""
     extra_rows: int = 0  # that items and chunks have added in this file so far
+    pieces: int = 0  # items or chunks of the record at `row` that have been taken
 
 
 class TaskRef(Struct, frozen=True):
@@ -139,6 +150,12 @@ class TaskRef(Struct, frozen=True):
 
 def snapshot_of(task: str) -> int:
     return int(task.partition("-")[0])
+
+
+def reading_of(snapshot: Snapshot, latest: Snapshot) -> tuple[str, dict[str, Any]]:
+    """Returns the `input.format` and `input.csv` by which a snapshot's files are read now."""
+    deciding = latest if latest.format_version > 2 else snapshot
+    return deciding.format, deciding.csv
 
 
 class SegmentRef(Struct, frozen=True, array_like=True):
@@ -193,6 +210,7 @@ class Manifest(Struct, frozen=True):
     counted: Cursor | None = None  # a piece's records and lines, and the offset at which they end
     share_read: float = 0  # of the group, with this window
     new_bytes: int = 0  # of its requests in key order, less what repeats the request before
+    without_items: dict[int, int] = msgspec.field(default_factory=dict)  # empty lists under `each`
 
     @property
     def stored_records(self) -> int:
@@ -221,6 +239,7 @@ class RunRecord(Struct, frozen=True):
 
     spent: Spending
     engine: dict[str, str] | None = None  # once it has answered
+    digests: dict[str, str] | None = None  # of those settings, as they were expanded
 
 
 @dataclass(frozen=True)

@@ -29,17 +29,19 @@ class Journal:
         self._writer = uuid.uuid4().hex[:8]
         self._entries: list[str] = []
 
-    def replay(self) -> tuple[dict[int, Result], Notes]:
+    def entries(self) -> list[pa.Table]:
         storage = self._output.storage
         self._entries = [entry.url for entry in storage.files(self._output.journal, self._prefix)]
+        found = in_parallel(storage.read, self._entries)
+        return [tables.from_bytes(data) for data in found if data is not None]  # or swept meanwhile
+
+    def replay(self) -> tuple[dict[int, Result], Notes]:
         results: dict[int, Result] = {}
         notes = Notes()
-        for data in in_parallel(storage.read, self._entries):
-            if data is not None:  # swept meanwhile
-                table = tables.from_bytes(data)
-                positions = table["position"].to_pylist()
-                results.update(zip(positions, tables.results_of(table), strict=True))
-                notes = msgspec.json.decode(table.schema.metadata[b"notes"], type=Notes)
+        for table in self.entries():
+            positions = table["position"].to_pylist()
+            results.update(zip(positions, tables.results_of(table), strict=True))
+            notes = msgspec.json.decode(table.schema.metadata[b"notes"], type=Notes)
         return results, notes
 
     def append(self, results: dict[int, Result], notes: Notes) -> None:
@@ -52,3 +54,9 @@ class Journal:
 
     def sweep(self) -> None:
         in_parallel(self._output.storage.delete, self._entries)
+
+
+def tasks_in(output: Output) -> list[str]:
+    """Returns the names of the tasks that have a journal."""
+    names = (entry.url.rpartition("/")[2] for entry in output.storage.files(output.journal))
+    return sorted({name.partition(".")[0] for name in names})

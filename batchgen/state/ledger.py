@@ -35,6 +35,7 @@ class FileState:
     """Describes a file that is part of the job now."""
 
     file: InputFile
+    snapshot: Snapshot
     windows: list[Manifest]  # those that hold its records
     fully_read: bool
     unreadable: str | None
@@ -57,7 +58,7 @@ class Ledger:
         self.stale: dict[str, TaskRef] = {}  # parts that may hold rows which have been dropped
         self._records: Counter[int] = Counter()  # by snapshot
         self._tally: Tally | None = None
-        self.other_models = 0
+        self.other_models = self.without_items = 0
         # For each snapshot, the latest one that dropped any of its files.
         self._last_drop = {
             snapshot.number: max(
@@ -88,6 +89,9 @@ class Ledger:
             last_drop = max(last_drop, self.scope.last_drop(url))
             if not self.scope.drops(url, manifest.snapshot):
                 self._records[manifest.snapshot] += count
+        for index, count in manifest.without_items.items():
+            url = self.snapshots[manifest.snapshot - 1].groups[manifest.group][index].url
+            self.without_items += 0 if self.scope.drops(url, manifest.snapshot) else count
         for task in manifest.tasks:
             if self._needs_engine(task.name):
                 self.pending[task.name] = task
@@ -164,7 +168,7 @@ class Ledger:
         for n, file in enumerate(snapshot.groups[group]):
             holding = [manifest for manifest in windows if n in manifest.records]
             read = (cursor is None or n < cursor.file) and n not in unreadable
-            yield FileState(file, holding, read, unreadable.get(n), digests.get(n, []))
+            yield FileState(file, snapshot, holding, read, unreadable.get(n), digests.get(n, []))
 
     def _recount(self) -> None:
         """No manifest knows how many records a change has dropped. The rewritten parts do."""
@@ -223,6 +227,7 @@ def _joined(pieces: list[FileState]) -> FileState:
     digests = [digest for piece in pieces for digest in piece.digests]
     return FileState(
         pieces[0].file,
+        pieces[0].snapshot,
         [manifest for piece in pieces for manifest in piece.windows],
         all(piece.fully_read for piece in pieces),
         next((piece.unreadable for piece in pieces if piece.unreadable), None),

@@ -48,6 +48,7 @@ class Output:
         self.rounds = f"{url}/_state/rounds"
         self.leases = f"{url}/_state/leases"
         self.runs = f"{url}/_state/runs"
+        self.spent = f"{url}/_state/spent"
         self.logs = f"{url}/_state/logs"
         self.cleanings = f"{url}/_state/cleanings"
         self.tallies = f"{url}/_state/tallies.json.gz"

@@ -18,6 +18,7 @@ from batchgen.state.documents import (
     Manifest,
     Piece,
     Snapshot,
+    reading_of,
 )
 
 StepKey = tuple[int, int, int]  # the snapshot, the stage, and the group or merge
@@ -49,6 +50,8 @@ class OpenGroup(Step):
     snapshot_bytes: int
     orders_job: bool
     sample_fraction: float | None
+    alias: str | None
+    format_version: int
 
 
 class Preparation:
@@ -155,7 +158,11 @@ class Preparation:
         if not self.is_open(snapshot.number, COUNTING):  # all at once, since Ray Data starts slowly
             counts = {m.group: m.counted for m in self.of_stage(snapshot.number, COUNTING)}
         starts = piece_starts(snapshot.pieces, counts)
-        reading = (snapshot.format, snapshot.csv, snapshot.bytes, snapshot.order == "job")
+        reading = (
+            *reading_of(snapshot, self._snapshots[-1]),
+            snapshot.bytes,
+            snapshot.order == "job",
+        )
         for group, (window, cursor) in steps.items():
             piece = snapshot.pieces.get(group)
             start = starts.get(group) if piece and stage == READING and not window else cursor
@@ -171,6 +178,8 @@ class Preparation:
                     piece,
                     *reading,
                     snapshot.sample_fraction,
+                    snapshot.alias,
+                    snapshot.format_version,
                 )
 
     def _begin(self, snapshot: int, stage: int, groups: Iterable[int]) -> None:

@@ -44,23 +44,33 @@ class Spending(Struct, frozen=True):
     def __mul__(self, times: int) -> "Spending":
         return Spending(*(value * times for value in astuple(self)))
 
+    def at_least(self, other: "Spending") -> "Spending":
+        return self._with(other, max)
+
     def _with(self, other: "Spending", operation: Callable[[Any, Any], Any]) -> "Spending":
         return Spending(*map(operation, astuple(self), astuple(other)))
 
 
 def limits_reached(job: Job, spent: Spending) -> dict[str, float]:
     """Returns the keys under `limits` that have been reached, each with what it counts."""
+    return {key: used for key, most, used in _measures(job, spent) if used >= most}
+
+
+def takes_share(job: Job, spent: Spending, share: float) -> bool:
+    """Tells whether so much is over that share of any limit."""
+    return any(used > most * share for _, most, used in _measures(job, spent))
+
+
+def _measures(job: Job, spent: Spending) -> list[tuple[str, float, float]]:
     limits = job.limits
     failures = limits.max_failed_records
-    measures = {
-        "max_tokens": (limits.max_tokens, spent.tokens),
-        "max_cost": (limits.max_cost, spent.cost(job.engine) or 0),
-        "max_gpu_hours": (limits.max_gpu_hours, spent.gpu_hours),
-        "max_failed_records": (1 if failures == 0 else failures, spent.failed_records),
-    }
-    return {
-        key: used for key, (most, used) in measures.items() if most is not None and used >= most
-    }
+    measures = (
+        ("max_tokens", limits.max_tokens, spent.tokens),
+        ("max_cost", limits.max_cost, spent.cost(job.engine) or 0),
+        ("max_gpu_hours", limits.max_gpu_hours, spent.gpu_hours),
+        ("max_failed_records", 1 if failures == 0 else failures, spent.failed_records),
+    )
+    return [(key, most, used) for key, most, used in measures if most is not None]
 
 
 def enforce_limits(job: Job, spent: Spending) -> None:

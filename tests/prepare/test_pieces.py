@@ -42,7 +42,7 @@ def line(prompt):
 
 
 lines = st.sampled_from(
-    [line("a"), line("é\u2028"), line("b" * 300), b"", b" \t", b"{", b"\xff\xfe"]
+    [line("a"), line("é\u2028"), line("b" * 300), b"", b" \t", b"{", b"\xef\xbb\xbf"]
 )
 
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import batchgen
-from batchgen.checks.chain import check_chain
+from batchgen.checks.chain import check_chain, takes_up_failures
 from batchgen.errors import BatchgenError, UsageError
 from batchgen.prepare import windows
 from batchgen.run.clean import clean_job
@@ -118,7 +118,9 @@ def test_any_history_ends_as_a_chain_that_ran_once_would(
     tmp_path, chain, script, monkeypatch, seed
 ):
     monkeypatch.setattr(windows, "WINDOW_RECORDS", 5)
-    dice, names = random.Random(seed), ["a"]
+    dice, names, takes_cut = random.Random(seed), ["a"], bool(seed % 2)
+    judge = batchgen.load_job(tmp_path / "judge.yaml", {"input.allow_cut": takes_cut})
+    chain = chain[0], judge, chain[2]
     script.cutting = {f"{name}{n}" for name in "abcdefg" for n in range(3) if dice.random() < 0.4}
     for turn, name in enumerate("bcdefg"):
         script.failing = {f"{n}{dice.randrange(3)}" for n in names[1:]} | {f"J a{turn}/1"}
@@ -139,8 +141,12 @@ def test_any_history_ends_as_a_chain_that_ran_once_would(
                 break
     script.failing = set()
     summaries = run(chain, script, retry=batchgen.api.Selection())
-    written = sorted(text for row in rows_of(chain[0]) for text in row["texts"])
-    assert len(written) == 6 * len(names)
+    rows = rows_of(chain[0])
+    assert len(rows) == 3 * len(names)
+    whole = [row for row in rows if takes_cut or row["finish_reason"] == "stop"]
+    written = sorted(text for row in whole for text in row["texts"])
+    assert len(written) == 2 * len(whole)
+    assert summaries[1].records.cut_upstream == len(rows) - len(whole)
     assert sorted(json.loads(row["input"])["item"] for row in rows_of(chain[1])) == written
     polished = [text.rpartition("/")[0].rstrip("v") for text in texts_of(chain[2])]
     assert sorted(polished) == [f"P {text}" for text in written if text.endswith("1")]
@@ -246,3 +252,57 @@ def test_each_makes_a_record_of_every_item(tmp_path):
 def test_a_mistake_in_each_is_refused(tmp_path, value, each, says):
     with pytest.raises(UsageError, match=says):
         submit(make_job(tmp_path, [{"tags": value}], input={"path": "in", "each": each}))
+
+
+def test_cut_answers_are_left_out_and_counted_until_they_are_whole(tmp_path, chain, script):
+    second = step(tmp_path, "next", "write", "N {{ input.question }}")
+    script.cutting = {"a1"}
+    summary = run([chain[0], second], script)[1]
+    assert (texts_of(second), summary.records.cut_upstream) == (["N a0/0", "N a2/0"], 1)
+    assert "input.allow_cut" in summary.warnings[0]
+
+    allowing = batchgen.load_job(tmp_path / "next.yaml", {"input.allow_cut": True})
+    with pytest.raises(UsageError, match=r"input\.allow_cut changed"):
+        submit(allowing, script)
+    script.cutting = set()
+    retry(chain[0], script, truncated=True)
+    assert (submit(second, script).records.cut_upstream, len(texts_of(second))) == (0, 3)
+
+
+def test_only_cut_answers_are_refused_unless_the_job_asks_for_them(tmp_path, chain, script):
+    script.cutting = {"a0", "a1", "a2"}
+    submit(chain[0], script)
+    with pytest.raises(UsageError, match=r"input\.allow_cut"):
+        submit(step(tmp_path, "next", "write", "N {{ text }}"), script)
+    allowing = batchgen.load_job(tmp_path / "next.yaml", {"input.allow_cut": True})
+    asking = step(tmp_path, "longer", "write", "L {{ text }}", where="finish_reason == 'length'")
+    assert [submit(job, script).records.ok for job in (allowing, asking)] == [3, 3]
+
+
+def test_steps_with_nothing_to_do_succeed_and_run_what_comes_later(tmp_path, chain, script):
+    second = step(tmp_path, "rescue", "write", "R {{ input.question }}", where="status != 'ok'")
+    steps = [chain[0], second, step(tmp_path, "last", "rescue", "L {{ text }}")]
+    assert [(s.exit_code, s.records.total) for s in run(steps, script)] == [(0, 3), (0, 0), (0, 0)]
+    questions(tmp_path, "b")
+    script.failing = {"b0"}
+    run(steps, script)
+    assert texts_of(steps[2]) == ["L R b0/0/0"]
+
+
+@pytest.mark.parametrize(
+    ("where", "takes"),
+    [("status != 'ok'", True), ("error_code", True), ("status == 'ok'", False), (None, False)],
+)
+def test_a_chain_goes_on_after_failures_only_for_a_step_that_takes_them(
+    tmp_path, chain, script, where, takes
+):
+    script.failing = {"a0"}
+    submit(chain[0], script)
+    later = step(tmp_path, "next", "write", "N {{ input.question }}", where=where)
+    assert takes_up_failures(chain[0], [later]) is takes
+
+
+def test_a_step_reads_nothing_of_an_output_but_its_results(tmp_path, chain, script):
+    submit(chain[0], script)
+    write_jsonl(tmp_path / "write/all.jsonl", [{"text": "an export"}])
+    assert submit(step(tmp_path, "next", "write", "N {{ text }}"), script).records.total == 3

@@ -7,8 +7,13 @@ import time
 import pytest
 
 import batchgen
-from batchgen.errors import LimitError, UsageError
+from batchgen.errors import BatchgenError, LimitError, UsageError
+from batchgen.prepare import ordering
 from batchgen.replica import attempt
+from batchgen.run.account import Account
+from batchgen.state.output import Output
+from batchgen.state.spending import Spending
+from batchgen.state.tally import Tally
 from tests.support.in_process import Echo, retry, submit
 from tests.support.jobs import (
     assert_each_once,
@@ -84,9 +89,14 @@ def test_failed_records_stop_a_job_and_leave_the_rest_pending(tmp_path, server, 
     server.script = lambda body, _: None if prompt_of(body) == WARM_UP else error(status, "no")
     sections = {"engine": served(server), "retry": {"max_attempts": 1}}
     job = make_job(tmp_path, prompts(500), limits={"max_failed_records": limit}, **sections)
-    with pytest.raises(LimitError, match="max_failed_records"):
-        submit(job, None)
+    code = "server_error" if status == 500 else "bad_request"
+    for _ in range(2):
+        with pytest.raises(LimitError, match=rf"max_failed_records.*\n +\d+ {code}, such as: .*no"):
+            submit(job, None)
     assert max(1, limit) <= server.seen.total() <= limit + 2 * IN_FLIGHT
+    summary = batchgen.status(job)
+    assert summary.errors[code] == summary.records.failed + summary.records.invalid >= max(1, limit)
+    assert summary.error_examples[code].id.startswith("p") and summary.bottleneck is None
 
 
 def test_a_job_that_needs_all_of_its_limit_finishes(tmp_path):
@@ -129,17 +139,35 @@ def test_a_limit_that_could_not_hold_is_a_mistake(tmp_path, limits, says):
         make_job(tmp_path, limits=limits)
 
 
-def test_another_engine_is_allowed_warned_of_and_recorded(tmp_path):
-    def run(name, **args):
-        (tmp_path / "in" / f"{name}.txt").write_text(name)
-        return submit(make_job(tmp_path, engine={"type": "own:Engine", "args": args}), Echo)
+def test_a_kill_hides_little_of_a_limit_however_early_it_comes(tmp_path, monkeypatch):
+    monkeypatch.setattr(Account, "_write", lambda *_: None)  # as if each driver died first
+    monkeypatch.setattr(ordering, "MIN_TASK_REQUESTS", 900)  # and before any part
+    answered = []
 
-    (tmp_path / "in").mkdir()
-    assert run("a", size="small").warnings == run("b", size="small").warnings == []
-    summary = run("c", size="large", api_key="sk-hush-hush")
-    (warning,) = summary.warnings
-    assert "The engine has changed" in warning and "small" in warning and "large" in warning
-    assert len(summary.engines) == 2 and "hush" not in summary.to_json()
+    class Dying(Echo):
+        async def send(self, request):
+            if answered.count(self) == 100:
+                raise BatchgenError("killed")
+            answered.append(self)
+            return await super().send(request)
+
+    limits, engine = {"max_tokens": 250 * TOKENS}, {"max_concurrency": IN_FLIGHT}
+    job = make_job(tmp_path, prompts(900), engine=engine, limits=limits)
+    for cause in ("killed", "killed", "limits.max_tokens"):
+        with pytest.raises(BatchgenError, match=cause):
+            submit(job, Dying)
+    assert abs(len(answered) - 250) <= 3 * (0.02 * 250 + IN_FLIGHT)
+
+
+def test_a_run_that_was_replaced_adds_nothing_to_what_its_successor_counted(tmp_path):
+    job = make_job(tmp_path, prompts(1))
+    output, rows = Output.open(job.output), Tally(prompt_tokens=100)
+    frozen = Account(job, output, 1, Tally(), 0)
+    output.storage.put(f"{output.leases}/00000002.json", b"{}")
+    successor = Account(job, output, 2, rows, 0)
+    successor.settle(successor.total)
+    frozen.settle(Spending(100))
+    assert Account(job, output, 3, rows, 0).total.tokens == 100
 
 
 @pytest.mark.slow

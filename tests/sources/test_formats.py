@@ -7,6 +7,7 @@ import decimal
 import gzip
 import io
 import json
+import lzma
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 
 from batchgen.errors import BatchgenError, UsageError
 from batchgen.prepare import windows
-from batchgen.sources import csv_files, json_files, streams
+from batchgen.sources import csv_files, json_files, lines
 from batchgen.sources.files import list_input
 from batchgen.spec.job import Job
 from batchgen.state.documents import Cursor
@@ -57,6 +58,7 @@ WRITERS = {
 PACKERS = {
     "gz": gzip.compress,
     "bz2": bz2.compress,
+    "xz": lzma.compress,
     "zst": lambda data: pa.compress(data, "zstd", asbytes=True),
 }
 
@@ -93,8 +95,8 @@ def why_unreadable(path, data, **options):
         CLEAN.rstrip(),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-le"),
-        CLEAN.encode("cp1252"),
+        CLEAN.encode("utf-32"),
+        b"\xfe\xff" + CLEAN.encode("utf-16-be"),
         as_csv(RECORDS, lineterminator="\r\n"),
         as_csv(RECORDS, delimiter=";"),
         as_csv(RECORDS, delimiter="|"),
@@ -112,8 +114,8 @@ def test_a_csv_reads_the_same_however_it_was_saved(tmp_path, data):
 
 
 @pytest.mark.parametrize("format_", ["json", "jsonl", "tsv"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_other_text_formats_take_windows_encodings(tmp_path, format_, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_other_text_formats_take_a_byte_order_mark(tmp_path, format_, encoding):
     data = WRITERS[format_](RECORDS).decode().encode(encoding)
     assert fields_in(tmp_path / f"a.{format_}", data) == RECORDS
 
@@ -174,6 +176,45 @@ def test_an_unclear_encoding_names_the_setting_that_settles_it(tmp_path):
         assert found == [{"prompt": greeting}]
 
 
+@pytest.mark.parametrize("format_", ["csv", "tsv", "json", "jsonl"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be"])
+def test_a_file_with_no_mark_is_read_only_by_the_named_encoding(tmp_path, format_, encoding):
+    path, data = tmp_path / f"a.{format_}", WRITERS[format_](RECORDS).decode().encode(encoding)
+    assert f"input.csv.encoding to the one that it is in, such as {encoding}" in why_unreadable(
+        path, data
+    )
+    assert fields_in(path, data, csv={"encoding": encoding}) == RECORDS
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt", "a.jsonl", "a.json"])
+@pytest.mark.parametrize("before", [1, 3000])
+def test_the_line_that_does_not_decode_is_named(tmp_path, name, before):
+    plain, polish = ({"prompt": text} for text in ("x" * 100, "żółw"))
+    records = [*[plain] * before, polish]
+    text = {"csv": as_csv, "txt": as_csv}.get(name[2:], as_jsonl)(records).decode()
+    if name == "a.json":
+        text = "[\n" + text.strip().replace("\n", ",\n") + "\n]"
+    line = text[: text.index("ż")].count("\n") + 1
+    assert f"line {line} is not UTF-8" in why_unreadable(tmp_path / name, text.encode("cp1250"))
+
+
+@pytest.mark.parametrize("encoding", ["cp1250", "shift_jis", "utf-16"])
+def test_a_named_encoding_resumes_from_a_cursor(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(windows, "WINDOW_RECORDS", 2)
+    records = [{"prompt": f"§\n{n}"} for n in range(5)]
+    data, found, cursor = as_csv(records).decode().encode(encoding), [], Cursor()
+    while cursor:
+        window = first_window(tmp_path / "a.csv", data, cursor, csv={"encoding": encoding})
+        found += [json.loads(record.input) for record in window.all_records()]
+        cursor = window.next
+    assert found == records
+
+
+def test_every_frame_of_a_zstd_file_is_read(tmp_path):
+    data = b"".join(PACKERS["zst"](as_jsonl([record])) for record in RECORDS)
+    assert fields_in(tmp_path / "a.jsonl.zst", data) == RECORDS
+
+
 def test_a_csv_may_have_no_header(tmp_path):
     found = fields_in(tmp_path / "a.csv", "1,x\n2,y\n", csv={"header_row": 0})
     assert found == [{"column_1": "1", "column_2": "x"}, {"column_1": "2", "column_2": "y"}]
@@ -192,7 +233,7 @@ def test_a_csv_may_have_no_header(tmp_path):
         ("a.csv", "prompt,prompt\nx,y\n", "two columns named `prompt`"),
         ("a.xlsx", b"PK\x03\x04\x14\x00\x06\x00", "Save it as CSV"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_damaged_file_yields_its_cause_and_no_records(tmp_path, name, data, cause):
     assert cause in why_unreadable(tmp_path / name, data)
@@ -205,9 +246,9 @@ def test_a_damaged_file_yields_its_cause_and_no_records(tmp_path, name, data, ca
 )
 @pytest.mark.parametrize("at", [0, 1, 2])
 def test_a_bad_line_is_one_invalid_record(tmp_path, bad, at):
-    lines = as_jsonl(RECORDS).splitlines()
-    lines.insert(at, bad)
-    records = first_window(tmp_path / "a.jsonl", b"\n".join(lines)).all_records()
+    saved = as_jsonl(RECORDS).splitlines()
+    saved.insert(at, bad)
+    records = first_window(tmp_path / "a.jsonl", b"\n".join(saved)).all_records()
     invalid = records.pop(at)
     assert (invalid.error_code, json.loads(invalid.input)) == ("parse_error", {"raw": bad.decode()})
     assert invalid.error_message.startswith(f"Line {at + 1} ")
@@ -220,7 +261,7 @@ def test_a_row_with_too_many_cells_is_one_invalid_record(tmp_path):
 
 
 def test_a_record_over_the_limit_is_refused_without_being_held(tmp_path, monkeypatch):
-    for module in (streams, json_files, csv_files):
+    for module in (lines, json_files, csv_files):
         monkeypatch.setattr(module, "MAX_RECORD_BYTES", 2000)
     records = [RECORDS[0], {"prompt": "x" * 900_000}, RECORDS[1]]
     found = first_window(tmp_path / "a.jsonl", as_jsonl(records)).all_records()

@@ -37,9 +37,6 @@ def test_a_cell_that_is_named_like_a_field_is_a_record(tmp_path, name, at):
         ("a.csv", "Questions for March\nprompt\nWhy?\n", "line 2 is taken for the header"),
         ("a.csv", "Questions\nprompt\nWhy?\n", "line 2 is taken for the header"),
         ("a.csv", "Questions\n\nprompt\nWhy?\n", "input.csv.header_row"),
-        ("a.csv", "Name a river.\nName a metal.\n", "header_row: 0"),
-        ("a.csv", "prompt\nżółw\n".encode("cp1250"), "input.csv.encoding"),
-        ("a.jsonl", '{"prompt": "żółw"}'.encode("cp1250"), "Windows-1252"),
         ("a.csv", "Customer question\nWhy?\n", None),
     ],
 )
@@ -50,11 +47,29 @@ def test_what_was_skipped_or_assumed_is_said(tmp_path, name, data, says):
 
 @pytest.mark.slow
 def test_plan_says_so_wherever_in_the_input_it_is(tmp_path):
-    save(tmp_path / "in/a.csv", ("prompt\n" + "plain\n" * 500 + "żółw\n").encode("cp1250"))
+    save(tmp_path / "in/a.csv", "Questions for March\nprompt\nWhy?\n")
     save(tmp_path / "in/README.md", "About")
     engine = {"type": "openai", "base_url": "http://127.0.0.1:9/v1"}
     said = " ".join(batchgen.plan(job_file(tmp_path, engine=engine)).warnings)
-    assert "input.csv.encoding" in said and "not data: 1" in said
+    assert "input.csv.header_row" in said and "not data: 1" in said
+
+
+@pytest.mark.parametrize("first", ["Name a river.", "Why?", "1,x", "ann@example.com"])
+def test_a_first_line_that_may_be_a_record_is_refused_until_the_job_says(tmp_path, first):
+    path, text = tmp_path / "a.csv", f"{first}\n{first}x\n"
+    assert "input.csv.header_row: 0" in why_unreadable(path, text)
+    assert [len(fields_in(path, text, csv={"header_row": row})) for row in (0, 1)] == [2, 1]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_a_table_of_lists_is_refused_and_a_record_with_lists_is_not(tmp_path, name):
+    path, table = tmp_path / name, {"id": ["a", "b"], "prompt": ["Tide?", "Dune?"]}
+    for indent in (None, 2):
+        assert "whole table" in why_unreadable(path, json.dumps(table, indent=indent))
+    assert fields_in(path, json.dumps([table])) == [table]
+    chat = {"messages": [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]}
+    assert fields_in(path, json.dumps(chat)) == [chat]
+    assert len(fields_in(path, json.dumps(table), each="prompt")) == 2
 
 
 def test_a_stray_quote_in_a_tsv_names_the_settings_that_settle_it(tmp_path):
@@ -124,6 +139,7 @@ def test_side_files_are_skipped_and_counted_and_a_saved_dataset_is_read(tmp_path
     (warning,) = submit(job := make_job(tmp_path)).warnings
     assert_each_once(job, prompts(3))
     assert "not data: 4" in warning
+    assert submit(job).skipped_files == 4
 
 
 def test_a_side_file_that_an_earlier_release_read_does_not_stop_the_job(tmp_path):

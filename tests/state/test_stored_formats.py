@@ -7,10 +7,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import batchgen
+from batchgen.errors import UsageError
 from batchgen.prepare import windows
 from batchgen.results.export import export
 from batchgen.sources import base
 from batchgen.spec.job import Job
+from batchgen.state import lease
+from batchgen.state.documents import FORMAT_VERSION
 from batchgen.state.output import Output
 from batchgen.storage.disk import Disk
 from tests.support.faults import Memory
@@ -93,8 +96,62 @@ def test_new_files_are_ordered_as_a_whole_and_the_format_is_raised_first(tmp_pat
     output = Output.open(job.output)
     assert output.require_job().format_version == 1
     assert submit(job).ordering.mode == "job"
-    assert output.require_job().format_version == 2
+    assert output.require_job().format_version == FORMAT_VERSION
     assert_each_once(job, RECORDS + added)
     export(job.output, str(tmp_path / "e.jsonl"))
     lines = (tmp_path / "e.jsonl").read_text().splitlines()
     assert [json.loads(line)["id"] for line in lines] == [r["id"] for r in RECORDS + added]
+
+
+def format_2(name, tmp_path, monkeypatch, url, data):
+    """Its run was killed with two windows read: 16 rows in a part, and 4 in the journal."""
+    store = Memory({url: (data, "v1")})
+    for module in (base, windows):
+        monkeypatch.setattr(module, "storage_for", lambda *_: store)
+    monkeypatch.setattr(lease, "SILENCE_S", 0)
+    return str(shutil.copytree(ROOT / "tests/fixtures/format-2" / name, tmp_path / "out"))
+
+
+class Noting(Echo):
+    sent = None
+
+    async def send(self, request):
+        self.sent.append(prompt_of(request.body))
+        return await super().send(request)
+
+
+def test_a_half_finished_job_of_format_2_resumes(tmp_path, monkeypatch):
+    data = stored_input().read(SOURCE)
+    output = format_2("half-finished", tmp_path, monkeypatch, SOURCE, data)
+    job = Job(input=SOURCE, model="m", request={"params": {"api_key": "sk-renewed"}}, output=output)
+    monkeypatch.setattr(Noting, "sent", [])
+    summary = submit(job, Noting)
+    assert_each_once(job, RECORDS)
+    assert len(Noting.sent) == 1 + 60 - 20
+    assert summary.engines == [{"engine.type": "vllm"}]
+
+
+@pytest.mark.parametrize("name", ["guessed-encoding", "named-encoding"])
+def test_a_half_read_file_in_another_encoding_goes_on_once_that_is_named(
+    tmp_path, monkeypatch, name
+):
+    url, records = (
+        "s3://fixture/in/a.csv",
+        [{"id": f"p{n}", "prompt": f"café {n}"} for n in range(60)],
+    )
+    text = "id,prompt\n" + "".join(f"{r['id']},{r['prompt']}\n" for r in records)
+    output = format_2(name, tmp_path, monkeypatch, url, text.encode("cp1252"))
+    monkeypatch.setattr(Noting, "sent", [])
+
+    def job(encoding):
+        return Job(input={"path": url, "csv": {"encoding": encoding}}, model="m", output=output)
+
+    with pytest.raises(UsageError, match=r"input\.csv\.encoding"):
+        submit(job(None), Noting)
+    with pytest.raises(UsageError, match="read otherwise"):
+        submit(job("cp1251"), Noting)
+    Noting.sent.clear()
+    for _ in range(2):
+        assert submit(job("cp1252"), Noting).exit_code == 0
+    assert_each_once(job(None), records)
+    assert not {record["prompt"] for record in records[:20]} & set(Noting.sent)
