@@ -13,6 +13,9 @@ from batchgen.requests.chat import Chat
 from batchgen.requests.completion import Completion
 from batchgen.requests.generation import Generation
 
+# SmolLM2-135M gives 5e-3 or more to labels that a prompt asks for, and about 1e-6 to others.
+_LEAST_LABEL_WEIGHT = 1e-5
+
 
 class Likelihood(Kind):
     """Its prompt is a pair: what comes before, and the continuation."""
@@ -68,6 +71,13 @@ class Labels(Generation):
         return len(choices_in(body))
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
+        if (weight := response.get("label_weight", 1)) < _LEAST_LABEL_WEIGHT:
+            return result.with_error(
+                ErrorCode.BAD_OUTPUT,
+                f"The model would answer with none of the choices: their probability is "
+                f"{weight:.0e} in all. Name them in the prompt, as they are spelt. If the model "
+                "thinks first, set request.params.reasoning_effort: none, or drop `probabilities`.",
+            )
         result.probabilities = found = response["probabilities"]
         result.text = self.read_choice(response["choices"][0])[1]
         result.score = max(finite(one["probability"] for one in found))

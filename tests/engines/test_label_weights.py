@@ -7,6 +7,7 @@ import pytest
 
 from batchgen.engines.logprobs import Weigher
 from batchgen.records import InvalidRecord, Request
+from batchgen.replica.answers import read_answer
 
 END = "$"
 QUESTION = [{"role": "user", "content": "Is it?"}]
@@ -67,3 +68,22 @@ def test_reasoning_effort_reaches_the_template(own, options):
     effort = own["reasoning_effort"]
     assert model.chats[0]["reasoning_effort"] == effort
     assert model.chats[0]["chat_template_kwargs"] == options | {"reasoning_effort": effort}
+
+
+@pytest.mark.parametrize(
+    ("chances", "labels", "prompt", "is_ok"),
+    [
+        ({"Y": 1e-9, "N": 1e-10}, "YN", {"messages": QUESTION}, False),  # it would think first
+        ({"Y": 1e-3, "N": 1e-3, END: 1e-6}, "YN", {"messages": QUESTION}, False),  # it is thinking
+        ({"Y": 1e-9, "N": 1e-10}, "YN", {"prompt": "So:"}, False),
+        ({"Y": 1e-3, "N": 1e-10}, "YN", {"messages": QUESTION}, True),
+        ({}, ["Y" * 40, "N" * 40], {"prompt": "So:"}, True),
+    ],
+)
+def test_labels_that_the_model_would_not_write_are_no_answer(chances, labels, prompt, is_ok):
+    row = read_answer(*ask(Model(chances), labels, **prompt), 1, False)
+    if is_ok:
+        assert (row.status, row.text) == ("ok", labels[0])
+    else:
+        assert (row.error_code, row.text, row.probabilities) == ("bad_output", None, None)
+        assert "reasoning_effort" in row.error_message and row.prompt_tokens

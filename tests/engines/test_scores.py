@@ -134,6 +134,11 @@ class TestChatModel:
                 assert row["text"] == labels[wanted.index(max(wanted))]
                 assert (row["score"], sum(shares(row))) == (max(shares(row)), pytest.approx(1))
 
+    def test_labels_that_it_would_never_write_are_an_error(self, engine, tmp_path):
+        request = {"choices": ["zebra", "quartz"], "probabilities": True}
+        for (row,) in answers(engine, tmp_path, [{"prompt": "Is ice hot?"}], **request):
+            assert (row["error_code"], row["attempts"], row["score"]) == ("bad_output", 1, None)
+
     def test_in_a_completion_a_label_gives_up_the_share_of_a_longer_one(self, engine, tmp_path):
         prompt, labels = "The largest city in America is", [" New", " New York", " Chicago"]
         new, york, other = (math.exp(references.logprob(prompt, label)) for label in labels)
