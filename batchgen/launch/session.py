@@ -96,8 +96,11 @@ class Session(ExitStack):
 
     def _join(self, address: str) -> None:
         import ray
+        from ray._private import utils
 
         host, _, port = address.rpartition(":")
         if port.isdigit():  # Ray itself would keep trying for minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        # Ray would list the whole command line, in which --set may carry a secret.
+        utils.get_entrypoint_name = lambda: f"batchgen {self._command}"
         ray.init(address=address)

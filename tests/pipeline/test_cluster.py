@@ -369,11 +369,12 @@ def test_a_stage_stays_on_one_node(tmp_path, cluster):
     assert list(Counter(rows_of(job)[0]["text"].split()).values()) == [2, 2, 2]
 
 
-def test_ray_leaves_an_engine_its_threads(tmp_path, cluster):
+def test_ray_leaves_an_engine_its_threads_and_lists_no_command_line(tmp_path, cluster):
     engine = {"type": "tests.support.engines:Environment"}
     job = job_file(tmp_path, [{"prompt": "OMP_NUM_THREADS"}], engine=engine)
-    finish(cluster.submit(job))
+    finish(cluster.submit(job, "--set", "engine.args.token=typed-secret"))
     assert rows_of(job)[0]["text"] == cluster.environment.get("OMP_NUM_THREADS", "unset")
+    assert "typed-secret" not in json.dumps(cluster.get("/api/jobs/"))
 
 
 def test_every_node_of_a_replica_gets_its_model(tmp_path, cluster, minio, bucket):
