@@ -70,6 +70,7 @@ _ERROR_TYPES = {
         AccessDeniedError,
         NoSpaceError,
         UnreadableFileError,
+        DoubtfulFileError,
         Misconfigured,
         LimitError,
     )

@@ -19,7 +19,7 @@ from batchgen.sources.files import list_input
 from batchgen.state.documents import Cursor
 gc.set_threshold(50_000)
 job = batchgen.load_job(sys.argv[1])
-windows = read_windows(job, list_input(job.input, job.output.path), Cursor())
+windows = read_windows(job, list_input(job.input, job.output), Cursor())
 assert sum(map(lambda window: len(window.all_records()), windows)) == int(sys.argv[2])
 """
 

@@ -26,7 +26,7 @@ def examine(job: Job | None, session: Link, client_versions: dict[str, str]) -> 
         return
     files, state = [], None
     try:
-        files = list_input(job.input, job.output.path)
+        files = list_input(job.input, job.output)
         check_fields(job, files)
         size = sum(file.size for file in files)
         yield Finding("ok", "input", f"Files: {len(files):,}, with {size:,} bytes")

@@ -6,7 +6,7 @@ import tempfile
 import msgspec
 
 from batchgen.jsontext import JsonObject
-from batchgen.pipeline import cluster
+from batchgen.pipeline import autoscaler, cluster
 from batchgen.pipeline.context import Context
 from batchgen.pipeline.placement import Placement
 from batchgen.pipeline.spanning import engine_for
@@ -31,7 +31,8 @@ def preview(
 ) -> list[JsonObject]:
     """Returns each record's row, with its request as it was sent."""
     options = cluster.reservation(placement)
-    rows = cluster.result(cluster.submit(_run, context, revision, placement, records, **options))
+    pending = cluster.submit(_run, context, revision, placement, records, **options)
+    rows = autoscaler.result_of_replica(pending, placement)
     by_place = {(row["source"], row["row"]): row for row in rows}
     return [
         by_place[r.source, r.row] | {"request": msgspec.json.decode(r.body or b"null")}

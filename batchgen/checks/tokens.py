@@ -39,9 +39,7 @@ def as_pinned(job: Job) -> Job:
     with suppress(BatchgenError):
         if models.is_hub_id(job.model.name) and "/" in job.model.name:
             state = existing_job(job, Output.open(job.output))
-            if state and state.model_revision:
-                model = job.model.model_copy(update={"revision": state.model_revision})
-                return job.model_copy(update={"model": model})
+            return job.at_commit(state.model_revision if state else None)
     return job
 
 

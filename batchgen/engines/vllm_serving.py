@@ -86,11 +86,11 @@ class Serving:
 
     def validate(self, request: Request) -> Any:
         try:
-            if request.kind == "completion" and request.body.get("max_tokens") is None:
+            body = KINDS[request.kind].as_sent(request.body)
+            if request.kind == "completion" and body.get("max_tokens") is None:
                 # vLLM would read even a null as 16.
                 ceiling = {"max_tokens": self._max_model_len}
-                return _OpenEndedCompletion.model_validate(request.body | ceiling)
-            body = KINDS[request.kind].as_sent(request.body)
+                return _OpenEndedCompletion.model_validate(body | ceiling)
             if request.kind == "transcription":
                 body["file"] = UploadFile(io.BytesIO(recording_in(request.body)[1]))
             elif request.kind == "responses":

@@ -8,6 +8,7 @@ from pathlib import Path
 from batchgen.checks.chain import check_chain, takes_up_failures
 from batchgen.checks.doctor import examine
 from batchgen.checks.findings import Finding
+from batchgen.checks.tokens import as_pinned, find_tokenizer
 from batchgen.errors import OutputBusyError, Stopped, UsageError
 from batchgen.jsontext import JsonObject
 from batchgen.launch import signals
@@ -114,12 +115,11 @@ def _execute(
     if command.name in ("submit", "retry"):
         summary = run_job(job, command.options, Output.open(job.output), session, show, log)
         return Outcome(exit_code=summary.exit_code or 0, result=summary.model_dump(mode="json"))
+    job = as_pinned(job)
     listing = survey_input(job.input, job.output)
     check_fields(job, files := listing.files)
     job = with_fraction(job, fraction_for_count(job, files))
     if command.name == "plan":
-        from batchgen.checks.tokens import find_tokenizer
-
         tokenizer = find_tokenizer(job)
         context = session.context(job)
         from batchgen.checks.plan import plan_input

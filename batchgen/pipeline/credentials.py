@@ -19,8 +19,9 @@ _ONLY_LOOK = ("plan", "preview")
 
 
 def uses_output(job: Job, command: str) -> bool:
-    """A command that only looks reads nothing there but the commit of a model on the hub."""
-    return command not in _ONLY_LOOK or bool(_HUB_ID.fullmatch(job.model.name))
+    """A command that only looks reads nothing there but the commits of what is on the hub."""
+    on_hub = _HUB_ID.fullmatch(job.model.name) or any(p.startswith(HUB) for p in job.input.path)
+    return command not in _ONLY_LOOK or bool(on_hub)
 
 
 def expansions_in(*jobs: Job) -> dict[str, str]:

@@ -22,8 +22,8 @@ def read_group(
 ) -> Iterator[Manifest]:
     """Yields a manifest for each window, which the caller has yet to store."""
     job = job.model_copy(update={"input": job.input.read_as(group.format, group.csv)})
-    if job.input.chunk and (commit := output.require_job().model_revision):
-        job = job.model_copy(update={"model": job.model.model_copy(update={"revision": commit})})
+    if job.input.chunk:
+        job = job.at_commit(output.require_job().model_revision)
     job = with_fraction(job, group.sample_fraction)
     dropped = frozenset(file.url for file in group.files if scope.drops(file.url, group.snapshot))
     if group.stage == COUNTING:

@@ -65,9 +65,9 @@ def require_same_model(
 
 def _changes(record: RunRecord, now: EngineIdentity) -> list[str]:
     then = EngineIdentity.of_record(record)
-    keys = (then.digests.keys() | now.digests.keys()) - {_ADDRESS}
-    if _LISTED not in then.digests.keys() & now.digests.keys():
-        keys.discard(_LISTED)
+    settings = {key for key in then.digests | now.digests if key.startswith("engine.")}
+    # The rest was found out, and counts only where it could be both times.
+    keys = (settings | (then.digests.keys() & now.digests.keys())) - {_ADDRESS}
     if not record.digests:
         keys &= set(_ALWAYS_RECORDED)
     lines = []

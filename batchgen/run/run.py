@@ -131,7 +131,8 @@ class _Run:
                 if snapshot.groups:
                     self._get_ready(new := [file for group in snapshot.groups for file in group])
                     self._progress.learn(listing.notes + first_notes(self._job, new))
-                    snapshot = arranged(self._job, snapshot, self._ledger.snapshots)
+                    pinned = self._job.at_commit(self._state.model_revision)
+                    snapshot = arranged(pinned, snapshot, self._ledger.snapshots)
                 self._reopen()
                 self._output.raise_format()
                 if self._output.add_snapshot(snapshot) != snapshot:

@@ -30,13 +30,13 @@ class Listing(NamedTuple):
     skipped: int  # files that are hidden or not data
 
 
-def list_input(spec: InputSpec, output: OutputSpec | str) -> list[InputFile]:
+def list_input(spec: InputSpec, output: OutputSpec) -> list[InputFile]:
     return survey_input(spec, output).files
 
 
 def survey_input(
     spec: InputSpec,
-    output: OutputSpec | str,
+    output: OutputSpec,
     *,
     sync: bool = False,
     chains: bool = True,
@@ -45,7 +45,6 @@ def survey_input(
 
     Without `chains`, another job's parts are Parquet files like any others.
     """
-    output = OutputSpec(path=output) if isinstance(output, str) else output
     output_url = output.path
     stays = not sync and any(path.startswith(HUB) for path in spec.path)
     earlier = _newest_files_first(Output.open(output)) if stays else []

@@ -590,6 +590,11 @@ class Job(Section):
         names = self.engine.api_key_env, self.notify.url_env if self.notify else None
         return [*filter(None, names), *self.engine.headers_env.values()]
 
+    def at_commit(self, commit: str | None) -> Self:
+        """Returns the job with its model pinned, if it is on the hub."""
+        model = self.model.model_copy(update={"revision": commit})
+        return self.model_copy(update={"model": model}) if commit else self
+
     def remember_secrets(self) -> None:
         """Each process that may print or store a message about this job calls this once."""
         secrets.remember([self.input.storage_options, self.output.storage_options])

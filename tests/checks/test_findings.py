@@ -118,7 +118,7 @@ def test_an_encoder_that_is_asked_for_text_is_refused(tmp_path, task, record, is
     (tmp_path / "bert" / "config.json").write_text('{"model_type": "bert"}')
     job = make_job(tmp_path, [record], model="./bert", request={"task": task})
     no_ray = mock.Mock(is_private=True, **{"connect.side_effect": BatchgenError("no Ray")})
-    found = Preflight(no_ray, job).run(list_input(job.input, job.output.path), None)
+    found = Preflight(no_ray, job).run(list_input(job.input, job.output), None)
     assert any("request.task: embedding" in finding.message for finding in found) == is_refused
 
 

@@ -30,7 +30,7 @@ def without_ray(monkeypatch):
 
 def planned(folder, records=None, **sections):
     job = make_job(folder, records, **{"model": CHAT_MODEL} | sections)
-    return plan.plan_input(Context(job), list_input(job.input, "out"), find_tokenizer(job))
+    return plan.plan_input(Context(job), list_input(job.input, job.output), find_tokenizer(job))
 
 
 def asked(documents, questions):

@@ -100,7 +100,7 @@ def test_a_file_of_records_in_place_of_the_job_is_named_as_such(tmp_path, count)
 def test_files_that_were_skipped_are_named(tmp_path, path):
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes/a.md").write_text("# A")
-    with pytest.raises(UsageError, match=r"holds no records.\n .*notes/a.md"):
+    with pytest.raises(UsageError, match=r"hold no records.\n .*notes/a.md"):
         submit(make_job(tmp_path, input=path))
 
 

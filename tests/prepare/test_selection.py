@@ -84,7 +84,7 @@ def test_a_kill_changes_neither_the_chunks_nor_the_sample(tmp_path, monkeypatch,
 
 def drawn(folder, **sample):
     job = Job(input={"path": folder, "sample": sample}, model="m", output="out")
-    files = list_input(job.input, "/out")
+    files = list_input(job.input, job.output)
     job = with_fraction(job, fraction_for_count(job, files))
     return [raw.fields["id"] for file in files for _, raw in selected(job, Renderer(job), file)]
 

@@ -28,7 +28,7 @@ SERVER = {"type": "openai", "base_url": "http://127.0.0.1:9/v1"}
 
 def checked(job):
     """Returns the records of a job that is not refused."""
-    check_fields(job, files := list_input(job.input, "/out"))
+    check_fields(job, files := list_input(job.input, job.output))
     return first_records(job, files, 100)
 
 
@@ -141,7 +141,7 @@ def test_a_chat_in_another_layout_is_not_sent_as_json():
 def test_one_other_model_is_an_alias_and_a_second_is_invalid(tmp_path, monkeypatch):
     lines = [{"body": {"model": name, "messages": CHAT}} for name in ("m", "big", "small", "big")]
     job = make_job(tmp_path, lines)
-    files = list_input(job.input, "/out")
+    files = list_input(job.input, job.output)
     assert aliases.first_alias(job, files) == "big"
     for alias, valid in {None: "1101", "small": "1010", "": "1000"}.items():
         renderer = Renderer(job, alias=alias)

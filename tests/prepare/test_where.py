@@ -43,7 +43,9 @@ def test_the_same_records_are_kept_in_any_format_under_their_own_rows(
     assert [(row["row"], row["text"]) for row in rows_of(job)] == [
         (n, f"re: {'abcde'[n]}") for n in kept
     ]
-    assert [record.row for record in first_records(job, list_input(job.input, "/out"), 9)] == kept
+    assert [
+        record.row for record in first_records(job, list_input(job.input, job.output), 9)
+    ] == kept
 
 
 @pytest.mark.parametrize(

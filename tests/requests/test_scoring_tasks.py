@@ -26,7 +26,10 @@ ABLE = {
 def test_a_model_that_cannot_do_the_task_is_refused(tmp_path, model):
     for task in set().union(*ABLE.values()):
         job = make_job(tmp_path, [RECORD], model=model, request={"task": task})
-        for files in (list_input(job.input, "/out"), []):  # a later step of a chain has none yet
+        for files in (
+            list_input(job.input, job.output),
+            [],
+        ):  # a later step of a chain has none yet
             if task in ABLE[model]:
                 check_task(job, models.look_up(job), files)
             elif files or task != "chat":

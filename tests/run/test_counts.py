@@ -51,7 +51,7 @@ def test_a_window_may_end_among_a_records_items(tmp_path, monkeypatch, name):
     (tmp_path / name).write_text(text[name])
     job, found, cursor = make_job(tmp_path, input={"path": name, "each": "all"}), [], Cursor()
     while cursor:
-        window = next(windows.read_windows(job, list_input(job.input, job.output.path), cursor))
+        window = next(windows.read_windows(job, list_input(job.input, job.output), cursor))
         assert len(window.all_records()) <= 3
         found, cursor = found + window.all_records(), window.next
     assert [(r.row, json.loads(r.input)["item"]) for r in found] == list(enumerate("abcdefghijklm"))

@@ -71,9 +71,7 @@ def save(path, data):
 def first_window(path, data, cursor=None, **options):
     save(path, data)
     job = Job(input={"path": str(path), **options}, model="m", output=f"{path}-out")
-    return next(
-        windows.read_windows(job, list_input(job.input, job.output.path), cursor or Cursor())
-    )
+    return next(windows.read_windows(job, list_input(job.input, job.output), cursor or Cursor()))
 
 
 def fields_in(path, data, **options):

@@ -100,7 +100,7 @@ def test_a_job_stays_at_its_commit_until_it_is_told_to_follow(hub, path):
         f"hf://datasets/acme/tickets@{FIRST}/data/train.parquet"
     }
     hub.main = SECOND
-    assert FIRST in list_input(job.input, job.output.path)[0].url  # as `plan` does
+    assert FIRST in list_input(job.input, job.output)[0].url  # as `plan` does
     submit(job)
     assert_each_once(job, prompts(7))
     submit(job, sync_input=True)

@@ -13,7 +13,7 @@ def listed(folder, names, path="in"):
         (folder / "in" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "in" / name).write_text("x")
     job = make_job(folder, input=path)
-    return [f.url.removeprefix(f"{folder}/in/") for f in list_input(job.input, job.output.path)]
+    return [f.url.removeprefix(f"{folder}/in/") for f in list_input(job.input, job.output)]
 
 
 def test_what_sits_beside_data_is_skipped(tmp_path):

@@ -34,7 +34,7 @@ NESTED = pa.table(
 
 def read(folder, **source):
     job = make_job(folder, input={"path": "in"} | source)
-    files = [OpenFile(f, job.input, Renderer(job)) for f in list_input(job.input, job.output.path)]
+    files = [OpenFile(f, job.input, Renderer(job)) for f in list_input(job.input, job.output)]
     found = [raw.fields for file in files for raw in read_records(file, Cursor())]
     return sorted(json.loads(jsontext.dumps(found)), key=lambda row: row["id"])
 
