@@ -18,7 +18,7 @@ RUN uv pip install --python "$(command -v python3)" --system --no-cache --compil
         --constraints requirements/gpu.txt ".[gcs,delta,iceberg,tokenizer]" \
     && { command -v python || ln -s "$(command -v python3)" /usr/local/bin/python; } \
     && python -m batchgen --version \
-    && python -c "from batchgen.checks.node import missing_build_tools as m; assert not m(), m()" \
+    && python -c "from batchgen.preflight.node import missing_build_tools as m; assert not m(), m()" \
     && ray --version
 
 # torch asks for the name of the user, which an id given with --user does not have.

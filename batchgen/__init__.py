@@ -17,8 +17,8 @@ if TYPE_CHECKING:
         submit,
         wait,
     )
-    from batchgen.checks.plan_report import PlanReport
     from batchgen.errors import BatchgenError, OutputBusyError, UsageError
+    from batchgen.planning.report import PlanReport
     from batchgen.results.summary import Summary
     from batchgen.spec.job import Job
     from batchgen.spec.loading import load_job

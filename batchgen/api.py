@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from batchgen.checks.plan_report import PlanReport
 from batchgen.errors import Failure, UsageError
 from batchgen.launch.child import run_in_child
 from batchgen.launch.commands import Command
+from batchgen.planning.report import PlanReport
 from batchgen.results.status import read_status
 from batchgen.results.summary import Summary
 from batchgen.run.cancel import cancel_run
@@ -116,8 +116,8 @@ def export(
     allow_cut: bool = False,
 ) -> int:
     """Writes the results as `batchgen export` does, and returns the number of rows written."""
-    from batchgen.results.choosing import Choice
-    from batchgen.results.export import export as write
+    from batchgen.exports.rows import Choice
+    from batchgen.exports.writing import export as write
 
     statuses = [status] if isinstance(status, str) else status
     source, output = input_and_output_of(job)

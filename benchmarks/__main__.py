@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from batchgen.checks.node import inspect_node
+from batchgen.preflight.node import inspect_node
 from benchmarks import (
     bucket,
     chaos,

@@ -4,7 +4,7 @@ import json
 import sys
 from dataclasses import dataclass
 
-from batchgen.engines import vllm_settings
+from batchgen.engines.vllm import settings as vllm_settings
 from benchmarks import measure
 from tests.support.jobs import job_file, rows_of, write_jsonl
 

@@ -14,7 +14,7 @@ from tests.support.jobs import job_file
 _ROWS_IN_FILE = 500_000
 _READ_ALL = """
 import gc, sys, batchgen
-from batchgen.prepare.windows import read_windows
+from batchgen.render.windows import read_windows
 from batchgen.sources.files import list_input
 from batchgen.state.documents import Cursor
 gc.set_threshold(50_000)

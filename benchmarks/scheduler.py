@@ -58,7 +58,7 @@ def compare(folder, seconds, against_ray_data, runs):
 def _measure(folder, size, seconds, runs):
     import ray
 
-    from batchgen.pipeline.graph import start_scheduler
+    from batchgen.pool.pipeline import start_scheduler
 
     folder.mkdir()
     job = make_job(folder)
@@ -95,7 +95,7 @@ def _measure(folder, size, seconds, runs):
 
 class _SimulatedPool:
     async def start(self, actor, size):
-        from batchgen.pipeline.actor import remote_scheduler
+        from batchgen.pool.actor import remote_scheduler
 
         scheduler = remote_scheduler(actor)
         self._replicas = [asyncio.create_task(_simulate(scheduler, str(n))) for n in range(size)]
@@ -125,7 +125,7 @@ def _measure_ray_data(size, seconds, runs):
     """Gives Ray Data a task in each row and two calls for each replica, all on four actors."""
     import ray
 
-    from batchgen.pipeline.execution import configure_ray_data
+    from batchgen.pool.execution import configure_ray_data
 
     def rows(batch):
         yield from ({"id": [n]} for n in range(size * (seconds * runs // TASK_S + 10)))

@@ -382,8 +382,8 @@ def export(
       batchgen export job.yaml answers.csv --status ok
     """
     from batchgen.api import input_and_output_of
-    from batchgen.results.choosing import Choice
-    from batchgen.results.export import export as write
+    from batchgen.exports.rows import Choice
+    from batchgen.exports.writing import export as write
 
     source, output = input_and_output_of(where, overrides)
     choice, tell = Choice(condition, best, per), functools.partial(click.echo, err=True)

@@ -10,7 +10,7 @@ from batchgen.cli.invocation import Invocation
 from batchgen.results import advice
 
 if TYPE_CHECKING:
-    from batchgen.checks.plan_report import PlanReport, Spot
+    from batchgen.planning.report import PlanReport, Spot
     from batchgen.results.summary import Summary
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -32,7 +32,7 @@ def plain(text: str) -> str:
 
 
 def result_text(command: str, result: dict[str, Any], typed: Invocation) -> str:
-    from batchgen.checks.plan_report import PlanReport
+    from batchgen.planning.report import PlanReport
     from batchgen.results.summary import Summary
 
     if command == "plan":

@@ -39,7 +39,7 @@ def template_options(body: JsonObject) -> JsonObject:
     return thinking | (body.get("chat_template_kwargs") or {}) | given
 
 
-class Weigher(ABC):
+class LogprobReader(ABC):
     """Answers those requests, given three things that an engine can do."""
 
     def __init__(self) -> None:
@@ -183,7 +183,7 @@ def shares_of(paths: Sequence[Tokens], totals: Sequence[float]) -> list[float]:
     return [left[path] / sum(left.values()) for path in paths]
 
 
-class ServedWeigher(Weigher):
+class ServedLogprobs(LogprobReader):
     """Uses the routes of vLLM's server, or its serving code."""
 
     def __init__(

@@ -16,7 +16,7 @@ import aiohttp
 from batchgen import jsontext, secrets
 from batchgen.engines import models
 from batchgen.engines.base import DEFAULT_REQUEST_TIMEOUT_S, Engine, TryAgain
-from batchgen.engines.logprobs import ServedWeigher, needs_logprobs
+from batchgen.engines.logprobs import ServedLogprobs, needs_logprobs
 from batchgen.engines.replies import read_reply
 from batchgen.engines.room import Room
 from batchgen.engines.server import Server
@@ -119,7 +119,7 @@ class OpenAIEngine(Engine):
         beside = root.removesuffix("/v1")
         tokenize_url = base._replace(path=f"{beside}/tokenize").geturl()
         self._urls["classify"] = base._replace(path=f"{beside}/classify").geturl()
-        self._weigher = ServedWeigher(partial(self._post, tokenize_url), self.send)
+        self._logprobs = ServedLogprobs(partial(self._post, tokenize_url), self.send)
         self._models_url = base._replace(path=f"{root}/models").geturl()
         self._room = Room(self._ask, self._models_url, tokenize_url)
         self._labels = await asyncio.to_thread(_labels_of, self.config.job)
@@ -128,7 +128,7 @@ class OpenAIEngine(Engine):
         url, body = self._urls[request.kind], KINDS[request.kind].as_sent(request.body)
         try:
             if needs_logprobs(request):
-                return await self._weigher.answer(request)
+                return await self._logprobs.answer(request)
             body = await self._room.fitted(request, body)
             form = _form(request.body, body) if request.kind == "transcription" else None
             response = await self._post(url, body, form)

@@ -4,12 +4,12 @@ import importlib.util
 import pkgutil
 from pathlib import Path
 
-from batchgen.engines import vllm_launch
 from batchgen.engines.base import Engine, EngineConfig
+from batchgen.engines.vllm import launch as vllm_launch
 from batchgen.errors import UsageError, describe
 
 _BUILT_IN = {
-    "vllm": "batchgen.engines.vllm:VllmEngine",
+    "vllm": "batchgen.engines.vllm.engine:VllmEngine",
     "openai": "batchgen.engines.openai:OpenAIEngine",
     "sagemaker": "batchgen.engines.sagemaker:SageMakerEngine",
 }

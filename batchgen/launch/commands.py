@@ -7,10 +7,10 @@ from pydantic import BaseModel, Field
 
 from batchgen import secrets
 from batchgen.errors import Failure
-from batchgen.pipeline.credentials import expansions_in
+from batchgen.pool.credentials import expansions_in
 from batchgen.run.run import RunOptions
 from batchgen.spec.job import Job
-from batchgen.spec.settling import SETTLED
+from batchgen.spec.resolving import RESOLVED
 
 # Starts the line on which a Ray job leaves its Outcome.
 OUTCOME_MARK = "batchgen outcome: "
@@ -47,7 +47,7 @@ class Command(BaseModel):
     @classmethod
     def unpack(cls, packed: str | bytes) -> "Command":
         """From then on, this process knows the jobs' variables as if it had loaded their files."""
-        command = cls.model_validate_json(packed, context=SETTLED)
+        command = cls.model_validate_json(packed, context=RESOLVED)
         for name, value in command.expansions.items():
             secrets.remember_expansion(name, value)
         return command

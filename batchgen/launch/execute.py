@@ -5,18 +5,18 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from batchgen.checks.chain import check_chain, takes_up_failures
-from batchgen.checks.doctor import examine
-from batchgen.checks.findings import Finding
-from batchgen.checks.tokens import as_pinned, find_tokenizer
+from batchgen.chain.checks import check_chain, takes_up_failures
 from batchgen.errors import OutputBusyError, Stopped, UsageError
 from batchgen.jsontext import JsonObject
 from batchgen.launch import signals
 from batchgen.launch.commands import Command, Outcome
 from batchgen.launch.notify import notify, webhook_of
 from batchgen.launch.session import Session
-from batchgen.prepare.sampling import check_fields, first_records
-from batchgen.prepare.selection import fraction_for_count, with_fraction
+from batchgen.look.fields import check_fields, first_records
+from batchgen.planning.tokens import as_pinned, find_tokenizer
+from batchgen.preflight.doctor import examine
+from batchgen.preflight.findings import Finding
+from batchgen.render.selection import fraction_for_count, with_fraction
 from batchgen.results.summary import Summary
 from batchgen.run.run import run_job
 from batchgen.sources.files import survey_input
@@ -122,7 +122,7 @@ def _execute(
     if command.name == "plan":
         tokenizer = find_tokenizer(job)
         context = session.context(job)
-        from batchgen.checks.plan import plan_input
+        from batchgen.planning.reading import plan_input
 
         report = plan_input(context, files, tokenizer)
         report.warnings += listing.notes
@@ -131,7 +131,7 @@ def _execute(
         )
     records = first_records(job, files, command.count)
     revision = session.check(job, files, None).model_revision
-    from batchgen.checks.preview import preview
+    from batchgen.pool.preview import preview
 
     shown = preview(session.context(job), revision, session.placement, records)
     return Outcome(result={"records": shown})

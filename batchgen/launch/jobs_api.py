@@ -15,14 +15,14 @@ from urllib.parse import urlsplit
 
 import tenacity
 
-from batchgen.checks import node
 from batchgen.engines.registry import find_module
 from batchgen.errors import BatchgenError, OutputBusyError, UsageError, describe
 from batchgen.launch import signals
 from batchgen.launch.child import ENTRYPOINT, parse_outcome
 from batchgen.launch.commands import OUTCOME_MARK, PROGRESS_LINE, Command, Outcome
 from batchgen.launch.handover import Package
-from batchgen.pipeline import credentials
+from batchgen.pool import credentials
+from batchgen.preflight import node
 from batchgen.spec.fingerprint import fingerprint
 from batchgen.spec.job import Job, OutputSpec
 from batchgen.storage.space import explaining_full_scratch

@@ -6,19 +6,19 @@ import sys
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING
 
-from batchgen.checks.preflight import Preflight
 from batchgen.errors import BatchgenError, describe
 from batchgen.launch import signals
 from batchgen.launch.private_ray import private_ray
-from batchgen.pipeline import credentials
-from batchgen.pipeline.context import Context
-from batchgen.pipeline.placement import Placement
+from batchgen.pool import credentials
+from batchgen.pool.context import Context
+from batchgen.pool.placement import Placement
+from batchgen.preflight.checks import Preflight
 from batchgen.run.runner import Pipeline, Readiness, Work
 from batchgen.spec.job import Job
 from batchgen.state.documents import InputFile
 
 if TYPE_CHECKING:
-    from batchgen.pipeline.graph import RayPipeline
+    from batchgen.pool.pipeline import RayPipeline
 
 # Ray reads these when it is imported.
 RAY_ENVIRONMENT = {
@@ -84,7 +84,7 @@ class Session(ExitStack):
 
     def start(self, work: Work) -> AbstractContextManager[Pipeline]:
         context = self.context(work.job)
-        from batchgen.pipeline.graph import RayPipeline
+        from batchgen.pool.pipeline import RayPipeline
 
         self._pipelines.append(pipeline := RayPipeline(context, work, self.placement))
         return pipeline

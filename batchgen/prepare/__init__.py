@@ -1,1 +1,1 @@
-"""Turns records into ordered, stored tasks."""
+"""Leads a job's files to stored tasks: snapshots, and the steps that read them."""

@@ -5,9 +5,9 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from batchgen.prepare.condition import takes_failed
-from batchgen.prepare.selection import stride_of
 from batchgen.records import Status
+from batchgen.render.condition import takes_failed
+from batchgen.render.selection import stride_of
 from batchgen.sources.job_results import open_output
 from batchgen.spec.job import InputSpec
 from batchgen.state import bitmaps, parts

@@ -4,9 +4,9 @@ import math
 
 from batchgen.errors import UnreadableFileError
 from batchgen.prepare import snapshots
-from batchgen.prepare.rendering import Renderer
+from batchgen.render.renderer import Renderer
 from batchgen.sources.base import OpenFile
-from batchgen.sources.files import explaining_damage, source_for
+from batchgen.sources.files import explaining_damage, source_for, weight
 from batchgen.spec.job import Job
 from batchgen.state.documents import Cursor, InputFile, Piece
 from batchgen.storage.base import in_parallel
@@ -20,7 +20,7 @@ def split_groups(
     renderer = Renderer(job)
 
     def pieces_of(group: list[InputFile]) -> list[Piece]:
-        count = math.ceil(snapshots.weight(group[0]) / snapshots.GROUP_BYTES)
+        count = math.ceil(weight(group[0]) / snapshots.GROUP_BYTES)
         # With items or chunks, a piece's first row is known only once all before it are read.
         if len(group) > 1 or count < 2 or job.input.splits_records:
             return []

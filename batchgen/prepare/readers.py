@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from batchgen.prepare import segments
+from batchgen.order import segments
+from batchgen.order.tasks import store_tasks
 from batchgen.prepare.pieces import count_piece
-from batchgen.prepare.rendering import Renderer
-from batchgen.prepare.selection import with_fraction
-from batchgen.prepare.tasks import store_tasks
-from batchgen.prepare.windows import Window, read_windows
+from batchgen.render.renderer import Renderer
+from batchgen.render.selection import with_fraction
+from batchgen.render.windows import Window, read_windows
 from batchgen.spec.job import Job
 from batchgen.state.documents import COUNTING, Cursor, Manifest, Scope
 from batchgen.state.output import Output, window_name

@@ -3,7 +3,7 @@
 import itertools
 
 from batchgen.errors import DoubtfulFileError, UnreadableFileError
-from batchgen.prepare.rendering import Renderer
+from batchgen.render.renderer import Renderer
 from batchgen.sources.base import OpenFile
 from batchgen.sources.files import explaining_damage, read_records, source_for
 from batchgen.sources.text_files import TextFormat

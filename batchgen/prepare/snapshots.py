@@ -1,12 +1,12 @@
 """Compares the input as it is now with the files that the job already holds."""
 
 import os
-import re
 
 from batchgen.errors import UsageError, listed
 from batchgen.prepare import following
 from batchgen.prepare.rereading import changed_settings, reads_alike
-from batchgen.prepare.windows import digest
+from batchgen.render.windows import digest
+from batchgen.sources.files import weight
 from batchgen.sources.listing import is_side_file
 from batchgen.spec.job import InputSpec, Job
 from batchgen.spec.paths import is_local
@@ -18,8 +18,6 @@ from batchgen.storage.base import in_parallel
 
 GROUP_BYTES = 256 << 20
 GROUP_FILES = 2000
-_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|parquet|pq)$", re.I)
-_USUAL_COMPRESSION = 4
 _OTHER_CUTS = ": it has cut answers, and input.allow_cut changed"
 
 
@@ -152,8 +150,3 @@ def _change(state: FileState, now: InputFile | None, spec: InputSpec) -> str | N
         known == digest(now, spec, index, count) for index, known in enumerate(state.digests)
     )
     return None if count and now.size == state.file.size and all(is_same) else "changed"
-
-
-def weight(file: InputFile) -> int:
-    """Guesses the file's size once it is inflated."""
-    return file.size * (_USUAL_COMPRESSION if _COMPRESSED.search(file.url) else 1)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from batchgen.prepare.merges import merge_windows
+from batchgen.order.merges import merge_windows
 from batchgen.prepare.readers import read_group
 from batchgen.spec.job import Job
 from batchgen.state.documents import Cursor, Manifest, Scope

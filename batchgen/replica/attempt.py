@@ -12,8 +12,8 @@ from batchgen.replica.answers import read_answer
 from batchgen.replica.budget import Budget
 from batchgen.replica.health import Health, send
 from batchgen.replica.limits import Pacer, backoff
+from batchgen.replica.recent_errors import RecentErrors
 from batchgen.replica.tasks import PendingRequest
-from batchgen.replica.trouble import Trouble
 from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import Job
 
@@ -39,9 +39,9 @@ class Attempts:
         health: Health,
         pacer: Pacer,
         budget: Budget,
-        trouble: Trouble,
+        errors: RecentErrors,
     ) -> None:
-        self._trouble = trouble
+        self._errors = errors
         self._engine, self._job, self._health, self._pacer = engine, job, health, pacer
         self._budget, self._truncates = budget, job.request.on_overflow == "truncate"
 
@@ -51,14 +51,14 @@ class Attempts:
         try:
             result = await self._send(pending, request)
         except SlowDown as error:
-            self._trouble.count(overload=str(error))
+            self._errors.count(overload=str(error))
             return await self._refused(pending, error)
         except TryAgain as error:
-            self._trouble.count(str(error))
+            self._errors.count(str(error))
             await self._health.confirm()
             return failed_try(self._job, pending, error)
         except Misconfigured as error:
-            self._trouble.count(str(error))
+            self._errors.count(str(error))
             # With the engine answering others, this either passes or is about this record.
             await self._health.confirm()
             outcome = failed_try(
@@ -72,9 +72,9 @@ class Attempts:
                 await self._health.confirm()
             elif self._truncates and self._shorten(pending):
                 return SendLater(0)
-            self._trouble.count(str(error))
+            self._errors.count(str(error))
             return Result.error(error.code, str(error), pending.attempts + 1)
-        self._trouble.count(result.error_code and result.error_message)
+        self._errors.count(result.error_code and result.error_message)
         pending.attempts += 1
         may_differ = result.error_code and not KINDS[pending.kind].is_deterministic(request.body)
         return (
@@ -91,7 +91,7 @@ class Attempts:
         pending.direct = isinstance(response, DirectResponse)
         self._health.answered(sent_at)
         if guess and result.prompt_tokens:
-            self._pacer.settle(guess, result.prompt_tokens + (result.completion_tokens or 0))
+            self._pacer.correct(guess, result.prompt_tokens + (result.completion_tokens or 0))
         return result
 
     async def _refused(self, pending: PendingRequest, error: SlowDown) -> Result | SendLater:

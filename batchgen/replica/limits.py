@@ -58,7 +58,7 @@ class Pacer:
         self._token_s = 60 * replicas / (self._spec.tokens_per_minute or math.inf)
 
     async def wait(self, request: Request, size: int) -> int:
-        """Returns the tokens that were set aside, for `settle`."""
+        """Returns the tokens that were set aside, for `correct`."""
         guess = size // BYTES_PER_TOKEN + (max_tokens(request.body) or 0)
         async with self._turn:
             while (
@@ -70,7 +70,7 @@ class Pacer:
             self._tokens_free_at = max(self._tokens_free_at, now - 1) + guess * self._token_s
         return guess
 
-    def settle(self, guess: int, used: int) -> None:
+    def correct(self, guess: int, used: int) -> None:
         self._tokens_free_at += (used - guess) * self._token_s
 
 

@@ -106,8 +106,8 @@ class Replica:
             direct=self._direct,
             served=self._served,
             limited_s=dict(self._supervisor.meter.seconds),
-            trouble=self._supervisor.trouble.describe(self._sender.most_in_flight),
-            is_throttled=self._supervisor.trouble.is_throttled,
+            trouble=self._supervisor.errors.describe(self._sender.most_in_flight),
+            is_throttled=self._supervisor.errors.is_throttled,
         )
         return Report(
             status,

@@ -14,8 +14,8 @@ from batchgen.replica.budget import Budget
 from batchgen.replica.health import Health
 from batchgen.replica.limits import Pacer
 from batchgen.replica.meter import Meter
+from batchgen.replica.recent_errors import RecentErrors
 from batchgen.replica.sender import Sender
-from batchgen.replica.trouble import Trouble
 from batchgen.spec.job import Job
 
 # Enough to search the largest batch for a few killers, with no answer in between.
@@ -49,7 +49,7 @@ class Supervisor:
         self.restarts_without_answer = 0  # its owner resets this when a record finishes
         self.restarts = 0
         self.state = "loading the model" if not job.engine.base_url else "connecting"
-        self.meter, self.trouble = Meter(), Trouble()
+        self.meter, self.errors = Meter(), RecentErrors()
         self.loaded = asyncio.Event()
         self.first_request_at: float | None = None
         self.nodes: list[str] = []
@@ -97,7 +97,7 @@ class Supervisor:
             self._has_answered, self._failed_starts, self.state = True, 0, "running"
             self.first_request_at = self.first_request_at or time.time()
             watchdog = asyncio.create_task(self._watch(engine, health))
-            attempts = Attempts(engine, self._job, health, self._pacer, self._budget, self.trouble)
+            attempts = Attempts(engine, self._job, health, self._pacer, self._budget, self.errors)
             await self._sender.serve(engine, attempts)
         finally:
             self.state = "restarting the engine"

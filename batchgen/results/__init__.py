@@ -1,1 +1,1 @@
-"""Reading a job's results: the summary, exports and the report."""
+"""Reads a job's results: the summary, comparisons and the report."""

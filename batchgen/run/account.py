@@ -72,7 +72,7 @@ class Account:
             self._writing = self._thread.submit(self._write, total + in_flight + unseen)
         self._written, self._written_at = total, now
 
-    def settle(self, total: Spending | None) -> None:
+    def close(self, total: Spending | None) -> None:
         """Stores the total once the replicas have stopped. Without one, the estimate stays."""
         if total is not None:
             self.total = self._written = total

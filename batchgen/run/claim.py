@@ -23,7 +23,7 @@ def existing_job(job: Job, output: Output) -> JobState | None:
     if state is None:
         _refuse_others_files(output)
         return None
-    changed = differences(_as_settled(state.settings, job), fingerprint(job))
+    changed = differences(_as_resolved(state.settings, job), fingerprint(job))
     if job.model.revision and job.model.revision == state.model_revision:
         changed = [line for line in changed if not line.startswith("model.revision:")]
     if not changed:
@@ -45,7 +45,7 @@ def establish(job: Job, output: Output, revision: str | None, held: lease.Lease)
     """Record a job that `existing_job` found the folder free for."""
     now = datetime.now(UTC).isoformat()
     state = JobState(FORMAT_VERSION, fingerprint(job), revision, now, is_first_release=False)
-    stored = output.settle(output.job, state)
+    stored = output.create_once(output.job, state)
     if changed := differences(stored.settings, state.settings):
         if not (held.follows_clean_end and has_no_results(output)):
             raise other_settings(output, changed)
@@ -77,7 +77,7 @@ def other_settings(output: Output, changed: list[str]) -> UsageError:
     )
 
 
-def _as_settled(settings: dict[str, Any], job: Job) -> dict[str, Any]:
+def _as_resolved(settings: dict[str, Any], job: Job) -> dict[str, Any]:
     """The first release stored a Python job's paths as they were written, relative ones too."""
     now = fingerprint(job)
     given = {f"request.params.{name}": value for name, value in job.request.params.items()}

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from datetime import UTC, datetime
 
 from batchgen.errors import Failure
-from batchgen.prepare.condition import takes_failed
+from batchgen.render.condition import takes_failed
 from batchgen.results.status import with_counts
 from batchgen.results.summary import Cause, Paths, ReplicaStatus, Spent, Stage, Summary
 from batchgen.run.account import Account

@@ -16,8 +16,8 @@ from batchgen.errors import (
     UsageError,
     listed,
 )
-from batchgen.prepare.choice import arranged
-from batchgen.prepare.sampling import check_fields, first_notes
+from batchgen.look.fields import check_fields, first_notes
+from batchgen.prepare.arrangement import arranged
 from batchgen.prepare.snapshots import next_snapshot, refuse_changes
 from batchgen.replica.tasks import drop_stale_rows
 from batchgen.results.repeats import repeated_ids
@@ -246,7 +246,7 @@ class _Run:
             except NoSpaceError as error:
                 raise stages.explained(error) from None
             finally:
-                self._account.settle(pipeline.stop())
+                self._account.close(pipeline.stop())
 
     def _follow(self, pipeline: Pipeline, stages: Stages, writer: SummaryWriter) -> None:
         ledger = self._ledger

@@ -3,7 +3,7 @@
 import time
 
 from batchgen.errors import NoSpaceError
-from batchgen.prepare import exchanges
+from batchgen.order import exchanges
 from batchgen.results.summary import Stage
 from batchgen.run.runner import Pipeline
 from batchgen.spec.job import Job

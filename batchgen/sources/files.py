@@ -2,6 +2,7 @@
 
 import csv
 import posixpath
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -21,6 +22,8 @@ from batchgen.spec.paths import HUB, is_inside
 from batchgen.state.documents import Cursor, InputFile, Snapshot
 from batchgen.state.output import GIVEN_TABLE, Output
 
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|parquet|pq)$", re.I)
+_USUAL_COMPRESSION = 4
 _DAMAGE = (OSError, EOFError, pa.ArrowException, csv.Error)
 
 
@@ -117,6 +120,11 @@ def _nothing_at(path: str, skipped: list[str], spec: InputSpec) -> UsageError:
         cause = f"`{'`, `'.join(kinds[:5])}` files are not read"
         fix = "Convert them to text first, or check input.path."
     return UsageError(f"No input files at {path}: {cause}.\n{listed(shown or skipped, 3)}\n{fix}")
+
+
+def weight(file: InputFile) -> int:
+    """Guesses the file's size once it is inflated."""
+    return file.size * (_USUAL_COMPRESSION if _COMPRESSED.search(file.url) else 1)
 
 
 def read_records(file: OpenFile, start: Cursor) -> Iterator[RawRecord]:

@@ -21,7 +21,7 @@ from batchgen import secrets
 from batchgen.errors import suggest
 from batchgen.requests.answer_schema import inner_schema
 from batchgen.requests.kinds import KINDS, TASKS
-from batchgen.spec.settling import SETTLED, Settling
+from batchgen.spec.resolving import RESOLVED, Resolver
 
 # Each value of `input.format`, and the source that reads it.
 SOURCES = {
@@ -554,14 +554,14 @@ class Job(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _settle(cls, value: Any, info: ValidationInfo) -> Any:
+    def _resolve(cls, value: Any, info: ValidationInfo) -> Any:
         """A job that is made in Python means what the same file would, in the current folder."""
-        if info.context == SETTLED or not isinstance(value, dict):
+        if info.context == RESOLVED or not isinstance(value, dict):
             return value
         values = _plain(value)
         if isinstance(source := values.setdefault("input", {}), dict):
             source.setdefault("path", NO_INPUT)
-        return Settling(values).settle()
+        return Resolver(values).resolve()
 
     @field_validator("limits")
     @classmethod

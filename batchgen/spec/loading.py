@@ -15,7 +15,7 @@ from batchgen.errors import UsageError, suggest
 from batchgen.spec import yamltext
 from batchgen.spec.job import NO_INPUT, Job, Section
 from batchgen.spec.literal import unmarked
-from batchgen.spec.settling import SETTLED, SHORT_KEYS, Settling
+from batchgen.spec.resolving import RESOLVED, SHORT_KEYS, Resolver
 from batchgen.spec.yamltext import KeyPath
 
 Overrides = Mapping[str, Any] | Iterable[str]
@@ -77,7 +77,7 @@ def parse_pairs(pairs: Iterable[str], option: str) -> dict[str, Any]:
     return values
 
 
-class _Draft(Settling):
+class _Draft(Resolver):
     """Holds a job's values before validation, and where each came from."""
 
     def __init__(self, file: Path, data: dict[str, Any], lines: dict[KeyPath, int]) -> None:
@@ -97,7 +97,7 @@ class _Draft(Settling):
     def finish(self) -> Job:
         self.data = self._expand(self.data, ())
         try:
-            job = Job.model_validate(self.settle(), context=SETTLED)
+            job = Job.model_validate(self.resolve(), context=RESOLVED)
         except ValidationError as error:
             # A misspelt key is also reported as a missing one; the misspelling is the cause.
             problems = error.errors()

@@ -64,7 +64,7 @@ class Lease:
         mine = Holder(
             number, uuid.uuid4().hex, socket.gethostname(), os.getpid(), _pid_space(), time.time()
         )
-        winner = output.settle(_url(output, number), mine)
+        winner = output.create_once(_url(output, number), mine)
         if winner != mine or standing(output, number) is Standing.SUPERSEDED:
             raise _busy(output, winner)
         for name in _names(output):

@@ -100,23 +100,23 @@ class Output:
             self.storage.replace(self.job, raised, entry.version)
 
     def add_snapshot(self, snapshot: Snapshot) -> Snapshot:
-        return self.settle(f"{self.snapshots}/{snapshot.number:06}.json", snapshot)
+        return self.create_once(f"{self.snapshots}/{snapshot.number:06}.json", snapshot)
 
     def add_round(self, round_: Round) -> Round:
-        return self.settle(f"{self.rounds}/{round_.number:06}.json", round_)
+        return self.create_once(f"{self.rounds}/{round_.number:06}.json", round_)
 
     def add_exchange(self, exchange: Exchange) -> Exchange:
-        return self.settle(self.exchange_url(exchange.snapshot, exchange.stage), exchange)
+        return self.create_once(self.exchange_url(exchange.snapshot, exchange.stage), exchange)
 
     def add_manifest(self, manifest: Manifest) -> Manifest:
         url = self.manifest_url(manifest.snapshot, manifest.stage, manifest.group, manifest.window)
-        return self.settle(url, manifest)
+        return self.create_once(url, manifest)
 
     def manifest_url(self, snapshot: int, stage: int, group: int, window: int) -> str:
         folder = self.merges if stage > READING else self.manifests
         return f"{folder}/{window_name(snapshot, stage, group, window)}.json"
 
-    def settle(self, url: str, document: Document) -> Document:
+    def create_once(self, url: str, document: Document) -> Document:
         """Create a document once. Returns the one that is stored, whoever wrote it."""
         if self.storage.create(url, msgspec.json.encode(document)):
             return document

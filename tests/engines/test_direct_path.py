@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from batchgen.engines import vllm_settings
+from batchgen.engines.vllm import settings as vllm_settings
 from batchgen.records import Request
 from tests.support import both_paths, simulated
 from tests.support.in_process import submit
@@ -60,7 +60,7 @@ class TestEachTokenizer:
         records = [{"prompt": f"{n}", "params": {"temperature": t}} for n, t in enumerate(heats)]
         engine.answer(tmp_path / "first", prompts(1), params={"max_tokens": 1})
         with mock.patch(
-            "batchgen.engines.direct.path._MOST_SHAPES", len(engine.engine._direct._recipes)
+            "batchgen.engines.vllm.direct.path._MOST_SHAPES", len(engine.engine._direct._patterns)
         ):
             direct, served, left = both_paths.answer(
                 engine, tmp_path, records, params={"max_tokens": 1}

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from batchgen.engines.logprobs import Weigher
+from batchgen.engines.logprobs import LogprobReader
 from batchgen.records import InvalidRecord, Request
 from batchgen.replica.answers import read_answer
 
@@ -13,7 +13,7 @@ END = "$"
 QUESTION = [{"role": "user", "content": "Is it?"}]
 
 
-class Model(Weigher):
+class Model(LogprobReader):
     """`chances` gives each token's probability wherever it comes. Any other has 0.5."""
 
     def __init__(self, chances=None, *, is_mistral=False):

@@ -8,10 +8,10 @@ from unittest import mock
 
 import pytest
 
-from batchgen.checks.preflight import Preflight
-from batchgen.checks.tokens import find_tokenizer
 from batchgen.engines import models
 from batchgen.errors import BatchgenError
+from batchgen.planning.tokens import find_tokenizer
+from batchgen.preflight.checks import Preflight
 from batchgen.storage.base import Entry
 from batchgen.storage.opening import storage_for
 from tests.support.jobs import make_job

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
-from batchgen.engines.direct.tokenizing import PrefixTokenizer
+from batchgen.engines.vllm.direct.tokenizing import PrefixTokenizer
 from tests.support import awkward
 
 SPECIALS = ["<unk>", "<s>", "<|turn|>", "<mask>"]

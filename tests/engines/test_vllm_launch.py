@@ -6,7 +6,9 @@ from unittest import mock
 
 import pytest
 
-from batchgen.engines import EngineConfig, vllm_launch, vllm_settings
+from batchgen.engines import EngineConfig
+from batchgen.engines.vllm import launch as vllm_launch
+from batchgen.engines.vllm import settings as vllm_settings
 from tests.support.jobs import make_job
 
 

@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 
 
 def reference_embedding(text):
-    """The model's own recipe: the mean over tokens, scaled to length 1."""
+    """The model's own pattern: the mean over tokens, scaled to length 1."""
     from transformers import AutoModel, AutoTokenizer
 
     tokens = AutoTokenizer.from_pretrained(EMBEDDING_MODEL)(text, return_tensors="pt")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from batchgen.engines import EngineConfig
-from batchgen.engines.vllm_settings import engine_arguments
+from batchgen.engines.vllm.settings import engine_arguments
 from batchgen.requests.kinds import KINDS
 from batchgen.requests.vllm_parameters import VLLM_PARAMETERS
 from tests.support.jobs import ROOT, make_job

@@ -9,8 +9,8 @@ import batchgen
 from batchgen import secrets
 from batchgen.launch import jobs_api
 from batchgen.launch.commands import Command
-from batchgen.pipeline import credentials
-from batchgen.pipeline.context import Context
+from batchgen.pool import credentials
+from batchgen.pool.context import Context
 from tests.support.in_process import submit
 from tests.support.jobs import cli, job_file, make_job, prompts
 

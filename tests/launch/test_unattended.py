@@ -81,7 +81,7 @@ def test_waiting_for_a_run_that_died_elsewhere_ends(tmp_path, monkeypatch):
     output.storage.put(output.summary, running.to_json().encode())
     # Its clock was a day ahead.
     holder = lease.Holder(2, "token", "elsewhere", 1, "", time.time() + 86_400)
-    output.settle(f"{output.leases}/00000002.json", holder)
+    output.create_once(f"{output.leases}/00000002.json", holder)
     with pytest.raises(batchgen.BatchgenError, match="ended without a word"):
         batchgen.wait(job)
 

@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchgen.errors import BatchgenError, UsageError
-from batchgen.prepare import readers, snapshots, windows
+from batchgen.prepare import readers, snapshots
+from batchgen.render import windows
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 from tests.support.in_process import submit

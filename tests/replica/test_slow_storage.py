@@ -7,7 +7,7 @@ import time
 import pytest
 
 from batchgen.cli.text import progress_line
-from batchgen.prepare import ordering
+from batchgen.order import ordering
 from batchgen.replica import publisher, read_ahead, storage_threads
 from batchgen.state.output import Output
 from batchgen.storage.disk import Disk

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from batchgen.checks.tasks import check_task
 from batchgen.engines import Engine, models
 from batchgen.errors import UsageError
+from batchgen.preflight.abilities import check_task
 from batchgen.sources.files import list_input
 from batchgen.state.tables import SCORE_COLUMNS
 from tests.support.in_process import retry, submit

@@ -8,7 +8,8 @@ import pytest
 
 from batchgen.cli.text import summary_text
 from batchgen.engines import Engine
-from batchgen.prepare import readers, windows
+from batchgen.prepare import readers
+from batchgen.render import windows
 from batchgen.results.summary import ReplicaStatus
 from batchgen.run.bottleneck import Bottlenecks
 from batchgen.state.output import Output

@@ -7,9 +7,9 @@ import shutil
 import pytest
 
 import batchgen
-from batchgen.checks.chain import check_chain, takes_up_failures
+from batchgen.chain.checks import check_chain, takes_up_failures
 from batchgen.errors import BatchgenError, UsageError
-from batchgen.prepare import windows
+from batchgen.render import windows
 from batchgen.run.clean import clean_job
 from batchgen.state.output import Output
 from tests.support.chains import VERDICT, Script, step, texts_of

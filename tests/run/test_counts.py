@@ -7,7 +7,7 @@ import pytest
 import batchgen
 from batchgen.cli.invocation import Invocation
 from batchgen.cli.text import summary_text
-from batchgen.prepare import windows
+from batchgen.render import windows
 from batchgen.results import repeats
 from batchgen.sources.files import list_input
 from batchgen.state.documents import Cursor

@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 
 from batchgen.engines import Engine
 from batchgen.errors import BatchgenError
-from batchgen.prepare import exchanges, ordering, segments, snapshots, windows
+from batchgen.order import exchanges, ordering, segments
+from batchgen.prepare import snapshots
+from batchgen.render import windows
 from batchgen.replica import publisher
 from batchgen.state import lease
 from batchgen.state.output import Output

@@ -8,7 +8,7 @@ import pytest
 
 import batchgen
 from batchgen.errors import BatchgenError, LimitError, UsageError
-from batchgen.prepare import ordering
+from batchgen.order import ordering
 from batchgen.replica import attempt
 from batchgen.run.account import Account
 from batchgen.state.output import Output
@@ -165,8 +165,8 @@ def test_a_run_that_was_replaced_adds_nothing_to_what_its_successor_counted(tmp_
     frozen = Account(job, output, 1, Tally(), 0)
     output.storage.put(f"{output.leases}/00000002.json", b"{}")
     successor = Account(job, output, 2, rows, 0)
-    successor.settle(successor.total)
-    frozen.settle(Spending(100))
+    successor.close(successor.total)
+    frozen.close(Spending(100))
     assert Account(job, output, 3, rows, 0).total.tokens == 100
 
 

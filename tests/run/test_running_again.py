@@ -7,7 +7,7 @@ import pytest
 import batchgen
 from batchgen.engines import Engine, InvalidRecord, Misconfigured, TryAgain
 from batchgen.errors import BatchgenError, UsageError
-from batchgen.prepare import windows
+from batchgen.render import windows
 from batchgen.state.documents import FORMAT_VERSION
 from tests.support.in_process import Echo, LocalPool, retry, submit
 from tests.support.jobs import assert_each_once, make_job, prompts, rows_of, write_jsonl

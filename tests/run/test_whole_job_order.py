@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 
 from batchgen.cli.text import progress_line, summary_text
 from batchgen.errors import BatchgenError, UsageError
-from batchgen.prepare import exchanges, merges, readers, segments, snapshots, windows
-from batchgen.results.export import export
+from batchgen.exports.writing import export
+from batchgen.order import exchanges, merges, segments
+from batchgen.prepare import readers, snapshots
+from batchgen.render import windows
 from batchgen.run import stages
 from batchgen.spec.job import OutputSpec
 from batchgen.state.output import Output

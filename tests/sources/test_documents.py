@@ -5,7 +5,7 @@ import json
 import pytest
 
 from batchgen.errors import UsageError
-from batchgen.prepare import windows
+from batchgen.render import windows
 from tests.sources.test_formats import save
 from tests.support.in_process import submit
 from tests.support.jobs import make_job, rows_of

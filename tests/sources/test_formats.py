@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchgen.errors import BatchgenError, UsageError
-from batchgen.prepare import windows
+from batchgen.render import windows
 from batchgen.sources import csv_files, json_files, lines
 from batchgen.sources.files import list_input
 from batchgen.spec.job import Job

@@ -14,7 +14,7 @@ from pyiceberg.types import StringType
 
 from batchgen import jsontext
 from batchgen.errors import UnreadableFileError, UsageError
-from batchgen.prepare.rendering import Renderer
+from batchgen.render.renderer import Renderer
 from batchgen.sources.base import OpenFile
 from batchgen.sources.files import list_input, read_records
 from batchgen.state.documents import Cursor

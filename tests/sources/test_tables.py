@@ -16,7 +16,7 @@ from pyiceberg.typedef import Record
 from pyroaring import BitMap64
 
 from batchgen.errors import UsageError
-from batchgen.prepare import windows
+from batchgen.render import windows
 from tests.support.in_process import Echo, submit
 from tests.support.jobs import make_job, rows_of
 from tests.support.server import WARM_UP, prompt_of

@@ -6,7 +6,7 @@ from batchgen import secrets
 from batchgen.errors import UsageError
 from batchgen.spec.loading import load_job
 from batchgen.spec.params import round_params
-from batchgen.spec.settling import JobFileWarning
+from batchgen.spec.resolving import JobFileWarning
 
 SHORTEST = "input: in\nmodel: acme/m\noutput: out\n"
 

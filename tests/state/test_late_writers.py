@@ -2,9 +2,9 @@
 
 import msgspec
 
-from batchgen.prepare import windows
 from batchgen.prepare.steps import run_step
 from batchgen.records import Result
+from batchgen.render import windows
 from batchgen.replica.tasks import OpenTask
 from batchgen.state.documents import Snapshot
 from batchgen.state.ledger import Ledger

@@ -8,8 +8,8 @@ import pytest
 
 import batchgen
 from batchgen.errors import UsageError
-from batchgen.prepare import windows
-from batchgen.results.export import export
+from batchgen.exports.writing import export
+from batchgen.render import windows
 from batchgen.sources import base
 from batchgen.spec.job import Job
 from batchgen.state import lease

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from batchgen.engines.vllm_settings import installed_version
+from batchgen.engines.vllm.settings import installed_version
 from tests.support import both_paths, simulated
 from tests.support.jobs import make_job
 from tests.support.offline import EMBEDDING_MODEL, RERANKER

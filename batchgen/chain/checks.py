@@ -1,0 +1,115 @@
+"""Checks every job of a chain before the first one runs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from batchgen.errors import BatchgenError, UsageError
+from batchgen.look import chain_fields
+from batchgen.look.chain_fields import FieldTree
+from batchgen.look.fields import check_fields
+from batchgen.render import slips
+from batchgen.render.chunking import tokenizer_of
+from batchgen.render.condition import takes_failed
+from batchgen.render.renderer import Renderer
+from batchgen.render.selection import selected
+from batchgen.run import claim
+from batchgen.run.runner import Runner
+from batchgen.sources.files import list_input
+from batchgen.sources.job_results import output_named_by
+from batchgen.spec.fingerprint import fingerprint
+from batchgen.spec.job import Job
+from batchgen.spec.paths import is_inside
+from batchgen.state.documents import InputFile
+from batchgen.state.ledger import Ledger
+from batchgen.state.output import Output
+
+
+def check_chain(jobs: Sequence[Job], runner: Runner) -> None:
+    """A job that has begun was checked then, and only has to be the same job still."""
+    new: dict[int, list[InputFile]] = {}
+    for number, job in enumerate(jobs):
+        with naming(job):
+            _check_places(job, jobs[:number], jobs[number + 1 :])
+            Renderer(job)
+            if claim.existing_job(job, Output.open(job.output)) is None:
+                slips.check_settings(job)
+                new[number] = [] if _feeders(job, jobs) else list_input(job.input, job.output)
+                if new[number]:
+                    check_fields(job, new[number])
+                elif job.input.chunk:
+                    tokenizer_of(job)
+    for look in chain_fields.LOOKS:
+        try:
+            _check_fields(jobs, max(new, default=0), look)
+            break
+        except chain_fields.NotProduced:
+            if look == chain_fields.LOOKS[-1]:
+                raise
+    for number, files in new.items():
+        if number:  # the first makes this check as it starts
+            with naming(jobs[number]):
+                runner.check(jobs[number], files, None)
+
+
+def takes_up_failures(job: Job, later: Sequence[Job]) -> bool:
+    """Tells whether a later step would run any of the finished job's rows that are not `ok`."""
+    for step in (one for one in later if _feeders(one, [job]) and takes_failed(one.input)):
+        spec = step.input.model_copy(update={"path": [job.output.path], "sample": None})
+        step = step.model_copy(update={"input": spec})
+        renderer, files = Renderer(step), list_input(spec, step.output)
+        for file in (file for file in files if file.origin and file.origin.not_ok):
+            if any(raw.fields.get("error_code") for _, raw in selected(step, renderer, file)):
+                return True
+    return False
+
+
+@contextmanager
+def naming(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except BatchgenError as error:
+        error.args = (f"{job.name}: {error}",)
+        raise
+
+
+def _check_places(job: Job, earlier: Sequence[Job], later: Sequence[Job]) -> None:
+    for other in earlier:
+        if is_inside(job.output.path, other.output.path) or is_inside(
+            other.output.path, job.output.path
+        ):
+            raise UsageError(f"Its output is in the same place as that of {other.name}. Move one.")
+    if feeders := _feeders(job, later):
+        raise UsageError(f"It reads the results of {feeders[0].name}. Name that job file first.")
+
+
+def _feeders(job: Job, others: Sequence[Job]) -> list[Job]:
+    read = {*job.input.path, *map(output_named_by, job.input.path)}
+    return [other for other in others if other is not job and other.output.path in read]
+
+
+def _check_fields(jobs: Sequence[Job], last: int, look: int) -> None:
+    trees: dict[str, dict[str, FieldTree]] = {}  # of the rows in each output
+
+    def rows_of(job: Job) -> dict[str, FieldTree]:
+        if job.output.path not in trees:
+            kept, is_open = kept_by(job)
+            trees[job.output.path] = chain_fields.produced(fingerprint(job), kept, is_open)
+        return trees[job.output.path]
+
+    def kept_by(job: Job) -> tuple[FieldTree, bool]:
+        if len(feeders := _feeders(job, jobs)) < len(job.input.path):
+            if feeders:
+                return None, True
+            output = Output.open(job.output)
+            # A job that has run may have lost its input since, and its results say as much.
+            if output.read_job() and Ledger(output).is_finished():
+                return chain_fields.kept_in(output, look)
+            return chain_fields.first_step(job, list_input(job.input, job.output), look)
+        given = chain_fields.merged(*map(rows_of, feeders))
+        with naming(job):
+            return chain_fields.later_step(job, given, feeders[0].name), False
+
+    for job in jobs[: last + 1]:
+        # One that reads other files too may take a field from those.
+        if len(_feeders(job, jobs)) == len(job.input.path):
+            rows_of(job)

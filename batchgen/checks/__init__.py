@@ -1,1 +1,0 @@
-"""Finds mistakes before a job runs: the preflight, `doctor`, `plan` and `preview`."""

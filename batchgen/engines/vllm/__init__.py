@@ -1,0 +1,1 @@
+"""Runs vLLM in a replica's own process."""

@@ -1,0 +1,195 @@
+"""Runs one AsyncLLM in this process, fed by the direct path or by vLLM's own serving code."""
+
+import argparse
+import asyncio
+import json
+import logging
+import os
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from starlette.datastructures import State
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.run_batch import make_arg_parser
+from vllm.entrypoints.openai.models.protocol import LoRAModulePath
+from vllm.platforms import current_platform
+from vllm.reasoning import ReasoningParserManager
+from vllm.tool_parsers import ToolParserManager
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.loggers import StatLoggerBase
+
+from batchgen.engines import models
+from batchgen.engines.base import Engine, EngineConfig, EngineDied, Misconfigured
+from batchgen.engines.processes import OutputTail
+from batchgen.engines.vllm import launch as vllm_launch
+from batchgen.engines.vllm import settings as vllm_settings
+from batchgen.engines.vllm.serving import Serving
+from batchgen.errors import BatchgenError, UsageError, describe, suggest
+from batchgen.jsontext import JsonObject
+from batchgen.records import Request
+
+if TYPE_CHECKING:
+    from batchgen.engines.vllm.direct.path import DirectPath
+
+# How long a dead process's last lines may take to be read.
+_LAST_LINES_S = 0.2
+
+log = logging.getLogger(__name__)
+
+
+class _Activity(StatLoggerBase):  # type: ignore[misc]
+    """Hears of every step of one data-parallel rank."""
+
+    def __init__(self) -> None:
+        self.steps = self.running = self.waiting = 0
+        self._cache_usage = 0.0
+
+    def record(self, scheduler_stats: Any, iteration_stats: Any, *args: Any, **kwargs: Any) -> None:
+        # A chunk of a long prompt gives no output, but it does fill the cache.
+        usage = scheduler_stats.kv_cache_usage if scheduler_stats else self._cache_usage
+        self.steps += iteration_stats is not None or usage != self._cache_usage
+        self._cache_usage = usage
+        if scheduler_stats:
+            self.running = scheduler_stats.num_running_reqs
+            self.waiting = scheduler_stats.num_waiting_reqs
+
+    def log_engine_initialized(self) -> None:
+        pass
+
+
+class VllmEngine(Engine):
+    def __init__(self, config: EngineConfig) -> None:
+        super().__init__(config)
+        self._llm: Any = None
+        self._ranks = [_Activity() for _ in range(config.engine.data_parallel_size)]
+        self._output = OutputTail()
+        self._direct: DirectPath | None = None
+
+    async def start(self) -> None:
+        state = State()
+        try:
+            args = await asyncio.to_thread(self._load)
+            await init_app_state(self._llm, state, args, await self._llm.get_supported_tasks())
+        except BatchgenError:
+            raise
+        except Exception as error:
+            await asyncio.sleep(_LAST_LINES_S)
+            cause = f"\n  {describe(error)}"
+            if "root cause" in cause:
+                cause = self._output.cause() or cause
+            kind = EngineDied if vllm_settings.may_pass(cause) else Misconfigured
+            raise kind(f"vLLM did not start:{cause}\n{vllm_settings.advice(cause)}") from None
+        self._batch = int(self._llm.scheduler_config.max_num_seqs)
+        self._serving = Serving(state, self._llm.model_config.max_model_len)
+        if self.config.job.optimize.direct and vllm_settings.is_known_release():
+            from batchgen.engines.vllm.direct import (
+                path,  # it needs names that only these releases have
+            )
+
+            if reason := path.obstacle(self._llm):
+                log.warning("Every request goes through vLLM's serving code: %s.", reason)
+            else:
+                self._direct = path.DirectPath(self._llm, self._serving)
+
+    async def send(self, request: Request) -> JsonObject:
+        try:
+            response = await self._direct.send(request) if self._direct else None
+            response = response or await self._serving.send(request)
+            if request.kind == "classify":
+                response["labels"] = models.labels_in(vars(self._llm.model_config.hf_config))
+            return response
+        except Exception:
+            if self._llm.errored:
+                await asyncio.sleep(_LAST_LINES_S)
+                raise EngineDied(f"vLLM's engine died.{self._output.cause()}") from None
+            raise
+
+    async def stop(self) -> None:
+        if self._direct:
+            self._direct.close()
+        if self._llm:
+            await asyncio.to_thread(self._llm.shutdown, 0)
+
+    def capacity(self) -> int:
+        """Allows whatever runs now, and a full batch waiting behind it."""
+        wanted = sum(rank.running + self._batch for rank in self._ranks)
+        return min(wanted, self.config.engine.max_concurrency or wanted)
+
+    def progress(self) -> int:
+        return sum(rank.steps for rank in self._ranks) + (
+            self._direct.feed.steps if self._direct else 0
+        )
+
+    def queued(self) -> int | None:
+        """An empty queue shows nothing while `max_concurrency` holds requests back."""
+        is_held_back = self.capacity() == self.config.engine.max_concurrency
+        return sum(rank.waiting for rank in self._ranks) or (None if is_held_back else 0)
+
+    def _load(self) -> argparse.Namespace:
+        job = self.config.job
+        with (
+            vllm_launch.turn_on_gpu(job.engine),
+            self._output.inherited(),
+            vllm_launch.forked_core(self.config),
+        ):
+            model = models.local_copy(job.model.name, job)
+            arguments = vllm_settings.engine_arguments(
+                self.config, model, current_platform.is_cpu()
+            )
+            args = _parse(arguments | models.companions(job))
+            _load_plugins(args)
+            if current_platform.is_cpu() and args.enforce_eager:
+                # Else the first sampled request stops the engine while it compiles C++.
+                os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
+            args.lora_modules = [
+                LoRAModulePath(name, models.local_copy(path, job))
+                for name, path in job.model.adapters.items()
+            ]
+            # This context gives vLLM's batch sizes for throughput, not its server's for latency.
+            context = UsageContext.LLM_CLASS
+            self._llm = AsyncLLM.from_vllm_config(
+                AsyncEngineArgs.from_cli_args(args).create_engine_config(context),
+                usage_context=context,
+                stat_loggers=[lambda vllm_config, engine_index: self._ranks[engine_index]],
+                disable_log_stats=True,
+            )
+        return args
+
+
+def _load_plugins(args: argparse.Namespace) -> None:
+    """vLLM leaves this to its launchers, and only logs a file that is missing."""
+    for name, load in (
+        ("tool_parser_plugin", ToolParserManager.import_tool_parser),
+        ("reasoning_parser_plugin", ReasoningParserManager.import_reasoning_parser),
+    ):
+        if plugin := getattr(args, name):
+            if plugin.endswith(".py") and not os.path.isfile(plugin):
+                raise UsageError(f"engine.args.{name}: {plugin} is missing. Every node needs it.")
+            load(plugin)
+
+
+class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"engine.args: {message}")
+
+
+def _parse(arguments: dict[str, Any]) -> argparse.Namespace:
+    """Uses vLLM's own parser, so that values mean what they mean to `vllm serve`."""
+    parser = make_arg_parser(_Parser())
+    actions = {action.dest: action for action in parser._actions}
+    words, switches = ["-i", "unused", "-o", "unused"], {}
+    for name, value in arguments.items():
+        if name not in actions:
+            raise UsageError(f"engine.args.{name} is not a vLLM argument.{suggest(name, actions)}")
+        if actions[name].nargs == 0:
+            switches[name] = str(value).lower() in ("true", "yes", "on", "1")
+        elif value is not None:
+            several = isinstance(value, list) and actions[name].nargs in ("+", "*")
+            items = value if several else [value]
+            words.append(f"--{name.replace('_', '-')}")
+            words += [item if isinstance(item, str) else json.dumps(item) for item in items]
+    args: argparse.Namespace = parser.parse_args(words)
+    vars(args).update(switches)
+    return args

@@ -1,0 +1,1 @@
+"""Writes a job's rows in other formats."""

@@ -1,0 +1,135 @@
+"""Writes rows as chats to train on: each request, and then its answer."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+
+import msgspec
+import pyarrow as pa
+
+from batchgen import jsontext
+from batchgen.errors import UsageError
+from batchgen.exports.columns import Columns
+from batchgen.exports.rows import require_field
+from batchgen.jsontext import JsonObject
+from batchgen.records import InvalidRecord
+from batchgen.render.cells import as_read
+from batchgen.render.renderer import Renderer
+from batchgen.render.template import Template
+from batchgen.requests.responses import as_chat
+from batchgen.results.reading import REQUEST
+from batchgen.spec.job import Job, RequestSpec
+from batchgen.spec.resolving import RESOLVED
+from batchgen.state.documents import JobState
+
+IS_CUT = "is cut"  # a column that `admits` needs
+_USE_TEMPLATES = "Say what to write with --prompt and --answer, such as '{{ input.question }}'."
+
+
+class Chats:
+    def __init__(
+        self,
+        state: JobState,
+        columns: Columns,
+        prompt: str | None,
+        answer: str | None,
+        *,
+        allow_cut: bool,
+    ) -> None:
+        self._allow_cut = allow_cut
+        self._cut = self._empty = 0
+        self._settings, self._columns = state.settings, columns
+        self._prompt = Template(prompt, "--prompt") if prompt else None
+        self._answer = Template(answer, "--answer") if answer else None
+        for template in filter(None, [self._prompt, self._answer]):
+            for path in sorted(template.paths):
+                require_field(columns, template.key, path)
+
+    def admits(self, fields: JsonObject) -> bool:
+        """Counts and leaves out the answers that would teach a model to break off or be silent."""
+        if fields[IS_CUT] and not self._allow_cut:
+            self._cut += 1
+            return False
+        with suppress(InvalidRecord):  # `lines` explains it, if the row is chosen
+            reply = self._reply(fields)
+            if not ((reply["content"] or "").strip() or "tool_calls" in reply):
+                self._empty += 1
+                return False
+        return True
+
+    @property
+    def left_out(self) -> str:
+        """Says what `admits` has left out, if anything."""
+        cut = (
+            f"Left out {self._cut:,} answers that were cut short. Run them again with "
+            "`batchgen retry --truncated`, or keep them with --allow-cut."
+        )
+        empty = f"Left out {self._empty:,} answers that are empty."
+        return "\n".join([cut] * bool(self._cut) + [empty] * bool(self._empty))
+
+    def lines(self, rows: pa.Table) -> Iterator[JsonObject]:
+        """The rows are `ok`, and have the `kind` and `body` of their requests if those are kept."""
+        for fields in self._columns.fields(rows):
+            try:
+                line = self._request(fields)
+                line["messages"].append(self._reply(fields))
+            except InvalidRecord as error:
+                raise UsageError(
+                    f"The row with the id {fields['id'][:100]} makes no chat. {error}\n"
+                    f"Nothing was written. {_USE_TEMPLATES}"
+                ) from None
+            yield line
+
+    def _request(self, fields: JsonObject) -> JsonObject:
+        if self._prompt:
+            return {"messages": [{"role": "user", "content": self._prompt.render(fields)}]}
+        if (stored := fields[REQUEST]) and stored["body"]:
+            kind, body = stored["kind"], msgspec.json.decode(stored["body"])
+        else:
+            kind, body = self._rebuilt(fields)
+        body = as_chat(body) or {} if kind == "responses" else body
+        if "messages" in body:
+            return {key: body[key] for key in ("messages", "tools") if key in body}
+        if kind.startswith("completion") and isinstance(body["prompt"], str):
+            return {"messages": [{"role": "user", "content": body["prompt"]}]}
+        raise InvalidRecord(f"Its request is for the {kind} task.")
+
+    def _reply(self, fields: JsonObject) -> JsonObject:
+        if self._answer:
+            return {"role": "assistant", "content": self._answer.render(fields)}
+        first, *_ = jsontext.parse(fields["response"]).get("choices") or [{}]
+        calls = (first.get("message") or {}).get("tool_calls")
+        if fields["text"] is None and not first.get("message"):
+            raise InvalidRecord("Its answer is not text.")
+        reply = {"role": "assistant", "content": fields["text"]}
+        return reply | ({"tool_calls": calls} if calls else {})
+
+    def _rebuilt(self, fields: JsonObject) -> tuple[str, JsonObject]:
+        """After `clean`, a request is made again from the kept fields, if they are all it needs."""
+        kept, template = fields["input"], self._renderer.template
+        leaves_out = self._columns.is_chained or self._settings.keys() & {
+            "input.keep",
+            "input.chunk",
+            "input.each",
+        }
+        own = kept if self._columns.is_chained else as_read(kept.own, fields["source"])
+        if leaves_out and not (template and template.fields <= kept.own.keys()):
+            raise InvalidRecord("`clean` removed its request, and not all its fields were kept.")
+        return self._renderer.request(own, fields["source"])
+
+    @cached_property
+    def _renderer(self) -> Renderer:
+        settings = self._settings
+        request = {
+            key: settings[f"request.{key}"]
+            for key in RequestSpec.model_fields
+            if f"request.{key}" in settings
+        }
+        request["params"] = {
+            key.removeprefix("request.params."): value
+            for key, value in settings.items()
+            if key.startswith("request.params.")
+        }
+        source = {"path": ["/"], "id_column": settings.get("input.id_column")}
+        job = {"input": source, "model": settings["model.name"], "request": request, "output": "/"}
+        return Renderer(Job.model_validate(job, context=RESOLVED))

@@ -1,0 +1,210 @@
+"""Works out an export's columns: the result's, the kept fields and a JSON answer's properties."""
+
+import base64
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchgen import jsontext
+from batchgen.errors import BatchgenError
+from batchgen.exports.moments import Moment
+from batchgen.jsontext import JsonObject
+from batchgen.render.cells import Cell, with_cells
+from batchgen.results.answer_types import answer_properties, fitted
+from batchgen.sources.names import normal
+from batchgen.sources.registry import named_format
+from batchgen.sources.result_fields import fields_of
+from batchgen.state import given_table
+from batchgen.state.documents import InputFile, JobState
+from batchgen.state.output import Output
+from batchgen.state.tables import RESULT_SCHEMA, SCORE_COLUMNS, result_schema
+from batchgen.storage.files import open_file
+from batchgen.storage.opening import storage_for
+
+_MOST_FIELDS = 2000
+_FIRST = ["id", "status", "text"]
+
+
+class Columns:
+    def __init__(
+        self,
+        state: JobState,
+        every_row: Iterable[pa.Table],
+        declared: dict[str, pa.DataType],
+        is_chained: bool = False,
+    ) -> None:
+        """It reads every row's `input` and `score`: a file's header must name all the fields.
+
+        If the rows have `status` and `text` too, the answer's types are made to hold every answer.
+        """
+        self.is_chained = is_chained
+        kinds: dict[str, set[type]] = {}
+        has_scores = False
+        properties = {n: one.column_type() for n, one in answer_properties(state.settings).items()}
+        for rows in every_row:
+            if "text" in rows.column_names:
+                for said in map(_answer_in, rows.select(["status", "text"]).to_pylist()):
+                    properties = {n: fitted(kind, said.get(n)) for n, kind in properties.items()}
+            has_scores |= "score" in rows.column_names and rows["score"].null_count < len(rows)
+            for text in rows["input"].to_pylist():
+                for name, value in self._flat(jsontext.parse(text)).items():
+                    if name not in kinds and len(kinds) == _MOST_FIELDS:
+                        raise BatchgenError(
+                            f"The records have over {_MOST_FIELDS:,} different fields, too many "
+                            "for columns. Export with --format openai, or read results/ directly."
+                        )
+                    kinds.setdefault(name, set()).add(_kind(value))
+        # With no scores, those names are free for a kept field or an answer's property.
+        self.stored: list[str] = result_schema(has_scores).names
+        leading = [*_FIRST, *SCORE_COLUMNS * has_scores]
+        first = [RESULT_SCHEMA.field(name) for name in leading]
+        rest = [RESULT_SCHEMA.field(n) for n in self.stored if n not in (*leading, "input")]
+        taken = set(self.stored)
+        self._kept = {name: _free_name(name, "input_", taken, kinds) for name in kinds}
+        self._answer = {name: _free_name(name, "answer_", taken, properties) for name in properties}
+        kept = [(self._kept[n], declared.get(normal(n)) or _type_of(kinds[n])) for n in kinds]
+        answer = [(self._answer[n], properties[n]) for n in properties]
+        self.schema = pa.schema([first[0], *kept, *first[1:], *answer, *rest])
+        self.field_names = [*self.schema.names, "input", "answer", "answers"]
+        self.inner_names = {"input": [*kinds, "input"]}
+        self.inner_names |= {"answer": list(properties)} if properties else {}
+
+    def rows(self, results: pa.Table) -> list[JsonObject]:
+        return [{name: row[name] for name in self.schema.names} for row in self._widened(results)]
+
+    def fields(self, results: pa.Table) -> Iterator[JsonObject]:
+        """Yields what an expression sees of each row: its columns, and what a later job would."""
+        unwieldy = [name for name in results.column_names if name == "embedding"]
+        for row in self._widened(results.drop_columns(unwieldy)):
+            seen = fields_of(row)
+            answers = {name: seen[name] for name in ("answer", "answers")}
+            for name, value in with_cells(seen, None)["input"].items():
+                if isinstance(value, Cell) and name in self._kept:
+                    seen[self._kept[name]] = row[self._kept[name]] = value
+            # A kept field named `answer` stays that, unless the job's own answer is JSON.
+            if answers["answer"] is None:
+                answers["answer"] = row.get("answer")
+            yield seen | answers | {"finished_at": Moment.of(row["finished_at"])}
+
+    def _flat(self, kept: JsonObject) -> JsonObject:
+        """Puts earlier jobs' fields first. One that a later job's hides gets a longer name."""
+        flat: JsonObject = {}
+        depth = 0
+        while self.is_chained and isinstance(earlier := kept.get("input"), dict):
+            own = {name: value for name, value in kept.items() if name != "input"}
+            flat = _unhidden(own, flat, depth) | flat
+            kept, depth = earlier, depth + 1
+        return _unhidden(kept, flat, depth) | flat if depth else kept
+
+    def _widened(self, results: pa.Table) -> Iterator[JsonObject]:
+        """Yields each row with its kept fields and its answer's properties."""
+        for row in results.to_pylist():
+            fields = self._flat(jsontext.parse(row["input"]))
+            answer = _answer_in(row) if self._answer else {}
+            row |= {column: fields.get(name) for name, column in self._kept.items()}
+            row |= {column: answer.get(name) for name, column in self._answer.items()}
+            yield row
+
+    def table(self, results: pa.Table) -> pa.Table:
+        rows = list(self._widened(results.select(["input", "status", "text"])))
+        arrays = [
+            results[field.name]
+            if field.name in results.column_names
+            else _array([row[field.name] for row in rows], field.type)
+            for field in self.schema
+        ]
+        return pa.table(arrays, schema=self.schema)
+
+
+def declared_types(
+    output: Output, files: list[InputFile], options: dict[str, Any]
+) -> dict[str, pa.DataType]:
+    """Returns the types of the input's fields, if all of it is Parquet and its files agree."""
+    found: dict[str, set[pa.DataType]] = {}
+    if any(file.origin or named_format(file.url) not in ("parquet", None) for file in files):
+        return {}
+    fields = list(given_table.removed_schema(output) or ())
+    for file in files[:: max(1, len(files) // 50)]:
+        # The input may be gone by now; types then follow from the values.
+        with contextlib.suppress(BatchgenError, pa.ArrowException, OSError):
+            stream = open_file(storage_for(file.url, options), file.url, file.size, 64 << 10)
+            fields += pq.read_schema(stream)
+    for field in fields:
+        kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+        if not isinstance(kind, pa.BaseExtensionType):  # such as a UUID, which is text by now
+            found.setdefault(normal(field.name), set()).add(kind)
+    return {name: kinds.pop() for name, kinds in found.items() if len(kinds) == 1}
+
+
+def _answer_in(row: JsonObject) -> JsonObject:
+    with contextlib.suppress(ValueError):
+        if row["status"] == "ok" and isinstance(answer := jsontext.parse(row["text"] or ""), dict):
+            return answer
+    return {}
+
+
+def _unhidden(fields: JsonObject, later: JsonObject, depth: int) -> JsonObject:
+    """The longer name spells the way to the field: `input_input_text` is `input.input.text`."""
+    return {
+        "input_" * (depth + 1) * (name in later) + name: value
+        for name, value in fields.items()
+        if name not in later or later[name] != value
+    }
+
+
+def _free_name(name: str, prefix: str, taken: set[str], siblings: Iterable[str]) -> str:
+    """Compares names without case, as DuckDB and spreadsheets do."""
+    column = name
+    while column.casefold() in taken or (column != name and column in siblings):
+        column = prefix + column
+    taken.add(column.casefold())
+    return column
+
+
+def _kind(value: Any) -> type:
+    if isinstance(value, int) and not -(2**53) <= value < 2**53:
+        return str  # it may be an id, which no float holds
+    return float if isinstance(value, float) else type(value)
+
+
+def _type_of(kinds: set[type]) -> pa.DataType:
+    kinds = kinds - {type(None)}
+    if kinds in ({int}, {bool}):
+        return pa.int64() if kinds == {int} else pa.bool_()
+    return pa.float64() if kinds and kinds <= {int, float} else pa.string()
+
+
+def _array(values: list[Any], kind: pa.DataType) -> pa.Array:
+    try:
+        return pa.array([_typed(value, kind) for value in values], kind)
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise BatchgenError(
+            f"A value does not fit its column's type, {kind} ({error}). Export as JSONL instead."
+        ) from None
+
+
+def _typed(value: Any, kind: pa.DataType) -> Any:
+    """Undoes the trip through JSON."""
+    types = pa.types
+    if value is None:
+        return None
+    if types.is_string(kind) or types.is_large_string(kind):
+        return jsontext.as_text(value)
+    if types.is_struct(kind):
+        return {field.name: _typed(value.get(field.name), field.type) for field in kind}
+    if types.is_map(kind):
+        return [(_typed(k, kind.key_type), _typed(v, kind.item_type)) for k, v in value.items()]
+    if types.is_nested(kind):
+        return [_typed(item, kind.value_type) for item in value]
+    if types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
+        return base64.b64decode(value)
+    if types.is_time(kind):
+        return pa.scalar(f"1970-01-01T{value}").cast(pa.timestamp("ns")).cast(kind)
+    if types.is_decimal(kind) or (isinstance(value, str) and types.is_primitive(kind)):
+        return pa.scalar(str(value)).cast(kind)
+    if types.is_integer(kind) and isinstance(value, float) and value.is_integer():
+        return int(value)  # to a JSON schema, 3.0 is an integer
+    return float(value) if types.is_floating(kind) else value

@@ -1,0 +1,1 @@
+"""Orders requests for the prefix cache, and cuts them into tasks."""

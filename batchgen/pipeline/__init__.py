@@ -1,1 +1,0 @@
-"""Runs the readers and the pool of replicas on Ray Data."""

@@ -1,0 +1,1 @@
+"""Makes the dry run of `plan`."""

@@ -1,0 +1,49 @@
+"""Finds repeated ids and requests among any number of records, on disk."""
+
+import sqlite3
+import tempfile
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from batchgen.planning.report import EXAMPLES, Spot
+
+
+class Repeats(NamedTuple):
+    """Counts the ids and the requests that repeat an earlier one."""
+
+    ids: int
+    id_examples: list[Spot]
+    requests: int
+
+
+class RecordIndex:
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("")  # a temporary file, removed on closing
+        folder = tempfile.gettempdir().replace("'", "''")  # SQLite would prefer /var/tmp
+        self._db.execute(f"pragma temp_store_directory = '{folder}'")
+        self._db.execute("create table ids (id text, file integer, line integer)")
+        self._db.execute("create table requests (hash integer)")
+
+    def add(self, ids: Iterable[tuple[str, int, int]], requests: Iterable[int]) -> None:
+        """Takes each id with its file's number and its line, and the requests' hashes."""
+        self._db.executemany("insert into requests values (?)", zip(requests))
+        self._db.executemany("insert into ids values (?, ?, ?)", ids)
+
+    def repeats(self, sources: list[str]) -> Repeats:
+        db = self._db
+        db.execute("create index by_id on ids (id, file, line)")
+        (count,) = db.execute("select count(*) - count(distinct id) from ids").fetchone()
+        examples = []
+        repeated = db.execute(
+            "select id from ids group by id having count(*) > 1 limit ?", [EXAMPLES]
+        )
+        for (id_,) in repeated.fetchall():
+            places = "select file, line from ids where id = ? order by file, line limit 2"
+            (first_file, first_line), (file, line) = db.execute(places, [id_])
+            examples.append(
+                Spot(sources[file], line, id_, f"first at {sources[first_file]}:{first_line}")
+            )
+        db.execute("create index by_hash on requests (hash)")
+        (requests,) = db.execute("select count(*) - count(distinct hash) from requests").fetchone()
+        db.close()
+        return Repeats(count, examples, requests)

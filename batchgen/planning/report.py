@@ -1,0 +1,50 @@
+"""Defines what `plan` reports."""
+
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from batchgen.planning.field_order import TemplateAdvice
+from batchgen.results.histogram import Bucket
+from batchgen.state.documents import Order
+
+EXAMPLES = 5
+
+
+@dataclass(frozen=True)
+class Spot:
+    """Names a place in the input, and what is to be said of it."""
+
+    source: str
+    line: int
+    id: str
+    message: str
+
+
+class PlanReport(BaseModel):
+    """Holds what `batchgen plan` found. Token figures are None if no tokenizer could be had."""
+
+    files: int
+    records: int
+    invalid: int
+    errors: dict[str, int]
+    invalid_examples: list[Spot]
+    duplicate_ids: int
+    duplicate_id_examples: list[Spot]
+    identical_requests: int
+    prompt_tokens: int | None
+    longest_prompt: int | None
+    prompt_lengths: list[Bucket]
+    max_model_len: int | None
+    too_long: int | None
+    too_long_examples: list[Spot]
+    prefix_saving: float | None
+    suggested_max_model_len: int | None
+    unreadable: list[str]
+    warnings: list[str]
+    order: Order = "window"
+    order_saving: float | None = None  # the share of what windows would compute that `job` saves
+    template_advice: TemplateAdvice | None = None
+    # With one try for each record. They are None if nothing bounds an answer's length.
+    most_tokens: int | None = None
+    most_cost: float | None = None  # by `engine.price_per_million_tokens`

@@ -1,0 +1,1 @@
+"""Holds engines on Ray, for as long as any run needs them."""

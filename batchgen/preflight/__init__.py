@@ -1,0 +1,1 @@
+"""Checks the nodes and the model, before a run and for `doctor`."""

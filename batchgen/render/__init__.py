@@ -1,0 +1,1 @@
+"""Turns a record into a request: selection, templates and providers' lines."""

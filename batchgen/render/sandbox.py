@@ -1,0 +1,206 @@
+"""Sets up the Jinja2 that templates and conditions run in."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jinja2
+from jinja2 import filters, nodes
+from jinja2.exceptions import SecurityError
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from batchgen.errors import UsageError
+from batchgen.records import ErrorCode, InvalidRecord
+from batchgen.render import cells
+from batchgen.render.cells import Cell
+from batchgen.render.printing import printed, to_json
+from batchgen.render.template_limits import Allowance, Counting
+
+# These take a cell as its text, whatever it spells.
+_TEXT_FILTERS = frozenset({"capitalize", "center", "e", "escape", "forceescape", "format",
+                           "indent", "lower", "replace", "safe", "string", "striptags", "title",
+                           "trim", "truncate", "upper", "urlize", "wordcount",
+                           "wordwrap"})  # fmt: skip
+_NUMBER_FILTERS = frozenset({"abs", "filesizeformat", "float", "int", "round"})
+# These take the value that it spells.
+_TYPE_TESTS = ("boolean", "defined", "divisibleby", "even", "false", "float", "integer",
+               "iterable", "mapping", "number", "odd", "sameas", "sequence", "string", "true",
+               "undefined")  # fmt: skip
+
+
+class MissingField(InvalidRecord):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"The field `{name}` is null or absent.", ErrorCode.MISSING_FIELD)
+        self.name = name
+
+
+class _Missing(jinja2.Undefined):
+    """It is false in a test, so that `{% if note %}` works."""
+
+    def _fail(self, *args: Any, **kwargs: Any) -> Any:
+        if self._undefined_exception is SecurityError:
+            raise SecurityError(self._undefined_hint)
+        raise MissingField(str(self._undefined_name))
+
+    __str__ = __iter__ = __len__ = __getitem__ = __int__ = __float__ = _fail
+    _fail_with_undefined_error = __call__ = __lt__ = __le__ = __gt__ = __ge__ = _fail
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _fail
+    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _fail
+
+    def __eq__(self, other: object) -> bool:
+        return other is None
+
+    def __hash__(self) -> int:
+        return hash(None)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(ImmutableSandboxedEnvironment.default_binop_table)
+    intercepted_unops = frozenset(ImmutableSandboxedEnvironment.default_unop_table)
+
+    def __init__(self) -> None:
+        self.allowance = Allowance()
+        super().__init__(undefined=_Missing, finalize=self.text_of, keep_trailing_newline=True)
+        self.globals = {"range": self.globals["range"]}
+        tests: dict[str, Any] = self.tests
+        tests |= {name: _on_values(tests[name]) for name in _TYPE_TESTS} | {"none": is_none}
+        known: dict[str, Any] = self.filters | {"tojson": to_json, "join": _joined}
+        self.filters = {
+            name: _on_cells(name, self.allowance.watching(name, one)) for name, one in known.items()
+        }
+
+    def text_of(self, value: Any) -> str:
+        if isinstance(value, Iterator) and not callable(value):  # `loop` is one too
+            value = list(self.allowance.looping(value, 0))
+        return printed(self.allowance.counted(value))
+
+    def call(self, context: Context, function: Any, /, *given: Any, **named: Any) -> Any:
+        method = getattr(function, "__wrapped__", function)  # the sandbox wraps `format`
+        owner, name = getattr(method, "__self__", None), getattr(method, "__name__", "")
+        if owner is self.allowance or owner is self:
+            return function(*given)
+        if not isinstance(owner, str | bytes | int):
+            self.allowance.before_macro()
+            return super().call(context, function, *given, **named)
+        if name == "join" and given:
+            given = (list(self.allowance.looping(given[0], 0)),)
+        own = [value for key, value in named.items() if key not in ("_loop_vars", "_block_vars")]
+        self.allowance.before_call(name, owner, [*given, *own])
+        return self.allowance.after_call(name, super().call(context, function, *given, **named))
+
+    def method(self, obj: Any, name: str) -> Any:
+        """Only a call reaches a method, so that `order.items` is a field or nothing."""
+        if isinstance(obj, Cell):
+            obj = obj.contents if hasattr(obj.contents, name) else str(obj)
+        return super().getattr(obj, name)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        return self.getitem(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if isinstance(obj, Cell):
+            obj = _typed(obj) if obj.value is None else obj.contents
+        if isinstance(argument, Cell):
+            is_key = isinstance(obj, dict) and str(argument) in obj
+            argument = str(argument) if is_key else argument.value
+        try:
+            value = obj[argument]
+        except (TypeError, LookupError):
+            value = self._attribute(obj, argument) if isinstance(argument, str) else None
+        return self.undefined(name=str(argument)) if value is None else value
+
+    def _attribute(self, obj: Any, name: str) -> Any:
+        """Data has none. `loop` and the like have."""
+        if isinstance(obj, dict | list | str | bytes | int | float) and not name.startswith("__"):
+            return None
+        value = super().getattr(obj, name)
+        return None if callable(value) and not isinstance(value, _Missing) else value
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, Cell) or isinstance(right, Cell):
+            left, right = cells.operands(operator, left, right)
+        self.allowance.before_operator(operator, left, right)
+        return super().call_binop(context, operator, left, right)
+
+    def call_unop(self, context: Context, operator: str, arg: Any) -> Any:
+        return super().call_unop(context, operator, cells.operand_of(arg))
+
+
+class Rewriting(Counting):
+    """Also leads `~` and the calls of methods through the sandbox."""
+
+    def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
+        self.generic_visit(node)
+        node.nodes = [_call("text_of", part) for part in node.nodes]
+        return node
+
+    def visit_Call(self, node: nodes.Call) -> nodes.Node:
+        self.generic_visit(node)
+        if isinstance(called := node.node, nodes.Getattr):
+            node.node = _call("method", called.node, nodes.Const(called.attr))
+        return node
+
+
+@contextmanager
+def refusing_depth(key: str) -> Iterator[None]:
+    """Jinja parses by recursion, and writes Python, which has limits of its own."""
+    try:
+        yield
+    except (RecursionError, SyntaxError, MemoryError, ValueError):
+        raise UsageError(
+            f"{key} is too long or nested too deeply. Use fewer brackets, and in place of many "
+            "`or` terms a list, as in: lang in ['de', 'fr']"
+        ) from None
+
+
+def is_none(value: Any) -> bool:
+    return cells.value_of(value) is None or isinstance(value, _Missing)
+
+
+def _call(method: str, *arguments: nodes.Node) -> nodes.Expr:
+    return nodes.Call(nodes.EnvironmentAttribute(method), list(arguments), [], None, None)
+
+
+def _typed(cell: Cell) -> Any:
+    return _Missing(name=cell.name) if cell.value is None else cell.value
+
+
+def _on_values(test: Callable[..., bool]) -> Callable[..., bool]:
+    return lambda *given, **named: test(
+        *(_typed(one) if isinstance(one, Cell) else one for one in given), **named
+    )
+
+
+def _on_cells(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    at = hasattr(function, "jinja_pass_arg")
+
+    @functools.wraps(function)
+    def filter_(*given: Any, **named: Any) -> Any:
+        if isinstance(cell := given[at], Cell):
+            has_fallback = name in ("int", "float") and bool(given[at + 1 :] or named)
+            given = (*given[:at], _subject(name, cell, has_fallback), *given[at + 1 :])
+        return function(*given, **named)
+
+    return filter_
+
+
+def _subject(filter_name: str, cell: Cell, has_fallback: bool) -> Any:
+    if filter_name in _TEXT_FILTERS or has_fallback:
+        return str(cell)
+    if filter_name in _NUMBER_FILTERS:
+        return cell.operand()
+    if filter_name in ("default", "d"):
+        return _typed(cell) if cell.value is None else cell
+    return cell.value if isinstance(cell.value, list | dict) else cell
+
+
+@jinja2.pass_environment
+def _joined(
+    sandbox: Sandbox, items: Iterable[Any], d: str = "", attribute: str | None = None
+) -> str:
+    """Jinja's own would print a null as `None`."""
+    if attribute is not None:
+        items = map(filters.make_attrgetter(sandbox, attribute), items)
+    return d.join(map(sandbox.text_of, sandbox.allowance.looping(items, len(d))))
