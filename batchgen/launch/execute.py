@@ -50,11 +50,10 @@ def _execute_chain(
     steps: list[JsonObject] = []
     warning = None
     for number, job in enumerate(command.jobs, 1):
-        session.wait_until_idle()
+        session.begin_step(job, later := command.jobs[number:])
         outcome = _execute_one(command.changed(job=job, later=[]), session, show, log)
         steps += filter(None, [outcome.result])
         warning = outcome.warning or warning
-        later = command.jobs[number:]
         if outcome.exit_code and not (outcome.exit_code == 3 and takes_up_failures(job, later)):
             break
     outcome.error, outcome.warning = outcome.error and f"{job.name}: {outcome.error}", warning
@@ -131,7 +130,4 @@ def _execute(
         )
     records = first_records(job, files, command.count)
     revision = session.check(job, files, None).model_revision
-    from batchgen.pool.preview import preview
-
-    shown = preview(session.context(job), revision, session.placement, records)
-    return Outcome(result={"records": shown})
+    return Outcome(result={"records": session.preview(job, revision, records)})

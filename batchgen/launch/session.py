@@ -7,12 +7,14 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING
 
 from batchgen.errors import BatchgenError, describe
+from batchgen.jsontext import JsonObject
 from batchgen.launch import signals
 from batchgen.launch.private_ray import private_ray
 from batchgen.pool import credentials
 from batchgen.pool.context import Context
 from batchgen.pool.placement import Placement
 from batchgen.preflight.checks import Preflight
+from batchgen.records import Record
 from batchgen.run.runner import Pipeline, Readiness, Work
 from batchgen.spec.job import Job
 from batchgen.state.documents import InputFile
@@ -89,7 +91,13 @@ class Session(ExitStack):
         self._pipelines.append(pipeline := RayPipeline(context, work, self.placement))
         return pipeline
 
-    def wait_until_idle(self) -> None:
+    def preview(self, job: Job, revision: str | None, records: list[Record]) -> list[JsonObject]:
+        context = self.context(job)
+        from batchgen.pool.preview import preview
+
+        return preview(context, revision, self.placement, records)
+
+    def begin_step(self, job: Job, later: list[Job]) -> None:
         """Lets one job's replicas end before the next job's ask for their GPUs."""
         while self._pipelines:
             self._pipelines.pop().wait_until_gone()
