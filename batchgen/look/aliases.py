@@ -1,15 +1,13 @@
 """Finds the one other name for the job's model that its records may use."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 
-from batchgen.errors import UnreadableFileError
 from batchgen.records import InvalidRecord
 from batchgen.render.renderer import Renderer
-from batchgen.sources.base import OpenFile
-from batchgen.sources.files import read_records
+from batchgen.sources.base import RawRecord
+from batchgen.sources.look import Look
 from batchgen.spec.job import Job
-from batchgen.state.documents import Cursor, InputFile
+from batchgen.state.documents import InputFile
 
 _MOST_FILES, _MOST_RECORDS, _MOST_BYTES = 200, 200_000, 256 << 20
 # Most inputs name no model at all, and are left after this share of a full look.
@@ -22,7 +20,7 @@ def first_alias(job: Job, files: list[InputFile]) -> str | None:
     None means that there is none. "" means that there was none in the part of a large input that
     was looked at, so that no reader of these files may choose one of its own.
     """
-    renderer = Renderer(job)
+    renderer, look = Renderer(job), Look(job.input, files)
     own = [file for file in files if not file.origin]  # there, `model` says what answered
     spread = own[:: len(own) // _MOST_FILES + 1]
     saw_all, names_any, opened = len(spread) == len(own), False, 0
@@ -30,10 +28,11 @@ def first_alias(job: Job, files: list[InputFile]) -> str | None:
         if opened > _MOST_BYTES and not names_any:
             return ""
         opened, size = opened + file.size, 0
-        for count, (named, more) in enumerate(_names(job, renderer, file)):
+        for count, raw in enumerate(look.records(file, renderer)):
+            named = _model_in(renderer, raw, file.url)
             if named and renderer.models.is_other(named):
                 return named
-            names_any, size = names_any or bool(named), size + more
+            names_any, size = names_any or bool(named), size + raw.size
             spent = max(count / _MOST_RECORDS, size / _MOST_BYTES)
             if spent > min(1 / len(spread), 1 if names_any else _GLANCE):
                 saw_all = False
@@ -41,11 +40,9 @@ def first_alias(job: Job, files: list[InputFile]) -> str | None:
     return None if saw_all else ""
 
 
-def _names(job: Job, renderer: Renderer, file: InputFile) -> Iterator[tuple[str | None, int]]:
-    """Yields the model that each record names, if it is one that the job runs, and its size."""
-    with suppress(UnreadableFileError):  # its reader reports that
-        for raw in read_records(OpenFile(file, job.input, renderer), Cursor()):
-            named = None
-            with suppress(InvalidRecord):
-                named = renderer.models.named_in(renderer.fields(raw, file.url))
-            yield (named if named and renderer.keeps(raw, file.url) else None), raw.size
+def _model_in(renderer: Renderer, raw: RawRecord, source: str) -> str | None:
+    """Returns the model that a record names, if the record is one that the job runs."""
+    with suppress(InvalidRecord):
+        named = renderer.models.named_in(renderer.fields(raw, source))
+        return named if named and renderer.keeps(raw, source) else None
+    return None

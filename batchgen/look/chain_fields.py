@@ -13,6 +13,7 @@ from batchgen.render.renderer import Renderer, carried_by
 from batchgen.render.selection import selected, with_fraction
 from batchgen.requests import answer_schema
 from batchgen.sources.job_results import open_output
+from batchgen.sources.look import Look
 from batchgen.sources.parquet_batches import ParquetBatches
 from batchgen.sources.result_fields import Inherited
 from batchgen.spec.job import Job
@@ -60,15 +61,15 @@ def produced(settings: dict[str, Any], kept: FieldTree, is_open: bool) -> dict[s
     return tree
 
 
-def first_step(job: Job, files: list[InputFile], look: int) -> tuple[dict[str, FieldTree], bool]:
+def first_step(job: Job, files: list[InputFile], count: int) -> tuple[dict[str, FieldTree], bool]:
     """Returns what a job keeps of the records of ordinary files, and whether they are requests."""
     job = with_fraction(job, 1)
     renderer, kept, is_open = Renderer(job), dict[str, FieldTree](), False
-    spread = files[:: max(1, len(files) // 200)]
+    look, spread = Look(job.input, files), files[:: max(1, len(files) // 200)]
     for file in spread:
         with suppress(UnreadableFileError):  # its reader reports that
             for row, raw in itertools.islice(
-                selected(job, renderer, file), look // len(spread) + 1
+                selected(job, renderer, file, look), count // len(spread) + 1
             ):
                 kept |= dict.fromkeys(jsontext.parse(renderer.render(raw, file.url, row).input))
                 is_open = is_open or _brings_requests(job.request.prompt, raw.fields)
@@ -111,7 +112,7 @@ def later_step(job: Job, given: dict[str, FieldTree], earlier: str) -> dict[str,
     return {name: kept[name] for name in kept if spec.keep or name != spec.each}
 
 
-def kept_in(output: Output, look: int) -> tuple[dict[str, FieldTree], bool]:
+def kept_in(output: Output, count: int) -> tuple[dict[str, FieldTree], bool]:
     """Does what `first_step` does, for a job that has results."""
     settings, kept = output.require_job().settings, dict[str, FieldTree]()
     texts = (
@@ -119,7 +120,7 @@ def kept_in(output: Output, look: int) -> tuple[dict[str, FieldTree], bool]:
         for entry in parts.list_parts(output).values()
         for text in _inputs(open_file(output.storage, entry.url, entry.size, 1 << 20))
     )
-    for text in itertools.islice(texts, look):
+    for text in itertools.islice(texts, count):
         kept = merged(kept, _kept_tree(jsontext.parse(text)))
     template = settings.get("request.prompt")
     return kept, ("input.keep" in settings and not template) or _brings_requests(template, kept)
@@ -138,13 +139,13 @@ def check_against_input(job: Job, files: list[InputFile]) -> None:
         )
     roots = {file.url.rpartition("/results/")[0] for file in files}
     outputs = [open_output(root, job.input) for root in sorted(roots)]
-    for look in LOOKS:
-        trees = (produced(one.require_job().settings, *kept_in(one, look)) for one in outputs)
+    for count in LOOKS:
+        trees = (produced(one.require_job().settings, *kept_in(one, count)) for one in outputs)
         try:
             later_step(job, merged(*trees), "the earlier job")
             return
         except NotProduced:
-            if look == LOOKS[-1]:
+            if count == LOOKS[-1]:
                 raise
 
 

@@ -1,9 +1,7 @@
 """Looks at the first records, for mistakes that would spoil every one."""
 
 import itertools
-import math
 from collections.abc import Iterator
-from contextlib import suppress
 
 from batchgen.errors import UnreadableFileError, UsageError, listed, suggest
 from batchgen.look.chain_fields import check_against_input
@@ -16,14 +14,14 @@ from batchgen.render.renderer import Renderer
 from batchgen.render.sandbox import MissingField
 from batchgen.render.selection import selected, with_fraction
 from batchgen.render.template_limits import Runaway
-from batchgen.sources.base import OpenFile, RawRecord
-from batchgen.sources.files import read_records
+from batchgen.sources.base import RawRecord
 from batchgen.sources.job_results import open_output, output_named_by
+from batchgen.sources.look import Look
 from batchgen.sources.names import normal
 from batchgen.sources.streams import HEAD_BYTES
 from batchgen.spec.job import Job
 from batchgen.spec.paths import HUB
-from batchgen.state.documents import Cursor, InputFile
+from batchgen.state.documents import InputFile
 from batchgen.storage.base import in_parallel
 
 _MOST_RECORDS = 200_000
@@ -34,39 +32,35 @@ _NAMED_RECORDS, _NAMED_BYTES = 1000, 1 << 20
 
 
 def first_records(job: Job, files: list[InputFile], count: int) -> list[Record]:
-    renderer = Renderer(job)
-    found = itertools.islice(_scan(job, renderer, files, count, []), count)
+    renderer, look = Renderer(job), Look(job.input, files)
+    found = itertools.islice(_scan(job, renderer, look, count, []), count)
     return [renderer.render(raw, source, row) for raw, source, row in found]
 
 
 def first_notes(job: Job, files: list[InputFile]) -> list[str]:
     """Says what is skipped, ignored or assumed at the starts of some files. `plan` reads all."""
+    look = Look(job.input, files)
 
-    def look(file: InputFile) -> dict[str, str]:
-        renderer, size = Renderer(job), 0
-        reader = read_records(OpenFile(file, job.input, renderer, block_bytes=HEAD_BYTES), Cursor())
-        with suppress(UnreadableFileError):  # its reader reports that
-            for raw in itertools.islice(reader, _NOTED_RECORDS):
-                renderer.render(raw, file.url, 0)
-                if (size := size + raw.size) > HEAD_BYTES:
-                    break
+    def notes_on(file: InputFile) -> dict[str, str]:
+        renderer = Renderer(job)
+        for raw in look.start(file, renderer, _NOTED_RECORDS, HEAD_BYTES):
+            renderer.render(raw, file.url, 0)
         return renderer.notes
 
-    spread = files[:: math.ceil(len(files) / _NOTED_FILES) or 1]
-    found = in_parallel(look, spread, _NOTED_AT_ONCE)
+    found = in_parallel(notes_on, look.spread(_NOTED_FILES), _NOTED_AT_ONCE)
     return list({kind: text for notes in reversed(found) for kind, text in notes.items()}.values())
 
 
 def check_fields(job: Job, files: list[InputFile]) -> None:
     """Reads until it has seen every field that the job needs, which is usually one record."""
-    renderer = Renderer(job)
+    renderer, look = Renderer(job), Look(job.input, files)
     slips.check_settings(job)
     if braces := slips.braces_in(job):
-        slips.check_braces(braces, _spellings(job, renderer, files))
+        slips.check_braces(braces, _spellings(renderer, look))
     check_against_input(job, files)
     may_be_empty = _follows_jobs(job, files)
     if renderer.where:
-        _check_where(job, renderer, renderer.where, files, may_be_empty)
+        _check_where(renderer, renderer.where, look, may_be_empty)
     named = dict.fromkeys(job.input.keep or (), "input.keep")
     if job.input.each:
         named[job.input.each] = "input.each"
@@ -74,7 +68,7 @@ def check_fields(job: Job, files: list[InputFile]) -> None:
         tokenizer_of(job)
         named[job.input.chunk.field] = "input.chunk.field"
     is_drawn = job.input.sample and job.input.sample.fraction
-    if is_drawn and not may_be_empty and not first_records(job, files, 1):
+    if is_drawn and not may_be_empty and not first_records(job, look, 1):
         raise UsageError("input.sample draws no record. Raise its fraction, or give it a count.")
     job = with_fraction(job, 1)
     if job.input.id_column:
@@ -83,7 +77,7 @@ def check_fields(job: Job, files: list[InputFile]) -> None:
     missing: set[str] = set()
     unreadable: list[str] = []
     renders = False
-    spread = files[:: max(1, len(files) // _MOST_FILES)]
+    spread = look.only(files[:: max(1, len(files) // _MOST_FILES)])
     records = runaways = not_lists = 0
     for raw, source, _ in _scan(
         job, renderer, spread, _MOST_RECORDS // len(spread or [0]), unreadable
@@ -147,42 +141,35 @@ def _follows_jobs(job: Job, files: list[InputFile]) -> bool:
     return all(not p.startswith(HUB) and open_output(p, job.input).read_job() for p in paths)
 
 
-def _spellings(job: Job, renderer: Renderer, files: list[InputFile]) -> dict[str, str]:
+def _spellings(renderer: Renderer, look: Look) -> dict[str, str]:
     """Returns the fields at the starts of some files, as `slips.check_braces` takes them."""
     found = {name: name for name in renderer.made_fields}
-    for file in files[:: math.ceil(len(files) / _NOTED_FILES) or 1]:
-        reader = read_records(OpenFile(file, job.input, renderer, block_bytes=HEAD_BYTES), Cursor())
-        names, kept, size = set[str](), set[str](), 0
-        with suppress(UnreadableFileError):  # its reader reports that
-            for raw in itertools.islice(reader, _NAMED_RECORDS):
-                fields = {} if raw.problem else renderer.fields(raw, file.url)
-                names.update(n for n in fields if not raw.is_result or fields[n] is not None)
-                kept.update(fields["input"] if raw.is_result else ())
-                if (size := size + raw.size) > _NAMED_BYTES:
-                    break
+    for file in look.spread(_NOTED_FILES):
+        names, kept = set[str](), set[str]()
+        for raw in look.start(file, renderer, _NAMED_RECORDS, _NAMED_BYTES):
+            fields = {} if raw.problem else renderer.fields(raw, file.url)
+            names.update(n for n in fields if not raw.is_result or fields[n] is not None)
+            kept.update(fields["input"] if raw.is_result else ())
         found = {normal(name): f"input.{name}" for name in kept} | found
         found |= {normal(name): slips.spelling_of(name) for name in names}
     return found
 
 
-def _check_where(
-    job: Job, renderer: Renderer, where: Condition, files: list[InputFile], may_be_empty: bool
-) -> None:
+def _check_where(renderer: Renderer, where: Condition, look: Look, may_be_empty: bool) -> None:
     """Reads until a record is kept and each field is seen, through all the input if need be."""
     seen: dict[str, None] = {}
     records, undecided, is_kept, problem = 0, 0, False, None
-    for file in files:
-        with suppress(UnreadableFileError):  # its reader reports that
-            for raw in read_records(OpenFile(file, job.input, renderer), Cursor()):
-                records += 1
-                fields = renderer.fields(raw, file.url)
-                seen.update(dict.fromkeys(itertools.islice(fields, max(0, 10_000 - len(seen)))))
-                try:
-                    is_kept = is_kept or (not raw.problem and where.holds(fields))
-                except InvalidRecord as error:
-                    undecided, problem = undecided + 1, problem or error
-                if is_kept and (where.fields <= seen.keys() or records > _MOST_RECORDS):
-                    return
+    for file in look:
+        for raw in look.records(file, renderer):
+            records += 1
+            fields = renderer.fields(raw, file.url)
+            seen.update(dict.fromkeys(itertools.islice(fields, max(0, 10_000 - len(seen)))))
+            try:
+                is_kept = is_kept or (not raw.problem and where.holds(fields))
+            except InvalidRecord as error:
+                undecided, problem = undecided + 1, problem or error
+            if is_kept and (where.fields <= seen.keys() or records > _MOST_RECORDS):
+                return
     if records and (absent := sorted(where.fields - seen.keys())):
         raise UsageError(
             f"input.where uses the field `{absent[0]}`, which none of the {records:,} records has."
@@ -204,11 +191,11 @@ def _refuse_empty(job: Job, unreadable: list[str], saw_all: bool) -> None:
 
 
 def _scan(
-    job: Job, renderer: Renderer, files: list[InputFile], per_file: int, unreadable: list[str]
+    job: Job, renderer: Renderer, look: Look, per_file: int, unreadable: list[str]
 ) -> Iterator[tuple[RawRecord, str, int]]:
-    for file in files:
+    for file in look:
         try:
-            for row, raw in itertools.islice(selected(job, renderer, file), per_file):
+            for row, raw in itertools.islice(selected(job, renderer, file, look), per_file):
                 yield raw, file.url, row
         except UnreadableFileError as error:
             unreadable.append(f"{file.url}: {error}.")

@@ -14,8 +14,10 @@ from batchgen.order import keys
 from batchgen.order.duplicates import expected_answer
 from batchgen.render import windows
 from batchgen.render.renderer import Renderer
-from batchgen.sources.base import OpenFile, Quota
-from batchgen.sources.files import explaining_damage, read_records, source_for, weight
+from batchgen.sources.base import Quota
+from batchgen.sources.files import weight
+from batchgen.sources.look import Look
+from batchgen.sources.reading import explaining_damage, read_records, source_for
 from batchgen.sources.streams import HEAD_BYTES
 from batchgen.spec.job import Job
 from batchgen.state.documents import Cursor, InputFile
@@ -55,9 +57,9 @@ class _Sizes:
     weight: float  # of the file that each record takes up
 
 
-def draw_sample(job: Job, groups: list[list[InputFile]]) -> Sample | None:
+def draw_sample(job: Job, groups: list[list[InputFile]], look: Look) -> Sample | None:
     """Returns None if the input is one window, or has no record to go by."""
-    files = [file for group in groups for file in group]
+    files = look.only(file for group in groups for file in group)
     if (means := _sizes_of(job, files)) is None:
         return None
     in_window = min(windows.WINDOW_RECORDS, math.ceil(windows.WINDOW_BYTES / means.rendered_bytes))
@@ -86,7 +88,7 @@ def draw_sample(job: Job, groups: list[list[InputFile]]) -> Sample | None:
             random.Random(index),
         )
         renderer, drawn = Renderer(job), []
-        file = OpenFile(stored, job.input, renderer, block_bytes=HEAD_BYTES)
+        file = look.open(stored, renderer, HEAD_BYTES)
         with suppress(UnreadableFileError), explaining_damage():  # its reader reports that
             for position, raw in source_for(file).sample(file, quota):
                 if (
@@ -116,13 +118,13 @@ def _shares_of_files(files: list[InputFile]) -> dict[int, float]:
     return {index: times / count for index, times in hits.items()}
 
 
-def _sizes_of(job: Job, files: list[InputFile]) -> _Sizes | None:
+def _sizes_of(job: Job, files: Look) -> _Sizes | None:
     renderer = Renderer(job)
     raw_sizes: list[int] = []
     rendered = records = weights = 0.0
     shares = _shares_of_files(files)
     for index in list(shares)[:: math.ceil(len(shares) / _PILOT_FILES)]:
-        file, sizes = OpenFile(files[index], job.input, renderer, block_bytes=HEAD_BYTES), []
+        file, sizes = files.open(files[index], renderer, HEAD_BYTES), []
         with suppress(UnreadableFileError), explaining_damage():
             for raw in itertools.islice(read_records(file, Cursor()), _PILOT_RECORDS):
                 sizes.append(max(1, raw.size))

@@ -19,6 +19,7 @@ from batchgen.prepare.arrangement import choose_order
 from batchgen.prepare.pieces import count_piece, split_groups
 from batchgen.prepare.snapshots import group_files
 from batchgen.render.windows import read_windows
+from batchgen.sources.look import Look
 from batchgen.spec.job import Job
 from batchgen.state.documents import Cursor, InputFile, Piece
 from batchgen.state.preparation import piece_starts
@@ -30,7 +31,7 @@ Found = TypeVar("Found")
 def plan_input(context: Context, files: list[InputFile], source: TokenizerSource) -> PlanReport:
     configure_ray_data()
     job, whole = context.job, group_files(files)
-    order, estimate = choose_order(job, whole)
+    order, estimate = choose_order(job, whole, Look(job.input, files))
     groups, pieces = split_groups(job, whole)
     uncounted = [(n, groups[n][0], piece) for n, piece in pieces.items() if piece.needs_count]
     starts = piece_starts(pieces, dict(_on_cluster(context, _count_piece, uncounted)))

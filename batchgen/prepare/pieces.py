@@ -6,7 +6,8 @@ from batchgen.errors import UnreadableFileError
 from batchgen.prepare import snapshots
 from batchgen.render.renderer import Renderer
 from batchgen.sources.base import OpenFile
-from batchgen.sources.files import explaining_damage, source_for, weight
+from batchgen.sources.files import weight
+from batchgen.sources.reading import explaining_damage, source_for
 from batchgen.spec.job import Job
 from batchgen.state.documents import Cursor, InputFile, Piece
 from batchgen.storage.base import in_parallel

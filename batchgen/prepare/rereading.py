@@ -5,7 +5,7 @@ import itertools
 from batchgen.errors import DoubtfulFileError, UnreadableFileError
 from batchgen.render.renderer import Renderer
 from batchgen.sources.base import OpenFile
-from batchgen.sources.files import explaining_damage, read_records, source_for
+from batchgen.sources.reading import explaining_damage, read_records, source_for
 from batchgen.sources.text_files import TextFormat
 from batchgen.spec.job import InputSpec, Job
 from batchgen.state.documents import Cursor, InputFile

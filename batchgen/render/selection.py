@@ -14,7 +14,8 @@ from batchgen.render import chunking
 from batchgen.render.prompts import items_in, reach
 from batchgen.render.renderer import Renderer
 from batchgen.sources.base import OpenFile, RawRecord
-from batchgen.sources.files import read_records
+from batchgen.sources.look import Look
+from batchgen.sources.reading import read_records
 from batchgen.spec.job import InputSpec, Job, SampleSpec
 from batchgen.state.documents import FORMAT_VERSION, Cursor, InputFile
 
@@ -105,10 +106,13 @@ class Selector:
         ]
 
 
-def selected(job: Job, renderer: Renderer, file: InputFile) -> Iterator[tuple[int, RawRecord]]:
+def selected(
+    job: Job, renderer: Renderer, file: InputFile, look: Look | None = None
+) -> Iterator[tuple[int, RawRecord]]:
     """Yields a whole file's records, with their rows."""
     selector = Selector(job, renderer, file)
-    for row, raw in enumerate(read_records(OpenFile(file, job.input, renderer), Cursor())):
+    opened = OpenFile(file, job.input, renderer) if look is None else look.open(file, renderer)
+    for row, raw in enumerate(read_records(opened, Cursor())):
         yield from selector.select(raw, row)
 
 
@@ -116,13 +120,13 @@ def fraction_for_count(job: Job, files: list[InputFile]) -> float | None:
     """Reads all the input, if the sample is by count, to find the lot that lets so many in."""
     if not (job.input.sample and (count := job.input.sample.count)):
         return None
-    renderer = Renderer(job)
+    renderer, look = Renderer(job), Look(job.input, files)
 
     def lots() -> Iterator[float]:
         for file in files:
             draw = Selector(job, renderer, file).draw
             with suppress(UnreadableFileError):  # its reader reports that
-                yield from (draw(row) for row, _ in selected(job, renderer, file))
+                yield from (draw(row) for row, _ in selected(job, renderer, file, look))
 
     lowest = heapq.nsmallest(count, lots())
     return math.nextafter(lowest[-1], 1) if len(lowest) == count else 1.0

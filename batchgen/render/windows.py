@@ -11,7 +11,7 @@ from batchgen.records import Record
 from batchgen.render.renderer import Renderer
 from batchgen.render.selection import Selector
 from batchgen.sources.base import OpenFile
-from batchgen.sources.files import read_records
+from batchgen.sources.reading import read_records
 from batchgen.spec.job import InputSpec, Job
 from batchgen.spec.paths import HUB, is_local
 from batchgen.state.documents import FORMAT_VERSION, Cursor, InputFile, Piece

@@ -129,10 +129,12 @@ class _Run:
         try:
             if listing and snapshot:
                 if snapshot.groups:
-                    self._get_ready(new := [file for group in snapshot.groups for file in group])
+                    new = listing.files.only(file for group in snapshot.groups for file in group)
+                    self._get_ready(new)
                     self._progress.learn(listing.notes + first_notes(self._job, new))
                     pinned = self._job.at_commit(self._state.model_revision)
-                    snapshot = arranged(pinned, snapshot, self._ledger.snapshots)
+                    snapshot = arranged(pinned, snapshot, self._ledger.snapshots, new)
+                    new.forget()
                 self._reopen()
                 self._output.raise_format()
                 if self._output.add_snapshot(snapshot) != snapshot:

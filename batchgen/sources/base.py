@@ -14,6 +14,7 @@ from batchgen.sources.lines import Lines
 from batchgen.sources.names import FieldNames
 from batchgen.spec.job import InputSpec
 from batchgen.state.documents import Cursor, InputFile, Piece
+from batchgen.storage.base import Storage
 from batchgen.storage.files import open_file
 from batchgen.storage.opening import storage_for
 
@@ -75,16 +76,19 @@ class OpenFile:
         content: bytes | None = None,
         piece: Piece | None = None,
         block_bytes: int = streams.BLOCK_BYTES,
+        storage: Storage | None = None,
     ) -> None:
         """With a `piece`, reading ends where that does. `block_bytes` are fetched at a time."""
         self.file, self.spec, self.needs, self.piece = file, spec, needs, piece
         self._content, self._block_bytes = content, block_bytes
-        self.storage = storage_for(file.url, spec.storage_options)
+        self.storage = storage or storage_for(file.url, spec.storage_options)
         self.wanted = needs.names.normal_forms
 
     def reopened(self, content: bytes | None = None) -> "OpenFile":
         """Returns the file from its start again, or with other content."""
-        return OpenFile(self.file, self.spec, self.needs, content, self.piece, self._block_bytes)
+        return OpenFile(
+            self.file, self.spec, self.needs, content, self.piece, self._block_bytes, self.storage
+        )
 
     @cached_property
     def stored(self) -> BinaryIO:

@@ -1,39 +1,34 @@
-"""Lists a job's input files, and reads any one of them from any cursor."""
+"""Lists a job's input files."""
 
-import csv
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import unquote
 
-import pyarrow as pa
-
-from batchgen.errors import AccessDeniedError, UnreadableFileError, UsageError, listed
+from batchgen.errors import UsageError, listed
 from batchgen.jsontext import JsonObject
 from batchgen.sources import job_results
-from batchgen.sources.base import OpenFile, RawRecord, Source
 from batchgen.sources.listing import is_hidden
+from batchgen.sources.look import Look
 from batchgen.sources.registry import named_format, source_named
 from batchgen.sources.tables.finding import with_live_files
 from batchgen.spec.job import InputSpec, OutputSpec
 from batchgen.spec.paths import HUB, is_inside
-from batchgen.state.documents import Cursor, InputFile, Snapshot
+from batchgen.state.documents import InputFile, Snapshot
 from batchgen.state.output import GIVEN_TABLE, Output
 
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|parquet|pq)$", re.I)
 _USUAL_COMPRESSION = 4
-_DAMAGE = (OSError, EOFError, pa.ArrowException, csv.Error)
 
 
 class Listing(NamedTuple):
-    files: list[InputFile]  # in input order: by entry of `input.path`, then by name
+    files: Look  # in input order: by entry of `input.path`, then by name
     notes: list[str]  # on what was skipped
     skipped: int  # files that are hidden or not data
 
 
-def list_input(spec: InputSpec, output: OutputSpec) -> list[InputFile]:
+def list_input(spec: InputSpec, output: OutputSpec) -> Look:
     return survey_input(spec, output).files
 
 
@@ -83,7 +78,7 @@ def survey_input(
     note = f"Files skipped as hidden or not data: {len(left):,}\n{listed(left, 3)}"
     files = list(found.values())
     files = job_results.with_origins(files, spec) if chains else files
-    return Listing(files, [note] * bool(left), len(left))
+    return Listing(Look(spec, files), [note] * bool(left), len(left))
 
 
 def _newest_files_first(output: Output) -> list[InputFile]:
@@ -125,28 +120,6 @@ def _nothing_at(path: str, skipped: list[str], spec: InputSpec) -> UsageError:
 def weight(file: InputFile) -> int:
     """Guesses the file's size once it is inflated."""
     return file.size * (_USUAL_COMPRESSION if _COMPRESSED.search(file.url) else 1)
-
-
-def read_records(file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
-    """Yields a file's records. Raises UnreadableFileError if it does not reach a proper end."""
-    with explaining_damage():
-        yield from source_for(file).read(file, start)
-
-
-def source_for(file: OpenFile) -> Source:
-    if file.file.origin:
-        return job_results.JobResults()
-    return source_named(file.spec.format).for_file(file)
-
-
-@contextmanager
-def explaining_damage() -> Iterator[None]:
-    try:
-        yield
-    except AccessDeniedError:
-        raise UnreadableFileError("access to it was denied") from None
-    except _DAMAGE as error:
-        raise UnreadableFileError(f"it is cut off or damaged ({error})") from None
 
 
 def partition_fields(url: str) -> JsonObject:

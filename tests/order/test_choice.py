@@ -25,7 +25,8 @@ def small_windows(monkeypatch):
 def chosen(folder, files, suffix="jsonl", **sections):
     save_files(folder / "in", files, suffix)
     job = make_job(folder, **sections)
-    return choose_order(job, group_files(list_input(job.input, job.output)))
+    files = list_input(job.input, job.output)
+    return choose_order(job, group_files(files), files)
 
 
 def joined(files):

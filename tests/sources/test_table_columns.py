@@ -16,7 +16,8 @@ from batchgen import jsontext
 from batchgen.errors import UnreadableFileError, UsageError
 from batchgen.render.renderer import Renderer
 from batchgen.sources.base import OpenFile
-from batchgen.sources.files import list_input, read_records
+from batchgen.sources.files import list_input
+from batchgen.sources.reading import read_records
 from batchgen.state.documents import Cursor
 from tests.support.jobs import make_job
 
