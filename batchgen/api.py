@@ -7,16 +7,14 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from batchgen.chain.status import ChainSummary, Step, status_of, stop, wait_for
 from batchgen.errors import Failure, UsageError
 from batchgen.launch.child import run_in_child
 from batchgen.launch.commands import Command
 from batchgen.planning.report import PlanReport
-from batchgen.results.status import read_status
 from batchgen.results.summary import Summary
-from batchgen.run.cancel import cancel_run
 from batchgen.run.given_data import with_data
 from batchgen.run.run import RunOptions
-from batchgen.run.waiting import wait_for_end
 from batchgen.spec.job import NO_INPUT, InputSpec, Job, OutputSpec
 from batchgen.spec.loading import Overrides, load_job
 from batchgen.spec.params import round_params
@@ -46,7 +44,7 @@ def submit(
 
     `data` is a table to run in place of `input.path`. With `detach`, it returns once the job has
     started, and the job outlives this process. A list of jobs is run as a chain, and the summary is
-    that of the last one that ran.
+    that of the last one that ran, with all of them under `steps`.
     """
     selection = Selection() if retry_failed else None
     options = RunOptions(sync_input=sync_input, retry=selection, same_model=same_model)
@@ -75,22 +73,24 @@ def plan(job: JobLike, *, address: str | None = None) -> PlanReport:
     return PlanReport.model_validate(_run(command_for("plan", job, address)))
 
 
-def status(where: JobLike) -> Summary:
-    """Returns the summary. `where` is a job, a job file or an output folder."""
-    return read_status(Output.open(output_of(where)))
+def status(where: JobLike | Sequence[JobLike]) -> Summary:
+    """Returns the summary. `where` is a job, a job file or an output folder, or a chain of them."""
+    return status_of(steps_of(where))
 
 
-def wait(where: JobLike) -> Summary:
-    """Waits for a job to end, wherever it runs. It then returns or raises as `submit` does."""
-    summary = wait_for_end(Output.open(output_of(where)), lambda _: None)
+def wait(where: JobLike | Sequence[JobLike]) -> Summary:
+    """Waits for a job or a chain to end, wherever it runs. Returns or raises as `submit` does."""
+    summary = wait_for(steps_of(where), lambda _: None)
     if summary.state == "interrupted":
-        raise Failure(summary.error or "The job is not finished.", summary.exit_code or 1).error()
+        kind = summary.error_type if isinstance(summary, ChainSummary) else "BatchgenError"
+        message = summary.error or "The job is not finished."
+        raise Failure(message, summary.exit_code or 1, kind).error()
     return summary
 
 
-def cancel(where: JobLike) -> bool:
-    """Stop a running job, wherever it runs. False if it was not running."""
-    return cancel_run(Output.open(output_of(where)))
+def cancel(where: JobLike | Sequence[JobLike]) -> bool:
+    """Stop a running job or chain, wherever it runs. False if it was not running."""
+    return stop(steps_of(where))
 
 
 def read_results(where: JobLike) -> "pyarrow.dataset.Dataset":
@@ -143,6 +143,14 @@ def compare(a: JobLike, b: JobLike) -> "Comparison":
     return compare_jobs(output_of(a), output_of(b))
 
 
+def steps_of(where: JobLike | Sequence[JobLike], overrides: Overrides = ()) -> list[Step]:
+    steps = []
+    for one in (_job_or_output(one, overrides) for one in _listed(where)):
+        name, spec = (one.name, one.output) if isinstance(one, Job) else (Path(one.path).name, one)
+        steps.append(Step(name, Output.open(spec)))
+    return steps
+
+
 def output_of(where: JobLike, overrides: Overrides = ()) -> OutputSpec:
     return input_and_output_of(where, overrides)[1]
 
@@ -151,13 +159,26 @@ def input_and_output_of(
     where: JobLike, overrides: Overrides = ()
 ) -> tuple[InputSpec | None, OutputSpec]:
     """An output folder names no input."""
-    if not isinstance(where, Job):
-        location = os.fspath(where)
-        names_job_file = location.endswith((".yaml", ".yml")) and not os.path.isdir(location)
-        if not (is_local(location) and (names_job_file or os.path.isfile(location))):
-            return None, OutputSpec(path=resolve(location, Path.cwd()))
-        where = load_job(location, overrides, needs_input=False)
-    return where.input, where.output
+    found = _job_or_output(where, overrides)
+    return (found.input, found.output) if isinstance(found, Job) else (None, found)
+
+
+def _job_or_output(where: JobLike, overrides: Overrides) -> Job | OutputSpec:
+    if isinstance(where, Job):
+        return where
+    location = os.fspath(where)
+    names_job_file = location.endswith((".yaml", ".yml")) and not os.path.isdir(location)
+    if is_local(location) and (names_job_file or os.path.isfile(location)):
+        return load_job(location, overrides, needs_input=False)
+    return OutputSpec(path=resolve(location, Path.cwd()))
+
+
+def _listed(jobs: JobLike | Sequence[JobLike]) -> Sequence[JobLike]:
+    if isinstance(jobs, Job | str | os.PathLike):
+        return [jobs]
+    if not jobs:
+        raise UsageError("The list of jobs is empty.")
+    return jobs
 
 
 def command_for(
@@ -168,35 +189,30 @@ def command_for(
     data: Any = None,
     **fields: Any,
 ) -> Command:
-    if not isinstance(job, Job | str | os.PathLike):
-        if not job:
-            raise UsageError("The list of jobs is empty.")
-        later = [command_for(name, one, address, overrides) for one in job[1:]]
-        first = command_for(name, job[0], address, overrides, data, **fields)
-        paths = [path for one in (first, *later) for path in one.import_paths]
-        return (
-            first.changed(later=[one.job for one in later], import_paths=paths) if later else first
-        )
-    paths = [os.getcwd(), *sys.path]
-    if not isinstance(job, Job):
-        paths.insert(0, str(Path(job).absolute().parent))
-        job = load_job(job, overrides, needs_input=data is None and name != "retry")
-    if data is not None:
-        job = with_data(job, data)
-    elif job.input.path == [NO_INPUT] and name != "retry":
-        raise UsageError("The job has no input. Give it one, or pass data= to submit.")
-    if job.engine.is_custom:
-        fields["import_paths"] = paths
-    return Command(name=name, job=job, address=address, **fields)
+    """`data` is the first job's input."""
+    jobs: list[Job] = []
+    paths: list[str] = []
+    for one in _listed(job):
+        needs_input = name != "retry" and (data is None or bool(jobs))
+        beside = [] if isinstance(one, Job) else [str(Path(one).absolute().parent)]
+        loaded = one if isinstance(one, Job) else load_job(one, overrides, needs_input=needs_input)
+        if needs_input and loaded.input.path == [NO_INPUT]:
+            raise UsageError("The job has no input. Give it one, or pass data= to submit.")
+        if loaded.engine.is_custom:
+            paths += [*beside, os.getcwd(), *sys.path]
+        jobs.append(loaded)
+    first = jobs[0] if data is None else with_data(jobs[0], data)
+    return Command(
+        name=name, job=first, later=jobs[1:], address=address, import_paths=paths, **fields
+    )
 
 
 def _run_job(command: Command) -> Summary:
     result = _run(command)
-    assert command.job and result
-    if "records" in result:
-        return Summary.model_validate(result)
-    started = (job for job in command.jobs if job.output.path == result.get("output"))
-    return status(next(started, command.job))
+    assert result
+    if "records" not in result:  # it is detached
+        return status(command.jobs)
+    return (ChainSummary if command.later else Summary).model_validate(result)
 
 
 def _run(command: Command) -> dict[str, Any] | None:

@@ -1,4 +1,4 @@
-"""Runs a job as an Airflow task. Airflow's retries resume it."""
+"""Runs a job or a chain as an Airflow task. Airflow's retries resume it."""
 
 import os
 import signal
@@ -25,7 +25,7 @@ _TOO_MANY_FAILED = 3
 class BatchgenOperator(BaseOperator):  # type: ignore[misc]
     """Does what `batchgen submit` does, and returns the summary.
 
-    :param job: The job file's path (templated).
+    :param job: The job file's path, or a list of them for a chain (templated).
     :param overrides: Values for keys of the job file, as `{"output.path": ...}` (templated).
     :param address: As `--address` (templated). Default: a private Ray on the Airflow worker.
     :param retry_failed: Also run failed records again.
@@ -39,7 +39,7 @@ class BatchgenOperator(BaseOperator):  # type: ignore[misc]
     def __init__(
         self,
         *,
-        job: str | os.PathLike[str],
+        job: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
         overrides: Mapping[str, Any] | None = None,
         address: str | None = None,
         retry_failed: bool = False,
@@ -49,8 +49,7 @@ class BatchgenOperator(BaseOperator):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        # Airflow renders templates in text, but not in a Path.
-        self.job = os.fspath(job) if isinstance(job, os.PathLike) else job
+        self.job = _as_text(job)
         self.overrides = overrides
         self.address = address
         self.retry_failed = retry_failed
@@ -104,10 +103,18 @@ class BatchgenOperator(BaseOperator):  # type: ignore[misc]
             context["ti"].xcom_push(key="summary", value=outcome.result)
         if outcome.exit_code == 0:
             return outcome.result
-        reason = outcome.error or "\n".join((outcome.result or {}).get("warnings", []))
+        warnings = [*(outcome.result or {}).get("warnings", []), outcome.warning]
+        reason = outcome.error or "\n".join(filter(None, warnings))
         log = f"\nLog: {outcome.log}" if outcome.log else ""
         message = f"batchgen ended with exit code {outcome.exit_code}. {reason}{log}"
         would_repeat = outcome.exit_code == UsageError.exit_code or (
             outcome.exit_code == _TOO_MANY_FAILED and not self.retry_failed
         )
         raise AirflowFailException(message) if would_repeat else AirflowException(message)
+
+
+def _as_text(job: Any) -> Any:
+    """Airflow renders templates in text, but not in a Path."""
+    if isinstance(job, list | tuple):
+        return [_as_text(one) for one in job]
+    return os.fspath(job) if isinstance(job, os.PathLike) else job

@@ -15,6 +15,7 @@ Action = Callable[..., None]
 
 _job = click.argument("job", type=click.Path())
 _where = click.argument("where", type=click.Path())
+_chain = click.argument("where", type=click.Path(), nargs=-1, required=True)
 _set = click.option(
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a key of the job file."
 )
@@ -60,7 +61,7 @@ def _explained(action: Action) -> Action:
 def main() -> None:
     """Run a language model over millions of prompts, each exactly once.
 
-    JOB is a job file. WHERE is a job file or an output folder.
+    JOB is a job file. WHERE is a job file or an output folder. Several, in order, are a chain.
 
     \b
     Example:
@@ -216,54 +217,47 @@ def doctor(**options: Any) -> None:
 
 
 @main.command()
-@_where
+@_chain
 @_set
-@click.option("--watch", is_flag=True, help="Follow the job until it ends.")
+@click.option("--watch", "follows", is_flag=True, help="Follow it until it ends.")
 @_json
 @_explained
-def status(where: str, overrides: tuple[str, ...], watch: bool, as_json: bool) -> None:
-    """Show a job's summary, from storage alone.
+def status(
+    where: tuple[str, ...], overrides: tuple[str, ...], follows: bool, as_json: bool
+) -> None:
+    """Show the summary of a job or a chain, from storage alone.
 
     \b
     Example:
       batchgen status s3://acme/answers/ --watch
     """
-    from batchgen.api import output_of
-    from batchgen.cli.invocation import Invocation
-    from batchgen.cli.progress import watch_job
-    from batchgen.cli.text import summary_text
-    from batchgen.results.status import read_status
-    from batchgen.state.output import Output
+    from batchgen.api import steps_of
+    from batchgen.chain.status import status_of
+    from batchgen.cli.progress import watch
+    from batchgen.cli.text import status_text
 
-    output = Output.open(output_of(where, overrides))
-    summary = watch_job(output) if watch else read_status(output)
-    click.echo(
-        summary.to_json() if as_json else summary_text(summary, Invocation(where, overrides))
-    )
+    summary = (watch if follows else status_of)(steps_of(where, overrides))
+    click.echo(summary.to_json() if as_json else status_text(summary, where, overrides))
 
 
 @main.command()
-@_where
+@_chain
 @_set
 @_json
 @_explained
-def wait(where: str, overrides: tuple[str, ...], as_json: bool) -> None:
-    """Wait for a job to end, and exit with its code.
+def wait(where: tuple[str, ...], overrides: tuple[str, ...], as_json: bool) -> None:
+    """Wait for a job or a chain to end, and exit with its code.
 
     \b
     Example:
       batchgen wait s3://acme/answers/
     """
-    from batchgen.api import output_of
-    from batchgen.cli.invocation import Invocation
-    from batchgen.cli.progress import watch_job
-    from batchgen.cli.text import summary_text
-    from batchgen.state.output import Output
+    from batchgen.api import steps_of
+    from batchgen.cli.progress import watch
+    from batchgen.cli.text import status_text
 
-    summary = watch_job(Output.open(output_of(where, overrides)))
-    click.echo(
-        summary.to_json() if as_json else summary_text(summary, Invocation(where, overrides))
-    )
+    summary = watch(steps_of(where, overrides))
+    click.echo(summary.to_json() if as_json else status_text(summary, where, overrides))
     sys.exit(summary.exit_code)
 
 
@@ -316,22 +310,24 @@ def clean(where: str, overrides: tuple[str, ...]) -> None:
 
 
 @main.command()
-@_where
+@_chain
 @_set
 @_explained
-def cancel(where: str, overrides: tuple[str, ...]) -> None:
-    """Stop a running job, wherever it runs.
+def cancel(where: tuple[str, ...], overrides: tuple[str, ...]) -> None:
+    """Stop a running job or chain, wherever it runs.
 
     \b
     Example:
       batchgen cancel s3://acme/answers/
     """
-    from batchgen.api import output_of
-    from batchgen.run.cancel import cancel_run
-    from batchgen.state.output import Output
+    from batchgen.api import steps_of
+    from batchgen.chain.status import stop
 
-    stopped = cancel_run(Output.open(output_of(where, overrides)))
-    click.echo("Cancelled. Submit the job again to resume it." if stopped else "It is not running.")
+    what = "chain" if len(where) > 1 else "job"
+    stopped = stop(steps_of(where, overrides))
+    click.echo(
+        f"Cancelled. Submit the {what} again to resume it." if stopped else "It is not running."
+    )
 
 
 @main.command()

@@ -11,10 +11,9 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
+from batchgen.chain.status import Step, wait_for
 from batchgen.cli.text import plain, progress_line, summary_text
 from batchgen.results.summary import Summary
-from batchgen.run.waiting import wait_for_end
-from batchgen.state.output import Output
 
 _BAR_WIDTH = 20
 
@@ -79,9 +78,10 @@ class ProgressDisplay(ExitStack):
                 print(line, file=file)
 
 
-def watch_job(output: Output) -> Summary:
-    with ProgressDisplay(sys.stderr, "reading the summary", whole=True) as display:
-        return wait_for_end(output, display.show)
+def watch(steps: list[Step]) -> Summary:
+    words, is_chain = "reading the summary", len(steps) > 1
+    with ProgressDisplay(sys.stderr, words, whole=True, names_jobs=is_chain) as display:
+        return wait_for(steps, display.show)
 
 
 def _live(summary: Summary) -> Text:

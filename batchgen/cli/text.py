@@ -46,6 +46,24 @@ def result_text(command: str, result: dict[str, Any], typed: Invocation) -> str:
     return summary_text(Summary.model_validate(result | {"error": None}), typed)
 
 
+def status_text(summary: "Summary", where: tuple[str, ...], overrides: tuple[str, ...]) -> str:
+    from batchgen.chain.status import ChainSummary, NotBegun
+
+    if not isinstance(summary, ChainSummary):
+        return summary_text(summary, Invocation(where[0], overrides))
+    lines = [
+        f"{step.name}: not begun"
+        if isinstance(step, NotBegun)
+        else summary_text(step, Invocation(one, overrides))
+        for step, one in zip(summary.steps, where, strict=True)
+    ]
+    code = "" if summary.exit_code is None else f", with exit code {summary.exit_code}"
+    lines.append(f"The chain: {summary.state.replace('_', ' ')}{code}")
+    said = "\n".join(lines)
+    lines += [f"Warning: {words}" for words in summary.warnings if plain(words) not in said]
+    return plain("\n".join([*lines, *filter(None, [summary.error])]))
+
+
 def progress_line(summary: "Summary") -> str:
     records, timings = summary.records, summary.timings
     more = "" if summary.input_fully_read else "+"

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from batchgen.chain.stored import StoredChain
 from batchgen.launch import logs
 from batchgen.launch.commands import OUTCOME_MARK, Command, Outcome
 from batchgen.results.status import stored_summary
@@ -46,10 +47,15 @@ def detach(command: Command) -> Outcome:
         _send(command.changed(detach=False), process.stdin)
     finally:
         _close(process.stdin)
+
+    def is_held(output: Output) -> bool:
+        holder = lease.latest_holder(output)
+        return bool(holder and holder.pid == process.pid)
+
+    whole = StoredChain(outputs).home if command.later else outputs[0]
     while process.poll() is None:
         for output in outputs:
-            holder = lease.latest_holder(output)
-            if holder and holder.pid == process.pid and _is_under_way(output):
+            if is_held(output) and _is_under_way(output) and is_held(whole):
                 started = {"state": "running", "output": output.url, "pid": process.pid}
                 return Outcome(result=started, log=str(log))
         time.sleep(0.2)

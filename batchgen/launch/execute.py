@@ -3,11 +3,12 @@
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 
-from batchgen.chain.checks import check_chain, takes_up_failures
-from batchgen.errors import OutputBusyError, Stopped, UsageError
-from batchgen.jsontext import JsonObject
+from batchgen.chain.driver import run_chain
+from batchgen.chain.stored import Ending
+from batchgen.errors import Failure, OutputBusyError, Stopped, UsageError
 from batchgen.launch import signals
 from batchgen.launch.commands import Command, Outcome
 from batchgen.launch.notify import notify, webhook_of
@@ -20,6 +21,7 @@ from batchgen.render.selection import fraction_for_count, with_fraction
 from batchgen.results.summary import Summary
 from batchgen.run.run import run_job
 from batchgen.sources.files import survey_input
+from batchgen.spec.job import Job
 from batchgen.state.output import Output
 from batchgen.storage import aws_keys
 
@@ -37,34 +39,36 @@ def execute(
 def _execute_chain(
     command: Command, session: Session, show: Callable[[Summary], None], log: Path
 ) -> Outcome:
-    """Returns the outcome of the last job that ran, with every summary under `steps`."""
-    webhooks = [webhook_of(job) for job in command.jobs]
-    try:
-        check_chain(command.jobs, session)
-    except (Exception, KeyboardInterrupt) as error:
-        outcome = Outcome.of_error(Stopped(signals.received) if signals.received else error)
-        for job, webhook in zip(command.jobs, webhooks, strict=True):
-            if webhook:
-                return outcome.model_copy(update={"warning": notify(webhook, job, outcome)})
-        return outcome
-    steps: list[JsonObject] = []
-    warning = None
-    for number, job in enumerate(command.jobs, 1):
-        session.begin_step(job, later := command.jobs[number:])
-        outcome = _execute_one(command.changed(job=job, later=[]), session, show, log)
-        steps += filter(None, [outcome.result])
-        warning = outcome.warning or warning
-        if outcome.exit_code and not (outcome.exit_code == 3 and takes_up_failures(job, later)):
-            break
-    outcome.error, outcome.warning = outcome.error and f"{job.name}: {outcome.error}", warning
-    if steps:
-        outcome.result = (outcome.result or {}) | {"steps": steps}
-    if outcome.exit_code == 3 and job is not command.jobs[-1]:
-        outcome.warning = (
-            f"The jobs after {job.name} were not run. Retry its records, or raise its "
-            "output.max_failed_fraction, and submit the chain again."
-        )
+    """Returns the result of the last job that ran, with every summary under `steps`."""
+    hooks = [(job, webhook_of(job)) for job in command.jobs]
+    ran: list[Outcome] = []
+
+    def run_step(job: Job, later: list[Job], see: Callable[[Summary], None]) -> Ending:
+        def see_and_show(summary: Summary) -> None:
+            see(summary)
+            show(summary)
+
+        session.begin_step(job, later)
+        ran.append(_execute_one(command.changed(job=job, later=[]), session, see_and_show, log))
+        return Ending(ran[-1].exit_code, ran[-1].error, ran[-1].error_type)
+
+    ending = run_chain(command.jobs, session, run_step, lambda error: Failure.of(_cause(error)))
+    outcome = Outcome(**asdict(ending))
+    warnings = [one.warning for one in ran]
+    # If it ended outside any step, the next webhook that would have been told hears of it.
+    if ending.error and ending.exit_code != OutputBusyError.exit_code:
+        untold = [] if ran and ran[-1].error else hooks[len(ran) :]
+        if found := [(url, job) for job, url in untold if url]:
+            warnings.append(notify(*found[0], outcome))
+    outcome.warning = "\n".join(dict.fromkeys(filter(None, [*warnings, ending.warning]))) or None
+    if steps := [one.result for one in ran if one.result]:
+        outcome.result = (ran[-1].result or {}) | {"steps": steps}
     return outcome
+
+
+def _cause(error: BaseException) -> BaseException:
+    """Inside a call to Ray, a signal comes back as a plain KeyboardInterrupt."""
+    return Stopped(signals.received) if signals.received else error
 
 
 def _execute_one(
@@ -86,8 +90,7 @@ def _execute_one(
         signals.check()
         outcome = _execute(command, session, remember, log)
     except (Exception, KeyboardInterrupt) as error:
-        # Inside a call to Ray, a signal comes back as a plain KeyboardInterrupt.
-        outcome = Outcome.of_error(Stopped(signals.received) if signals.received else error)
+        outcome = Outcome.of_error(_cause(error))
         if latest and latest[0].state == "interrupted":
             outcome.result = latest[0].model_dump(mode="json")
     # One that found the output busy has not run; the run that holds it will speak.

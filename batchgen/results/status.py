@@ -16,11 +16,14 @@ from batchgen.state.tally import Tally
 PRESUMED_DEAD_S = 30
 
 
+def is_alive(holder: lease.Holder | None) -> bool:
+    return bool(holder and not holder.is_over and time.time() - holder.beat_at < PRESUMED_DEAD_S)
+
+
 def read_status(output: Output, *, is_known_over: bool = False) -> Summary:
     state = output.require_job()
     holder = lease.latest_holder(output)
-    alive = holder and not holder.is_over and time.time() - holder.beat_at < PRESUMED_DEAD_S
-    alive = alive and not is_known_over
+    alive = not is_known_over and is_alive(holder)
     stored = stored_summary(output)
     # A run writes its last summary before it lets go of the lease.
     if stored and (alive or (holder and holder.released and stored.state != "running")):

@@ -12,8 +12,6 @@ _PATIENCE_S = 90
 def cancel_run(output: Output) -> bool:
     """Returns once the run has ended; False if there was none."""
     holder = lease.latest_holder(output)
-    if holder is None:
-        output.require_job()
     if holder is None or holder.is_over:
         return False
     lease.request_cancel(output, holder.number)

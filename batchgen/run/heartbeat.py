@@ -12,8 +12,8 @@ from batchgen.state.output import Output
 
 
 class Heartbeat:
-    def __init__(self, output: Output, held: Lease) -> None:
-        self._output, self._lease = output, held
+    def __init__(self, output: Output, held: Lease, what: str = "job") -> None:
+        self._output, self._lease, self._what = output, held, what
         self._reason: BatchgenError | None = None
         self._ending = threading.Event()
         self._thread = threading.Thread(target=self._beat, daemon=True)
@@ -36,17 +36,22 @@ class Heartbeat:
         """Asks storage now."""
         return lease.standing(self._output, self._lease.number) is Standing.SUPERSEDED
 
+    def ask(self) -> Standing:
+        """Asks storage now, so that `raise_if_ended` need not wait for the next beat."""
+        standing = lease.standing(self._output, self._lease.number)
+        if standing is Standing.SUPERSEDED:
+            self._reason = lease.superseded(self._output)
+        elif standing is Standing.CANCELLED:
+            self._reason = BatchgenError(
+                f"The {self._what} was cancelled. Submit it again to resume."
+            )
+        return standing
+
     def _beat(self) -> None:
         while not self._ending.wait(lease.HEARTBEAT_S):
             try:
-                standing = lease.standing(self._output, self._lease.number)
-                if standing is Standing.SUPERSEDED:
-                    self._reason = lease.superseded(self._output)
+                if self.ask() is Standing.SUPERSEDED:
                     return
                 self._lease.beat()
-                if standing is Standing.CANCELLED:
-                    self._reason = BatchgenError(
-                        "The job was cancelled. Submit it again to resume."
-                    )
             except BatchgenError as error:
                 self._reason = error

@@ -60,6 +60,12 @@ class Output:
             return cls(spec.path, Disk(_scratch(spec.path)))
         return cls(spec.path, storage_for(spec.path, spec.storage_options))
 
+    def of_chain(self, key: str) -> "Output":
+        """Returns this folder with the leases of a chain that begins here, in place of its own."""
+        other = Output(self.url, self.storage)
+        other.leases = f"{self.url}/_state/chains/{key}"
+        return other
+
     def part_url(self, task: str) -> str:
         return f"{self.results}/part-{task}.parquet"
 

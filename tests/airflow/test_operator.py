@@ -204,11 +204,14 @@ def test_killing_the_task_stops_the_job(airflow, server, tmp_path):
 def test_deferred_tasks_end_as_their_ray_jobs_do(airflow, ray_address, server, tmp_path):
     records = prompts(5)
     job = str(job_file(tmp_path, records, engine=engine(server)))
+    reading = {"input": str(tmp_path / "out"), "request": {"prompt": "and {{ text }}"}}
+    (tmp_path / "second").mkdir()
+    second = str(job_file(tmp_path / "second", engine=engine(server), **reading))
     endless = job_file(tmp_path / "endless", prompts(1, "held"), engine=engine(server))
     missing = {"input": str(tmp_path / "none"), "output": str(tmp_path / "other")}
     deferred = f"address={ray_address!r}, deferrable=True, poll_interval=0.2"
     airflow.write_dag(
-        killed=f"job={job!r}, {deferred}",
+        killed=f"job={[job, second]!r}, {deferred}",
         no_input=f"job={job!r}, overrides={missing}, {deferred}",
         late=f"job={str(endless)!r}, retries=0, execution_timeout=timedelta(seconds=9), {deferred}",
     )
@@ -230,7 +233,7 @@ def test_deferred_tasks_end_as_their_ray_jobs_do(airflow, ray_address, server, t
         "no_input": ("failed", 1),
         "late": ("failed", 1),
     }, airflow.log
-    assert tasks["killed"]["return_value"]["records"]["ok"] == 5
+    assert [step["records"]["ok"] for step in tasks["killed"]["return_value"]["steps"]] == [5, 5]
     assert_each_once(job, records)
     assert "ran past execution_timeout" in airflow.log
     ends = sorted(found["status"] for found in ask_ray(ray_address, "/api/jobs/"))

@@ -57,6 +57,7 @@ def test_killed_in_each_step_and_between_steps_it_ends_with_each_record_once(
             process.kill()
             process.communicate()
             psutil.wait_procs(family, 20)
+            assert batchgen.status(files).exit_code == 1
             kills += 1
     cli("submit", *files)
     assert_whole(files)
@@ -84,8 +85,11 @@ def test_through_the_jobs_api_it_stops_at_a_step_that_fails_and_goes_on_after_a_
     stopped = cli("submit", *files, *there, env=cluster.environment, code=3)
     assert "write: succeeded" in stopped.stdout and f"batchgen retry {files[1]}" in stopped.stdout
     assert "The jobs after judge were not run" in stopped.stderr
+    assert "polish: not begun" in cli("wait", *files, code=3).stdout
     server.script = lambda body, tries: reply(body)
-    cli("submit", *files, *there, "--retry-failed", env=cluster.environment)
+    started = cli("submit", *files, *there, "--retry-failed", "--detach", env=cluster.environment)
+    assert f"batchgen wait {shlex.join(map(str, files))}" in started.stdout
+    cli("wait", *files)
     assert_whole(files)
     assert server.seen.total() == 4 * COUNT + 1
 
@@ -93,7 +97,7 @@ def test_through_the_jobs_api_it_stops_at_a_step_that_fails_and_goes_on_after_a_
 def test_python_takes_a_list_and_may_detach(files):
     assert batchgen.submit(files[0]).exit_code == 0
     assert batchgen.submit(files, detach=True).name == "judge"
-    wait_for((files[2].parent / "polish/_SUCCESS").exists)
+    assert [step.state for step in batchgen.wait(files).steps] == ["succeeded"] * 3
     assert_whole(files)
 
 
