@@ -15,7 +15,7 @@ import psutil
 from tests.support.jobs import ROOT
 
 _TITLES = {
-    "scheduler": "ray::Scheduler",
+    "scheduler": "ray::Dispatcher",
     "reader": "MapBatches(prepare_step)",
     "replica": "MapBatches(ReplicaActor)",
 }

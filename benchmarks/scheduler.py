@@ -58,7 +58,8 @@ def compare(folder, seconds, against_ray_data, runs):
 def _measure(folder, size, seconds, runs):
     import ray
 
-    from batchgen.pool.pipeline import start_scheduler
+    from batchgen.pool.pipeline import open_run
+    from batchgen.pool.pool import start_dispatcher
 
     folder.mkdir()
     job = make_job(folder)
@@ -70,7 +71,8 @@ def _measure(folder, size, seconds, runs):
     ledger = Ledger(output)
     state = JobState(1, {"model.name": "m"}, None, "2000-01-01T00:00:00+00:00")
     progress = Progress(job, first_summary(output, state), Account(job, output, 1, ledger.tally, 0))
-    scheduler = start_scheduler(Work(job, None, 1, ledger.scope, tasks, False), size)
+    scheduler = start_dispatcher()
+    open_run(scheduler, "run", Work(job, None, 1, ledger.scope, tasks, False), size)
     process = psutil.Process(ray.get(scheduler.__ray_call__.remote(lambda _: os.getpid())))
     pool = ray.remote(_SimulatedPool).options(num_cpus=0).remote()
     ray.get(pool.start.remote(scheduler, size))
@@ -78,7 +80,7 @@ def _measure(folder, size, seconds, runs):
     def follow(span_s):
         deadline = time.monotonic() + span_s
         while time.monotonic() < deadline:
-            update = ray.get(scheduler.next_update.remote())
+            update = ray.get(scheduler.call.remote("run", "next_update"))
             for name, part in update.parts.items():
                 ledger.add_part(name, part)
             summary = progress.running(ledger, update)
@@ -87,7 +89,7 @@ def _measure(folder, size, seconds, runs):
     follow(TASK_S + 3)
     counters = (lambda: len(ledger.parts), lambda: _cpu_s(process), time.process_time)
     found = [_rates(counters, lambda: follow(seconds)) for _ in range(runs)]
-    ray.get(scheduler.stop.remote(0))
+    ray.get(scheduler.call.remote("run", "stop", 0))
     ray.kill(pool)
     ray.kill(scheduler)
     return found
@@ -95,9 +97,10 @@ def _measure(folder, size, seconds, runs):
 
 class _SimulatedPool:
     async def start(self, actor, size):
-        from batchgen.pool.actor import remote_scheduler
+        from batchgen.pool.actor import remote_dispatcher
+        from batchgen.replica.replica import scheduler_of
 
-        scheduler = remote_scheduler(actor)
+        scheduler = scheduler_of(remote_dispatcher(actor), "run")
         self._replicas = [asyncio.create_task(_simulate(scheduler, str(n))) for n in range(size)]
 
 

@@ -90,7 +90,8 @@ def run_handed_over(attached: bool) -> NoReturn:
 def _run(command: Command, show: Printer) -> NoReturn:
     signals.install()
     out, err, log = logs.divert(command.job.name if command.job else command.name)
-    session = Session(command.address, command.name)
+    keeps_warm = any(job.engine.keep_warm_s for job in command.jobs)
+    session = Session(command.address, command.name, keeps_warm)
     try:
         if command.uses_jobs_api:
             sys.path.extend(command.import_paths)

@@ -33,8 +33,8 @@ _LONGEST_TEMP_FOLDER = 20
 
 
 @contextmanager
-def private_ray() -> Iterator[dict[str, str]]:
-    """Yields the variables that workers must set, to be as the user's own process is."""
+def private_ray() -> Iterator[None]:
+    """Its workers start with another HOME, and must be given the user's."""
     os.environ.update(_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ.pop("RAY_ADDRESS", None)
     # A worker reads these as it starts, before it is given the user's real home back.
@@ -66,7 +66,7 @@ def private_ray() -> Iterator[dict[str, str]]:
             )
         finally:
             os.environ["HOME"] = home
-        yield {"HOME": home}
+        yield
     finally:
         # Quicker than ray.shutdown, and it reaches engines too. All state is in storage by now.
         family = psutil.Process().children(recursive=True)

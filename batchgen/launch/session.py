@@ -1,26 +1,27 @@
-"""Connects this process to Ray, once something needs it."""
+"""Connects a command to an owner of pools, once something needs one: its own Ray, or a warm one."""
 
 import os
 import socket
 import sys
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Protocol
 
 from batchgen.errors import BatchgenError, describe
 from batchgen.jsontext import JsonObject
-from batchgen.launch import signals
+from batchgen.launch import signals, warm
 from batchgen.launch.private_ray import private_ray
 from batchgen.pool import credentials
 from batchgen.pool.context import Context
-from batchgen.pool.placement import Placement
+from batchgen.pool.need import Need, engine_key
+from batchgen.pool.placement import Placement, Resources
 from batchgen.preflight.checks import Preflight
 from batchgen.records import Record
 from batchgen.run.runner import Pipeline, Readiness, Work
 from batchgen.spec.job import Job
 from batchgen.state.documents import InputFile
-
-if TYPE_CHECKING:
-    from batchgen.pool.pipeline import RayPipeline
+from batchgen.storage import aws_keys
 
 # Ray reads these when it is imported.
 RAY_ENVIRONMENT = {
@@ -33,45 +34,60 @@ RAY_ENVIRONMENT = {
 }
 
 
+_RUN_ENGINES = ("submit", "retry", "preview")
+
+
 def is_ray_job() -> bool:
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+class Owner(Protocol):
+    def live_nodes(self) -> dict[str, Resources]: ...
+
+    def expect(self, keys: list[str]) -> None:
+        """Takes the engine keys of a chain's next step, and of those after it."""
+
+    def start(self, need: Need, work: Work) -> AbstractContextManager[Pipeline]: ...
+
+    def preview(self, need: Need, records: list[Record]) -> Iterator[list[JsonObject] | None]: ...
 
 
 class Session(ExitStack):
     """Runs the driver's work on Ray. A process has one, and exits when it is closed."""
 
-    def __init__(self, address: str | None, command: str = "submit") -> None:
+    def __init__(
+        self, address: str | None, command: str = "submit", keeps_warm: bool = False
+    ) -> None:
         super().__init__()
-        self._command = command
+        self._command, self._keeps_warm = command, keeps_warm
         self._address = address or ("auto" if is_ray_job() else None)
-        self._restore: dict[str, str] | None = None
-        self.placement = Placement(1, {})
-        self._pipelines: list[RayPipeline] = []
+        self._owner: Owner | None = None
+        self._placement = Placement(1, {})
+        self._steps: list[Job] = []
 
     @property
     def is_private(self) -> bool:
         return self._address is None
 
-    def connect(self) -> None:
-        if self._restore is not None:
-            return
-        os.environ.update(RAY_ENVIRONMENT)
-        with signals.deferred():
-            try:
-                if self._address is None:
-                    self._restore = self.enter_context(private_ray())
-                else:
-                    self._join(self._address)
-                    self._restore = {}
-            except (OSError, RuntimeError, ValueError) as error:
-                where = f"reach Ray at {self._address}" if self._address else "start Ray"
-                raise BatchgenError(f"Cannot {where}. {describe(error)}") from None
+    def connect(self) -> Owner:
+        if self._owner is None and self.is_private and self._command in _RUN_ENGINES:
+            self._owner = warm.connect(may_start=self._keeps_warm)
+        if self._owner is None:
+            self._start_ray()
+            from batchgen.pool.owner import LocalOwner
+
+            self._owner = LocalOwner()
+        return self._owner
 
     def context(self, job: Job) -> Context:
         self.connect()
-        paths = list(sys.path) if job.engine.is_custom else []
-        variables = credentials.for_workers(job, self._command) | (self._restore or {})
-        return Context(job, variables, paths)
+        paths = [os.path.abspath(path) for path in sys.path] if job.engine.is_custom else []
+        variables = credentials.for_workers(job, self._command)
+        if not self.is_private:
+            return Context(job, variables, paths)
+        # Ray's processes here are to be as the user's own is.
+        own = {name: os.environ[name] for name in aws_keys.NAMES if name in os.environ}
+        return Context(job, variables | own | {"HOME": str(Path.home())}, paths, os.getcwd())
 
     def check(self, job: Job, files: list[InputFile], model_revision: str | None) -> Readiness:
         preflight = Preflight(self, job)
@@ -80,27 +96,43 @@ class Session(ExitStack):
             if finding.level == "error":
                 raise finding.error_type(finding.message)
             findings.append(finding)
-        self.placement = preflight.placement
+        self._placement = preflight.placement
         warnings = [finding.message for finding in findings if finding.level == "warning"]
         return Readiness(preflight.model.revision, warnings, preflight.versions)
 
-    def start(self, work: Work) -> AbstractContextManager[Pipeline]:
-        context = self.context(work.job)
-        from batchgen.pool.pipeline import RayPipeline
+    def begin_step(self, job: Job, later: list[Job]) -> None:
+        """Engines are kept for the steps that will need them, and for no others."""
+        self._steps = [job, *later]
+        if self._owner:
+            self._owner.expect(list(map(engine_key, self._steps)))
 
-        self._pipelines.append(pipeline := RayPipeline(context, work, self.placement))
-        return pipeline
+    def start(self, work: Work) -> AbstractContextManager[Pipeline]:
+        return self.connect().start(self._need(work.job, work.model_revision), work)
 
     def preview(self, job: Job, revision: str | None, records: list[Record]) -> list[JsonObject]:
-        context = self.context(job)
-        from batchgen.pool.preview import preview
+        for rows in self.connect().preview(self._need(job, revision), records):
+            signals.check()
+            if rows is not None:
+                return rows
+        return []
 
-        return preview(context, revision, self.placement, records)
+    def _need(self, job: Job, revision: str | None) -> Need:
+        self.connect().expect(list(map(engine_key, self._steps)))
+        if self.is_private and self._placement.resources:
+            warm.free_devices(but=self._owner)
+        return Need(engine_key(job), revision, self.context(job), self._placement)
 
-    def begin_step(self, job: Job, later: list[Job]) -> None:
-        """Lets one job's replicas end before the next job's ask for their GPUs."""
-        while self._pipelines:
-            self._pipelines.pop().wait_until_gone()
+    def _start_ray(self) -> None:
+        os.environ.update(RAY_ENVIRONMENT)
+        with signals.deferred():
+            try:
+                if self._address is None:
+                    self.enter_context(private_ray())
+                else:
+                    self._join(self._address)
+            except (OSError, RuntimeError, ValueError) as error:
+                where = f"reach Ray at {self._address}" if self._address else "start Ray"
+                raise BatchgenError(f"Cannot {where}. {describe(error)}") from None
 
     def _join(self, address: str) -> None:
         import ray

@@ -101,9 +101,9 @@ def _on_cluster(
 def _call(
     batch: Any, context: Context, function: Callable[..., Iterator[Any]]
 ) -> Iterator[dict[str, Any]]:
-    context.enter()
+    job = context.enter()
     try:
-        for found in function(context.job, *pickle.loads(batch["item"][0].as_py())):
+        for found in function(job, *pickle.loads(batch["item"][0].as_py())):
             yield {"item": [pickle.dumps(found)]}
     except Exception as error:
         yield {"item": [pickle.dumps(Failure.of(error))]}

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import os
-import uuid
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -13,25 +12,13 @@ import uvloop
 from batchgen.engines.processes import guard_group
 from batchgen.pool.context import Context
 from batchgen.pool.metrics import export_metrics
-from batchgen.pool.placement import Placement
+from batchgen.pool.need import Need
 from batchgen.pool.spanning import engine_for
-from batchgen.replica.replica import Replica
+from batchgen.replica.replica import Replica, scheduler_of
 from batchgen.results.summary import ReplicaStatus
-from batchgen.scheduler.scheduler import Scheduler
+from batchgen.scheduler.dispatcher import Dispatcher
 from batchgen.state.documents import Scope
 from batchgen.state.output import Output
-
-
-@dataclass(frozen=True)
-class Setup:
-    """Readers and replicas are given this."""
-
-    context: Context
-    scheduler: Any  # an actor handle
-    scope: Scope
-    lease: int
-    model_revision: str | None
-    placement: Placement
 
 
 class _Remote:
@@ -49,15 +36,15 @@ class _Remote:
         return call
 
 
-def remote_scheduler(actor: Any) -> Scheduler:
-    """Lets the scheduler's actor be awaited as the scheduler itself would be."""
-    return cast(Scheduler, _Remote(actor))
+def remote_dispatcher(actor: Any) -> Dispatcher:
+    """Lets the dispatcher's actor be awaited as the dispatcher itself would be."""
+    return cast(Dispatcher, _Remote(actor))
 
 
 class ReplicaActor:
-    def __init__(self, setup: Setup) -> None:
-        setup.context.enter()
-        self._setup = setup
+    def __init__(self, need: Need, dispatcher: Any) -> None:
+        need.context.enter()
+        self._need, self._dispatcher = need, dispatcher
         self._has_run = False
         if os.getpgrp() == os.getpid():  # as Ray starts its workers
             guard_group(os.getpid())
@@ -72,26 +59,39 @@ class ReplicaActor:
         return batch
 
     async def _run(self) -> None:
-        setup, runtime = self._setup, ray.get_runtime_context()
-        job = setup.context.job
+        need, runtime = self._need, ray.get_runtime_context()
         identity = ReplicaStatus(
-            uuid.uuid4().hex[:8],
+            runtime.get_actor_id(),
             ray.util.get_node_ip_address(),
             os.getpid(),
-            setup.placement.gpus,
+            need.placement.gpus,
             [str(gpu) for gpu in ray.get_gpu_ids()],
         )
-        replica = Replica(
-            job,
-            Output.open(job.output),
-            setup.scope,
-            remote_scheduler(setup.scheduler),
-            lambda: engine_for(setup.context, setup.model_revision, setup.placement),
+        await Replica(
+            remote_dispatcher(self._dispatcher),
+            lambda: engine_for(need.context, need.revision, need.placement),
             identity,
             runtime.get_node_id(),
-        )
-        exporting = asyncio.create_task(export_metrics(job.name, lambda: replica.report().status))
-        await replica.run(runtime.get_actor_id(), runtime.current_actor, setup.lease)
-        exporting.cancel()
-        if replica.is_superseded:  # its driver is frozen, and will not free the GPUs
-            ray.kill(runtime.current_actor, no_restart=True)
+        ).run()
+
+
+@dataclass(frozen=True)
+class JobVisit:
+    """Has a replica work on a run, with that job's own storage and credentials."""
+
+    context: Context
+    scope: Scope
+    lease: int
+    owns_pool: bool  # the run's driver is the pool's owner too
+
+    async def __call__(self, replica: Replica, run: str) -> None:
+        job, actor = self.context.join(), ray.get_runtime_context().current_actor
+        output = await asyncio.to_thread(Output.open, job.output)
+        worker = replica.worker(job, output, self.scope, scheduler_of(replica.dispatcher, run))
+        exporting = asyncio.create_task(export_metrics(job.name, lambda: worker.report().status))
+        try:
+            await worker.run(replica.slot, actor, self.lease)
+        finally:
+            exporting.cancel()
+        if worker.is_superseded and self.owns_pool:  # which is frozen, and will not free the GPUs
+            ray.kill(actor, no_restart=True)

@@ -18,8 +18,8 @@ from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 from ray.experimental import internal_kv
 
 from batchgen.pool import cluster
-from batchgen.pool.node_watch import LOOK_INTERVAL_S, NodeWatch, Outlook
-from batchgen.pool.placement import Growth, Placement, Resources
+from batchgen.pool.node_watch import Outlook
+from batchgen.pool.placement import Growth, Resources
 
 _TIMEOUT_S = 180
 _UNBOUNDED = 1 << 20
@@ -59,14 +59,6 @@ def _total(requests: Any) -> Resources:
     for request in requests:
         total.update(dict(request.resources_bundle))
     return dict(total)
-
-
-def result_of_replica(pending: Any, placement: Placement) -> Any:
-    """Works like `cluster.result`, for a function that reserves what a replica does."""
-    watch = NodeWatch(placement, outlook)
-    while not ray.wait([pending], timeout=LOOK_INTERVAL_S)[0]:
-        watch.check()
-    return cluster.result(pending)
 
 
 def _growth_on_head() -> Growth | None:

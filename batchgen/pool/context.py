@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from batchgen import secrets
 from batchgen.pool.credentials import expansions_in
@@ -18,16 +19,39 @@ class Context:
         job: Job,
         environment: Mapping[str, str] | None = None,
         import_paths: Sequence[str] = (),
+        folder: str | None = None,
     ) -> None:
-        self.job = job
+        self.job, self._folder = job, folder
         self._environment, self._import_paths = environment or {}, import_paths
         self._expansions = expansions_in(job)
 
-    def enter(self) -> None:
-        """A Ray worker calls this before anything else."""
+    def enter(self) -> Job:
+        """A Ray worker that serves only this job, or holds its engine, calls this first."""
         aws_keys.lend(self._environment)
-        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         sys.path.extend(path for path in self._import_paths if path not in sys.path)
+        if self._folder:
+            with suppress(OSError):
+                os.chdir(self._folder)
+        return self.join()
+
+    def join(self) -> Job:
+        """Returns the job with its AWS keys in its storage options, where no other job has them."""
+        keys = {
+            name: self._environment[name] for name in aws_keys.NAMES if name in self._environment
+        }
+        os.environ.update({k: v for k, v in self._environment.items() if k not in keys})
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        secrets.remember(keys)
+        self.remember_secrets()
+        sections = {
+            name: section.model_copy(
+                update={"storage_options": section.storage_options | {aws_keys.OF_JOB: keys}}
+            )
+            for name, section in (("input", self.job.input), ("output", self.job.output))
+        }
+        return self.job.model_copy(update=sections)
+
+    def remember_secrets(self) -> None:
         for name, value in self._expansions.items():
             secrets.remember_expansion(name, value)
         self.job.remember_secrets()

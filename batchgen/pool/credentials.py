@@ -8,12 +8,10 @@ from typing import Any
 from batchgen import secrets
 from batchgen.spec.job import Job
 from batchgen.spec.paths import HUB
+from batchgen.storage import aws_keys
 
-_AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _AWS_SETTINGS = ("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
 _HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT")
-# With one of these in storage_options, boto does not look at the variables' keys.
-_OWN_LOGIN = {"key", "profile", "anon"}
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.:-]+")
 _ONLY_LOOK = ("plan", "preview")
 
@@ -46,8 +44,8 @@ def for_workers(job: Job, command: str) -> dict[str, str]:
     if may_use_any or (runs_engine and engine.type == "sagemaker"):
         logins.append({})
     names = list(_AWS_SETTINGS if logins else ())
-    if any(not any(map(options.get, _OWN_LOGIN)) for options in logins):
-        names += _AWS_KEYS
+    if any(not aws_keys.has_login(options) for options in logins):
+        names += aws_keys.NAMES
     if may_use_any or _reads_hub(job, runs_engine):
         names += _HUB_VARIABLES
     if runs_engine:
@@ -65,7 +63,7 @@ def _aws_logins(job: Job, command: str) -> list[dict[str, Any]]:
     else:
         fetched = [*source.media_paths, *job.model.adapters.values()]
         places += [(path, source.storage_options) for path in fetched]
-        places += [(word, {}) for word in _words([job.engine.args, job.engine.command])]
+        places += [(word, {}) for word in words_in([job.engine.args, job.engine.command])]
     if uses_output(job, command):
         places.append((job.output.path, job.output.storage_options))
     return [options for path, options in places if "s3://" in path]
@@ -80,13 +78,13 @@ def _reads_hub(job: Job, runs_engine: bool) -> bool:
             return True
     elif runs_engine and job.request.task != "classify":
         return False  # the server has the model, and nothing here needs its tokenizer or labels
-    return any(map(_HUB_ID.fullmatch, _words([name, job.model.adapters, engine.args])))
+    return any(map(_HUB_ID.fullmatch, words_in([name, job.model.adapters, engine.args])))
 
 
-def _words(value: object) -> Iterator[str]:
+def words_in(value: object) -> Iterator[str]:
     if isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
-            yield from _words(inner)
+            yield from words_in(inner)
     elif isinstance(value, str):
         yield from value.split('"')  # vLLM takes some arguments as JSON text
 

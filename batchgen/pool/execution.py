@@ -21,6 +21,10 @@ def configure_ray_data() -> None:
     settings.custom_execution_callback_classes = [_NoteExecutor]
 
 
+def rows_of(values: list[Any]) -> Any:
+    return ray.data.from_items(values, override_num_blocks=len(values))
+
+
 class _NoteExecutor(ExecutionCallback):  # type: ignore[misc]
     """Ray Data has no public way to end an execution, and shows its executor only to callbacks."""
 
@@ -39,8 +43,9 @@ class Execution:
     def is_running(self) -> bool:
         return self._thread.is_alive()
 
-    def stop(self) -> None:
+    def stop(self, after_s: float = 0) -> None:
         """Ends the readers and the actors, those that are frozen or waiting for a node too."""
+        self._thread.join(after_s)
         while self.is_running:  # the executor may not have started yet
             for executor in self._executors:
                 executor.shutdown(force=True)

@@ -1,5 +1,6 @@
 """Decides how many replicas to run and what each reserves, in plain functions."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from batchgen.errors import BatchgenError
@@ -100,6 +101,19 @@ def place(spec: EngineSpec, capacity: Capacity, *, vllm_is_cpu_build: bool) -> P
     replicas = spec.replicas.max if spec.replicas else by_default
     awaits = capacity.growth is None and not spec.wait_for_nodes
     return Placement(replicas, need, spread, warning, room, awaits_autoscaler=awaits)
+
+
+def fit_together(placements: list[Placement], nodes: list[Resources]) -> bool:
+    """Tells whether all their replicas are sure of room, wherever Ray has put the first ones."""
+    total: Counter[str] = Counter()
+    for placement in placements:
+        total.update({name: n * placement.replicas for name, n in placement.resources.items()})
+    needs = [placement.resources for placement in placements]
+    if all(need == needs[0] for need in needs) and not any(one.spans_nodes for one in placements):
+        return _fit(needs[0], nodes) >= sum(placement.replicas for placement in placements)
+    holders = [node for node in nodes if node.keys() & total.keys()]
+    are_whole = all(placement.gpus % 1 == 0 for placement in placements)
+    return are_whole and len(holders) == 1 and fits(dict(total), holders[0])
 
 
 def fits(need: Resources, node: Resources) -> bool:

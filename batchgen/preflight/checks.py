@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from batchgen.engines import models
 from batchgen.engines.registry import find_module
 from batchgen.errors import BatchgenError, StorageError, UsageError, missing_extra
-from batchgen.pool.placement import Capacity, Placement, Resources, fits, place
+from batchgen.pool.placement import Capacity, Growth, Placement, Resources, fits, place
 from batchgen.preflight import findings, node
 from batchgen.preflight.abilities import check_task
 from batchgen.preflight.findings import Finding, NodeFacts
@@ -27,11 +27,15 @@ from batchgen.storage import aws_keys
 _NODE_TIMEOUT_S = 180
 
 
+class Cluster(Protocol):
+    def live_nodes(self) -> dict[str, Resources]: ...
+
+
 class Link(Protocol):
     @property
     def is_private(self) -> bool: ...
 
-    def connect(self) -> None: ...
+    def connect(self) -> Cluster: ...
 
 
 class Node(NamedTuple):
@@ -76,14 +80,16 @@ class Preflight:
             shared = [] if self._link.is_private else _local_paths(job, files, cleanup)
             nodes = inspect_nodes(self._link, shared, _uses_session_keys(job))
         yield from findings.check_aws_keys([one.facts for one in nodes])
-        from batchgen.pool import autoscaler
-
         with_vllm = [one.facts for one in nodes if "vllm" in one.facts.versions]
         on_cpu = bool(with_vllm) and all(facts.vllm_is_cpu_build for facts in with_vllm)
         for one in nodes:
             yield from findings.check_versions(one.facts, self.versions)
             yield from findings.check_shared_paths(one.facts)
-        growth = [] if self._link.is_private else autoscaler.growth()
+        growth: Growth | None = []
+        if not self._link.is_private:
+            from batchgen.pool import autoscaler
+
+            growth = autoscaler.growth()
 
         def placed(usable: list[Node]) -> Placement:
             capacity = Capacity([one.resources for one in usable], growth)
@@ -134,15 +140,14 @@ class Preflight:
 
 
 def inspect_nodes(link: Link, paths: list[str], with_aws_keys: bool = False) -> list[Node]:
-    link.connect()
-    from batchgen.pool import cluster
-
-    nodes = cluster.live_nodes()
+    nodes = link.connect().live_nodes()
     if link.is_private:
         return [
             Node(name, resources, node.inspect_node([], with_aws_keys))
             for name, resources in nodes.items()
         ]
+    from batchgen.pool import cluster
+
     pending = {
         name: cluster.submit(
             node.inspect_node,

@@ -11,6 +11,7 @@ from batchgen.preflight.findings import Finding, NodeFacts
 from batchgen.run.claim import existing_job
 from batchgen.sources.files import list_input
 from batchgen.spec.job import EngineSpec, Job
+from batchgen.state.documents import InputFile
 from batchgen.state.output import Output
 
 
@@ -24,7 +25,8 @@ def examine(job: Job | None, session: Link, client_versions: dict[str, str]) -> 
             yield from findings.check_versions(facts, own.versions)
             yield from _examine_machine(facts)
         return
-    files, state = [], None
+    files: list[InputFile] = []
+    state = None
     try:
         files = list_input(job.input, job.output)
         check_fields(job, files)

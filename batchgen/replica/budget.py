@@ -47,9 +47,10 @@ class Budget:
     def in_flight(self) -> Spending:
         return self._usual_try() * self._open
 
-    def count_time(self, holds_gpus: bool) -> None:
+    def count_time(self, share: float) -> None:
+        """Jobs that are on a replica at the same time each pay a `share` of its GPUs."""
         now = time.monotonic()
-        self._gpu_hours += self._gpus * holds_gpus * (now - self._counted_at) / 3600
+        self._gpu_hours += self._gpus * share * (now - self._counted_at) / 3600
         self._counted_at = now
 
     def learn(self, whole: Spending, reported: Spending, replicas: int) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from contextlib import suppress
-from dataclasses import replace
 
 import tenacity
 
@@ -29,8 +28,6 @@ async def send(engine: Engine, request: Request, budget: Budget, size: int = 0) 
     if budget.has_limits:
         await budget.admit()
     budget.sent(request, size)
-    if credentials := engine.config.job.request.credentials:
-        request = replace(request, body=request.body | credentials)
     try:
         response = await engine.send(request)
     except BaseException as error:

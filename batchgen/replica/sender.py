@@ -15,6 +15,7 @@ from batchgen.replica.fetcher import Fetcher
 from batchgen.replica.isolation import ENGINE_DEATH_BLAME, REPLICA_DEATH_BLAME, Isolation
 from batchgen.replica.limits import Limit
 from batchgen.replica.tasks import OpenTask, PendingRequest
+from batchgen.replica.turns import Turns
 from batchgen.spec.job import Job
 from batchgen.state.journal import Notes
 
@@ -35,10 +36,11 @@ class Sender:
     def __init__(
         self,
         job: Job,
+        turns: Turns,
         finish: Callable[[PendingRequest, Result], None],
         save: Callable[[], Awaitable[None]],
     ) -> None:
-        self._job, self._finish, self._save = job, finish, save
+        self._job, self._turns, self._finish, self._save = job, turns, finish, save
         self._ready: deque[PendingRequest] = deque()
         self._in_flight: dict[PendingRequest, asyncio.Task[None]] = {}
         self._waiting: dict[PendingRequest, asyncio.TimerHandle] = {}
@@ -72,6 +74,10 @@ class Sender:
         return not self._has_unsent and len(self._in_flight) < self.most_in_flight
 
     @property
+    def has_work(self) -> bool:
+        return bool(self._in_flight) or self._has_unsent
+
+    @property
     def _has_unsent(self) -> bool:
         return bool(
             self._ready or self._waiting or self._isolation.batches or self._fetcher.is_busy
@@ -87,7 +93,7 @@ class Sender:
     @property
     def stalled_s(self) -> float:
         """Returns how long it has held requests, with no answer and no token."""
-        return time.monotonic() - self._moved_at if self._in_flight or self._has_unsent else 0
+        return time.monotonic() - self._moved_at if self.has_work else 0
 
     def note_progress(self) -> None:
         self._moved_at = time.monotonic()
@@ -104,6 +110,8 @@ class Sender:
         )
         self._isolation.batches = deque(filter(None, batches))
         self._noted.discard(task)
+        if not self._isolation.batches and self._trial is None:
+            self._turns.end_turn(self)
         self._paused = False
         self._pump()
 
@@ -172,7 +180,8 @@ class Sender:
     def tick(self) -> None:
         """The engine's capacity may have grown with no request ending."""
         self._limit.relax()
-        if self._fetcher.is_busy and not self._in_flight:  # a slow host is no stall of this replica
+        is_held_up = self._fetcher.is_busy or not self._turns.may_send(self)
+        if is_held_up and not self._in_flight:  # neither a slow host nor another job is a stall
             self.note_progress()
         self._pump()
 
@@ -181,7 +190,7 @@ class Sender:
             self._capacity = self._serving[0].capacity()
             if self._trial is not None or self._isolation.batches:
                 self._pump_trials()
-            else:
+            elif self._turns.may_send(self):
                 self._pump_ready()
         crowded = len(self._waiting) > self._capacity * _MOST_BACKING_OFF
         enough = max(self.most_in_flight // 2, self._task_size // 4, 1)
@@ -215,6 +224,9 @@ class Sender:
                 for pending in lacking:
                     if self._fetcher.has_room:
                         self._fetcher.start(pending)
+                self._turns.end_turn(self)
+                return
+            if not self._turns.take_turn(self):
                 return
             batch = self._isolation.batches.popleft()
             self._isolation.batches.extendleft([batch[limit:]] if batch[limit:] else [])
@@ -225,6 +237,7 @@ class Sender:
                 self._launch(pending, noted)
         else:
             self._trial = None
+            self._turns.end_turn(self)
             self._note([])
             if lower := self._isolation.conclude(limit):
                 self._limit.cap(lower)
@@ -312,7 +325,7 @@ class Sender:
             self._resume(pending)
             pending.refusals = 0
         self._trial = []
-        self._quarantine_if_proven(suspects, ENGINE_DEATH_BLAME, cause)
+        self._quarantine_if_proven(suspects, ENGINE_DEATH_BLAME * self._turns.is_alone(self), cause)
         self._note(suspects)
 
     def _quarantine_if_proven(

@@ -1,17 +1,16 @@
-"""Starts an engine, warms it up, watches it, and builds a new one when it dies."""
+"""Warms the engine up for one job, watches it, and has it built anew when it dies."""
 
 import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
-from contextlib import suppress
 
 from batchgen.engines.base import Engine, EngineDied
 from batchgen.errors import BatchgenError, Failure, LimitError, UsageError
 from batchgen.replica.attempt import Attempts
 from batchgen.replica.budget import Budget
 from batchgen.replica.health import Health
+from batchgen.replica.host import EngineHost, SharedEngine
 from batchgen.replica.limits import Pacer
 from batchgen.replica.meter import Meter
 from batchgen.replica.recent_errors import RecentErrors
@@ -33,41 +32,51 @@ class EngineUnusable(Exception):
         self.failure = Failure.of(cause)
 
 
+class _Replaced(EngineDied):
+    """The engine died of another job's requests, while this one had none in flight."""
+
+
 class Supervisor:
     def __init__(
         self,
         job: Job,
-        build: Callable[[], Engine],
+        host: EngineHost,
         sender: Sender,
         pacer: Pacer,
         budget: Budget,
     ) -> None:
-        self._job, self._build = job, build
+        self._job, self._host = job, host
         self._sender, self._pacer, self._budget = sender, pacer, budget
         self._has_answered = False
         self._failed_starts = 0
         self.restarts_without_answer = 0  # its owner resets this when a record finishes
         self.restarts = 0
-        self.state = "loading the model" if not job.engine.base_url else "connecting"
+        self._state = "loading the model" if not job.engine.base_url else "connecting"
         self.meter, self.errors = Meter(), RecentErrors()
         self.loaded = asyncio.Event()
         self.first_request_at: float | None = None
-        self.nodes: list[str] = []
-        self._starting_since: float | None = None
+        self._is_starting = False
 
     @property
     def starting_s(self) -> float | None:
-        return self._starting_since and time.monotonic() - self._starting_since
+        since = self._host.starting_since if self._is_starting else None
+        return since and time.monotonic() - since
+
+    @property
+    def state(self) -> str:
+        return WAITING_FOR_GPUS if self._host.is_reserving else self._state
 
     async def run(self, pause_s: float) -> None:
         """Runs until it is cancelled, or the engine is past saving."""
         if pause_s:
-            first, self.state = self.state, "idle after a failed start"
+            first, self._state = self._state, "idle after a failed start"
             await (asyncio.sleep(pause_s) if pause_s < math.inf else asyncio.Future())
-            self.state = first
+            self._state = first
         while True:
             try:
                 await self._live()
+            except _Replaced:
+                pass
             except EngineDied as death:
                 log.warning("Restarting the engine: %s", death)
                 self._count(death)
@@ -80,38 +89,37 @@ class Supervisor:
 
     async def _live(self) -> None:
         self._failed_starts += 1
-        self._starting_since = time.monotonic()
-        engine = await asyncio.to_thread(self._build)  # its imports are slow
-        health = Health(engine, self._job, self._pacer, self._budget)
-        watchdog = None
+        await self._running_engine()
+        self.loaded.set()
+        if not self.restarts:
+            self._state = "waiting for input"
+        samples = await self._sender.first_requests()
+        self._state = "waiting for another job"
+        await self._host.turns.until_free(self._sender)
+        engine = SharedEngine(self._host, await self._running_engine(), self._job, self._sender)
+        health, watchdog = Health(engine, self._job, self._pacer, self._budget), None
         try:
-            await self._reserve(engine)
-            await engine.start()
-            self._starting_since = None
-            self.loaded.set()
-            if not self.restarts:
-                self.state = "waiting for input"
-            samples = await self._sender.first_requests()
-            self.state = "waiting for the engine to answer"
+            self._state = "waiting for the engine to answer"
             await health.warm_up(samples, first=not self._has_answered)
-            self._has_answered, self._failed_starts, self.state = True, 0, "running"
+            self._has_answered, self._failed_starts, self._state = True, 0, "running"
             self.first_request_at = self.first_request_at or time.time()
             watchdog = asyncio.create_task(self._watch(engine, health))
             attempts = Attempts(engine, self._job, health, self._pacer, self._budget, self.errors)
             await self._sender.serve(engine, attempts)
+        except EngineDied as death:
+            self._host.discard(engine.whole, death)
+            raise
         finally:
-            self.state = "restarting the engine"
+            self._state = "restarting the engine"
             if watchdog:
                 watchdog.cancel()
             await health.close()
-            with suppress(Exception):
-                await asyncio.wait_for(engine.stop(), 60)
 
-    async def _reserve(self, engine: Engine) -> None:
-        """The wait for nodes is no part of the start."""
-        first, self.state, self._starting_since = self.state, WAITING_FOR_GPUS, None
-        self.nodes = await engine.reserve()
-        self.state, self._starting_since = first, time.monotonic()
+    async def _running_engine(self) -> Engine:
+        self._is_starting = True
+        engine = await self._host.running_engine()
+        self._is_starting = False
+        return engine
 
     def _count(self, death: EngineDied) -> None:
         if self._failed_starts >= (MOST_FAILED_STARTS if self._has_answered else 2):
@@ -124,13 +132,16 @@ class Supervisor:
         self.restarts += 1
         self.restarts_without_answer += 1
 
-    async def _watch(self, engine: Engine, health: Health) -> None:
+    async def _watch(self, engine: SharedEngine, health: Health) -> None:
         stall_s = self._job.retry.stall_timeout_s
         progress, moved_at = engine.progress(), time.monotonic()
         self.meter.restart()
         try:
             while True:
                 await asyncio.sleep(min(0.25, stall_s / 4))
+                if not self._sender.in_flight and self._host.engine is not engine.whole:
+                    raise _Replaced
+                engine.require_alive()
                 self._sender.tick()
                 # A limit on the rate holds requests back, so the engine's queue shows nothing.
                 queued = None if self._pacer.is_on else engine.queued()

@@ -340,6 +340,8 @@ class EngineSpec(Section):
     """`openai`: starts a server for each replica. `{port}` stands for its port."""
     start_timeout_s: Amount = 3600
     """How long an engine may take to start, with its download. Then its replica gives up."""
+    keep_warm_s: Quantity = 0
+    """Keep the engines this long after the job, for the next one. Not with `--address`."""
     resources: dict[str, Amount] = {}
     """Ray resources for each replica, such as `{GPU: 2}` or `{neuron_cores: 2}`."""
     api_key_env: VariableName | None = None

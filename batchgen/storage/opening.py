@@ -6,6 +6,7 @@ from typing import Any
 
 from batchgen.errors import missing_extra
 from batchgen.spec.paths import HUB, is_local
+from batchgen.storage import aws_keys
 from batchgen.storage.base import Storage
 from batchgen.storage.bucket import Bucket
 from batchgen.storage.disk import Disk
@@ -20,7 +21,9 @@ def storage_for(url: str, options: dict[str, Any]) -> Storage:
 
 
 def bucket_for(url: str, options: dict[str, Any]) -> Bucket:
-    return _bucket(url.partition("://")[0], json.dumps(options, sort_keys=True))
+    if (scheme := url.partition("://")[0]) != "s3":
+        options = {name: value for name, value in options.items() if name != aws_keys.OF_JOB}
+    return _bucket(scheme, json.dumps(options, sort_keys=True))
 
 
 @cache

@@ -23,6 +23,8 @@ class S3(Bucket):
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._renewing = threading.Lock()
+        self._variables = options.pop(aws_keys.OF_JOB, None)
+        self._have_expired = False
         super().__init__(options)
 
     def filesystem(self) -> Any:
@@ -60,6 +62,8 @@ class S3(Bucket):
 
     def _connect(self) -> Any:
         config = {"config_kwargs": _CONFIG | self._options.get("config_kwargs", {})}
+        if self._variables is not None and not aws_keys.has_login(self._options):
+            config |= aws_keys.login_for(self._variables, have_expired=self._have_expired)
         system = S3FileSystem(**self._options | config | {"skip_instance_cache": True})
         system.retries, self._connected_at = 1, time.monotonic()
         return system
@@ -107,7 +111,7 @@ class S3(Bucket):
             if not self._is_refusal(error):
                 raise
             with self._renewing:
-                dropped = _code(error) in aws_keys.EXPIRED and aws_keys.drop_session_keys()
+                dropped = _code(error) in aws_keys.EXPIRED and self._drop_session_keys()
                 is_old = time.monotonic() - self._connected_at > _LEAST_SESSION_S
                 if self._fs is used and (dropped or is_old):
                     self._fs = self._connect()
@@ -117,6 +121,13 @@ class S3(Bucket):
                 return operation()
             except NoCredentialsError:
                 raise error from error.__cause__
+
+    def _drop_session_keys(self) -> bool:
+        if self._variables is None:
+            return aws_keys.drop_session_keys()
+        were_used = aws_keys.NAMES[2] in self._variables and not self._have_expired
+        self._have_expired |= were_used
+        return were_used
 
     def _may_pass(self, error: BaseException) -> bool:
         """Keys that once worked may be renewed a little late."""

@@ -27,7 +27,7 @@ class Slow(Echo):
 def test_a_summary_that_cannot_be_written_is_reported_and_the_job_goes_on(tmp_path, monkeypatch):
     class Refusing(Disk):
         def put(self, url, data):
-            if url.endswith("summary.json") and b'"replica-0"' in data:
+            if url.endswith("summary.json") and b'"in_flight"' in data:
                 raise StorageError("The quota is used up.")
             super().put(url, data)
 

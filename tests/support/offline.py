@@ -32,6 +32,7 @@ def go_offline():
             del os.environ[name]
     os.environ.update(
         HOME=home,
+        BATCHGEN_RUN_DIR=f"{home}/run",
         BATCHGEN_LOG_DIR=f"{home}/logs",
         HF_HUB_OFFLINE="1",
         HF_HUB_DISABLE_TELEMETRY="1",

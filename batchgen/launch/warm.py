@@ -1,0 +1,194 @@
+"""Uses the engines that a warm owner keeps between commands. Nothing here imports Ray.
+
+The command stays its job's driver, with its own lease, log, credentials and signals. Only its
+calls to the pools go to the owner, which stops a run whose command has gone.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+from pydantic import BaseModel
+
+from batchgen.errors import UsageError
+from batchgen.jsontext import JsonObject
+from batchgen.launch import sockets
+from batchgen.launch.sockets import Caller, OwnerLost
+from batchgen.pool.need import Need
+from batchgen.pool.placement import Resources
+from batchgen.records import Record
+from batchgen.run.runner import Work
+from batchgen.scheduler.messages import StatusUpdate
+from batchgen.state.preparation import Step
+from batchgen.state.spending import Spending
+from batchgen.storage import aws_keys
+
+_EXIT_S = 30
+
+
+class WarmEngine(BaseModel):
+    model: str
+    type: str
+    replicas: int
+    gpus: float
+    jobs: list[str]  # those that run on it now
+    until: datetime | None  # None while it is in use
+    owner_pid: int
+
+
+class WarmOwner:
+    def __init__(self, call: Caller) -> None:
+        self.call = call
+
+    def live_nodes(self) -> dict[str, Resources]:
+        nodes: dict[str, Resources] = self.call("live_nodes")
+        return nodes
+
+    def expect(self, keys: list[str]) -> None:
+        self.call("expect", keys)
+
+    def start(self, need: Need, work: Work) -> "_Pipeline":
+        self.call("start", need, work)
+        return _Pipeline(self.call)
+
+    def preview(self, need: Need, records: list[Record]) -> Iterator[list[JsonObject] | None]:
+        self.call("preview", need, records)
+        return _following(self.call)
+
+
+class _Pipeline:
+    def __init__(self, call: Caller) -> None:
+        self._call = call
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OwnerLost):
+            self._call("finish")
+
+    def start_replicas(self) -> None:
+        self._call("pipeline", "start_replicas")
+
+    def prepare(self, steps: list[Step]) -> None:
+        self._call("pipeline", "prepare", steps)
+
+    def close_input(self) -> None:
+        self._call("pipeline", "close_input")
+
+    def updates(self) -> Iterator[StatusUpdate]:
+        return _following(self._call)
+
+    def stop(self) -> Spending | None:
+        spent: Spending | None = None
+        with suppress(OwnerLost):
+            spent = self._call("pipeline", "stop")
+        return spent
+
+
+def _following(call: Caller) -> Iterator[Any]:
+    """What the run's replicas print comes with each item, and goes to this command's log."""
+    while True:
+        items, printed = call("next")
+        sys.stderr.write(printed)
+        if not items:
+            return
+        yield from items
+
+
+def connect(*, may_start: bool) -> WarmOwner | None:
+    """Returns the owner that suits this process, if there is one or it may start one."""
+    folder = sockets.folder()
+    if not (may_start or sockets.all_sockets()):
+        return None
+    with suppress(OSError):
+        folder.mkdir(0o700)
+    if not sockets.is_private(folder):
+        raise UsageError(
+            f"{folder} must be a folder that only you can open, to keep engines warm.\n"
+            "Nothing was changed. Remove it, or set BATCHGEN_RUN_DIR to a short path of your own."
+        )
+    path = sockets.own_socket()
+    with sockets.lock():  # so that the owner does not decide to end meanwhile
+        if (call := _reach(path)) is None and may_start:
+            _start_owner(path)
+            call = Caller(path)
+    return WarmOwner(call) if call else None
+
+
+def list_engines() -> list[WarmEngine]:
+    return [engine for found in _ask_all("list_engines") for engine in found]
+
+
+def stop_idle() -> int:
+    """Returns how many engines it has ended, once their processes are gone."""
+    return _release(only_with_devices=False)
+
+
+def free_devices(but: object) -> None:
+    """Each owner has a Ray of its own, which knows nothing of the GPUs that the others hold."""
+    _release(only_with_devices=True, but=but.call.path if isinstance(but, WarmOwner) else None)
+
+
+def _release(*, only_with_devices: bool, but: Path | None = None) -> int:
+    total = 0
+    for count, ending_pid in list(_ask_all("release_idle", only_with_devices, but=but)):
+        total += count
+        with suppress(psutil.Error):
+            if ending_pid:
+                _wait_for(psutil.Process(ending_pid))
+    return total
+
+
+def _wait_for(owner: psutil.Process) -> None:
+    """It ends all its Ray's processes before itself. Where nothing reaps it, it stays a zombie."""
+    for _ in range(_EXIT_S * 20):
+        if owner.status() == psutil.STATUS_ZOMBIE:
+            return
+        with suppress(psutil.TimeoutExpired):
+            owner.wait(0.05)
+            return
+
+
+def _ask_all(method: str, *arguments: Any, but: Path | None = None) -> Iterator[Any]:
+    for path in sockets.all_sockets():
+        with sockets.lock():
+            call = _reach(path) if path != but else None
+        if call:
+            with closing(call), suppress(OwnerLost):
+                yield call(method, *arguments)
+
+
+def _reach(path: Path) -> Caller | None:
+    try:
+        return Caller(path)
+    except (FileNotFoundError, ConnectionRefusedError):  # its owner has ended, or was killed
+        path.unlink(missing_ok=True)
+        return None
+
+
+def _start_owner(path: Path) -> None:
+    """The socket is made here, so that it can be called at once. AWS keys stay each job's own."""
+    variables = {name: value for name, value in os.environ.items() if name not in aws_keys.NAMES}
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            listener.bind(str(path))
+        except OSError as error:
+            raise UsageError(f"Cannot listen at {path}: {error}. Set BATCHGEN_RUN_DIR.") from None
+        listener.listen()
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "batchgen.launch.warm_owner"],
+            env=variables | {"PYTHONPATH": os.pathsep.join(sockets.python_path())},
+            stdin=listener.fileno(),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            start_new_session=True,
+        )

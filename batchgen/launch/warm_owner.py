@@ -1,0 +1,167 @@
+"""Owns a private Ray and its pools between commands. It ends when it has neither left.
+
+`warm.py` starts it, with the socket on which to listen as its standard input.
+"""
+
+import os
+import re
+import select
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from datetime import UTC, datetime
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from batchgen.errors import BatchgenError, Failure
+from batchgen.launch import logs, signals, sockets
+from batchgen.launch.session import Session
+from batchgen.launch.warm import WarmEngine
+from batchgen.pool.need import Need
+from batchgen.records import Record
+from batchgen.run.runner import Pipeline, Work
+from batchgen.scheduler.messages import StatusUpdate
+
+if TYPE_CHECKING:
+    from batchgen.pool.pools import Pools
+
+_LOOK_INTERVAL_S = 0.2
+_PID = re.compile(r"pid=(\d+)")  # with which Ray starts each line that a worker prints
+
+
+class _Service:
+    """Answers one command's calls."""
+
+    def __init__(self, pools: "Pools", log: Path, others: set["_Service"]) -> None:
+        from batchgen.pool.owner import LocalOwner
+
+        self._pools, self._others, self._owner = pools, others, LocalOwner(pools)
+        self.live_nodes, self.expect = self._owner.live_nodes, self._owner.expect
+        self._log = log.open(errors="replace")
+        self._pids: set[int] | None = None
+        self._pipeline: Pipeline | None = None
+        self._items: Iterator[Any] = iter(())
+        self._run = ExitStack()
+
+    def serve(self, connection: Connection) -> None:
+        try:
+            with connection, self._log, suppress(EOFError, OSError):
+                while True:
+                    number, method, arguments = connection.recv()
+                    try:
+                        reply = getattr(self, method)(*arguments)
+                    except Exception as error:
+                        reply = Failure.of(error)
+                    connection.send((number, reply))
+        finally:
+            try:
+                if self._pipeline:  # its command was killed
+                    self._pipeline.stop()
+                self.finish()
+                self.expect([])
+            finally:
+                self._others.discard(self)
+
+    def start(self, need: Need, work: Work) -> None:
+        self._begin(need, set())
+        self._pipeline = self._run.enter_context(self._owner.start(need, work))
+        self._items = self._pipeline.updates()
+
+    def preview(self, need: Need, records: list[Record]) -> None:
+        self._begin(need, None)
+        self._items = self._owner.preview(need, records)
+
+    def pipeline(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._pipeline, method)(*arguments)
+
+    def next(self) -> tuple[list[Any], str]:
+        """Returns the next item, if there is one, and what the run's replicas have printed."""
+        items = [item for item in [next(self._items, self)] if item is not self]
+        if self._pids is None:
+            return items, self._log.read()
+        for update in (item for item in items if isinstance(item, StatusUpdate)):
+            self._pids |= {replica.pid for replica in update.replicas}
+        found = ((line, _PID.search(line)) for line in self._log.readlines())
+        return items, "".join(line for line, pid in found if pid and int(pid[1]) in self._pids)
+
+    def finish(self) -> None:
+        self._pipeline, items, self._items = None, self._items, iter(())
+        getattr(items, "close", lambda: None)()
+        self._run.close()
+
+    def list_engines(self) -> list[WarmEngine]:
+        return [
+            WarmEngine(
+                model=pool.need.context.job.model.name,
+                type=pool.need.context.job.engine.type,
+                replicas=pool.need.placement.replicas,
+                gpus=pool.need.placement.replicas * pool.need.placement.gpus,
+                jobs=(jobs := list(pool.runs.values())),
+                until=None if jobs else datetime.fromtimestamp(pool.warm_until, UTC),
+                owner_pid=os.getpid(),
+            )
+            for pool in self._pools.current
+        ]
+
+    def release_idle(self, only_with_devices: bool) -> tuple[int, int | None]:
+        """Also returns this process's id, if it will end when the caller hangs up."""
+        count = self._pools.release_idle(only_with_devices=only_with_devices)
+        return count, None if self._pools.current or self._others - {self} else os.getpid()
+
+    def _begin(self, need: Need, pids: set[int] | None) -> None:
+        self.finish()
+        need.context.remember_secrets()
+        self._log.seek(0, os.SEEK_END)
+        self._pids = pids
+
+
+def _serve(listener: socket.socket, log: Path) -> None:
+    """The command that started this process calls before it lets go of the lock."""
+    from batchgen.pool.pools import Pools
+
+    pools, services = Pools(is_warm=True), set[_Service]()
+    while True:
+        signals.check()
+        if select.select([listener], [], [], _LOOK_INTERVAL_S)[0]:
+            services.add(service := _Service(pools, log, services))
+            connection = Connection(listener.accept()[0].detach())
+            threading.Thread(target=service.serve, args=(connection,), daemon=True).start()
+        pools.tidy()
+        if not (pools.current or services):
+            with sockets.lock():
+                if not select.select([listener], [], [], 0)[0]:
+                    Path(listener.getsockname()).unlink(missing_ok=True)
+                    return pools.wait_until_gone()
+
+
+def _refuse(listener: socket.socket, failure: Failure) -> None:
+    """Tells the commands that are waiting why there is no Ray."""
+    with sockets.lock():
+        Path(listener.getsockname()).unlink(missing_ok=True)
+    while select.select([listener], [], [], 0)[0]:
+        with Connection(listener.accept()[0].detach()) as connection, suppress(EOFError, OSError):
+            connection.send((connection.recv()[0], failure))
+
+
+def main() -> None:
+    listener = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Ray's processes must not hold the socket open
+    signals.install()
+    *_, log = logs.divert("engines")
+    try:
+        with Session(None, "engines") as session:
+            try:
+                session.connect()
+            except BatchgenError as error:
+                return _refuse(listener, Failure.of(error))
+            _serve(listener, log)
+    except Exception as error:
+        print(Failure.of(error).message)
+    finally:
+        os._exit(0)  # Ray's threads would hold up a normal exit for seconds
+
+
+if __name__ == "__main__":
+    main()

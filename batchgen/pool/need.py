@@ -1,0 +1,80 @@
+"""Says what engines a run needs. Runs that need the same ones share a pool."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from batchgen.engines import models
+from batchgen.engines.registry import find_module
+from batchgen.errors import UsageError
+from batchgen.pool.context import Context
+from batchgen.pool.credentials import words_in
+from batchgen.pool.placement import Placement
+from batchgen.spec.job import Job
+from batchgen.spec.paths import is_local
+from batchgen.storage import aws_keys
+
+# A job's worker sees to these. The engine itself never reads them.
+_OF_THE_JOB = {
+    "requests_per_minute",
+    "tokens_per_minute",
+    "price_per_gpu_hour",
+    "price_per_million_tokens",
+    "keep_warm_s",
+}
+
+
+@dataclass(frozen=True)
+class Need:
+    key: str  # see `engine_key`
+    revision: str | None  # the model's commit
+    context: Context
+    placement: Placement
+
+
+def engine_key(job: Job) -> str:
+    """Returns a digest of all that decides which process is started, but the model's commit.
+
+    The environment and batchgen's own code are the same for all the pools of one owner.
+    """
+    spec, weights = job.engine, [job.model.name, *job.model.adapters.values()]
+    words = list(words_in([spec.args, spec.command]))
+    deciding: list[object] = [job.model.model_dump(), spec.model_dump(exclude=_OF_THE_JOB)]
+    if spec.type == "vllm":
+        deciding += [job.optimize.direct, *(models.weights_digest(name, job) for name in weights)]
+        deciding += [job.input.storage_options] * (not all(map(is_local, weights)))
+    if spec.type == "openai":
+        deciding.append(job.request.task == "classify")  # for which it looks up the labels
+    if spec.type == "sagemaker" or any("s3://" in word for word in words):
+        deciding.append([os.environ.get(name) for name in aws_keys.NAMES])
+    if any(not os.path.isabs(word) and (word[:1] == "." or os.path.isdir(word)) for word in words):
+        deciding.append(os.getcwd())
+    named = [Path(word).absolute() for word in words if word.endswith((".py", ".sh"))]
+    if spec.is_custom:
+        with suppress(UsageError):  # then it is installed on the nodes
+            named += sources_beside(find_module(spec.type))
+    deciding.append(versions_of(named))
+    return hashlib.sha256(json.dumps(deciding, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def sources_beside(module: Path) -> Iterator[Path]:
+    """Yields a module's or a package's files, and those of the user's that it could import."""
+    neighbours = [module] if "-packages" in str(module) else sorted(module.parent.iterdir())
+    for path in neighbours:
+        if path.suffix == ".py":
+            yield path
+        elif path == module or (path / "__init__.py").is_file():
+            yield from sorted(path.rglob("*.py"))
+
+
+def versions_of(files: list[Path]) -> list[tuple[str, int, int]]:
+    found = []
+    for file in files:
+        with suppress(OSError):
+            about = file.stat()
+            found.append((str(file), about.st_size, about.st_mtime_ns))
+    return found

@@ -1,0 +1,30 @@
+"""Gives one command its use of the pools, in the process that owns them."""
+
+from collections.abc import Iterator
+
+from batchgen.jsontext import JsonObject
+from batchgen.pool import cluster
+from batchgen.pool.need import Need
+from batchgen.pool.pipeline import RayPipeline
+from batchgen.pool.placement import Resources
+from batchgen.pool.pools import Pools
+from batchgen.pool.preview import preview
+from batchgen.records import Record
+from batchgen.run.runner import Work
+
+
+class LocalOwner:
+    def __init__(self, pools: Pools | None = None) -> None:
+        self._pools = pools or Pools()
+
+    def live_nodes(self) -> dict[str, Resources]:
+        return cluster.live_nodes()
+
+    def expect(self, keys: list[str]) -> None:
+        self._pools.expect(self, keys)
+
+    def start(self, need: Need, work: Work) -> RayPipeline:
+        return RayPipeline(self._pools, need, work)
+
+    def preview(self, need: Need, records: list[Record]) -> Iterator[list[JsonObject] | None]:
+        return preview(self._pools, need, records)
