@@ -42,13 +42,13 @@ class Columns:
         """
         self.is_chained = is_chained
         kinds: dict[str, set[type]] = {}
-        has_scores = False
+        any_score = False
         properties = {n: one.column_type() for n, one in answer_properties(state.settings).items()}
         for rows in every_row:
             if "text" in rows.column_names:
                 for said in map(_answer_in, rows.select(["status", "text"]).to_pylist()):
                     properties = {n: fitted(kind, said.get(n)) for n, kind in properties.items()}
-            has_scores |= "score" in rows.column_names and rows["score"].null_count < len(rows)
+            any_score |= rows["score"].null_count < len(rows)
             for text in rows["input"].to_pylist():
                 for name, value in self._flat(jsontext.parse(text)).items():
                     if name not in kinds and len(kinds) == _MOST_FIELDS:
@@ -58,8 +58,8 @@ class Columns:
                         )
                     kinds.setdefault(name, set()).add(_kind(value))
         # With no scores, those names are free for a kept field or an answer's property.
-        self.stored: list[str] = result_schema(has_scores).names
-        leading = [*_FIRST, *SCORE_COLUMNS * has_scores]
+        self.stored: list[str] = result_schema(any_score).names
+        leading = [*_FIRST, *SCORE_COLUMNS * any_score]
         first = [RESULT_SCHEMA.field(name) for name in leading]
         rest = [RESULT_SCHEMA.field(n) for n in self.stored if n not in (*leading, "input")]
         taken = set(self.stored)

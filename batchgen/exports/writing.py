@@ -115,7 +115,7 @@ def _columns(
     spec: OutputSpec, state: JobState, ledger: Ledger, format_: str | None, choice: Choice
 ) -> Columns:
     output, is_typed = Output.open(spec), format_ == "parquet"
-    seen = ["input"] + ["score"] * ledger.scope.has_scores
+    seen = ["input", "score"]
     seen += ["status", "text"] * bool(is_typed and answer_properties(state.settings))
     # Batch lines have no columns of their own, so they can be written whatever the fields are.
     needs_columns = format_ != "openai" or choice != Choice()

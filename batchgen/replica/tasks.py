@@ -104,7 +104,7 @@ class OpenTask:
 
     def publish(self) -> PartInfo:
         info = parts.publish(
-            self._output, self.ref.name, self._rows(), self._scope.snapshot, self.round, self._old
+            self._output, self.ref.name, self._rows(), self._scope, self.round, self._old
         )
         if info.round >= self.round:
             self._journal.sweep()
@@ -122,7 +122,7 @@ class OpenTask:
         for name in _RECORD_COLUMNS:
             rows = rows.append_column(name, self._records[name].take(positions))
         rows = rows.append_column("round", pa.array([self.round] * rows.num_rows, pa.int32()))
-        rows = rows.select(tables.result_schema(self._scope.has_scores).names)
+        rows = rows.select(tables.RESULT_SCHEMA.names)
         return _merged(self._old_rows, rows) if self._old else rows
 
     def _pending_requests(
@@ -165,7 +165,7 @@ def drop_stale_rows(output: Output, ref: TaskRef, scope: Scope, info: PartInfo) 
     """Rewrite a part without the rows that have been taken out of the job."""
     while info.snapshot < scope.snapshot:
         rows, info = _current_rows(output, ref, scope, info)
-        info = parts.publish(output, ref.name, rows, scope.snapshot, info.round, info)
+        info = parts.publish(output, ref.name, rows, scope, info.round, info)
     return info
 
 
@@ -200,7 +200,7 @@ def _read_records(output: Output, ref: TaskRef) -> pa.Table:
 def _current_rows(
     output: Output, ref: TaskRef, scope: Scope, info: PartInfo
 ) -> tuple[pa.Table, PartInfo]:
-    rows = parts.read_rows(output, ref.name).cast(tables.result_schema(scope.has_scores))
+    rows = parts.read_rows(output, ref.name).cast(tables.RESULT_SCHEMA)
     flags = dropping.kept(rows, scope, ref.snapshot)
     return rows.filter(flags), dropping.noting_removed(info, flags)
 

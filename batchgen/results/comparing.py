@@ -28,7 +28,7 @@ _EXAMPLES = 5
 _SHOWN_CHARS = 300
 _MOST_LABELS, _LABEL_CHARS = 30, 60
 _SAME_SCORE, _SAME_COSINE = 0.01, 0.99
-_COLUMNS = ["id", "status", "error_code", "text", "embedding", "response", "input", "source", "row"]
+_COLUMNS = ["id", "status", "error_code", "text", "score", "embedding", "response", "input"]
 
 
 class _Part(BaseModel):
@@ -105,11 +105,8 @@ def _load(database: sqlite3.Connection, table: str, output: Output) -> None:
         f"CREATE TABLE {table} (name, nth, {', '.join(_Answer._fields)});"
         f"CREATE UNIQUE INDEX {table}_key ON {table} (name, nth)"
     )
-    ledger = Ledger(output)
-    columns = _COLUMNS + ["score"] * ledger.scope.has_scores
-    rows = (
-        row for rows in reading.in_input_order(output, ledger, columns) for row in rows.to_pylist()
-    )
+    batches = reading.in_input_order(output, Ledger(output), [*_COLUMNS, "source", "row"])
+    rows = (row for rows in batches for row in rows.to_pylist())
     nth = f"(SELECT coalesce(max(nth), 0) + 1 FROM {table} WHERE name = ?1)"
     database.executemany(
         f"INSERT INTO {table} VALUES (?1, {nth}, ?2, ?3, ?4, ?5, ?6, ?7)",
@@ -123,7 +120,7 @@ def _name_of(row: JsonObject) -> bytes:
 
 
 def _answer_of(row: JsonObject) -> _Answer:
-    id_, text, score = row["id"][:_SHOWN_CHARS], row["text"], row.get("score")
+    id_, text, score = row["id"][:_SHOWN_CHARS], row["text"], row["score"]
     if row["status"] != Status.OK:
         return _Answer(id_, False, f"({row['status']}: {row['error_code']})", None, None, None)
     if vector := row["embedding"]:

@@ -16,7 +16,6 @@ from batchgen.state import dropping, parts, tables
 from batchgen.state.documents import TaskRef, snapshot_of
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
-from batchgen.state.tables import result_schema
 from batchgen.storage.base import in_parallel
 from batchgen.storage.opening import bucket_for
 
@@ -27,7 +26,7 @@ _ROW_BITS = 38  # which leaves room for 33 million files
 
 def dataset(spec: OutputSpec) -> ds.Dataset:
     output = Output.open(spec)
-    schema = result_schema(not output.require_job().is_first_release)
+    schema = parts.stored_schema(output)
     paths = [entry.url.rpartition("://")[2] for entry in parts.list_parts(output).values()]
     system = (
         None if is_local(spec.path) else bucket_for(spec.path, spec.storage_options).filesystem()
@@ -119,6 +118,8 @@ def _fetched(output: Output, ledger: Ledger, names: list[str]) -> Iterator[tuple
 def _batches(output: Output, name: str, data: bytes, columns: list[str]) -> Iterator[pa.Table]:
     with parts.explaining_damage(output.part_url(name)):
         part = ParquetBatches(pa.BufferReader(data))
+        stored = [name for name in part.names if name in columns]
         for group in range(part.metadata.num_row_groups):
-            for batch in part.read(group, columns):
-                yield pa.Table.from_batches([batch]).replace_schema_metadata()
+            for batch in part.read(group, stored):
+                rows = pa.Table.from_batches([batch]).replace_schema_metadata()
+                yield tables.with_every_column(rows, columns)

@@ -112,8 +112,7 @@ def _over_time(seconds: Counter[int]) -> list[tuple[str, float]]:
 def _samples(output: Output, ledger: Ledger) -> list[JsonObject]:
     names = [name for name in sorted(ledger.parts) if ledger.parts[name].tally.ok]
     names = names[:: max(1, len(names) // _SAMPLES)][:_SAMPLES]
-    columns = ["id", "status", "input", "text", "finish_reason"]
-    columns += ["score"] * ledger.scope.has_scores
+    columns = ["id", "status", "input", "text", "finish_reason", "score"]
     samples = []
     for name in names:
         rows = parts.read_rows(output, name, columns)

@@ -66,11 +66,10 @@ def _values(output: Output, ledger: Ledger) -> Iterator[tuple[str, str | float]]
         for name, one in answer_properties(settings).items()
         if one.is_label or one.is_number
     }
-    columns = ["status"] + ["score"] * ledger.scope.has_scores
-    columns += ["text"] * bool(has_labels or properties)
+    columns = ["status", "score"] + ["text"] * bool(has_labels or properties)
     for rows in reading.in_any_order(output, ledger, columns):
         rows = rows.filter(parts.is_status(rows, Status.OK))
-        scores = rows["score"].drop_null().to_pylist() if "score" in columns else ()
+        scores = rows["score"].drop_null().to_pylist()
         yield from (("score", score) for score in scores if math.isfinite(score))
         for text in rows["text"].drop_null().to_pylist() if "text" in columns else ():
             if has_labels:

@@ -75,7 +75,7 @@ def run_job(
     state = claim.existing_job(job, output)
     listing = None
     if options.add_input:
-        chains = not (state and state.is_first_release)
+        chains = state is None or state.follows_jobs
         listing = survey_input(job.input, job.output, sync=options.sync_input, chains=chains)
     files = listing.files if listing else []
     readiness = None

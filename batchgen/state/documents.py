@@ -26,6 +26,10 @@ class JobState:
     # A job of the first release has no score columns, and reads another job's output as Parquet.
     is_first_release: bool = True
 
+    @property
+    def follows_jobs(self) -> bool:
+        return not self.is_first_release
+
 
 class Column(Struct, frozen=True, array_like=True):
     """Finds a table's column in a file that may have stored it under another name."""

@@ -12,6 +12,8 @@ from msgspec.structs import replace
 
 from batchgen.errors import StorageError
 from batchgen.records import CUT_BY_CONTEXT, Status
+from batchgen.state import tables
+from batchgen.state.documents import Scope
 from batchgen.state.output import Output
 from batchgen.state.tally import Example, PartInfo, Tally
 from batchgen.storage.base import Entry
@@ -50,7 +52,13 @@ def read_rows(output: Output, task: str, columns: list[str] | None = None) -> pa
     url = output.part_url(task)
     with explaining_damage(url):
         file = pq.ParquetFile(pa.BufferReader(output.storage.read(url) or b""))
-        return file.read(columns, use_threads=False).replace_schema_metadata()
+        rows = file.read(columns, use_threads=False).replace_schema_metadata()
+    return tables.with_every_column(rows, columns or tables.RESULT_SCHEMA.names)
+
+
+def stored_schema(output: Output) -> pa.Schema:
+    """Returns the columns that the job's parts have, as any other program sees them."""
+    return tables.result_schema(not output.require_job().is_first_release)
 
 
 def at_once(infos: Iterable[PartInfo]) -> int:
@@ -68,10 +76,11 @@ def explaining_damage(url: str) -> Iterator[None]:
 
 
 def publish(
-    output: Output, task: str, rows: pa.Table, snapshot: int, round_: int, over: PartInfo | None
+    output: Output, task: str, rows: pa.Table, scope: Scope, round_: int, over: PartInfo | None
 ) -> PartInfo:
     """Create the part, or swap it for the one `over`. Returns what is stored, whoever won."""
     history = (over.lineage, over.removed) if over else (uuid.uuid4().hex[:12], b"")
+    rows = rows.select(tables.result_schema(scope.has_scores).names)
     rows = rows.sort_by([("source", "ascending"), ("row", "ascending")])
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(
@@ -83,7 +92,7 @@ def publish(
     ) as writer:
         # The writer takes several times a row group's size.
         writer.write_table(rows, max(1, rows.num_rows * _ROW_GROUP_BYTES // max(1, rows.nbytes)))
-        info = PartInfo(snapshot, round_, tally_of(rows), rows.nbytes, *history)
+        info = PartInfo(scope.snapshot, round_, tally_of(rows), rows.nbytes, *history)
         writer.add_key_value_metadata({_INFO_KEY: msgspec.json.encode(info)})
     url, data = output.part_url(task), sink.getvalue().to_pybytes()
     if over is None:

@@ -14,6 +14,7 @@ from batchgen.errors import UsageError
 from batchgen.render import windows
 from batchgen.run.clean import clean_job
 from batchgen.state import parts
+from batchgen.state.documents import Scope
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 from tests.support.chains import VERDICT, Script, step
@@ -78,7 +79,7 @@ def test_times_are_compared_and_ranked(tmp_path, options, ids):
         ended = pa.array([times[id_] for id_ in rows["id"].to_pylist()])
         at = rows.column_names.index("finished_at")
         rows = rows.set_column(at, "finished_at", ended.cast(rows.field(at).type))
-        parts.publish(output, name, rows, info.snapshot, info.round, info)
+        parts.publish(output, name, rows, Scope(info.snapshot, {}), info.round, info)
     assert [row["id"] for row in exported(job, tmp_path, **options)] == ids
 
 
