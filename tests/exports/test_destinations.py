@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import batchgen
 from batchgen.cli.main import main
 from batchgen.errors import AccessDeniedError, LimitError, UsageError
-from batchgen.exports import writing as exporting
+from batchgen.exports.formats.csv import Csv
 from batchgen.render import windows
 from batchgen.state.input_paths import remember_input
 from batchgen.state.output import Output
@@ -158,7 +158,7 @@ def test_what_is_no_plain_file_is_not_replaced(jobs):
 
 
 def test_a_file_that_appears_during_the_export_stays(jobs, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "_write_csv", lambda *_: (tmp_path / "e.csv").write_text("new"))
+    monkeypatch.setattr(Csv, "write", lambda *_: (tmp_path / "e.csv").write_text("new"))
     assert run("export", "a/out", "e.csv").exit_code == 2
     assert (tmp_path / "e.csv").read_text() == "new"
 

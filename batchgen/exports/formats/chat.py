@@ -1,6 +1,6 @@
 """Writes rows as chats to train on: each request, and then its answer."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
 
@@ -10,6 +10,8 @@ import pyarrow as pa
 from batchgen import jsontext
 from batchgen.errors import UsageError
 from batchgen.exports.columns import Columns
+from batchgen.exports.formats.base import Options
+from batchgen.exports.formats.jsonl import JsonLines
 from batchgen.exports.rows import require_field
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord
@@ -20,34 +22,40 @@ from batchgen.requests.responses import as_chat
 from batchgen.results.reading import REQUEST
 from batchgen.spec.job import Job, RequestSpec
 from batchgen.spec.resolving import RESOLVED
+from batchgen.state import parts
 from batchgen.state.documents import JobState
 
-IS_CUT = "is cut"  # a column that `admits` needs
+_IS_CUT = "is cut"
 _USE_TEMPLATES = "Say what to write with --prompt and --answer, such as '{{ input.question }}'."
 
 
-class Chats:
-    def __init__(
-        self,
-        state: JobState,
-        columns: Columns,
-        prompt: str | None,
-        answer: str | None,
-        *,
-        allow_cut: bool,
-    ) -> None:
-        self._allow_cut = allow_cut
+class Chats(JsonLines):
+    leaves_out = True
+
+    def __init__(self, state: JobState, columns: Columns, options: Options) -> None:
+        super().__init__(state, columns, options)
+        prompt, answer, self._allow_cut = options
+        self.needs_requests = not prompt
         self._cut = self._empty = 0
-        self._settings, self._columns = state.settings, columns
+        self._settings = state.settings
         self._prompt = Template(prompt, "--prompt") if prompt else None
         self._answer = Template(answer, "--answer") if answer else None
         for template in filter(None, [self._prompt, self._answer]):
             for path in sorted(template.paths):
                 require_field(columns, template.key, path)
 
+    @staticmethod
+    def statuses(asked: Collection[str], options: Options) -> Collection[str]:
+        if set(asked) - {"ok"}:
+            raise UsageError("--format chat writes only rows that are ok. Leave --status out.")
+        return ["ok"]
+
+    def marked(self, rows: pa.Table) -> pa.Table:
+        return rows.append_column(_IS_CUT, parts.is_truncated(rows))
+
     def admits(self, fields: JsonObject) -> bool:
         """Counts and leaves out the answers that would teach a model to break off or be silent."""
-        if fields[IS_CUT] and not self._allow_cut:
+        if fields[_IS_CUT] and not self._allow_cut:
             self._cut += 1
             return False
         with suppress(InvalidRecord):  # `lines` explains it, if the row is chosen
@@ -59,7 +67,6 @@ class Chats:
 
     @property
     def left_out(self) -> str:
-        """Says what `admits` has left out, if anything."""
         cut = (
             f"Left out {self._cut:,} answers that were cut short. Run them again with "
             "`batchgen retry --truncated`, or keep them with --allow-cut."
@@ -69,7 +76,7 @@ class Chats:
 
     def lines(self, rows: pa.Table) -> Iterator[JsonObject]:
         """The rows are `ok`, and have the `kind` and `body` of their requests if those are kept."""
-        for fields in self._columns.fields(rows):
+        for fields in self.columns.fields(rows):
             try:
                 line = self._request(fields)
                 line["messages"].append(self._reply(fields))
@@ -107,12 +114,12 @@ class Chats:
     def _rebuilt(self, fields: JsonObject) -> tuple[str, JsonObject]:
         """After `clean`, a request is made again from the kept fields, if they are all it needs."""
         kept, template = fields["input"], self._renderer.template
-        leaves_out = self._columns.is_chained or self._settings.keys() & {
+        leaves_out = self.columns.is_chained or self._settings.keys() & {
             "input.keep",
             "input.chunk",
             "input.each",
         }
-        own = kept if self._columns.is_chained else as_read(kept.own, fields["source"])
+        own = kept if self.columns.is_chained else as_read(kept.own, fields["source"])
         if leaves_out and not (template and template.fields <= kept.own.keys()):
             raise InvalidRecord("`clean` removed its request, and not all its fields were kept.")
         return self._renderer.request(own, fields["source"])
