@@ -28,7 +28,7 @@ class Listing(NamedTuple):
     skipped: int  # files that are hidden or not data
 
 
-def list_input(spec: InputSpec, output: OutputSpec) -> Look:
+def list_input(spec: InputSpec, output: OutputSpec) -> list[InputFile]:
     return survey_input(spec, output).files
 
 

@@ -10,7 +10,9 @@ import batchgen
 from batchgen.errors import UsageError
 from batchgen.exports.writing import export
 from batchgen.render import windows
-from batchgen.sources import base
+from batchgen.results.comparing import compare_jobs
+from batchgen.results.report import write_report
+from batchgen.sources import base, look
 from batchgen.spec.job import Job
 from batchgen.state import lease
 from batchgen.state.documents import FORMAT_VERSION
@@ -36,7 +38,7 @@ def job_at(output):
 
 @pytest.fixture(autouse=True)
 def input_in_a_bucket(monkeypatch):
-    for module in (base, windows):
+    for module in (base, look, windows):
         monkeypatch.setattr(module, "storage_for", lambda *_: stored_input())
 
 
@@ -75,6 +77,13 @@ def test_a_finished_job_is_read_exported_and_retried(tmp_path):
     assert changed == [("p1", 2)]
 
 
+def test_a_job_without_score_columns_is_reported_and_compared(tmp_path):
+    job = copy_of("finished", tmp_path)
+    write_report(job.output, str(page := tmp_path / "report.html"))
+    assert "re: p0" in page.read_text() and "score:" not in page.read_text()
+    assert compare_jobs(job.output, job.output).agree == 60
+
+
 def test_an_old_job_keeps_its_columns_and_feeds_a_new_one(tmp_path, monkeypatch):
     submit(job := copy_of("half-finished", tmp_path))
     schemas = {tuple(pq.read_schema(part).names) for part in tmp_path.glob("out/results/*")}
@@ -89,7 +98,7 @@ def test_new_files_are_ordered_as_a_whole_and_the_format_is_raised_first(tmp_pat
     job, added = copy_of("half-finished", tmp_path), prompts(20, "new")
     write_jsonl(path := tmp_path / "added.jsonl", added)
     job = Job(input=[SOURCE, str(path)], model="m", output=job.output, optimize={"order": "job"})
-    for module in (base, windows):
+    for module in (base, look, windows):
         monkeypatch.setattr(
             module, "storage_for", lambda url, _: stored_input() if url == SOURCE else Disk()
         )
@@ -106,7 +115,7 @@ def test_new_files_are_ordered_as_a_whole_and_the_format_is_raised_first(tmp_pat
 def format_2(name, tmp_path, monkeypatch, url, data):
     """Its run was killed with two windows read: 16 rows in a part, and 4 in the journal."""
     store = Memory({url: (data, "v1")})
-    for module in (base, windows):
+    for module in (base, look, windows):
         monkeypatch.setattr(module, "storage_for", lambda *_: store)
     monkeypatch.setattr(lease, "SILENCE_S", 0)
     return str(shutil.copytree(ROOT / "tests/fixtures/format-2" / name, tmp_path / "out"))
