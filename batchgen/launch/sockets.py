@@ -20,7 +20,15 @@ PACKAGE = Path(__file__).parents[1]
 # These differ from one shell or command to the next, and no engine goes by them.
 _PASSING = (
     *("PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PS1", "DISPLAY", "WINDOWID", "TERM", "TMUX"),
-    *("SSH_", "XDG_SESSION_", "DBUS_", "BATCHGEN_LOG_DIR", "PYTHONPATH", *aws_keys.NAMES),
+    *(
+        "SSH_",
+        "XDG_SESSION_",
+        "DBUS_",
+        "PYTEST_",
+        "BATCHGEN_LOG_DIR",
+        "PYTHONPATH",
+        *aws_keys.NAMES,
+    ),
 )
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
+import yaml
 
 import batchgen
 from batchgen.errors import BatchgenError, UsageError
@@ -17,6 +18,7 @@ from tests.support.in_process import submit
 from tests.support.jobs import (
     cli,
     finish,
+    is_alive,
     job_file,
     make_job,
     rows_of,
@@ -101,7 +103,8 @@ class TestVllmServer(VllmContract):
 
 def test_gcs_to_gcs_through_vllms_server(tmp_path, gcs, base_url, bare_answers):
     path = bucket_job(tmp_path, "gs://prompts", gcs, {"type": "openai", "base_url": base_url})
-    submit(batchgen.load_job(path), engine=None)
+    # The emulator ignores conditional writes.
+    submit(batchgen.load_job(path, {"output.single_writer": True}), engine=None)
     assert_results(path, bare_answers)
 
 
@@ -131,13 +134,9 @@ def test_s3_to_s3_gives_bare_vllms_answers_though_its_engine_is_killed(
     wait_for(lambda: not any(map(is_alive, family)), timeout=20)
 
 
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def test_tensor_parallelism_changes_no_answer(tmp_path, monkeypatch):
+def test_tensor_parallelism_changes_no_answer_and_a_chain_loads_its_model_once(
+    tmp_path, monkeypatch
+):
     def job(size):
         return job_file(
             tmp_path / str(size),
@@ -149,9 +148,16 @@ def test_tensor_parallelism_changes_no_answer(tmp_path, monkeypatch):
 
     submit(batchgen.load_job(job(1)), engine=None)
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "0|1")
-    split = json.loads(cli("submit", job(2), "--json").stdout)
+    monkeypatch.setenv("BATCHGEN_LOG_DIR", str(tmp_path / "logs"))
+    following = yaml.safe_load(job(2).read_text()) | {"input": "out", "output": "next"}
+    following["request"]["prompt"] = "{{ text }}"
+    (later := tmp_path / "2/next.yaml").write_text(yaml.safe_dump(following))
+    split = json.loads(cli("submit", job(2), later, "--json").stdout)
+    (log,) = (tmp_path / "logs").iterdir()
+    assert log.read_text().count("Initializing a V1 LLM engine") == 1
+    assert [step["records"]["ok"] for step in split["steps"]] == [4, 4]
     one, two = ([row["text"] for row in rows_of(tmp_path / size / "out")] for size in "12")
-    assert split["records"]["ok"] == 4 and all(one) and one == two
+    assert all(one) and one == two
 
 
 def test_a_cache_too_small_to_start_gives_vllms_error_and_what_to_change(tmp_path):
