@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pydantic
+
 from batchgen.chain.status import ChainSummary, Step, status_of, stop, wait_for
 from batchgen.errors import Failure, UsageError
 from batchgen.launch.child import run_in_child
@@ -15,7 +17,7 @@ from batchgen.planning.report import PlanReport
 from batchgen.results.summary import Summary
 from batchgen.run.given_data import with_data
 from batchgen.run.run import RunOptions
-from batchgen.spec.job import NO_INPUT, InputSpec, Job, OutputSpec
+from batchgen.spec.job import NO_INPUT, InputSpec, Job, OutputSpec, Quantity
 from batchgen.spec.loading import Overrides, load_job
 from batchgen.spec.params import round_params
 from batchgen.spec.paths import is_local, resolve
@@ -39,16 +41,20 @@ def submit(
     sync_input: bool = False,
     same_model: bool = False,
     detach: bool = False,
+    keep_warm: float | None = None,
 ) -> Summary:
     """Run a job to its end, or resume it. Raises BatchgenError unless every record has a result.
 
     `data` is a table to run in place of `input.path`. With `detach`, it returns once the job has
     started, and the job outlives this process. A list of jobs is run as a chain, and the summary is
-    that of the last one that ran, with all of them under `steps`.
+    that of the last one that ran, with all of them under `steps`. `keep_warm` sets
+    `engine.keep_warm_s`.
     """
     selection = Selection() if retry_failed else None
     options = RunOptions(sync_input=sync_input, retry=selection, same_model=same_model)
-    command = command_for("submit", job, address, options=options, detach=detach, data=data)
+    command = command_for(
+        "submit", job, address, data=data, keep_warm=keep_warm, options=options, detach=detach
+    )
     return _run_job(command)
 
 
@@ -61,11 +67,15 @@ def retry(
     same_model: bool = False,
     address: str | None = None,
     detach: bool = False,
+    keep_warm: float | None = None,
 ) -> Summary:
     """Run failed records again, and on request those that were cut or that the engine refused."""
     selection = Selection(truncated, invalid, round_params(params or {}))
     options = RunOptions(add_input=False, retry=selection, same_model=same_model)
-    return _run_job(command_for("retry", job, address, options=options, detach=detach))
+    command = command_for(
+        "retry", job, address, keep_warm=keep_warm, options=options, detach=detach
+    )
+    return _run_job(command)
 
 
 def plan(job: JobLike, *, address: str | None = None) -> PlanReport:
@@ -187,6 +197,7 @@ def command_for(
     address: str | None,
     overrides: Overrides = (),
     data: Any = None,
+    keep_warm: float | None = None,
     **fields: Any,
 ) -> Command:
     """`data` is the first job's input."""
@@ -200,11 +211,30 @@ def command_for(
             raise UsageError("The job has no input. Give it one, or pass data= to submit.")
         if loaded.engine.is_custom:
             paths += [*beside, os.getcwd(), *sys.path]
-        jobs.append(loaded)
+        jobs.append(_kept_warm(loaded, keep_warm, address))
     first = jobs[0] if data is None else with_data(jobs[0], data)
     return Command(
         name=name, job=first, later=jobs[1:], address=address, import_paths=paths, **fields
     )
+
+
+def _kept_warm(job: Job, seconds: float | None, address: str | None) -> Job:
+    if seconds is not None:
+        try:
+            seconds = pydantic.TypeAdapter(Quantity).validate_python(seconds, strict=True)
+        except pydantic.ValidationError:
+            raise UsageError(
+                f"--keep-warm takes seconds, 0 or more, and not {seconds!r}."
+            ) from None
+        engine = job.engine.model_copy(update={"keep_warm_s": seconds})
+        job = job.model_copy(update={"engine": engine})
+    if address and job.engine.keep_warm_s:
+        raise UsageError(
+            "--keep-warm (engine.keep_warm_s) does not work with --address: warm engines live in "
+            "the private Ray of one machine.\nNothing was changed. Leave it out, or set it to 0. "
+            "On a cluster, the steps of a chain share their engines without it."
+        )
+    return job
 
 
 def _run_job(command: Command) -> Summary:

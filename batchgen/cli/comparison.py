@@ -1,15 +1,13 @@
 """Words a comparison of two jobs for a person."""
 
-from collections.abc import Callable, Sequence
-
-from batchgen.cli.text import money, plain
+from batchgen.cli.text import money, one_line, plain, table
 from batchgen.results.comparing import Comparison, Side
 
 
 def comparison_text(found: Comparison) -> str:
     a, b = _facts(found.a), _facts(found.b)
     rows = [[label, a[label], b[label]] for label in a if (a[label], b[label]) != ("-", "-")]
-    lines = [*_table([["", "A", "B"], *rows], str.ljust), ""]
+    lines = [*table([["", "A", "B"], *rows], str.ljust), ""]
     if found.agreement is not None:
         agree = f"{found.agree:,} of the {found.compared:,} records that are ok in both"
         lines.append(f"The answers agree on {agree} ({found.agreement:.1%}).")
@@ -29,11 +27,11 @@ def comparison_text(found: Comparison) -> str:
             lines.append(f"Warning: {name} is not finished; only its published rows are compared.")
     if found.confusion:
         counts = [[a, *(f"{n:,}" for n in row.values())] for a, row in found.confusion.items()]
-        lines += ["", *_table([["A \\ B", *found.confusion], *counts], str.rjust)]
+        lines += ["", *table([["A \\ B", *found.confusion], *counts], str.rjust)]
     if found.examples:
         lines += ["", "Examples that differ:"]
     for one in found.examples:
-        lines += [f"  {one.id}", f"    A: {_one_line(one.a)}", f"    B: {_one_line(one.b)}"]
+        lines += [f"  {one.id}", f"    A: {one_line(one.a)}", f"    B: {one_line(one.b)}"]
     return plain("\n".join(lines))
 
 
@@ -47,15 +45,3 @@ def _facts(side: Side) -> dict[str, str]:
         "GPU hours": f"{side.gpu_hours:,.3f}" if side.gpu_hours else "-",
         "cost": "-" if side.cost is None else money(side.cost),
     }
-
-
-def _table(rows: Sequence[Sequence[str]], align: Callable[[str, int], str]) -> list[str]:
-    cells = [[plain(_one_line(cell)) for cell in row] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    return [
-        "  ".join([row[0].ljust(first), *map(align, row[1:], widths)]).rstrip() for row in cells
-    ]
-
-
-def _one_line(text: str) -> str:
-    return text.replace("\n", "\\n")

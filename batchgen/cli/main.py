@@ -26,6 +26,12 @@ _address = click.option(
     "Default: a private Ray on this machine.",
 )
 _detach = click.option("--detach", is_flag=True, help="Return once the job has started.")
+_keep_warm = click.option(
+    "--keep-warm",
+    type=float,
+    metavar="SECONDS",
+    help="Keep the engines this long afterwards, so that the next command starts at once.",
+)
 _same_model = click.option(
     "--same-model", is_flag=True, help="Confirm that a changed engine serves the same model."
 )
@@ -77,6 +83,7 @@ def main() -> None:
 @_set
 @_address
 @_detach
+@_keep_warm
 @_same_model
 @click.option("--retry-failed", is_flag=True, help="Also run failed records again.")
 @click.option("--sync-input", is_flag=True, help="Drop the rows of files that changed or are gone.")
@@ -131,6 +138,7 @@ def submit(
 @_set
 @_address
 @_detach
+@_keep_warm
 @_same_model
 @click.option("--truncated", is_flag=True, help="Also those that were cut at max_tokens.")
 @click.option("--invalid", is_flag=True, help="Also those that the engine refused.")
@@ -184,6 +192,7 @@ def plan(**options: Any) -> None:
 @click.option("-n", "count", type=click.IntRange(1, 1000), default=3, help="Records. Default: 3.")
 @_set
 @_address
+@_keep_warm
 @_json
 @_explained
 def preview(**options: Any) -> None:
@@ -214,6 +223,27 @@ def doctor(**options: Any) -> None:
     from batchgen.cli.running import run_command
 
     run_command("doctor", **options)
+
+
+@main.command()
+@click.option("--stop", is_flag=True, help="End the idle ones, and wait until they are gone.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+@_explained
+def engines(stop: bool, as_json: bool) -> None:
+    """Show your warm engines on this machine.
+
+    \b
+    Example:
+      batchgen engines --stop
+    """
+    from batchgen.cli.text import engines_text
+    from batchgen.launch import warm
+
+    if stop:
+        click.echo(f"Idle engines ended: {warm.stop_idle():,}", err=as_json)
+    found = warm.list_engines()
+    rows = [engine.model_dump(mode="json") for engine in found]
+    click.echo(json.dumps(rows, indent=2) if as_json else engines_text(found))
 
 
 @main.command()

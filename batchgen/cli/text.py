@@ -3,6 +3,7 @@
 import json
 import re
 import textwrap
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from batchgen.cli.invocation import Invocation
 from batchgen.results import advice
 
 if TYPE_CHECKING:
+    from batchgen.launch.warm import WarmEngine
     from batchgen.planning.report import PlanReport, Spot
     from batchgen.results.summary import Summary
 
@@ -151,6 +153,30 @@ def summary_text(summary: "Summary", typed: Invocation | None = None) -> str:
         lines += [f"{cause}. To go further:", f"  {fix.replace('JOB', job)}"]
     lines += [f"Warning: {warning}" for warning in summary.warnings]
     return plain("\n".join([*lines, *filter(None, [summary.error])]))
+
+
+def engines_text(engines: "list[WarmEngine]") -> str:
+    rows = [["model", "type", "replicas", "GPUs", "process", "state"]]
+    for one in engines:
+        if one.until:
+            state = f"idle, warm until {one.until.astimezone():%Y-%m-%d %H:%M:%S}"
+        else:
+            state = f"running {', '.join(one.jobs)}" if one.jobs else "in use"
+        counts = str(one.replicas), f"{one.gpus:g}", str(one.owner_pid)
+        rows.append([one.model, one.type, *counts, state])
+    return "\n".join(table(rows, str.ljust)) if engines else "No engine is warm."
+
+
+def table(rows: Sequence[Sequence[str]], align: Callable[[str, int], str]) -> list[str]:
+    cells = [[plain(one_line(cell)) for cell in row] for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    return [
+        "  ".join([row[0].ljust(first), *map(align, row[1:], widths)]).rstrip() for row in cells
+    ]
+
+
+def one_line(text: str) -> str:
+    return text.replace("\n", "\\n")
 
 
 def _order_text(mode: str, saving: float | None, is_estimate: bool) -> str:
