@@ -49,10 +49,8 @@ def run_command(
             files = (job or "JOB", *later)
             results = outcome.result.get("steps", [outcome.result])
             for result, file in zip(results, files, strict=False):
-                typed = Invocation(file, overrides, address)
+                typed = Invocation(file, overrides, address, later)
                 print(text.result_text(name, result, typed), file=out)
-            if command.later and outcome.result.get("state") == "running":
-                print("Each later job can be followed once it has begun.", file=out)
         if outcome.error:
             label = "" if outcome.exit_code > 128 else "Error: "
             print(f"{label}{text.plain(outcome.error)}", file=err)
