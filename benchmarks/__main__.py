@@ -17,6 +17,7 @@ from benchmarks import (
     reading,
     scale,
     scheduler,
+    warm,
     workloads,
 )
 from benchmarks.gpu import compare as gpu
@@ -82,6 +83,15 @@ def compare_at_gpu_rates(folder, works, simulated, **options):
 def measure_overhead(folder, records, runs):
     """An engine that answers at once, against a bare Ray Data pipeline."""
     overhead.compare(folder, records, runs)
+
+
+@main.command("warm")
+@click.option("--records", default=40)
+@_runs
+@click.pass_obj
+def compare_starts(folder, records, runs):
+    """A small job on a warm engine that answers at once, against a cold start."""
+    warm.compare(folder, records, runs)
 
 
 @main.command("pool")
@@ -159,11 +169,12 @@ def compare_formats(folder, formats, records, runs):
 
 @main.command("chaos")
 @click.option("--records", default=100_000)
-@click.option("--faults", "--kills", default=20)
+@click.option("--faults", default=20)
+@click.option("--two-jobs", is_flag=True, help="On one warm pool, whose owner is killed too.")
 @click.pass_obj
-def run_chaos(folder, records, faults):
+def run_chaos(folder, records, faults, two_jobs):
     """Kills the driver and replicas, freezes replicas and removes nodes, all at random."""
-    chaos.run(folder, records, faults)
+    chaos.run(folder, records, faults, two_jobs)
 
 
 if __name__ == "__main__":

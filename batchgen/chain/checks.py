@@ -40,7 +40,7 @@ def check_chain(jobs: Sequence[Job], runner: Runner) -> None:
                     tokenizer_of(job)
     for look in chain_fields.LOOKS:
         try:
-            _check_fields(jobs, max(new, default=0), look)
+            _check_fields(jobs, new, look)
             break
         except chain_fields.NotProduced:
             if look == chain_fields.LOOKS[-1]:
@@ -87,7 +87,7 @@ def _feeders(job: Job, others: Sequence[Job]) -> list[Job]:
     return [other for other in others if other is not job and other.output.path in read]
 
 
-def _check_fields(jobs: Sequence[Job], last: int, look: int) -> None:
+def _check_fields(jobs: Sequence[Job], new: dict[int, list[InputFile]], look: int) -> None:
     trees: dict[str, dict[str, FieldTree]] = {}  # of the rows in each output
 
     def rows_of(job: Job) -> dict[str, FieldTree]:
@@ -104,12 +104,13 @@ def _check_fields(jobs: Sequence[Job], last: int, look: int) -> None:
             # A job that has run may have lost its input since, and its results say as much.
             if output.read_job() and Ledger(output).is_finished():
                 return chain_fields.kept_in(output, look)
-            return chain_fields.first_step(job, list_input(job.input, job.output), look)
+            files = new.get(jobs.index(job)) or list_input(job.input, job.output)
+            return chain_fields.first_step(job, files, look)
         given = chain_fields.merged(*map(rows_of, feeders))
         with naming(job):
             return chain_fields.later_step(job, given, feeders[0].name), False
 
-    for job in jobs[: last + 1]:
+    for job in jobs[: max(new, default=0) + 1]:
         # One that reads other files too may take a field from those.
         if len(_feeders(job, jobs)) == len(job.input.path):
             rows_of(job)

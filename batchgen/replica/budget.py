@@ -8,7 +8,7 @@ from batchgen.errors import LimitError
 from batchgen.jsontext import JsonObject
 from batchgen.records import Request
 from batchgen.replica.limits import BYTES_PER_TOKEN
-from batchgen.requests.base import count_of
+from batchgen.requests.base import tokens_used, usage_in
 from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import Job
 from batchgen.state.spending import Spending, enforce_limits, limits_reached, takes_share
@@ -89,13 +89,9 @@ class Budget:
     def answered(self, response: JsonObject, size: int) -> None:
         """A probe has no `size`. A server that reports no usage is charged by the bytes."""
         self._open -= 1
-        usage = response.get("usage") if isinstance(response, dict) else None
-        usage = usage if isinstance(usage, dict) else {}
-        if prompt := count_of(usage.get("prompt_tokens", usage.get("input_tokens")), 0):
-            completion = count_of(usage.get("completion_tokens", usage.get("output_tokens")), 0)
-        elif usage.get("type") == "duration":  # a transcription, which is not billed in tokens
-            completion = 0
-        else:
+        prompt, completion = (max(0, count or 0) for count in tokens_used(response)[:2])
+        # A transcription is billed by its duration, and not in tokens.
+        if not prompt and usage_in(response).get("type") != "duration":
             written = response.get("choices", "") if isinstance(response, dict) else ""
             prompt, completion = size // BYTES_PER_TOKEN, len(str(written)) // BYTES_PER_TOKEN
             self._estimated += prompt + completion

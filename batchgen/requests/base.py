@@ -164,13 +164,18 @@ def finite(values: Iterable[Any]) -> list[float]:
     return numbers
 
 
+def usage_in(response: object) -> JsonObject:
+    usage = response.get("usage") if isinstance(response, dict) else None
+    return usage if isinstance(usage, dict) else {}
+
+
 def tokens_used(response: JsonObject) -> tuple[int | None, int | None, int | None]:
     """Returns the prompt's, the answer's and the cached ones, under either of OpenAI's names."""
-    usage = response.get("usage") or {}
+    usage = usage_in(response)
     prompt = usage.get("prompt_tokens", usage.get("input_tokens"))
     answer = usage.get("completion_tokens", usage.get("output_tokens"))
     details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
-    cached = details.get("cached_tokens")
+    cached = details.get("cached_tokens") if isinstance(details, dict) else None
     return (
         prompt if type(prompt) is int else None,
         answer if type(answer) is int else None,

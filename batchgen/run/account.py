@@ -1,13 +1,13 @@
 """Keeps a run's spending in storage, so that the job's total outlives any kill."""
 
-import time
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
 from batchgen.errors import StorageError
 from batchgen.run.engine_identity import EngineIdentity
+from batchgen.run.periodic import Periodic
 from batchgen.spec.job import Job
 from batchgen.state import lease
 from batchgen.state.documents import RunRecord
@@ -38,12 +38,8 @@ class Account:
             failed_records=max(0, rows.failed + rows.refused - earlier.failed_records),
             gpu_hours=max(0, gpu_hours - earlier.gpu_hours),
         )
-        self._longest_s = (
-            _LONGEST_INTERVAL_WITH_LIMITS_S if job.limits.is_set else LONGEST_INTERVAL_S
-        )
-        self._thread = ThreadPoolExecutor(1)
-        self._writing: Future[None] | None = None
-        self._began = self._written_at = time.monotonic()
+        longest_s = _LONGEST_INTERVAL_WITH_LIMITS_S if job.limits.is_set else LONGEST_INTERVAL_S
+        self._writes = Periodic(SHORTEST_INTERVAL_S, longest_s)
         self._written = self.total
 
     def engines(self) -> list[dict[str, str]]:
@@ -54,30 +50,27 @@ class Account:
 
     def update(self, total: Spending, in_flight: Spending, has_answered: bool) -> None:
         """Starts a write if one is due. It includes what a kill before the next would hide."""
-        now, is_first_answer = time.monotonic(), has_answered > self._has_answered
+        writes, is_first_answer = self._writes, has_answered > self._has_answered
         self.total = total
         self._has_answered |= has_answered
-        interval = min(self._longest_s, max(SHORTEST_INTERVAL_S, (now - self._began) / 10))
-        if not is_first_answer and (
-            now - self._written_at < interval or (self._writing and not self._writing.done())
-        ):
+        if not (is_first_answer or writes.is_due):
             return
         recent = total - self._written
-        share = (interval / 2 + _REPORT_AGE_S) / max(interval, now - self._written_at)
+        share = (writes.interval_s / 2 + _REPORT_AGE_S) / max(writes.interval_s, writes.waited_s)
         unseen = Spending.estimate(
             round(recent.prompt_tokens * share), round(recent.completion_tokens * share)
         ) + Spending(gpu_hours=recent.gpu_hours * share)
-        if recent != Spending() or in_flight.tokens or is_first_answer:
-            # If it fails, so do the lease and the journal, and those end the run.
-            self._writing = self._thread.submit(self._write, total + in_flight + unseen)
-        self._written, self._written_at = total, now
+        has_news = recent != Spending() or in_flight.tokens or is_first_answer
+        # If it fails, so do the lease and the journal, and those end the run.
+        writes.take_turn(partial(self._write, total + in_flight + unseen) if has_news else None)
+        self._written = total
 
     def close(self, total: Spending | None) -> None:
         """Stores the total once the replicas have stopped. Without one, the estimate stays."""
         if total is not None:
             self.total = self._written = total
             with suppress(StorageError):
-                self._thread.submit(self._write, total).result()
+                self._writes.submit(self._write, total).result()
 
     def _write(self, total: Spending) -> None:
         """A run that has taken over has counted this one's rows, which would be charged twice."""

@@ -1,7 +1,6 @@
 """Copies a run's log to the output folder as it grows, since the driver's disk may not last."""
 
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +8,7 @@ from types import TracebackType
 from typing import Self
 
 from batchgen.errors import Failure, StorageError, UsageError
+from batchgen.run.periodic import Periodic
 from batchgen.secrets import redact
 from batchgen.state.output import Output
 
@@ -21,9 +21,10 @@ _KEPT_RUNS = 10
 class LogCopy:
     """A run that had nothing to do leaves no log, so that it hides none that matters."""
 
-    def __init__(self, output: Output, run: int, log: Path | None) -> None:
+    def __init__(self, output: Output, run: int, log: Path | None, offset: int = 0) -> None:
+        """What comes before `offset` is of earlier steps of a chain."""
         self._output, self._run, self._log = output, run, log
-        self._offset = self._pieces = 0
+        self._offset, self._pieces = offset, 0
         self._has_begun, self._ending = threading.Event(), threading.Event()
         self._lock = threading.Lock()
 
@@ -44,10 +45,9 @@ class LogCopy:
         with suppress(StorageError):
             for run in _runs(self._output)[: 1 - _KEPT_RUNS]:
                 self._output.clear(self._output.logs, f"{run}.")
-        began, interval = time.monotonic(), SHORTEST_INTERVAL_S
-        while not self._ending.wait(interval):
+        writes = Periodic(SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S)
+        while not self._ending.wait(writes.interval_s):
             self._copy()
-            interval = min(LONGEST_INTERVAL_S, max(interval, (time.monotonic() - began) / 10))
 
     def _copy(self, last_words: str = "") -> None:
         """Takes whole lines, so that no secret is cut in two and missed."""

@@ -70,6 +70,7 @@ def run_job(
 
     The file `log` is copied to the output folder.
     """
+    logged = log.stat().st_size if log else 0
     if not options.add_input:
         output.require_job()
     state = claim.existing_job(job, output)
@@ -86,7 +87,10 @@ def run_job(
     elif options.add_input and not options.sync_input:
         refuse_changes(output, files, job)
     held = Lease.acquire(output)
-    with Heartbeat(output, held) as heartbeat, LogCopy(output, held.number, log) as log_copy:
+    with (
+        Heartbeat(output, held) as heartbeat,
+        LogCopy(output, held.number, log, logged) as log_copy,
+    ):
         claim.require_conditional_writes(job, held)
         if readiness:
             state = claim.establish(job, output, readiness.model_revision, held)

@@ -5,8 +5,8 @@ import threading
 from types import SimpleNamespace
 
 from batchgen.errors import StorageError
-from batchgen.replica import replica
-from batchgen.run import account, log_copy, summary_writer
+from batchgen.replica import worker
+from batchgen.run import log_copy, periodic, summary_writer
 from batchgen.scheduler import policy
 from batchgen.state import lease
 from batchgen.state.output import Output
@@ -31,7 +31,7 @@ def test_a_summary_that_cannot_be_written_is_reported_and_the_job_goes_on(tmp_pa
                 raise StorageError("The quota is used up.")
             super().put(url, data)
 
-    monkeypatch.setattr(summary_writer, "interval_after", lambda elapsed_s: 0)
+    monkeypatch.setattr(summary_writer, "SHORTEST_INTERVAL_S", 0)
     job = make_job(tmp_path, prompts(2))
     (warning,) = submit(job, Slow, Output(job.output.path, Refusing())).warnings
     assert "The summary could not be written" in warning and "quota" in warning
@@ -39,7 +39,7 @@ def test_a_summary_that_cannot_be_written_is_reported_and_the_job_goes_on(tmp_pa
 
 
 def test_a_replica_leaves_the_lease_to_a_driver_that_is_alive(tmp_path, monkeypatch):
-    monkeypatch.setattr(replica, "_LEASE_INTERVAL_S", 0.01)
+    monkeypatch.setattr(worker, "_LEASE_INTERVAL_S", 0.01)
     askers, standing = set(), lease.standing
     monkeypatch.setattr(
         lease, "standing", lambda *_: askers.add(threading.current_thread().name) or standing(*_)
@@ -51,7 +51,7 @@ def test_a_replica_leaves_the_lease_to_a_driver_that_is_alive(tmp_path, monkeypa
 def test_a_long_job_writes_under_thirty_thousand_versions_a_day(tmp_path, monkeypatch):
     """Each of the driver's turns takes 4 s here. Those after the first 20 minutes are counted."""
     counted, now, writes = range(1200, 1800), 0, []
-    for module in (summary_writer, account):
+    for module in (summary_writer, periodic):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now))
     monkeypatch.setattr(policy, "_LEAST_REPORT_INTERVAL_S", 0.002)
 
