@@ -33,6 +33,7 @@ quickstart: $(QUICKSTART)/.vllm
 
 test: lint wheel-check .venv-airflow/.done .tools/vllm-gpu/.done .tools/minio/.done
 	$(BIN)/python -m tests.support.offline
+	$(BIN)/python -m compileall -q batchgen benchmarks tests # hundreds of processes import them
 	$(BIN)/pytest --durations 10 -n 2 --dist loadgroup
 
 test-fast: .venv/.dev

@@ -8,6 +8,7 @@ import re
 import select
 import socket
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
@@ -41,6 +42,8 @@ class _Service:
         self.live_nodes, self.expect = self._owner.live_nodes, self._owner.expect
         self._log = log.open(errors="replace")
         self._pids: set[int] | None = None
+        # A replica prints before the run first hears of it.
+        self._unclaimed: deque[str] = deque(maxlen=1000)
         self._pipeline: Pipeline | None = None
         self._items: Iterator[Any] = iter(())
         self._run = ExitStack()
@@ -83,8 +86,14 @@ class _Service:
             return items, self._log.read()
         for update in (item for item in items if isinstance(item, StatusUpdate)):
             self._pids |= {replica.pid for replica in update.replicas}
-        found = ((line, _PID.search(line)) for line in self._log.readlines())
-        return items, "".join(line for line, pid in found if pid and int(pid[1]) in self._pids)
+        lines, printed = [*self._unclaimed, *self._log.readlines()], ""
+        self._unclaimed.clear()
+        for line in lines:
+            if (pid := _PID.search(line)) and int(pid[1]) in self._pids:
+                printed += line
+            elif pid:
+                self._unclaimed.append(line)
+        return items, printed
 
     def finish(self) -> None:
         self._pipeline, items, self._items = None, self._items, iter(())
@@ -115,6 +124,7 @@ class _Service:
         need.context.remember_secrets()
         self._log.seek(0, os.SEEK_END)
         self._pids = pids
+        self._unclaimed.clear()
 
 
 def _serve(listener: socket.socket, log: Path) -> None:

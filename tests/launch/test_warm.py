@@ -133,7 +133,13 @@ class TestOneOwner:
 
     def test_changed_code_gets_the_gpu_of_the_stale_engine(self, folder, first):
         (folder / "noting.py").write_text(ENGINE.replace("VERSION", "second"))
-        cli("submit", path := job(folder, "changed"), "--keep-warm", 900)
+        (folder / "gate").touch()
+        path, logs = job(folder, "changed", prompts(2, "held")), folder / "logs"
+        environment = os.environ | {"BATCHGEN_LOG_DIR": str(logs)}
+        command = start_cli("submit", path, "--keep-warm", 900, env=environment)
+        wait_for(lambda: any("Loading" in log.read_text() for log in logs.glob("*")), 120)
+        (folder / "gate").unlink()
+        finish(command)
         version, pid = answer_of(path)
         assert version == "second" and (folder / "stopped").read_text() == str(first[1])
         assert f"Loading {pid}" in cli("logs", path).stdout
