@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import uuid
 from contextlib import closing
 from unittest import mock
@@ -9,6 +10,7 @@ import fsspec
 import pytest
 from hypothesis import HealthCheck, settings
 
+from batchgen.launch import warm
 from batchgen.spec.job import OutputSpec
 from batchgen.state.output import Output
 from tests.support.cluster import Cluster
@@ -35,7 +37,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cluster" in item.fixturenames:
             group = "cluster"
-        elif item.get_closest_marker("vllm"):
+        elif item.get_closest_marker("vllm") and item.path.parent.name == "engines":
             group = "vllm"
         else:
             group = f"{item.path.stem}-{getattr(item.cls, '__name__', '')}"
@@ -124,6 +126,22 @@ def cluster(shared_cluster):
     """A head, and one node with two GPUs."""
     yield shared_cluster
     shared_cluster.shrink_to(2)
+
+
+@pytest.fixture(scope="session")
+def warm_ray():
+    """Its folder of sockets. An owner stays for as long as a command is connected."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        with mock.patch.dict(os.environ, BATCHGEN_RUN_DIR=folder):
+            owner = warm.connect(may_start=True)
+        with closing(owner.call):
+            yield folder
+
+
+@pytest.fixture
+def shared_ray(warm_ray, monkeypatch):
+    """The test's commands start no Ray of their own, unless it changes their environment."""
+    monkeypatch.setenv("BATCHGEN_RUN_DIR", warm_ray)
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -12,7 +11,7 @@ import batchgen
 from tests.support import references
 from tests.support.jobs import ROOT, make_job
 from tests.support.offline import CHAT_MODEL, RERANKER, SPEECH_MODEL
-from tests.support.shared_engine import SMALL, example, running
+from tests.support.shared_engine import SMALL, example, running, vllm_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 
@@ -24,12 +23,7 @@ PASSAGES = ["The Rhine is about 1,230 km long.", "Bread needs yeast.", "Zürich 
 def started(folder, model, way, **request):
     """`way` is `vllm`, or `openai` for vLLM's own server."""
     args = SMALL | {"max_model_len": 448} if model == SPEECH_MODEL else SMALL
-    engine = {"args": args}
-    if way == "openai":
-        command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"]
-        command += ["--model", model, "--host", "127.0.0.1", "--port", "{port}", "--enforce-eager"]
-        command += [f"--{name.replace('_', '-')}={value}" for name, value in args.items()]
-        engine = {"type": "openai", "command": command}
+    engine = vllm_server(model, args) if way == "openai" else {"args": args}
     with running(make_job(folder, model=model, engine=engine, request=request)) as found:
         yield found
 
@@ -101,7 +95,10 @@ class TestChatModel:
     @pytest.fixture(scope="class", params=["vllm", "openai"])
     @staticmethod
     def engine(request, tmp_path_factory):
-        with started(tmp_path_factory.mktemp("model"), CHAT_MODEL, request.param) as engine:
+        if request.param == "openai":
+            yield request.getfixturevalue("chat_server")
+            return
+        with started(tmp_path_factory.mktemp("model"), CHAT_MODEL, "vllm") as engine:
             yield engine
 
     def test_likelihoods_are_the_references(self, engine, tmp_path):

@@ -1,10 +1,11 @@
 """Whole jobs on real vLLM, held against what its own server says when asked directly."""
 
 import json
-import sys
+import os
 import time
 import urllib.request
 from contextlib import suppress
+from unittest import mock
 
 import psutil
 import pytest
@@ -26,7 +27,7 @@ from tests.support.jobs import (
     wait_for,
 )
 from tests.support.offline import CHAT_MODEL, COMPLETION_MODEL
-from tests.support.shared_engine import SMALL, running
+from tests.support.shared_engine import LIGHT, SMALL, running
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 
@@ -37,15 +38,8 @@ LINES = [*map(json.dumps, RECORDS), json.dumps({"id": "long", "prompt": "word " 
 
 
 @pytest.fixture(scope="module")
-def engine(tmp_path_factory):
-    """vLLM's own server, started through `engine.command`."""
-    command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"]
-    command += ["--model", CHAT_MODEL, "--host", "127.0.0.1", "--port", "{port}", "--enforce-eager"]
-    command += [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
-    section = {"type": "openai", "command": command}
-    job = make_job(tmp_path_factory.mktemp("server"), model=CHAT_MODEL, engine=section)
-    with running(job) as engine:
-        yield engine
+def engine(chat_server):
+    return chat_server
 
 
 @pytest.fixture(scope="module")
@@ -146,7 +140,8 @@ def test_tensor_parallelism_changes_no_answer_and_a_chain_loads_its_model_once(
             engine={"tensor_parallel_size": size, "args": SMALL},
         )
 
-    submit(batchgen.load_job(job(1)), engine=None)
+    with mock.patch.dict(os.environ, LIGHT):
+        submit(batchgen.load_job(job(1)), engine=None)
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "0|1")
     monkeypatch.setenv("BATCHGEN_LOG_DIR", str(tmp_path / "logs"))
     following = yaml.safe_load(job(2).read_text()) | {"input": "out", "output": "next"}
@@ -163,7 +158,7 @@ def test_tensor_parallelism_changes_no_answer_and_a_chain_loads_its_model_once(
 def test_a_cache_too_small_to_start_gives_vllms_error_and_what_to_change(tmp_path):
     args = {"dtype": "float32", "kv_cache_memory_bytes": 8 << 20, "max_model_len": 1024}
     job = make_job(tmp_path, RECORDS, model=COMPLETION_MODEL, engine={"args": args})
-    with pytest.raises(BatchgenError) as raised:
+    with pytest.raises(BatchgenError) as raised, mock.patch.dict(os.environ, LIGHT):
         submit(job, engine=None)
     assert raised.value.exit_code == 1
     assert "KV cache is needed" in str(raised.value)

@@ -1,6 +1,7 @@
 """`batchgen submit A B C`, as real processes."""
 
 import json
+import os
 import shlex
 import shutil
 import time
@@ -13,6 +14,7 @@ import batchgen
 from tests.support.chains import VERDICT, reply, step_file, texts_of
 from tests.support.jobs import ROOT, cli, rows_of, start_cli, wait_for, write_jsonl
 from tests.support.server import error, prompt_of
+from tests.support.shared_engine import LIGHT
 
 pytestmark = pytest.mark.slow
 
@@ -94,7 +96,7 @@ def test_through_the_jobs_api_it_stops_at_a_step_that_fails_and_goes_on_after_a_
     assert server.seen.total() == 4 * COUNT + 1
 
 
-def test_python_takes_a_list_and_may_detach(files):
+def test_python_takes_a_list_and_may_detach(files, shared_ray):
     assert batchgen.submit(files[0]).exit_code == 0
     assert batchgen.submit(files, detach=True).name == "judge"
     assert [step.state for step in batchgen.wait(files).steps] == ["succeeded"] * 3
@@ -102,12 +104,11 @@ def test_python_takes_a_list_and_may_detach(files):
 
 
 @pytest.mark.vllm
-@pytest.mark.timeout(2400)  # six models start
 def test_the_manuals_examples_run_as_it_gives_them(tmp_path):
     shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
     page = (ROOT / "docs/chains.md").read_text().replace("\\\n", "").partition("\n## How ")[0]
     commands = [shlex.split(line) for line in page.splitlines() if line.startswith("batchgen ")]
-    printed = [cli(*words[1:], cwd=tmp_path).stdout for words in commands]
+    printed = [cli(*words[1:], cwd=tmp_path, env=os.environ | LIGHT).stdout for words in commands]
     assert sum(words[1] == "submit" for words in commands) == 3
 
     def lines(name):
@@ -130,7 +131,7 @@ def test_the_manuals_examples_run_as_it_gives_them(tmp_path):
     assert "The answers agree on" in "".join(printed)
 
 
-def test_plan_does_not_take_a_records_pieces_for_duplicate_ids(files):
+def test_plan_does_not_take_a_records_pieces_for_duplicate_ids(files, shared_ray):
     batchgen.submit(files[:2])
     judge, polish = (
         json.loads(cli("plan", file, "--json", "--set", "input.where=id").stdout)
@@ -140,7 +141,9 @@ def test_plan_does_not_take_a_records_pieces_for_duplicate_ids(files):
     assert judge["duplicate_ids"] == polish["duplicate_ids"] == 0
 
 
-def test_a_chain_in_a_bucket_runs_only_what_is_new(tmp_path, files, server, minio, bucket):
+def test_a_chain_in_a_bucket_runs_only_what_is_new(
+    tmp_path, files, server, minio, bucket, shared_ray
+):
     for file, source in zip(files, (None, "write", "judge"), strict=True):
         job = yaml.safe_load(file.read_text())
         job["output"] = {"path": f"{bucket}/{file.stem}", "storage_options": minio}

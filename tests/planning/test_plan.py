@@ -5,33 +5,24 @@ import random
 import pytest
 
 from batchgen.cli.text import result_text
-from batchgen.planning import reading as plan
 from batchgen.planning.distinct import DistinctSum
-from batchgen.planning.tokens import find_tokenizer
-from batchgen.pool.context import Context
 from batchgen.prepare import snapshots
 from batchgen.render import windows
-from batchgen.sources.files import list_input
 from tests.support.documents import questions_by_file, save_files, text
 from tests.support.jobs import ROOT, make_job, prompts
 from tests.support.offline import CHAT_MODEL, SPEECH_MODEL
+from tests.support.planning import plan
 
 pytestmark = pytest.mark.slow  # it needs a model's tokenizer
 
 
 @pytest.fixture(autouse=True)
-def without_ray(monkeypatch):
-    def here(context, function, calls):
-        return (found for call in calls for found in function(context.job, *call))
-
-    monkeypatch.setattr(plan, "_on_cluster", here)
-    monkeypatch.setattr(plan, "configure_ray_data", lambda: None)
+def small_windows(monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_RECORDS", 100)
 
 
 def planned(folder, records=None, **sections):
-    job = make_job(folder, records, **{"model": CHAT_MODEL} | sections)
-    return plan.plan_input(Context(job), list_input(job.input, job.output), find_tokenizer(job))
+    return plan(make_job(folder, records, **{"model": CHAT_MODEL} | sections))
 
 
 def asked(documents, questions):

@@ -21,6 +21,7 @@ from tests.sources.test_formats import WRITERS, save
 from tests.support.in_process import submit
 from tests.support.jobs import cli, job_file, make_job, prompts, rows_of, write_jsonl
 from tests.support.offline import CHAT_MODEL, EMBEDDING_MODEL, SENTENCEPIECE_MODEL
+from tests.support.planning import plan
 
 PIECES = ["word", " ", "\n\n", ". ", "猫", "。", "🙂", "é", "x" * 30, "\n", "    "]
 DOCUMENTS = [{"id": f"d{n}", "text": f"Part {n} begins here. " * (3 * n + 1)} for n in range(6)]
@@ -125,9 +126,9 @@ def test_a_mistake_is_found_before_an_engine_starts(tmp_path, source, model, say
 
 
 @pytest.mark.slow
-def test_a_trial_runs_elsewhere_and_plan_follows_the_sample(tmp_path, server):
+def test_a_trial_runs_elsewhere_and_plan_follows_the_sample(tmp_path, server, shared_ray):
     job = job_file(tmp_path, prompts(200), engine={"type": "openai", "base_url": server.url})
     assert "--output" in cli("submit", job, "--sample", 7, code=2).stderr
     cli("submit", job, "--sample", 7, "--output", "a trial", cwd=tmp_path)
     assert len(rows_of(tmp_path / "a trial")) == 7 and not (tmp_path / "out").exists()
-    assert batchgen.plan(batchgen.load_job(job, {"input.sample.count": 7})).records == 7
+    assert plan(batchgen.load_job(job, {"input.sample.count": 7})).records == 7

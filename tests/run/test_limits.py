@@ -25,6 +25,7 @@ from tests.support.jobs import (
     start_cli,
     wait_for,
 )
+from tests.support.planning import plan
 from tests.support.server import WARM_UP, answer, error, prompt_of
 
 IN_FLIGHT, TOKENS = 4, 5  # the test server bills 3 and 2 for each answer
@@ -192,17 +193,14 @@ def test_a_limit_holds_through_kills(tmp_path, server):
     assert len(rows_of(job)) == 5000
 
 
-@pytest.mark.slow
 def test_plan_gives_the_most_that_a_job_can_cost(tmp_path, server):
     engine = served(server, price_per_million_tokens={"prompt": 0, "completion": 1000})
     sections = {"engine": engine, "limits": {"max_cost": 1}}
-    job = job_file(
+    job = make_job(
         tmp_path, prompts(10), request={"params": {"max_tokens": 100, "n": 2}}, **sections
     )
-    report = batchgen.plan(job)
+    report = plan(job)
     assert report.most_cost == pytest.approx(2) and report.most_tokens > 2000
     assert any("over limits.max_cost" in warning for warning in report.warnings)
-    assert (
-        "Nothing bounds the cost of 10 requests"
-        in cli("plan", job_file(tmp_path, **sections)).stdout
-    )
+    unbounded = plan(make_job(tmp_path, **sections))
+    assert "Nothing bounds the cost of 10 requests" in " ".join(unbounded.warnings)

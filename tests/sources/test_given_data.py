@@ -92,7 +92,9 @@ def test_clean_removes_the_table_and_the_job_is_the_same_without_it(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_ray_dataset_runs_from_a_job_file_with_no_input(tmp_path, server, minio, bucket):
+def test_a_ray_dataset_runs_from_a_job_file_with_no_input(
+    tmp_path, server, minio, bucket, shared_ray
+):
     engine = {"type": "openai", "base_url": server.url}
     output = {"path": f"{bucket}/out", "storage_options": minio}
     (job := tmp_path / "job.yaml").write_text(

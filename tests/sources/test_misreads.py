@@ -8,11 +8,11 @@ import pyarrow.feather as feather
 import pyarrow.parquet as pq
 import pytest
 
-import batchgen
 from batchgen.state.documents import Cursor
 from tests.sources.test_formats import fields_in, first_window, save, why_unreadable
 from tests.support.in_process import submit
-from tests.support.jobs import assert_each_once, job_file, make_job, prompts, rows_of
+from tests.support.jobs import assert_each_once, make_job, prompts, rows_of
+from tests.support.planning import plan
 
 
 def warnings_for(folder, name, data, **sections):
@@ -45,12 +45,11 @@ def test_what_was_skipped_or_assumed_is_said(tmp_path, name, data, says):
     assert says in said if says else not said
 
 
-@pytest.mark.slow
 def test_plan_says_so_wherever_in_the_input_it_is(tmp_path):
     save(tmp_path / "in/a.csv", "Questions for March\nprompt\nWhy?\n")
     save(tmp_path / "in/README.md", "About")
     engine = {"type": "openai", "base_url": "http://127.0.0.1:9/v1"}
-    said = " ".join(batchgen.plan(job_file(tmp_path, engine=engine)).warnings)
+    said = " ".join(plan(make_job(tmp_path, engine=engine)).warnings)
     assert "input.csv.header_row" in said and "not data: 1" in said
 
 

@@ -69,9 +69,17 @@ class Cluster:
         self._nodes.remove(node)
 
     def shrink_to(self, nodes):
-        for node in self._nodes[nodes:]:
-            self.remove_node(node)
-        wait_for(lambda: self.live_nodes() == nodes)
+        leaving = self._nodes[nodes:]
+        for node in leaving:  # Ray takes ten seconds to miss a node that does not say it is going
+            with suppress(psutil.Error):
+                for child in psutil.Process(node.pid).children():
+                    if child.name() == "raylet":
+                        child.terminate()
+        try:
+            wait_for(lambda: self.live_nodes() == nodes)
+        finally:
+            for node in leaving:
+                self.remove_node(node)
 
     def get(self, path):
         return json.loads(self._read(self.url + path))

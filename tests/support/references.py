@@ -8,6 +8,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from tests.support.offline import CHAT_MODEL, RERANKER
 
+torch.set_num_threads(1)  # two would spin whenever another test has one of the cores
+
 LABELS = ["bad", "fair", "good"]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import threading
 from contextlib import contextmanager
 from unittest import mock
@@ -16,6 +17,17 @@ from tests.support.jobs import ROOT, make_job, rows_of
 
 # float32 gives the same answers whatever else is in the batch.
 SMALL = {"dtype": "float32", "max_model_len": 256, "kv_cache_memory_bytes": 256 << 20}
+# vLLM's CPU build then starts no worker beside its core, which would import all of vLLM again.
+# With two threads, it would spin whenever another test has one of the cores.
+LIGHT = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1"}
+
+
+def vllm_server(model, args):
+    """Returns the `engine` section that starts vLLM's own server."""
+    command = [sys.executable, "-P", str(ROOT / "tests/support/vllm_server.py"), "--model", model]
+    command += ["--host", "127.0.0.1", "--port", "{port}", "--enforce-eager"]
+    command += [f"--{name.replace('_', '-')}={value}" for name, value in args.items()]
+    return {"type": "openai", "command": command}
 
 
 class Shared(Engine):
@@ -54,7 +66,8 @@ def running(job):
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     try:
-        with mock.patch.dict(os.environ):  # vLLM sets variables, which later tests must not see
+        # vLLM sets variables too, which later tests must not see.
+        with mock.patch.dict(os.environ, LIGHT):
             asyncio.run_coroutine_threadsafe(engine.start(), loop).result()
         yield Shared(engine, loop)
     finally:
