@@ -120,7 +120,7 @@ def test_any_history_ends_as_a_chain_that_ran_once_would(
     monkeypatch.setattr(windows, "WINDOW_RECORDS", 5)
     dice, names, takes_cut = random.Random(seed), ["a"], bool(seed % 2)
     judge = batchgen.load_job(tmp_path / "judge.yaml", {"input.allow_cut": takes_cut})
-    chain = chain[0], judge, chain[2]
+    chain, killed = (chain[0], judge, chain[2]), []
     script.cutting = {f"{name}{n}" for name in "abcdefg" for n in range(3) if dice.random() < 0.4}
     for turn, name in enumerate("bcdefg"):
         script.failing = {f"{n}{dice.randrange(3)}" for n in names[1:]} | {f"J a{turn}/1"}
@@ -133,12 +133,15 @@ def test_any_history_ends_as_a_chain_that_ran_once_would(
         retry(chain[0], script, truncated=dice.random() < 0.5)
         for job in chain[1:]:
             output = Output.open(job.output)
-            output.storage = Faulty(output.storage, at=dice.randrange(20, 400))
+            output.storage = Faulty(output.storage, at=dice.randrange(10, 130))
             try:
                 submit(job, script, output)
             except BatchgenError:
+                assert output.storage.struck.is_set()
                 shutil.rmtree(output.leases, ignore_errors=True)
+                killed.append(job)
                 break
+    assert len(killed) >= 2
     script.failing = set()
     summaries = run(chain, script, retry=batchgen.api.Selection())
     rows = rows_of(chain[0])
