@@ -144,7 +144,8 @@ def test_tensor_parallelism_changes_no_answer_and_a_chain_loads_its_model_once(
         submit(batchgen.load_job(job(1)), engine=None)
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "0|1")
     monkeypatch.setenv("BATCHGEN_LOG_DIR", str(tmp_path / "logs"))
-    following = yaml.safe_load(job(2).read_text()) | {"input": "out", "output": "next"}
+    reading = {"input": {"path": "out", "allow_cut": True}, "output": "next"}
+    following = yaml.safe_load(job(2).read_text()) | reading
     following["request"]["prompt"] = "{{ text }}"
     (later := tmp_path / "2/next.yaml").write_text(yaml.safe_dump(following))
     split = json.loads(cli("submit", job(2), later, "--json").stdout)
