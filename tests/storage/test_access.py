@@ -183,6 +183,7 @@ def test_gcs_is_tried_only_as_long_as_batchgen_says(tmp_path, gcs, monkeypatch):
         with pytest.raises(StorageError):
             storage.read("gs://prompts/a")
     assert len(tries) == 1
-    output = {"path": "gs://prompts/out", "storage_options": gcs}
+    # The emulator ignores conditional writes.
+    output = {"path": "gs://prompts/out", "storage_options": gcs, "single_writer": True}
     submit(job := make_job(tmp_path, prompts(2), output=output))
     assert batchgen.read_results(job).count_rows() == 2
