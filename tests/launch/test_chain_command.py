@@ -104,6 +104,7 @@ def test_python_takes_a_list_and_may_detach(files, shared_ray):
 
 
 @pytest.mark.vllm
+@pytest.mark.timeout(2400)  # five models start
 def test_the_manuals_examples_run_as_it_gives_them(tmp_path):
     shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
     page = (ROOT / "docs/chains.md").read_text().replace("\\\n", "").partition("\n## How ")[0]
