@@ -89,7 +89,8 @@ class Budget:
     def answered(self, response: JsonObject, size: int) -> None:
         """A probe has no `size`. A server that reports no usage is charged by the bytes."""
         self._open -= 1
-        prompt, completion = (max(0, count or 0) for count in tokens_used(response)[:2])
+        prompt, completion, _ = tokens_used(response)
+        prompt, completion = max(0, prompt or 0), max(0, completion or 0)
         # A transcription is billed by its duration, and not in tokens.
         if not prompt and usage_in(response).get("type") != "duration":
             written = response.get("choices", "") if isinstance(response, dict) else ""
