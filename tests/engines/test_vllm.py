@@ -146,7 +146,7 @@ def test_tensor_parallelism_changes_no_answer_and_a_chain_loads_its_model_once(
     monkeypatch.setenv("BATCHGEN_LOG_DIR", str(tmp_path / "logs"))
     reading = {"input": {"path": "out", "allow_cut": True}, "output": "next"}
     following = yaml.safe_load(job(2).read_text()) | reading
-    following["request"]["prompt"] = "{{ text }}"
+    following["request"]["prompt"] = "Go on: {{ text }}"
     (later := tmp_path / "2/next.yaml").write_text(yaml.safe_dump(following))
     split = json.loads(cli("submit", job(2), later, "--json").stdout)
     (log,) = (tmp_path / "logs").iterdir()
