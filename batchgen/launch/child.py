@@ -6,12 +6,12 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import IO
 
 from batchgen.chain.stored import StoredChain
 from batchgen.launch import logs
 from batchgen.launch.commands import OUTCOME_MARK, Command, Outcome
+from batchgen.launch.python_path import python_path
 from batchgen.results.status import stored_summary
 from batchgen.state import lease
 from batchgen.state.output import Output
@@ -81,12 +81,9 @@ def _is_under_way(output: Output) -> bool:
 
 
 def _start(out: int | IO[str], err: int | IO[str], *flags: str) -> "subprocess.Popen[str]":
-    home = str(Path(__file__).parents[2])  # wherever this batchgen was imported from
-    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    paths += [] if "-packages" in home else [home]
     return subprocess.Popen(
         [sys.executable, *ENTRYPOINT, *flags],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
+        env=os.environ | {"PYTHONPATH": python_path()},
         stdin=subprocess.PIPE,
         stdout=out,
         stderr=err,

@@ -7,9 +7,8 @@ import site
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -72,14 +71,5 @@ def private_ray() -> Iterator[None]:
         family = psutil.Process().children(recursive=True)
         reaper.kill_all(family)
         watcher.wait()
-        _wait_until_dead(family)
+        reaper.wait_until_dead(family, 10)  # so that the next job finds the GPUs free
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _wait_until_dead(processes: list[psutil.Process]) -> None:
-    """Waits, so that the next job finds the GPUs free. A dead orphan may stay a zombie."""
-    deadline = time.monotonic() + 10
-    for process in processes:
-        with suppress(psutil.Error):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.01)

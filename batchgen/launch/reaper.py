@@ -7,6 +7,7 @@ import os
 import select
 import shutil
 import sys
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -20,6 +21,15 @@ def kill_all(processes: Iterable[psutil.Process]) -> None:
         with suppress(psutil.Error):
             if process.pid != os.getpid():
                 process.kill()  # psutil checks that the id has not been reused
+
+
+def wait_until_dead(processes: Iterable[psutil.Process], most_s: float) -> None:
+    """A dead orphan may stay a zombie."""
+    deadline = time.monotonic() + most_s
+    for process in processes:
+        with suppress(psutil.Error):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)
 
 
 def _watch(driver: psutil.Process) -> set[psutil.Process]:

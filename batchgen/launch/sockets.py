@@ -13,10 +13,10 @@ from filelock import FileLock
 
 from batchgen.errors import BatchgenError, Failure
 from batchgen.launch import signals
+from batchgen.launch.python_path import PACKAGE, python_path
 from batchgen.pool.need import versions_of
 from batchgen.storage import aws_keys
 
-PACKAGE = Path(__file__).parents[1]
 # These differ from one shell or command to the next, and no engine goes by them.
 _PASSING = (
     *("PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PS1", "DISPLAY", "WINDOWID", "TERM", "TMUX"),
@@ -64,13 +64,6 @@ def own_socket() -> Path:
     code = versions_of(sorted(PACKAGE.rglob("*.py")))
     identity = json.dumps([sys.prefix, python_path(), code, variables], sort_keys=True)
     return folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.sock"
-
-
-def python_path() -> list[str]:
-    """Returns a PYTHONPATH under which another process finds what this one does."""
-    given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    home = [] if "-packages" in str(PACKAGE) else [str(PACKAGE.parent)]
-    return list(dict.fromkeys([*map(os.path.abspath, given), *home]))
 
 
 def lock() -> FileLock:

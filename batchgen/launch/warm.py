@@ -19,7 +19,8 @@ from pydantic import BaseModel
 
 from batchgen.errors import UsageError
 from batchgen.jsontext import JsonObject
-from batchgen.launch import sockets
+from batchgen.launch import reaper, sockets
+from batchgen.launch.python_path import python_path
 from batchgen.launch.sockets import Caller, OwnerLost
 from batchgen.pool.need import Need
 from batchgen.pool.placement import Resources
@@ -143,18 +144,9 @@ def _release(*, only_with_devices: bool, but: Path | None = None) -> int:
         total += count
         with suppress(psutil.Error):
             if ending_pid:
-                _wait_for(psutil.Process(ending_pid))
+                # It ends all its Ray's processes before itself.
+                reaper.wait_until_dead([psutil.Process(ending_pid)], _EXIT_S)
     return total
-
-
-def _wait_for(owner: psutil.Process) -> None:
-    """It ends all its Ray's processes before itself. Where nothing reaps it, it stays a zombie."""
-    for _ in range(_EXIT_S * 20):
-        if owner.status() == psutil.STATUS_ZOMBIE:
-            return
-        with suppress(psutil.TimeoutExpired):
-            owner.wait(0.05)
-            return
 
 
 def _ask_all(method: str, *arguments: Any, but: Path | None = None) -> Iterator[Any]:
@@ -185,7 +177,7 @@ def _start_owner(path: Path) -> None:
         listener.listen()
         subprocess.Popen(
             [sys.executable, "-P", "-m", "batchgen.launch.warm_owner"],
-            env=variables | {"PYTHONPATH": os.pathsep.join(sockets.python_path())},
+            env=variables | {"PYTHONPATH": python_path()},
             stdin=listener.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

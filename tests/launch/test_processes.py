@@ -15,6 +15,7 @@ from tests.support.jobs import (
     assert_each_once,
     cli,
     finish,
+    is_alive,
     job_file,
     prompts,
     start_cli,
@@ -48,12 +49,6 @@ def replica_of(job):
 
 
 def assert_gone(processes):
-    def is_alive(process):
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
     wait_for(lambda: not any(map(is_alive, processes)), 30)
 
 

@@ -88,7 +88,7 @@ def wait_for(condition, timeout=400):
 
 def is_alive(process):
     with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
