@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from batchgen.launch import reaper
+from batchgen.pool.lone_ray import without_cluster_services
 from batchgen.storage.space import no_space
 
 # Ray reads these when it is imported.
@@ -41,6 +42,7 @@ def private_ray() -> Iterator[None]:
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     import ray
 
+    without_cluster_services()
     base = tempfile.gettempdir()
     base = base if len(base) <= _LONGEST_TEMP_FOLDER else "/tmp"
     if shutil.disk_usage(base).free < _LEAST_FREE_BYTES:  # Ray would hang, or fail with no cause

@@ -29,7 +29,7 @@ Found = TypeVar("Found")
 
 
 def plan_input(context: Context, files: list[InputFile], source: TokenizerSource) -> PlanReport:
-    configure_ray_data()
+    configure_ray_data(is_private=context.is_private)
     job, whole = context.job, group_files(files)
     order, estimate = choose_order(job, whole, Look(job.input, files))
     groups, pieces = split_groups(job, whole)

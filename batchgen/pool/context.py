@@ -21,7 +21,8 @@ class Context:
         import_paths: Sequence[str] = (),
         folder: str | None = None,
     ) -> None:
-        self.job, self._folder = job, folder
+        """Only a private Ray, whose workers are on this machine, is given a `folder`."""
+        self.job, self._folder, self.is_private = job, folder, folder is not None
         self._environment, self._import_paths = environment or {}, import_paths
         self._expansions = expansions_in(job)
 

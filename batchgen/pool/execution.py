@@ -6,10 +6,14 @@ from typing import Any
 import ray
 from ray.data._internal.execution.execution_callback import ExecutionCallback
 
+from batchgen.pool.lone_ray import without_data_services
+
 _current = threading.local()
 
 
-def configure_ray_data() -> None:
+def configure_ray_data(*, is_private: bool = False) -> None:
+    if is_private:
+        without_data_services()
     settings = ray.data.DataContext.get_current()
     settings.enable_progress_bars = settings.print_on_execution_start = False
     # A block holds one row, so that each is handed on as soon as it exists.

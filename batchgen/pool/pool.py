@@ -20,7 +20,7 @@ _STOPPING_S = 5.0
 class Pool:
     def __init__(self, need: Need, is_kept: bool) -> None:
         """Only a pool that `is_kept` takes another run, since only its idle replicas stay."""
-        configure_ray_data()
+        configure_ray_data(is_private=need.context.is_private)
         self.need, self.is_kept = need, is_kept
         self.dispatcher = start_dispatcher()
         self.runs: dict[str, str] = {}  # each with its job's name

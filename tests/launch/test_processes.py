@@ -142,6 +142,10 @@ def test_the_private_ray_listens_on_loopback_and_no_server_outlives_it(tmp_path)
         raylet = next(process for process in family if process.name() == "raylet")
         assert raylet.environ()["HOME"] != os.environ["HOME"]
         assert os.path.exists(raylet.environ()["HOME"] + "/ray_bootstrap_config.yaml")
+        commands = " ".join(word for process in family for word in process.cmdline()[:3])
+        assert "ray::Dispatcher" in commands
+        for spared in ("/monitor.py", "/dashboard.py", "StatsActor", "AutoscalingCoordinator"):
+            assert spared not in commands
     finally:
         driver.kill()
     assert_gone(family)

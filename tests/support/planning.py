@@ -15,7 +15,7 @@ def _here(context, function, calls):
 
 
 def plan(job):
-    with mock.patch.multiple(reading, _on_cluster=_here, configure_ray_data=lambda: None):
+    with mock.patch.multiple(reading, _on_cluster=_here, configure_ray_data=lambda **_: None):
         session = SimpleNamespace(context=Context)
         outcome = execute(Command(name="plan", job=job), session, print, None)
     assert outcome.result, outcome.error
