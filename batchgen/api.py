@@ -13,6 +13,7 @@ from batchgen.chain.status import ChainSummary, Step, status_of, stop, wait_for
 from batchgen.errors import Failure, UsageError
 from batchgen.launch.child import run_in_child
 from batchgen.launch.commands import Command
+from batchgen.launch.session import is_ray_job
 from batchgen.planning.report import PlanReport
 from batchgen.results.summary import Summary
 from batchgen.run.given_data import with_data
@@ -228,10 +229,11 @@ def _kept_warm(job: Job, seconds: float | None, address: str | None) -> Job:
             ) from None
         engine = job.engine.model_copy(update={"keep_warm_s": seconds})
         job = job.model_copy(update={"engine": engine})
-    if address and job.engine.keep_warm_s:
+    if job.engine.keep_warm_s and (address or is_ray_job()):
         raise UsageError(
-            "--keep-warm (engine.keep_warm_s) does not work with --address: warm engines live in "
-            "the private Ray of one machine.\nNothing was changed. Leave it out, or set it to 0. "
+            "--keep-warm (engine.keep_warm_s) does not work with --address or in a Ray job: warm "
+            "engines live in the private Ray of one machine.\n"
+            "Nothing was changed. Leave it out, or set it to 0. "
             "On a cluster, the steps of a chain share their engines without it."
         )
     return job

@@ -59,6 +59,12 @@ def test_it_is_refused_with_an_address(tmp_path, asked, command, way):
     assert done.exit_code == 2 and "private Ray of one machine" in done.stderr and not asked
 
 
+def test_it_is_refused_in_a_plain_ray_job(tmp_path, asked, monkeypatch):
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
+    done = typed("submit", job_file(tmp_path, prompts(1)), "--keep-warm", 60)
+    assert done.exit_code == 2 and "in a Ray job" in done.stderr and not asked
+
+
 def test_engines_lists_them_and_stops_the_idle(monkeypatch):
     same = {"type": "vllm", "replicas": 2, "gpus": 0.5, "owner_pid": 7}
     found = [
