@@ -3,18 +3,20 @@
 from batchgen.engines.base import TryAgain
 from batchgen.jsontext import JsonObject
 from batchgen.records import Request, Result, now_micros
-from batchgen.requests.base import NoAnswer, UnusableAnswer, text_of, tokens_used
+from batchgen.requests.base import NoAnswer, Tokens, UnusableAnswer, text_of
 from batchgen.requests.kinds import KINDS
 from batchgen.secrets import redact
 
 
-def read_answer(request: Request, response: JsonObject, attempts: int, truncated: bool) -> Result:
+def read_answer(
+    request: Request, response: JsonObject, used: Tokens, attempts: int, truncated: bool
+) -> Result:
     """Raises TryAgain for a response that holds no answer.
 
     A probe is no attempt. It may have room for one token, so it need only show the engine at work.
     """
     try:
-        prompt_tokens, completion_tokens, cached_tokens = tokens_used(response)
+        prompt_tokens, completion_tokens, cached_tokens = used
         result = Result(
             "ok",
             now_micros(),

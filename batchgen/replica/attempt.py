@@ -86,8 +86,10 @@ class Attempts:
     async def _send(self, pending: PendingRequest, request: Request) -> Result:
         guess = await self._pacer.wait(request, len(pending.body)) if self._pacer.is_on else 0
         sent_at = time.monotonic()
-        response = await send(self._engine, request, self._budget, len(pending.body))
-        result = read_answer(request, response, pending.attempts + 1, pending.prompt_truncated)
+        response, used = await send(self._engine, request, self._budget, len(pending.body))
+        result = read_answer(
+            request, response, used, pending.attempts + 1, pending.prompt_truncated
+        )
         pending.direct = isinstance(response, DirectResponse)
         self._health.answered(sent_at)
         if guess and result.prompt_tokens:

@@ -8,7 +8,7 @@ from batchgen.errors import LimitError
 from batchgen.jsontext import JsonObject
 from batchgen.records import Request
 from batchgen.replica.limits import BYTES_PER_TOKEN
-from batchgen.requests.base import tokens_used, usage_in
+from batchgen.requests.base import Tokens, usage_in
 from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import Job
 from batchgen.state.spending import Spending, enforce_limits, limits_reached, takes_share
@@ -86,11 +86,10 @@ class Budget:
         self._open += 1
         self._latest = request, size
 
-    def answered(self, response: JsonObject, size: int) -> None:
+    def answered(self, response: JsonObject, used: Tokens, size: int) -> None:
         """A probe has no `size`. A server that reports no usage is charged by the bytes."""
         self._open -= 1
-        prompt, completion, _ = tokens_used(response)
-        prompt, completion = max(0, prompt or 0), max(0, completion or 0)
+        prompt, completion = max(0, used[0] or 0), max(0, used[1] or 0)
         # A transcription is billed by its duration, and not in tokens.
         if not prompt and usage_in(response).get("type") != "duration":
             written = response.get("choices", "") if isinstance(response, dict) else ""

@@ -14,6 +14,7 @@ from batchgen.replica.answers import read_answer
 from batchgen.replica.budget import Budget
 from batchgen.replica.limits import Pacer, backoff
 from batchgen.replica.warm_up import find_probe
+from batchgen.requests.base import Tokens, tokens_used
 from batchgen.spec.job import Job
 
 # An engine that has never answered is more likely a wrong address than an outage.
@@ -23,7 +24,9 @@ _REFUSAL_S = 10.0
 _PROTOCOL_ERRORS = (InvalidRecord, TryAgain, SlowDown, EngineDied, BatchgenError)
 
 
-async def send(engine: Engine, request: Request, budget: Budget, size: int = 0) -> JsonObject:
+async def send(
+    engine: Engine, request: Request, budget: Budget, size: int = 0
+) -> tuple[JsonObject, Tokens]:
     """Makes a try, and counts what it spends. An exception outside the protocol fails the try."""
     if budget.has_limits:
         await budget.admit()
@@ -39,8 +42,8 @@ async def send(engine: Engine, request: Request, budget: Budget, size: int = 0) 
         if isinstance(error, Exception) and not isinstance(error, _PROTOCOL_ERRORS):
             raise TryAgain(describe(error)) from error
         raise
-    budget.answered(response, size)
-    return response
+    budget.answered(response, used := tokens_used(response), size)
+    return response, used
 
 
 class Health:
@@ -143,9 +146,9 @@ class Health:
         with suppress(TimeoutError):
             # A cold engine compiles on its first request, which is no stall.
             async with asyncio.timeout(max(self._stall_s, 0 if self.latest_answered_send else 30)):
-                response = await send(
+                response, used = await send(
                     self._engine, Request(request.kind, dict(request.body)), self._budget
                 )
-                read_answer(request, response, 0, False)
+                read_answer(request, response, used, 0, False)
                 return self.answered(sent_at)
         raise TryAgain(f"A tiny request got no reply in {time.monotonic() - sent_at:.0f} s.")

@@ -25,6 +25,7 @@ _MOST_BACKING_OFF = 8
 _SUSPICIOUS_DEATHS = 2
 _REMEMBERED_LATENCIES = 256
 _SAMPLES = 3
+_MOST_IN_A_ROW = 16
 
 
 class Sender:
@@ -54,7 +55,7 @@ class Sender:
         self._trouble: asyncio.Future[None] | None = None
         self._added = asyncio.Event()
         self._capacity = DEFAULT_CONCURRENCY
-        self._task_size = 0
+        self._task_size = self._room = 0
         self._latencies: deque[float] = deque(maxlen=_REMEMBERED_LATENCIES)
         self._moved_at = time.monotonic()
         self.wants_task = asyncio.Event()  # set while another task would be welcome
@@ -200,7 +201,8 @@ class Sender:
             self.wants_task.clear()
 
     def _pump_ready(self) -> None:
-        room = self.most_in_flight - len(self._in_flight)
+        self._room = self.most_in_flight
+        room = self._room - len(self._in_flight)
         while self._ready:
             if self._fetcher.lacks_files(self._ready[0]):
                 if not self._fetcher.has_room:
@@ -262,30 +264,53 @@ class Sender:
     def _launch(self, pending: PendingRequest, after: "asyncio.Future[None] | None" = None) -> None:
         assert self._serving
         pending.sent_at = time.monotonic()
-        self._in_flight[pending] = asyncio.create_task(self._try(self._serving[1], pending, after))
+        self._in_flight[pending] = asyncio.create_task(self._send(self._serving[1], pending, after))
 
-    async def _try(
+    async def _send(
         self, attempts: Attempts, pending: PendingRequest, after: "asyncio.Future[None] | None"
     ) -> None:
+        """Goes on to the next few ready requests, which is cheaper than a task for each."""
+        own = asyncio.current_task()
         try:
             if after:
                 await asyncio.shield(after)
-            outcome = await attempts.make(pending, self._fetcher.body_of(pending))
-            if self._in_flight.pop(pending, None) is None:  # its engine ignored the cancellation
-                return
-            self._fetcher.forget(pending)
-            if isinstance(outcome, SendLater):
-                self._postpone(pending, outcome)
-            else:
-                self._moved_at = time.monotonic()
-                self._latencies.append(self._moved_at - pending.sent_at)
-                self._limit.answered()
-                self._finish(pending, outcome)
-            if not self._is_pump_due:  # once for all the answers of this turn of the loop
-                self._is_pump_due = True
-                asyncio.get_running_loop().call_soon(self._pump_after_answers)
+            for more in reversed(range(_MOST_IN_A_ROW)):
+                outcome = await attempts.make(pending, self._fetcher.body_of(pending))
+                if self._in_flight.get(pending) is not own:
+                    return  # its engine ignored the cancellation
+                sending = self._in_flight.pop(pending)
+                self._conclude(pending, outcome)
+                if not (more and self._may_send_next()):
+                    return
+                pending = self._ready.popleft()
+                pending.sent_at, self._in_flight[pending] = time.monotonic(), sending
         except Exception as error:
             self.fail(error)
+
+    def _conclude(self, pending: PendingRequest, outcome: Result | SendLater) -> None:
+        self._fetcher.forget(pending)
+        if isinstance(outcome, SendLater):
+            self._postpone(pending, outcome)
+        else:
+            self._moved_at = time.monotonic()
+            self._latencies.append(self._moved_at - pending.sent_at)
+            self._limit.answered()
+            self._finish(pending, outcome)
+        if not self._is_pump_due:  # once for all the answers of this turn of the loop
+            self._is_pump_due = True
+            asyncio.get_running_loop().call_soon(self._pump_after_answers)
+
+    def _may_send_next(self) -> bool:
+        """Says no whenever `_pump` has anything to decide."""
+        return bool(
+            self._ready
+            and self._serving
+            and self._trial is None
+            and not (self._waiting or self._isolation.batches)
+            and len(self._in_flight) < self._room
+            and self._turns.may_send(self)
+            and not self._fetcher.lacks_files(self._ready[0])
+        )
 
     def _pump_after_answers(self) -> None:
         self._is_pump_due = False

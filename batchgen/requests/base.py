@@ -14,6 +14,8 @@ PROBE_TEXT = "Hi"
 _KEPT_SHARE = 0.92
 _SHORTEST_TEXT = 16
 
+Tokens = tuple[int | None, int | None, int | None]  # the prompt's, the answer's and the cached ones
+
 
 class NoAnswer(ValueError):
     """A reply holds no answer, for the reason given. The request is tried again."""
@@ -169,8 +171,8 @@ def usage_in(response: object) -> JsonObject:
     return usage if isinstance(usage, dict) else {}
 
 
-def tokens_used(response: JsonObject) -> tuple[int | None, int | None, int | None]:
-    """Returns the prompt's, the answer's and the cached ones, under either of OpenAI's names."""
+def tokens_used(response: JsonObject) -> Tokens:
+    """Reads them under either of OpenAI's names."""
     usage = usage_in(response)
     prompt = usage.get("prompt_tokens", usage.get("input_tokens"))
     answer = usage.get("completion_tokens", usage.get("output_tokens"))

@@ -17,7 +17,7 @@ from batchgen.requests import answer_schema
 from batchgen.requests.base import PROBE_TEXT, Kind, count_of, in_order, without_middle
 from batchgen.requests.constraints import constraints_of
 from batchgen.requests.endings import Ending, stored_reason
-from batchgen.requests.written import Written
+from batchgen.requests.written import Written, is_plain
 
 # A token's text is in a row twice: in its column, and in the response.
 _TOKEN_BYTES = 8
@@ -63,7 +63,16 @@ class Generation(Kind):
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
         constraints = constraints_of(body)
-        response = in_order(response, "choices", self.choice_count(body))
+        response = in_order(response, "choices", count := self.choice_count(body))
+        if count == 1 and not constraints:
+            (only,) = response["choices"]
+            message, content = self.read_choice(only)
+            if is_plain(message, content, reason := only.get("finish_reason")):
+                result.text, result.finish_reason = content, reason
+                result.response = jsontext.dumps(response)
+                if reason == "length" and _lacked_room(body, result, 1):
+                    result.error_message = CUT_BY_CONTEXT
+                return result
         choices = [
             Written.read(*self.read_choice(choice), choice.get("finish_reason"))
             for choice in response["choices"]

@@ -12,6 +12,17 @@ from batchgen.requests.endings import Ending, known_ending
 
 _TEXT_PARTS = ("text", "output_text")
 _THOUGHT_PARTS = ("thinking", "reasoning", "reasoning_text")
+_BESIDE_TEXT = ("reasoning", "reasoning_content", "refusal", "tool_calls", "function_call")
+
+
+def is_plain(message: JsonObject, content: Any, reason: Any) -> bool:
+    """Tells the usual answer, in which `Written` would find nothing but its text."""
+    return (
+        reason in ("stop", "length")
+        and type(content) is str
+        and content.lstrip()[:1] not in ("", THOUGHT_START[0])
+        and not any(map(message.get, _BESIDE_TEXT))
+    )
 
 
 @dataclass(slots=True)
