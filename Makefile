@@ -34,7 +34,7 @@ quickstart: $(QUICKSTART)/.vllm
 test: lint wheel-check .venv-airflow/.done .tools/vllm-gpu/.done .tools/minio/.done
 	$(BIN)/python -m tests.support.offline
 	$(BIN)/python -m compileall -q batchgen benchmarks tests # hundreds of processes import them
-	$(BIN)/pytest --durations 10 -n 2 --dist loadgroup --no-loadscope-reorder
+	$(BIN)/pytest --durations 10 -n 3 --dist loadgroup --no-loadscope-reorder
 
 test-fast: .venv/.dev
 	$(BIN)/pytest -q -m "not slow" -n auto --maxprocesses 4 --dist worksteal

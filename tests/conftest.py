@@ -1,16 +1,13 @@
 import os
 import subprocess
 import sys
-import tempfile
 import uuid
-from contextlib import closing
 from unittest import mock
 
 import fsspec
 import pytest
 from hypothesis import HealthCheck, settings
 
-from batchgen.launch import warm
 from batchgen.spec.job import OutputSpec
 from batchgen.state.output import Output
 from tests.support.cluster import Cluster
@@ -18,6 +15,7 @@ from tests.support.jobs import free_port, is_listening, started, wait_for
 from tests.support.minio import PROGRAM, running_minio
 from tests.support.offline import go_offline
 from tests.support.server import Server
+from tests.support.warm_ray import WarmRay
 
 go_offline()
 settings.register_profile(
@@ -31,19 +29,41 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+_held = {}  # what the tests of one group share. An idle Ray takes a tenth of a core for each node.
+
+
+def group_of(item):
+    if "cluster" in item.fixturenames:
+        return "cluster"
+    if "shared_ray" in item.fixturenames:
+        return "warm"
+    if item.get_closest_marker("vllm") and item.path.parent.name == "engines":
+        return "vllm"
+    return f"{item.path.stem}-{getattr(item.cls, '__name__', '')}"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keeps the cluster's users in one process, and vLLM's, so that each starts once."""
+    """Keeps the users of a Ray in one process, and vLLM's, so that each starts once."""
     for item in items:
-        if "cluster" in item.fixturenames:
-            group = "cluster"
-        elif item.get_closest_marker("vllm") and item.path.parent.name == "engines":
-            group = "vllm"
-        else:
-            group = f"{item.path.stem}-{getattr(item.cls, '__name__', '')}"
-        item.add_marker(pytest.mark.xdist_group(group))
-    # The slow ones go first, so that no process is left waiting for one at the end.
-    items.sort(key=lambda item: not item.get_closest_marker("slow"))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    # The long groups go first, so that no process is left waiting for one at the end.
+    first = {"vllm": 0, "cluster": 1, "warm": 2}
+    items.sort(key=lambda item: (first.get(group_of(item), 3), not item.get_closest_marker("slow")))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    try:
+        return (yield)
+    finally:
+        if nextitem is None or group_of(nextitem) != group_of(item):
+            pytest_sessionfinish()
+
+
+def pytest_sessionfinish():
+    while _held:
+        _held.popitem()[1].close()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -114,34 +134,23 @@ def private_folder(tmp_path_factory):
     return tmp_path_factory.mktemp("not-shared")
 
 
-@pytest.fixture(scope="session")
-def shared_cluster(private_folder):
-    with closing(Cluster()) as running:
-        running.add_node(2, hiding=private_folder)
-        yield running
-
-
 @pytest.fixture
-def cluster(shared_cluster):
+def cluster(private_folder):
     """A head, and one node with two GPUs."""
-    yield shared_cluster
-    shared_cluster.shrink_to(2)
-
-
-@pytest.fixture(scope="session")
-def warm_ray():
-    """Its folder of sockets. An owner stays for as long as a command is connected."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        with mock.patch.dict(os.environ, BATCHGEN_RUN_DIR=folder):
-            owner = warm.connect(may_start=True)
-        with closing(owner.call):
-            yield folder
+    if Cluster not in _held:
+        _held[Cluster] = Cluster()
+        _held[Cluster].add_node(2, hiding=private_folder)
+    yield _held[Cluster]
+    _held[Cluster].shrink_to(2)
 
 
 @pytest.fixture
-def shared_ray(warm_ray, monkeypatch):
+def shared_ray(monkeypatch):
     """The test's commands start no Ray of their own, unless it changes their environment."""
-    monkeypatch.setenv("BATCHGEN_RUN_DIR", warm_ray)
+    if WarmRay not in _held:
+        _held[WarmRay] = WarmRay()
+    monkeypatch.setenv("BATCHGEN_RUN_DIR", _held[WarmRay].folder)
+    return _held[WarmRay]
 
 
 @pytest.fixture(autouse=True)

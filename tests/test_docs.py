@@ -115,7 +115,7 @@ def test_troubleshooting_quotes_real_messages():
 
 
 @pytest.mark.slow
-def test_the_python_in_the_docs_runs(tmp_path, server, monkeypatch):
+def test_the_python_in_the_docs_runs(tmp_path, server, monkeypatch, shared_ray):
     monkeypatch.setenv("RAY_ADDRESS", "local")
     job_file(tmp_path, prompts(3), engine={"type": "openai", "base_url": server.url})
     examples = blocks("python", [ROOT / "docs/python.md", ROOT / "docs/results.md"])

@@ -136,7 +136,7 @@ def test_plan_counts_tokens_and_points_at_problems(tmp_path):
 
 
 @pytest.mark.slow
-def test_preview_shows_prompts_and_answers_and_writes_nothing(tmp_path, server):
+def test_preview_shows_prompts_and_answers_and_writes_nothing(tmp_path, server, shared_ray):
     engine = {"type": "openai", "base_url": server.url}
     job = job_file(
         tmp_path, engine=engine, request={"system": "Be brief.", "prompt": "Say {{ word }}"}

@@ -7,7 +7,7 @@ import pytest
 
 from batchgen.engines.logprobs import LogprobReader
 from batchgen.records import InvalidRecord, Request
-from batchgen.replica.answers import read_answer
+from tests.support.in_process import row_of
 
 END = "$"
 QUESTION = [{"role": "user", "content": "Is it?"}]
@@ -81,7 +81,7 @@ def test_reasoning_effort_reaches_the_template(own, options):
     ],
 )
 def test_labels_that_the_model_would_not_write_are_no_answer(chances, labels, prompt, is_ok):
-    row = read_answer(*ask(Model(chances), labels, **prompt), 1, False)
+    row = row_of(*ask(Model(chances), labels, **prompt))
     if is_ok:
         assert (row.status, row.text) == ("ok", labels[0])
     else:

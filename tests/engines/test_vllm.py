@@ -107,7 +107,10 @@ def test_s3_to_s3_gives_bare_vllms_answers_though_its_engine_is_killed(
 ):
     # One at a time, so that the job lasts long enough to be caught in the middle.
     path = bucket_job(tmp_path, bucket, minio, {"args": SMALL, "max_concurrency": 1})
-    job, process = batchgen.load_job(path), start_cli("submit", path, "--json")
+    job, process = (
+        batchgen.load_job(path),
+        start_cli("submit", path, "--json", env=os.environ | LIGHT),
+    )
 
     def has_answers():
         time.sleep(0.25)  # the engine needs the CPU

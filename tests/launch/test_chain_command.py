@@ -1,20 +1,19 @@
 """`batchgen submit A B C`, as real processes."""
 
 import json
-import os
 import shlex
 import shutil
 import time
 
-import psutil
 import pytest
 import yaml
 
 import batchgen
 from tests.support.chains import VERDICT, reply, step_file, texts_of
+from tests.support.in_process import typed
 from tests.support.jobs import ROOT, cli, rows_of, start_cli, wait_for, write_jsonl
 from tests.support.server import error, prompt_of
-from tests.support.shared_engine import LIGHT
+from tests.support.shared_engine import latest_kept
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +41,7 @@ def assert_whole(files):
 
 
 def test_killed_in_each_step_and_between_steps_it_ends_with_each_record_once(
-    tmp_path, files, server
+    tmp_path, files, server, shared_ray
 ):
     def sent(letter):
         return sum(prompt.startswith(letter) for prompt in list(server.seen))
@@ -55,10 +54,7 @@ def test_killed_in_each_step_and_between_steps_it_ends_with_each_record_once(
             process = start_cli("submit", *files)
             wait_for(lambda: moment() or process.poll() is not None)  # noqa: B023
             assert process.poll() is None, process.communicate()
-            family = psutil.Process(process.pid).children(recursive=True)
-            process.kill()
-            process.communicate()
-            psutil.wait_procs(family, 20)
+            shared_ray.kill_with_replicas(process)
             assert batchgen.status(files).exit_code == 1
             kills += 1
     cli("submit", *files)
@@ -104,12 +100,13 @@ def test_python_takes_a_list_and_may_detach(files, shared_ray):
 
 
 @pytest.mark.vllm
-@pytest.mark.timeout(2400)  # five models start
-def test_the_manuals_examples_run_as_it_gives_them(tmp_path):
+def test_the_manuals_examples_run_as_it_gives_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
     page = (ROOT / "docs/chains.md").read_text().replace("\\\n", "").partition("\n## How ")[0]
     commands = [shlex.split(line) for line in page.splitlines() if line.startswith("batchgen ")]
-    printed = [cli(*words[1:], cwd=tmp_path, env=os.environ | LIGHT).stdout for words in commands]
+    with latest_kept() as engine:
+        printed = [typed(*words[1:], engine=engine) for words in commands]
     assert sum(words[1] == "submit" for words in commands) == 3
 
     def lines(name):

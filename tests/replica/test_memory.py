@@ -6,12 +6,11 @@ import weakref
 
 from batchgen.records import Request, Result
 from batchgen.replica import publisher
-from batchgen.replica.answers import read_answer
 from batchgen.replica.tasks import OpenTask
 from batchgen.state import tables
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
-from tests.support.in_process import Echo, submit
+from tests.support.in_process import Echo, row_of, submit
 from tests.support.jobs import assert_each_once, make_job, prompts, rows_of
 
 
@@ -29,7 +28,7 @@ def test_a_published_task_is_freed_without_a_garbage_collection(tmp_path, monkey
 
 def test_an_embedding_is_held_as_packed_numbers():
     reply = {"data": [{"embedding": [n + 0.5 for n in range(1024)]}]}
-    result = read_answer(Request("embedding", {"model": "m"}), reply, 1, False)
+    result = row_of(Request("embedding", {"model": "m"}), reply)
     assert list(result.embedding) == reply["data"][0]["embedding"]
     assert memoryview(result.embedding).nbytes == 4 * 1024
 

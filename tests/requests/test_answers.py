@@ -9,10 +9,9 @@ import pytest
 from batchgen.engines import Engine, TryAgain
 from batchgen.errors import UsageError
 from batchgen.records import CUT_BY_CONTEXT, Request
-from batchgen.replica.answers import read_answer
 from batchgen.requests.chat import Chat, is_chat
 from tests.support.engines import Repeating
-from tests.support.in_process import submit
+from tests.support.in_process import row_of, submit
 from tests.support.jobs import make_job, rows_of
 from tests.support.server import WARM_UP, answer, prompt_of
 
@@ -28,7 +27,7 @@ def choice(content, reason="stop", index=None, **message):
 
 
 def read(kind, body, response):
-    return read_answer(Request(kind, {"model": "m"} | body), response, 1, False)
+    return row_of(Request(kind, {"model": "m"} | body), response)
 
 
 def chat(*choices, **body):

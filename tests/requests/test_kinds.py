@@ -5,10 +5,9 @@ import array
 import pytest
 
 from batchgen.records import Request, Result
-from batchgen.replica.answers import read_answer
 from batchgen.requests.base import Kind
 from batchgen.requests.kinds import KINDS
-from tests.support.in_process import Echo, submit
+from tests.support.in_process import Echo, row_of, submit
 from tests.support.jobs import make_job, rows_of
 from tests.support.server import answer
 
@@ -19,7 +18,7 @@ def test_a_kind_reads_the_answer_to_each_of_its_probes(name):
     kind = KINDS[name]
     for probe in kind.probes({}):
         body = probe | {"model": "m"}
-        result = read_answer(Request(kind.name, body), answer(body), 1, False)
+        result = row_of(Request(kind.name, body), answer(body))
         assert result.text == "re: Hi" or array.array("f", result.embedding).tolist() == [2, 0.5]
 
 

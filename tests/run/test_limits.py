@@ -172,7 +172,7 @@ def test_a_run_that_was_replaced_adds_nothing_to_what_its_successor_counted(tmp_
 
 
 @pytest.mark.slow
-def test_a_limit_holds_through_kills(tmp_path, server):
+def test_a_limit_holds_through_kills(tmp_path, server, shared_ray):
     server.delay, limit = 0.05, 1200
     job = job_file(
         tmp_path, prompts(5000), engine=served(server), limits={"max_tokens": limit * TOKENS}
@@ -180,8 +180,7 @@ def test_a_limit_holds_through_kills(tmp_path, server):
     for _ in range(3):
         driver, goal = start_cli("submit", job), len(server.answered) + 250
         wait_for(lambda goal=goal: len(server.answered) >= goal)
-        driver.kill()
-        driver.wait()
+        shared_ray.kill_with_replicas(driver)
     assert "limits.max_tokens is 6,000" in cli("submit", job, code=1).stderr
     time.sleep(0.5)
     five_seconds = 5 * IN_FLIGHT / server.delay

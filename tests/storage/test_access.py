@@ -65,7 +65,7 @@ def expiring(minio):
         yield expired, url
 
 
-def test_the_manuals_least_policy_is_enough(tmp_path, minio, bucket, server):
+def test_the_manuals_least_policy_is_enough(tmp_path, minio, bucket, server, shared_ray):
     storage_for(bucket, minio).put(f"{bucket}/prompts/a.jsonl", lines(records := prompts(400)))
     keys = session_keys(minio, least_policy(bucket))
     user = os.environ | keys | {"AWS_ENDPOINT_URL": minio["endpoint_url"]}

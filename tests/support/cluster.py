@@ -37,6 +37,8 @@ class Cluster:
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "PATH": f"{programs}:{os.environ['PATH']}",
             "RAY_worker_niceness": "0",
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # as in `shared_engine.LIGHT`
+            "OMP_WAIT_POLICY": "PASSIVE",
         }
         port, dashboard = free_port(), free_port()
         self.address, self.url = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}"

@@ -2,14 +2,23 @@
 
 import asyncio
 import itertools
+import sys
 import threading
 from contextlib import ExitStack, contextmanager, suppress
+from unittest import mock
 
+from click.testing import CliRunner
+
+from batchgen.cli import running
+from batchgen.cli.main import main
 from batchgen.engines import Engine, EngineConfig
 from batchgen.engines.registry import build_engine
 from batchgen.errors import Failure
+from batchgen.launch.execute import execute
 from batchgen.prepare.steps import run_step
+from batchgen.replica.answers import read_answer
 from batchgen.replica.replica import Replica, scheduler_of
+from batchgen.requests.base import tokens_used
 from batchgen.results.summary import ReplicaStatus
 from batchgen.run.run import RunOptions, run_job
 from batchgen.run.runner import Readiness
@@ -137,3 +146,39 @@ def submit(job, engine=Echo, output=None, show=lambda summary: None, pool=None, 
 
 def retry(job, engine=Echo, output=None, **selection):
     return submit(job, engine, output, add_input=False, retry=Selection(**selection))
+
+
+def row_of(request, response):
+    return read_answer(request, response, tokens_used(response), 1, False)
+
+
+class Session:
+    """Stands where a command's Ray does. `engine` is as for `submit`."""
+
+    is_private = True
+
+    def __init__(self, engine=build_engine):
+        self.engine = engine
+
+    def begin_step(self, job, later):
+        pass
+
+    def check(self, job, files, revision):
+        return Readiness()
+
+    def start(self, work):
+        return LocalPool(Output.open(work.job.output), self.engine).start(work)
+
+
+def typed(*words, engine=build_engine, code=0):
+    """Runs a command line in this process, and returns what it printed."""
+
+    def run(command, show):
+        outcome = execute(command, Session(engine), lambda summary: None, None)
+        show(outcome, sys.stdout, sys.stderr)
+        sys.exit(outcome.exit_code)
+
+    with mock.patch.object(running, "_run", run):
+        done = CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+    assert done.exit_code == code, done.output
+    return done.output

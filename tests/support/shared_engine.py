@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import yaml
@@ -12,6 +12,7 @@ import yaml
 import batchgen
 from batchgen.engines import Engine, EngineConfig
 from batchgen.engines.registry import build_engine
+from batchgen.pool.need import engine_key
 from tests.support.in_process import submit
 from tests.support.jobs import ROOT, make_job, rows_of
 
@@ -74,6 +75,22 @@ def running(job):
         asyncio.run_coroutine_threadsafe(engine.stop(), loop).result()
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
+
+
+@contextmanager
+def latest_kept():
+    """Yields a builder of engines that keeps the latest one running, as a pool would."""
+    with ExitStack() as stack:
+        kept = {}
+
+        def build(config):
+            if (key := engine_key(config.job)) not in kept:
+                stack.close()
+                kept.clear()
+                kept[key] = stack.enter_context(running(config.job))
+            return kept[key]
+
+        yield build
 
 
 def example(name, folder, **sections):
