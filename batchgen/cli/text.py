@@ -125,6 +125,8 @@ def summary_text(summary: "Summary", typed: Invocation | None = None) -> str:
             "spent",
             f"{whole:,} tokens over all tries" + f", {guessed:,} by estimate" * (guessed > 0),
         )
+    if summary.recomputed_tokens:
+        line("", f"{summary.recomputed_tokens:,} tokens were computed twice, as the cache was full")
     if order := summary.ordering:
         line("order", _order_text(order.mode, order.saving, order.is_estimate))
     if (paths := summary.paths) and paths.direct + paths.serving:
@@ -151,6 +153,7 @@ def summary_text(summary: "Summary", typed: Invocation | None = None) -> str:
         lines += [f"  Fix: {fix.replace('JOB', job)}" for fix in advice.remedies(summary, code)]
     for cause, fix in advice.about_cuts(summary):
         lines += [f"{cause}. To go further:", f"  {fix.replace('JOB', job)}"]
+    lines += advice.about_loops(summary)
     lines += [f"Warning: {warning}" for warning in summary.warnings]
     return plain("\n".join([*lines, *filter(None, [summary.error])]))
 

@@ -88,3 +88,7 @@ class Engine(ABC):
     def queued(self) -> int | None:
         """Returns how many requests wait inside the engine, or None if that is unknown."""
         return None
+
+    def recomputed_tokens(self) -> int:
+        """Returns how many tokens it has computed a second time, for lack of room in its cache."""
+        return 0

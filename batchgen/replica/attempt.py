@@ -48,6 +48,7 @@ class Attempts:
     async def make(self, pending: PendingRequest, body: bytes) -> Result | SendLater:
         """`body` has its files in it. Raises EngineDied, or a BatchgenError that ends the job."""
         request = Request(pending.kind, _decode(body), self._truncates)
+        pending.answer_limit = KINDS[pending.kind].answer_tokens(request.body)
         try:
             result = await self._send(pending, request)
         except SlowDown as error:

@@ -14,8 +14,10 @@ from batchgen.replica.attempt import Attempts, SendLater
 from batchgen.replica.fetcher import Fetcher
 from batchgen.replica.isolation import ENGINE_DEATH_BLAME, REPLICA_DEATH_BLAME, Isolation
 from batchgen.replica.limits import Limit
+from batchgen.replica.rates import Rates
 from batchgen.replica.tasks import OpenTask, PendingRequest
 from batchgen.replica.turns import Turns
+from batchgen.scheduler.messages import Rate
 from batchgen.spec.job import Job
 from batchgen.state.journal import Notes
 
@@ -23,7 +25,6 @@ from batchgen.state.journal import Notes
 _MOST_BACKING_OFF = 8
 # A task on which this many replicas have died may hold a record that kills them.
 _SUSPICIOUS_DEATHS = 2
-_REMEMBERED_LATENCIES = 256
 _SAMPLES = 3
 _MOST_IN_A_ROW = 16
 
@@ -56,7 +57,7 @@ class Sender:
         self._added = asyncio.Event()
         self._capacity = DEFAULT_CONCURRENCY
         self._task_size = self._room = 0
-        self._latencies: deque[float] = deque(maxlen=_REMEMBERED_LATENCIES)
+        self.rates = Rates()
         self._moved_at = time.monotonic()
         self.wants_task = asyncio.Event()  # set while another task would be welcome
         self.wants_task.set()
@@ -84,12 +85,9 @@ class Sender:
             self._ready or self._waiting or self._isolation.batches or self._fetcher.is_busy
         )
 
-    @property
-    def latency_s(self) -> float:
-        """Returns the mean over the latest answers, and over requests in flight so far."""
-        now = time.monotonic()
-        spans = [*self._latencies, *(now - pending.sent_at for pending in self._in_flight)]
-        return sum(spans) / max(1, len(spans))
+    def speed(self) -> tuple[float, dict[Rate, float]]:
+        """Returns its mean latency, and its rates of work."""
+        return self.rates.latency_s(self._in_flight), self.rates.measure(self._in_flight)
 
     @property
     def stalled_s(self) -> float:
@@ -293,7 +291,7 @@ class Sender:
             self._postpone(pending, outcome)
         else:
             self._moved_at = time.monotonic()
-            self._latencies.append(self._moved_at - pending.sent_at)
+            self.rates.answered(pending.sent_at, self._moved_at, outcome)
             self._limit.answered()
             self._finish(pending, outcome)
         if not self._is_pump_due:  # once for all the answers of this turn of the loop

@@ -50,7 +50,7 @@ class Supervisor:
         self._has_answered = False
         self._failed_starts = 0
         self.restarts_without_answer = 0  # its owner resets this when a record finishes
-        self.restarts = 0
+        self.restarts = self.recomputed_tokens = 0
         self._state = "loading the model" if not job.engine.base_url else "connecting"
         self.meter, self.errors = Meter(), RecentErrors()
         self.loaded = asyncio.Event()
@@ -138,7 +138,13 @@ class Supervisor:
         self.meter.restart()
         try:
             while True:
+                looked_at, recomputed = time.monotonic(), engine.whole.recomputed_tokens()
                 await asyncio.sleep(min(0.25, stall_s / 4))
+                if self._sender.in_flight:
+                    self.recomputed_tokens += engine.whole.recomputed_tokens() - recomputed
+                    if progress is not None:
+                        steps = (engine.progress() or 0) - progress
+                        self._sender.rates.progressed(time.monotonic() - looked_at, abs(steps))
                 if not self._sender.in_flight and self._host.engine is not engine.whole:
                     raise _Replaced
                 engine.require_alive()

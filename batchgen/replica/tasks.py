@@ -34,6 +34,7 @@ class PendingRequest:
     attempts: int = 0
     blame: int = 0  # for engine deaths that it was alone with
     sent_at: float = 0.0
+    answer_limit: int | None = None  # the most tokens that its answer may take
     refusals: int = 0
     first_refused_at: float = 0.0
     prompt_truncated: bool = False

@@ -111,19 +111,22 @@ class Worker:
             last_answer_at=self._last_answer_at,
             direct=self._direct,
             served=self._served,
+            recomputed_tokens=self._supervisor.recomputed_tokens,
             limited_s=dict(self._supervisor.meter.seconds),
             trouble=self._supervisor.errors.describe(self._sender.most_in_flight),
             is_throttled=self._supervisor.errors.is_throttled,
         )
+        latency_s, rates = self._sender.speed()
         return Report(
             status,
             self._publisher.unpublished(),
-            self._sender.latency_s,
+            latency_s,
             self._sender.stalled_s,
             self._budget.spent(),
             self._budget.in_flight(),
             self._supervisor.starting_s,
             (self._node_id, *self._host.nodes),
+            rates,
         )
 
     async def _work(self, pause_s: float) -> None:

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
 _MORE_CONTEXT = "raise engine.args.max_model_len or the server's limit, then: batchgen retry JOB"
 _USUAL_MAX_TOKENS = 1024
+_LOOPING_TOKENS = 100
+_STOP_LOOPS = "  repetition_detection: {min_pattern_size: 2, max_pattern_size: 20, min_count: 5}"
 _REMEDIES = {
     "parse_error": "mend the lines, then: batchgen submit JOB --sync-input",
     "missing_field": "fill in the field, then: batchgen submit JOB --sync-input",
@@ -46,6 +48,17 @@ def about_cuts(summary: Summary) -> list[tuple[str, str]]:
         cause = f"{by_context:,} cut by the context or the server's own limit"
         found.append((cause, f"{_MORE_CONTEXT} --truncated"))
     return found
+
+
+def about_loops(summary: Summary) -> list[str]:
+    """Says what the answers that ran to `max_tokens` cost."""
+    if not (tokens := summary.cuts.tokens):
+        return []
+    share = tokens / max(tokens, summary.tokens.prompt + summary.tokens.completion)
+    lines = [f"Answers that ran to max_tokens took {share:.0%} of all tokens."]
+    if summary.cuts.longest >= _LOOPING_TOKENS:
+        lines += ["If they repeat themselves, vLLM can stop them. In request.params:", _STOP_LOOPS]
+    return lines
 
 
 def _more_tokens(summary: Summary) -> str:

@@ -90,6 +90,7 @@ def with_counts(summary: Summary, ledger: Ledger, unpublished: Tally | None = No
                 failed_by_limit=tally.failed_by_limit,
                 failed_by_context=tally.failed_by_context,
                 longest=tally.longest_cut,
+                tokens=tally.cut_tokens,
             ),
             "input_fully_read": ledger.preparation.is_fully_read,
             "ordering": _ordering(ledger),

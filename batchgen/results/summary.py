@@ -33,6 +33,7 @@ class ReplicaStatus:
     last_answer_at: float | None = None
     direct: int = 0
     served: int = 0
+    recomputed_tokens: int = 0
     limited_s: dict[Cause, float] = field(default_factory=dict)
     trouble: str | None = None
     is_throttled: bool = False
@@ -73,6 +74,8 @@ class Cuts(_Part):
     failed_by_context: int = 0
     longest: int = 0
     """The tokens of the longest answer that `max_tokens` cut."""
+    tokens: int = 0
+    """The tokens of all the answers that ran to `max_tokens`."""
 
 
 class Tokens(_Part):
@@ -179,6 +182,8 @@ class Summary(_Part):
     error_examples: dict[str, Example] = {}
     tokens: Tokens = Tokens()
     cache_hit_rate: float | None = None
+    recomputed_tokens: int = 0
+    """Computed again because vLLM's cache was full, in the latest run that had work to do."""
     ordering: Ordering | None = None
     paths: Paths | None = None
     bottleneck: Bottleneck | None = None

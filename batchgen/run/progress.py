@@ -118,6 +118,7 @@ class Progress:
             timings.last_answer_at = datetime.fromtimestamp(max(lasts), UTC) if lasts else None
             summary.bottleneck = self._bottlenecks.whole()
             summary.paths = self._paths()
+            summary.recomputed_tokens = sum(r.recomputed_tokens for r in self._seen.values())
         spent = self._account.total
         summary.spent = Spent.model_validate(spent, from_attributes=True)
         summary.gpu_hours, summary.cost = spent.gpu_hours, spent.cost(self._job.engine)

@@ -1,12 +1,16 @@
 """Defines what the scheduler, the replicas and the driver tell each other."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from batchgen.errors import Failure
 from batchgen.results.summary import ReplicaStatus
 from batchgen.state.documents import Manifest, TaskRef
 from batchgen.state.spending import Spending
 from batchgen.state.tally import PartInfo, Tally
+
+# Work a second, by the whole replica or for one request; or the engine's own steps a second.
+Rate = Literal["replica", "request", "steps"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Report:
     in_flight: Spending = field(default_factory=Spending)  # an estimate, for unanswered requests
     starting_s: float | None = None  # how long its engine has been starting, if it is
     nodes: tuple[str, ...] = ("",)  # Ray's ids: its own node's, and those that its engine spans
+    rates: dict[Rate, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

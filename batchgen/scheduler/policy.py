@@ -3,13 +3,14 @@
 import math
 import statistics
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from enum import Enum
 
-from batchgen.scheduler.messages import Report
+from batchgen.scheduler.messages import Rate, Report
 
 # Taking a live replica for dead only repeats some work.
 SILENCE_S = 10.0
-# A replica is slow if its requests take this many times the usual, and at least this long.
+# A replica is slow if it is this many times worse than usual, and its requests take this long.
 _SLOW_RATIO = 3
 LEAST_SLOW_S = 2.0
 _LEAST_REPORT_INTERVAL_S = 0.5
@@ -28,17 +29,38 @@ def report_interval(replicas: int) -> float:
     return max(_LEAST_REPORT_INTERVAL_S, replicas / _MOST_REPORTS_PER_S)
 
 
-def usual_latency(reports: Iterable[Report]) -> float:
-    """Takes the lower median, so that of two replicas the quicker one is the measure."""
-    known = [report.latency_s for report in reports if report.status.records and report.latency_s]
-    return statistics.median_low(known) if known else math.inf
+@dataclass(frozen=True)
+class Usual:
+    """Holds what is to be expected of a replica in this pool."""
+
+    latency_s: float = math.inf
+    rates: dict[Rate, float] = field(default_factory=dict)
 
 
-def pace_of(report: Report, usual_latency_s: float, stall_timeout_s: float) -> Pace:
-    """A stall alone may be one long answer, so it takes slowness as well to be stuck."""
-    is_slow = report.latency_s > max(LEAST_SLOW_S, _SLOW_RATIO * usual_latency_s)
+def usual_of(reports: Iterable[Report]) -> Usual:
+    """Takes the better median, so that of two replicas the quicker one is the measure."""
+    known = [report for report in reports if report.status.records and report.latency_s]
+    if not known:
+        return Usual()
+    rates = {
+        name: statistics.median_high(one.rates[name] for one in known if name in one.rates)
+        for name in {name for one in known for name in one.rates}
+    }
+    return Usual(statistics.median_low(one.latency_s for one in known), rates)
+
+
+def pace_of(report: Report, usual: Usual, stall_timeout_s: float) -> Pace:
+    """A copy finishes sooner only on a replica that works much faster, by every measure.
+
+    Long answers lower one rate, and long prompts or a short queue another. A stall alone may be
+    one long answer, so it takes lateness as well to be stuck.
+    """
+    is_late = report.latency_s > max(LEAST_SLOW_S, _SLOW_RATIO * usual.latency_s)
+    is_slow = is_late and all(
+        rate * _SLOW_RATIO < usual.rates.get(name, math.inf) for name, rate in report.rates.items()
+    )
     is_stalled = report.stalled_s > stall_timeout_s
-    if is_slow and is_stalled:
+    if is_late and is_stalled:
         return Pace.STUCK
     return Pace.BEHIND if is_slow or is_stalled else Pace.KEEPING_UP
 

@@ -258,7 +258,7 @@ class Scheduler:
             if self._queue.is_busy(name):
                 replica.busy_at = now
         self._ready = {name for name in heard if self._replicas[name].busy_at is not None}
-        usual = policy.usual_latency(heard.values())
+        usual = policy.usual_of(heard.values())
         paces = {name: policy.pace_of(one, usual, self._stall_s) for name, one in heard.items()}
         stuck |= {name for name, pace in paces.items() if pace is Pace.STUCK}
         self._queue.mark(stuck, {name for name, pace in paces.items() if pace is Pace.BEHIND})

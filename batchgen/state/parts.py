@@ -142,7 +142,8 @@ def tally_of(rows: pa.Table) -> Tally:
         completion_tokens=total(rows["completion_tokens"].filter(paid_for)),
         cached_tokens=total(rows["cached_tokens"].filter(paid_for)),
     )
-    cut = rows.select(["status", "error_message", "completion_tokens"]).filter(_was_cut(rows))
+    columns = ["status", "error_message", "completion_tokens", "deduplicated"]
+    cut = rows.select(columns).filter(_was_cut(rows))
     if cut.num_rows:
         by_context = pc.ends_with(cut["error_message"], CUT_BY_CONTEXT).fill_null(False)
         context, limit = cut.filter(by_context), cut.filter(pc.invert(by_context))
@@ -150,6 +151,9 @@ def tally_of(rows: pa.Table) -> Tally:
         tally.failed_by_context = context.num_rows - tally.cut_by_context
         tally.failed_by_limit = total(is_status(limit, Status.FAILED))
         tally.longest_cut = pc.max(limit["completion_tokens"]).as_py() or 0
+        tally.cut_tokens = total(
+            limit.filter(pc.invert(limit["deduplicated"]))["completion_tokens"]
+        )
     errors = rows.select(["error_code", "id", "source", "row", "error_message"])
     for row in errors.filter(rows["error_code"].is_valid()).to_pylist():
         code = row["error_code"]

@@ -33,6 +33,7 @@ class Tally:
     failed_by_limit: int = 0
     failed_by_context: int = 0
     longest_cut: int = 0  # the tokens of the longest answer that max_tokens cut
+    cut_tokens: int = 0  # of all the answers that max_tokens cut
     errors: dict[str, int] = field(default_factory=dict)
     examples: dict[str, Example] = field(default_factory=dict)
 

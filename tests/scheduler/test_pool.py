@@ -63,6 +63,22 @@ def test_healthy_replicas_share_the_work_and_send_nothing_twice(tmp_path):
     assert len(engines.sent) == 600 and len(engines.shares()) == 4
 
 
+def test_a_replica_that_holds_the_long_answers_is_not_copied(tmp_path):
+    sent = []
+
+    class Writing(Echo):
+        async def send(self, request):
+            sent.append(prompt_of(request.body))
+            await asyncio.sleep(0.01 * (tokens := request.body["max_tokens"]))
+            usage = {"prompt_tokens": 1, "completion_tokens": tokens}
+            return await super().send(request) | {"usage": usage}
+
+    limits = [250] * 16 + [10] * 32
+    records = [r | {"params": {"max_tokens": n}} for r, n in zip(prompts(48), limits, strict=True)]
+    submit(make_job(tmp_path, records, engine={"replicas": 2, "max_concurrency": 16}), Writing)
+    assert len(sent) - sent.count(WARM_UP) == 48
+
+
 def test_a_replica_that_answers_only_the_probe_loses_its_work_and_is_restarted(tmp_path):
     engines = Engines(lambda number: 3600 if number == 0 else 0.06)
     summary = submit(job := pool_job(tmp_path, 900, 3, stall_s=0.6), engines)

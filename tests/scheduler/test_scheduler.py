@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from dataclasses import replace
 
 import pytest
 
@@ -65,13 +66,27 @@ class Pool:
 )
 def test_a_replica_is_judged_against_the_others(latency_s, usual_s, stalled_s, pace):
     one = report("one", latency_s=latency_s, stalled_s=stalled_s)
-    assert policy.pace_of(one, usual_s, STALL_S) is pace
+    assert policy.pace_of(one, policy.Usual(usual_s), STALL_S) is pace
+
+
+@pytest.mark.parametrize(
+    ("rates", "pace"),
+    [
+        ({"replica": 100, "request": 1, "steps": 4}, Pace.BEHIND),
+        ({"replica": 100, "request": 30, "steps": 4}, Pace.KEEPING_UP),  # few and long answers
+        ({"replica": 900, "request": 1, "steps": 4}, Pace.KEEPING_UP),  # a long queue
+        ({"replica": 100, "request": 1, "steps": 40}, Pace.KEEPING_UP),  # none has ended lately
+    ],
+)
+def test_a_late_replica_is_slow_only_if_it_does_less_work(rates, pace):
+    usual = policy.Usual(1, {"replica": 1000, "request": 30, "steps": 40})
+    assert policy.pace_of(replace(report("one", latency_s=9), rates=rates), usual, STALL_S) is pace
 
 
 def test_of_two_replicas_the_quicker_is_the_measure_unless_it_has_answered_nothing():
     slow, quick = report("a", latency_s=9), report("b", latency_s=1)
-    assert policy.usual_latency([slow, quick]) == 1
-    assert policy.usual_latency([slow, report("b", records=0)]) == 9
+    assert policy.usual_of([slow, quick]).latency_s == 1
+    assert policy.usual_of([slow, report("b", records=0)]).latency_s == 9
 
 
 @on_a_loop
