@@ -14,6 +14,7 @@ from batchgen.launch.commands import Command, Outcome
 from batchgen.launch.notify import notify, webhook_of
 from batchgen.launch.session import Session
 from batchgen.look.fields import check_fields, first_records
+from batchgen.planning.reading import plan_input
 from batchgen.planning.tokens import as_pinned, find_tokenizer
 from batchgen.preflight.doctor import examine
 from batchgen.preflight.findings import Finding
@@ -122,11 +123,7 @@ def _execute(
     check_fields(job, files := listing.files)
     job = with_fraction(job, fraction_for_count(job, files))
     if command.name == "plan":
-        tokenizer = find_tokenizer(job)
-        context = session.context(job)
-        from batchgen.planning.reading import plan_input
-
-        report = plan_input(context, files, tokenizer)
+        report = plan_input(job, files, find_tokenizer(job), session.context)
         report.warnings += listing.notes
         return Outcome(
             exit_code=int(bool(report.unreadable)), result=report.model_dump(mode="json")

@@ -1,12 +1,9 @@
-"""Runs `plan` as a Ray Data job, with one reader for each group of files or piece of one."""
+"""Reads the input for `plan`, with one reader for each group of files or piece of one."""
 
-import pickle
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
-import ray
-
-from batchgen.errors import Failure
 from batchgen.planning.counting import Counts, count_window
 from batchgen.planning.distinct import hash_of
 from batchgen.planning.field_order import NotingRenderer
@@ -14,11 +11,11 @@ from batchgen.planning.repeats import RecordIndex
 from batchgen.planning.report import PlanReport
 from batchgen.planning.tokens import TokenizerSource
 from batchgen.pool.context import Context
-from batchgen.pool.execution import configure_ray_data
 from batchgen.prepare.arrangement import choose_order
 from batchgen.prepare.pieces import count_piece, split_groups
 from batchgen.prepare.snapshots import group_files
 from batchgen.render.windows import read_windows
+from batchgen.sources.files import weight
 from batchgen.sources.look import Look
 from batchgen.spec.job import Job
 from batchgen.state.documents import Cursor, InputFile, Piece
@@ -27,14 +24,25 @@ from batchgen.storage.space import explaining_full_scratch
 
 Found = TypeVar("Found")
 
+# One process reads this much in about the time that Ray takes to start.
+SMALL_INPUT_BYTES = 16 << 20
 
-def plan_input(context: Context, files: list[InputFile], source: TokenizerSource) -> PlanReport:
-    configure_ray_data(is_private=context.is_private)
-    job, whole = context.job, group_files(files)
+
+def plan_input(
+    job: Job, files: list[InputFile], source: TokenizerSource, connect: Callable[[Job], Context]
+) -> PlanReport:
+    """Only a large input makes it `connect` to Ray."""
+    run_each: Callable[[Any, list[Any]], Iterator[Any]] = partial(_here, job)
+    if sum(map(weight, files)) > SMALL_INPUT_BYTES:
+        context = connect(job)
+        from batchgen.pool import mapping
+
+        run_each = partial(mapping.flat_map, context)
+    whole = group_files(files)
     order, estimate = choose_order(job, whole, Look(job.input, files))
     groups, pieces = split_groups(job, whole)
     uncounted = [(n, groups[n][0], piece) for n, piece in pieces.items() if piece.needs_count]
-    starts = piece_starts(pieces, dict(_on_cluster(context, _count_piece, uncounted)))
+    starts = piece_starts(pieces, dict(run_each(_count_piece, uncounted)))
     numbers = {file.url: number for number, file in enumerate(files)}
     readings = [
         (source, numbers[group[0].url], group, starts.get(n, Cursor()), pieces.get(n))
@@ -43,7 +51,7 @@ def plan_input(context: Context, files: list[InputFile], source: TokenizerSource
     total = Counts()
     with explaining_full_scratch():
         index = RecordIndex()
-        for counts, ids, requests in _on_cluster(context, _count_group, readings):
+        for counts, ids, requests in run_each(_count_group, readings):
             total.add(counts)
             index.add(ids, requests)
         repeats = index.repeats(list(numbers))
@@ -82,28 +90,5 @@ def _count_group(
         yield counts, ids, hashes
 
 
-def _on_cluster(
-    context: Context, function: Callable[..., Iterator[Found]], calls: list[Any]
-) -> Iterator[Found]:
-    """Calls the function with the job and each tuple of arguments, and yields what it yields."""
-    if not calls:
-        return
-    rows = ray.data.from_items(list(map(pickle.dumps, calls)), override_num_blocks=len(calls))
-    results = rows.map_batches(
-        _call, fn_args=(context, function), batch_size=1, batch_format="pyarrow"
-    )
-    for row in results.iter_rows():
-        if isinstance(found := pickle.loads(row["item"]), Failure):
-            raise found.error()
-        yield found
-
-
-def _call(
-    batch: Any, context: Context, function: Callable[..., Iterator[Any]]
-) -> Iterator[dict[str, Any]]:
-    job = context.enter()
-    try:
-        for found in function(job, *pickle.loads(batch["item"][0].as_py())):
-            yield {"item": [pickle.dumps(found)]}
-    except Exception as error:
-        yield {"item": [pickle.dumps(Failure.of(error))]}
+def _here(job: Job, function: Callable[..., Iterator[Found]], calls: list[Any]) -> Iterator[Found]:
+    return (found for arguments in calls for found in function(job, *arguments))

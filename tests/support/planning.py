@@ -1,4 +1,4 @@
-"""The real `plan`, with its readers in this process in place of Ray."""
+"""The real `plan`, with no Ray to fall back on."""
 
 from types import SimpleNamespace
 from unittest import mock
@@ -7,16 +7,10 @@ from batchgen.launch.commands import Command
 from batchgen.launch.execute import execute
 from batchgen.planning import reading
 from batchgen.planning.report import PlanReport
-from batchgen.pool.context import Context
-
-
-def _here(context, function, calls):
-    return (found for call in calls for found in function(context.job, *call))
 
 
 def plan(job):
-    with mock.patch.multiple(reading, _on_cluster=_here, configure_ray_data=lambda **_: None):
-        session = SimpleNamespace(context=Context)
-        outcome = execute(Command(name="plan", job=job), session, print, None)
+    with mock.patch.object(reading, "SMALL_INPUT_BYTES", float("inf")):
+        outcome = execute(Command(name="plan", job=job), SimpleNamespace(context=None), print, None)
     assert outcome.result, outcome.error
     return PlanReport.model_validate(outcome.result)
