@@ -53,6 +53,12 @@ class ModelFacts:
         )
 
     @property
+    def loaded_bytes(self) -> int:
+        """vLLM halves float32 weights as it loads them on a GPU."""
+        halved = "float32" in (self.config.get("dtype"), self.config.get("torch_dtype"))
+        return (self.weight_bytes or 0) // (2 if halved else 1)
+
+    @property
     def only_scores(self) -> bool:
         """Tells a reranker, a classifier or a reward model."""
         names = self.config.get("architectures") or [""]

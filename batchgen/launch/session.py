@@ -5,6 +5,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -19,7 +20,7 @@ from batchgen.pool.placement import Placement, Resources
 from batchgen.preflight.checks import Preflight
 from batchgen.records import Record
 from batchgen.run.runner import Pipeline, Readiness, Work
-from batchgen.spec.job import Job
+from batchgen.spec.job import EngineSpec, Job
 from batchgen.state.documents import InputFile
 from batchgen.storage import aws_keys
 
@@ -63,6 +64,7 @@ class Session(ExitStack):
         self._address = address or ("auto" if is_ray_job() else None)
         self._owner: Owner | None = None
         self._placement = Placement(1, {})
+        self._engine: EngineSpec | None = None  # as the latest checks settled it
         self._steps: list[Job] = []
 
     @property
@@ -96,7 +98,7 @@ class Session(ExitStack):
             if finding.level == "error":
                 raise finding.error_type(finding.message)
             findings.append(finding)
-        self._placement = preflight.placement
+        self._placement, self._engine = preflight.placement, preflight.engine
         warnings = [finding.message for finding in findings if finding.level == "warning"]
         return Readiness(preflight.model.revision, warnings, preflight.versions)
 
@@ -107,7 +109,8 @@ class Session(ExitStack):
             self._owner.expect(list(map(engine_key, self._steps)))
 
     def start(self, work: Work) -> AbstractContextManager[Pipeline]:
-        return self.connect().start(self._need(work.job, work.model_revision), work)
+        need = self._need(work.job, work.model_revision)
+        return self.connect().start(need, replace(work, job=need.context.job))
 
     def preview(self, job: Job, revision: str | None, records: list[Record]) -> list[JsonObject]:
         for rows in self.connect().preview(self._need(job, revision), records):
@@ -120,7 +123,8 @@ class Session(ExitStack):
         self.connect().expect(list(map(engine_key, self._steps)))
         if self.is_private and self._placement.resources:
             warm.free_devices(but=self._owner)
-        return Need(engine_key(job), revision, self.context(job), self._placement)
+        settled = job.model_copy(update={"engine": self._engine or job.engine})
+        return Need(engine_key(job), revision, self.context(settled), self._placement)
 
     def _start_ray(self) -> None:
         os.environ.update(RAY_ENVIRONMENT)

@@ -109,6 +109,11 @@ def draw_sample(job: Job, groups: list[list[InputFile]], look: Look) -> Sample |
     return Sample(drawn, max(records, len(drawn)), window_count) if drawn else None
 
 
+def estimate_records(job: Job, look: Look) -> float:
+    means = _sizes_of(job, look)
+    return sum(map(weight, look)) / means.weight if means else 0
+
+
 def _shares_of_files(files: list[InputFile]) -> dict[int, float]:
     """Picks files by their size, and returns each one's share of the sample by its index."""
     count = min(_MOST_FILES, max(64, int(6 * math.sqrt(len(files)))))

@@ -74,7 +74,7 @@ def place(spec: EngineSpec, capacity: Capacity, *, vllm_is_cpu_build: bool) -> P
             and ("tensor_parallel_size" in spec.model_fields_set or spec.parallel_size > 1)
         )
     if on_gpu:
-        share = spec.parallel_size * _GPU_STEPS // spec.replicas_per_gpu / _GPU_STEPS
+        share = spec.parallel_size * _GPU_STEPS // spec.sharers / _GPU_STEPS
         need.setdefault("GPU", share)
     if spec.accelerator_type:
         need[f"accelerator_type:{spec.accelerator_type}"] = _ACCELERATOR_SHARE

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -14,10 +15,11 @@ from batchgen.engines import models
 from batchgen.engines.registry import find_module
 from batchgen.errors import BatchgenError, StorageError, UsageError, missing_extra
 from batchgen.pool.placement import Capacity, Growth, Placement, Resources, fits, place
-from batchgen.preflight import findings, node
+from batchgen.preflight import findings, node, sharing
 from batchgen.preflight.abilities import check_task
 from batchgen.preflight.findings import Finding, NodeFacts
 from batchgen.render.chunking import commit_to_pin
+from batchgen.sources.look import Look
 from batchgen.spec.job import Job
 from batchgen.spec.paths import is_local
 from batchgen.state.documents import InputFile
@@ -49,6 +51,7 @@ class Preflight:
         self._link, self._job = link, job
         self.model = models.ModelFacts()
         self.placement = Placement(1, {})
+        self.engine = job.engine  # with what the checks have settled
         self.versions = node.versions()
 
     def run(self, files: list[InputFile], model_revision: str | None) -> Iterator[Finding]:
@@ -93,9 +96,12 @@ class Preflight:
 
         def placed(usable: list[Node]) -> Placement:
             capacity = Capacity([one.resources for one in usable], growth)
-            return place(job.engine, capacity, vllm_is_cpu_build=on_cpu)
+            return place(self.engine, capacity, vllm_is_cpu_build=on_cpu)
 
         if job.engine.type == "vllm":
+            if job.engine.device != "cpu" and (host := _host_of(nodes)):
+                load = partial(sharing.load_of, job, Look(job.input, files))
+                self.engine = sharing.settled(job.engine, self.model, host, load)
             yield from self._check_vllm_nodes(nodes, placed)
         else:
             self.versions.pop("vllm", None)
@@ -109,7 +115,7 @@ class Preflight:
         self, nodes: list[Node], placed: Callable[[list[Node]], Placement]
     ) -> Iterator[Finding]:
         """A node that cannot run a replica stops the job only if no other can."""
-        spec = self._job.engine
+        spec = self.engine
         try:
             self.placement = whole = placed(nodes)
         except BatchgenError:  # Ray counts no GPU whose driver is broken, and that is the cause
@@ -137,6 +143,18 @@ class Preflight:
                     yield Finding("warning", finding.check, message)
                 else:
                     yield finding
+
+
+def _host_of(nodes: list[Node]) -> sharing.Host | None:
+    """Returns None unless the memory of every GPU is known."""
+    holders = [one for one in nodes if one.resources.get("GPU")]
+    if not holders or not all(one.facts.gpus for one in holders):
+        return None
+    return sharing.Host(
+        int(sum(one.resources["GPU"] for one in holders)),
+        min(gpu.memory_bytes for one in holders for gpu in one.facts.gpus),
+        min(one.resources.get("CPU", 0) / one.resources["GPU"] for one in holders),
+    )
 
 
 def inspect_nodes(link: Link, paths: list[str], with_aws_keys: bool = False) -> list[Node]:

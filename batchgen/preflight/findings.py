@@ -197,16 +197,14 @@ def _vllm_problem(
 def _weights_problem(spec: EngineSpec, node: NodeFacts, model: ModelFacts) -> Finding | None:
     if not node.gpus or not model.weight_bytes or spec.args.keys() & _SHRINKING_ARGS:
         return None
-    # vLLM halves float32 weights as it loads them.
-    halved = "float32" in (model.config.get("dtype"), model.config.get("torch_dtype"))
-    weights = model.weight_bytes / (2 if halved else 1)
+    weights = model.loaded_bytes
     gpu = max(node.gpus, key=lambda gpu: gpu.memory_bytes)
     usable = gpu.memory_bytes * gpu_memory_share(spec)
     if weights < usable * spec.parallel_size:
         return None
-    if spec.replicas_per_gpu > 1:
+    if spec.sharers > 1:
         message = (
-            f"The weights take {weights / _GIB:.1f} GiB, but each of {spec.replicas_per_gpu} "
+            f"The weights take {weights / _GIB:.1f} GiB, but each of {spec.sharers} "
             f"replicas gets {usable / _GIB:.1f} GiB of a {gpu.name}. "
             "Lower engine.replicas_per_gpu."
         )

@@ -70,4 +70,4 @@ def advice(cause: Cause, job: Job) -> str:
             return f"Raise engine.{key}, if the engine can take more."
     if engine.type != "vllm":
         return "Raise engine.max_concurrency or engine.replicas, if the engine can take more."
-    return "Add GPUs (engine.replicas). For a small model, try engine.replicas_per_gpu first."
+    return "Add GPUs (engine.replicas). For a small model, try a higher engine.replicas_per_gpu."

@@ -26,7 +26,7 @@ class Work:
     def start_rules(self, expected: int | None = None) -> StartRules:
         """Replicas that share a GPU load in turn, so the last needs that many times as long."""
         spec = self.job.engine
-        return StartRules(spec.start_timeout_s * spec.replicas_per_gpu, expected)
+        return StartRules(spec.start_timeout_s * spec.sharers, expected)
 
 
 @dataclass(frozen=True)

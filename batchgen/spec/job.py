@@ -320,8 +320,8 @@ class EngineSpec(Section):
     """`vllm`, `openai`, `sagemaker`, or your own as `package.module:Class`."""
     replicas: ReplicaRange | None = None
     """A number, or `{min, max}`. Default: as many as the GPUs hold, 1 with none."""
-    replicas_per_gpu: Annotated[int, Field(ge=1, le=64)] = 1
-    """`vllm`: replicas that share one GPU and its memory, for a small model."""
+    replicas_per_gpu: Annotated[int, Field(ge=1, le=64)] | Literal["auto"] = "auto"
+    """`vllm`: replicas that share one GPU. `auto` shares it for a small model and a long job."""
     tensor_parallel_size: Count = 1
     """GPUs that share each layer, inside one node."""
     pipeline_parallel_size: Count = 1
@@ -374,6 +374,14 @@ class EngineSpec(Section):
             raise ValueError("must be a whole number from 1, or {min: 1, max: 8}")
         return {"min": value, "max": value}
 
+    @field_validator("replicas_per_gpu", mode="wrap")
+    @classmethod
+    def _count_or_auto(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(value.strip().lower() if isinstance(value, str) else value)
+        except ValidationError:
+            raise ValueError("must be auto, or a whole number from 1 to 64") from None
+
     @field_validator("type")
     @classmethod
     def _known_type(cls, value: str) -> str:
@@ -414,7 +422,7 @@ class EngineSpec(Section):
                 raise ValueError(f"has `{key}`, which needs `type: {owner}`")
         for name in ("data_parallel_size", "prefill_context_parallel_size"):
             self._vllm_size(name)
-        if self.replicas_per_gpu > 1:
+        if self.sharers > 1:
             self._check_sharing()
         for name, home in _MOVED_ARGS.items():
             if self.type == "vllm" and name in self.args:
@@ -432,6 +440,11 @@ class EngineSpec(Section):
                 "has `replicas_per_gpu`, which gives a replica part of one GPU; remove it, or "
                 "remove tensor_parallel_size, pipeline_parallel_size and resources.GPU"
             )
+
+    @property
+    def sharers(self) -> int:
+        """Returns `replicas_per_gpu`. Until the checks before a run have chosen, `auto` is 1."""
+        return 1 if self.replicas_per_gpu == "auto" else self.replicas_per_gpu
 
     @property
     def is_custom(self) -> bool:

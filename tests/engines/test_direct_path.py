@@ -43,6 +43,7 @@ class TestEachTokenizer:
         endings = Counter(row["finish_reason"] for row in direct if row["status"] == "ok")
         assert endings["stop"] > 8 and endings["length"] > 64
         assert len({row["text"] for row in direct}) > 100
+        assert any('"repetition"' in str(row["response"]).replace("'", '"') for row in direct)
 
     @pytest.mark.parametrize("task", ["chat", "completion"])
     def test_both_paths_agree_at_the_edge_of_the_context(self, engine, tmp_path, task):

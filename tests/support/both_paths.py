@@ -21,6 +21,11 @@ _PARAMS = [
     {"stop": "er", "include_stop_str_in_output": True, "min_tokens": 6, "max_tokens": 40},
     {"allowed_token_ids": [500, 600, 700, 800], "stop_token_ids": [600]},
     {"n": 3, "seed": 1},
+    {
+        "allowed_token_ids": [500, 600],
+        "repetition_detection": {"max_pattern_size": 2, "min_count": 3},
+        "max_tokens": 60,
+    },
     {"structured_outputs": {"choice": ["Zürich 東京都 🙂", "Привет, мир", "no"]}, "max_tokens": 60},
     {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": _SCHEMA}}},
     {"model": "support"},

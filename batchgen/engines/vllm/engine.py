@@ -25,6 +25,7 @@ from batchgen.engines.base import Engine, EngineConfig, EngineDied, Misconfigure
 from batchgen.engines.processes import OutputTail
 from batchgen.engines.vllm import launch as vllm_launch
 from batchgen.engines.vllm import settings as vllm_settings
+from batchgen.engines.vllm.admission import Admission, claim_of
 from batchgen.engines.vllm.serving import Serving
 from batchgen.errors import BatchgenError, UsageError, describe, suggest
 from batchgen.jsontext import JsonObject
@@ -43,7 +44,8 @@ class _Activity(StatLoggerBase):  # type: ignore[misc]
     """Hears of every step of one data-parallel rank."""
 
     def __init__(self) -> None:
-        self.steps = self.running = self.waiting = 0
+        self.steps = self.running = self.waiting = self.recomputed = 0
+        self.admission: Admission | None = None
         self._cache_usage = 0.0
 
     def record(self, scheduler_stats: Any, iteration_stats: Any, *args: Any, **kwargs: Any) -> None:
@@ -54,6 +56,10 @@ class _Activity(StatLoggerBase):  # type: ignore[misc]
         if scheduler_stats:
             self.running = scheduler_stats.num_running_reqs
             self.waiting = scheduler_stats.num_waiting_reqs
+            cache = scheduler_stats.prefix_cache_stats
+            self.recomputed += cache.preempted_queries - cache.preempted_hits
+            if self.admission:
+                self.admission.note_step(self.running, usage)
 
     def log_engine_initialized(self) -> None:
         pass
@@ -66,6 +72,7 @@ class VllmEngine(Engine):
         self._ranks = [_Activity() for _ in range(config.engine.data_parallel_size)]
         self._output = OutputTail()
         self._direct: DirectPath | None = None
+        self._admission: Admission | None = None
 
     async def start(self) -> None:
         state = State()
@@ -83,6 +90,9 @@ class VllmEngine(Engine):
             raise kind(f"vLLM did not start:{cause}\n{vllm_settings.advice(cause)}") from None
         self._batch = int(self._llm.scheduler_config.max_num_seqs)
         self._serving = Serving(state, self._llm.model_config.max_model_len)
+        cache_tokens = getattr(self._llm.vllm_config.cache_config, "kv_cache_size_tokens", None)
+        if cache_tokens and len(self._ranks) == 1:
+            self._admission = self._ranks[0].admission = Admission(cache_tokens)
         if self.config.job.optimize.direct and vllm_settings.is_known_release():
             from batchgen.engines.vllm.direct import (
                 path,  # it needs names that only these releases have
@@ -94,7 +104,11 @@ class VllmEngine(Engine):
                 self._direct = path.DirectPath(self._llm, self._serving)
 
     async def send(self, request: Request) -> JsonObject:
+        admission = self._admission
+        claim = admission and claim_of(request, self._llm.model_config.max_model_len)
         try:
+            if admission and claim:
+                await admission.enter(claim)
             response = await self._direct.send(request) if self._direct else None
             response = response or await self._serving.send(request)
             if request.kind == "classify":
@@ -105,6 +119,9 @@ class VllmEngine(Engine):
                 await asyncio.sleep(_LAST_LINES_S)
                 raise EngineDied(f"vLLM's engine died.{self._output.cause()}") from None
             raise
+        finally:
+            if admission and claim:
+                admission.leave(claim)
 
     async def stop(self) -> None:
         if self._direct:
@@ -125,7 +142,12 @@ class VllmEngine(Engine):
     def queued(self) -> int | None:
         """An empty queue shows nothing while `max_concurrency` holds requests back."""
         is_held_back = self.capacity() == self.config.engine.max_concurrency
-        return sum(rank.waiting for rank in self._ranks) or (None if is_held_back else 0)
+        waiting = sum(rank.waiting for rank in self._ranks)
+        waiting += self._admission.waiting if self._admission else 0
+        return waiting or (None if is_held_back else 0)
+
+    def recomputed_tokens(self) -> int:
+        return sum(rank.recomputed for rank in self._ranks)
 
     def _load(self) -> argparse.Namespace:
         job = self.config.job

@@ -106,12 +106,12 @@ def forked_core(config: EngineConfig) -> Iterator[None]:
 
 
 def turn_on_gpu(spec: EngineSpec) -> AbstractContextManager[Any]:
-    """vLLM sizes its cache by the memory that a start takes, so it must be alone in starting."""
+    """Replicas on one GPU start in turn, since vLLM measures the memory that a start takes."""
     if not (devices := os.environ.get("CUDA_VISIBLE_DEVICES")):
         return nullcontext()
     # Replicas that compile into one folder at the same time spoil each other's files.
     root = models.cache_folder() / f"vllm-gpu-{devices.partition(',')[0]}"
     os.environ.setdefault("VLLM_CACHE_ROOT", str(root))
-    if spec.replicas_per_gpu == 1:
+    if spec.sharers == 1:
         return nullcontext()
     return FileLock(f"{root}-{socket.gethostname()}.lock")

@@ -12,8 +12,8 @@ from batchgen.engines.base import EngineConfig
 from batchgen.spec.job import EngineSpec
 
 # The share of the cache that new requests leave for running ones to grow into. A request that
-# finds no room is preempted and computed again, which costs a CPU more than a smaller batch does.
-CPU_WATERMARK = 0.1
+# finds no room is preempted and computed again, which costs more than a smaller batch does.
+_WATERMARK = 0.02
 _CPU_CACHE_BYTES = 2 << 30
 _SHARED_GPU_MEMORY_UTILIZATION = 0.9
 # The direct path and the quick start reach inside vLLM. These releases are tested with them.
@@ -66,29 +66,30 @@ def engine_arguments(config: EngineConfig, model: str, on_cpu: bool) -> dict[str
         "tensor_parallel_size": spec.tensor_parallel_size,
         "pipeline_parallel_size": spec.pipeline_parallel_size,
         "enable_prompt_tokens_details": True,
+        "watermark": _WATERMARK,
     }
     if spec.parallel_size > spec.data_parallel_size:
         arguments["distributed_executor_backend"] = "ray" if config.spans_nodes else "mp"
     if config.model.adapters:
         arguments |= {"enable_lora": True, "max_loras": min(len(config.model.adapters), 4)}
     if on_cpu:
-        arguments |= {"dtype": cpu_dtype(), "enforce_eager": True, "watermark": CPU_WATERMARK}
+        arguments |= {"dtype": cpu_dtype(), "enforce_eager": True}
         if "gpu_memory_utilization" not in spec.args:
             spare = psutil.virtual_memory().available // 4
             arguments["kv_cache_memory_bytes"] = min(_CPU_CACHE_BYTES, spare)
     arguments |= spec.args
     if on_cpu and config.model.adapters:
         arguments |= _spare_adapter_slot(arguments, len(config.model.adapters))
-    if not on_cpu and spec.replicas_per_gpu > 1:
+    if not on_cpu and spec.sharers > 1:
         arguments["gpu_memory_utilization"] = gpu_memory_share(spec)
     return arguments
 
 
 def gpu_memory_share(spec: EngineSpec) -> float:
     """Returns the share of a GPU's memory that one replica may use. Alone, vLLM may take all."""
-    default = _SHARED_GPU_MEMORY_UTILIZATION if spec.replicas_per_gpu > 1 else 1
+    default = _SHARED_GPU_MEMORY_UTILIZATION if spec.sharers > 1 else 1
     whole = spec.args.get("gpu_memory_utilization") or default
-    return float(whole) / spec.replicas_per_gpu
+    return float(whole) / spec.sharers
 
 
 def _spare_adapter_slot(arguments: dict[str, Any], adapters: int) -> dict[str, int]:

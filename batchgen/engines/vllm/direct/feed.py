@@ -14,6 +14,7 @@ import zmq
 from vllm.v1.engine import FinishReason
 
 _MORE = int(zmq.SNDMORE)
+_ANSWERED = (FinishReason.STOP, FinishReason.LENGTH, FinishReason.REPETITION)
 
 
 @dataclass(slots=True)
@@ -93,7 +94,7 @@ class Feed:
                 if output.pooling_output is not None:
                     pooled.append((sequence, output.pooling_output))
                 if not sequence.ended.done():
-                    sequence.ended.set_result(reason <= FinishReason.LENGTH)
+                    sequence.ended.set_result(reason in _ANSWERED)
         _set_vectors(pooled)
         self.steps += len(others) < len(step.outputs)
         step.outputs = others

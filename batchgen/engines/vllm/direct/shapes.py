@@ -19,6 +19,7 @@ _PLAIN = {
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "bad_words"),
     *("allowed_token_ids", "min_tokens", "ignore_eos", "stop", "stop_token_ids"),
     *("include_stop_str_in_output", "skip_special_tokens", "response_format", "structured_outputs"),
+    "repetition_detection",
 }
 _PLAIN_CHAT = {"chat_template_kwargs", "add_generation_prompt", "reasoning_effort"}
 # With these it makes the token ids, and leaves the answer to vLLM's own code.

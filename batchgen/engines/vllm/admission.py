@@ -1,0 +1,184 @@
+"""Holds requests back until vLLM's cache will have room for their answers.
+
+vLLM starts whatever fits now. Long answers then outgrow the cache together, and it drops some and
+computes them again. This looks ahead, from each request's `max_tokens` and the lengths seen so far.
+Lengths are counted in the engine's steps. Nothing here imports vLLM.
+"""
+
+import asyncio
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from batchgen import jsontext
+from batchgen.records import Request
+from batchgen.requests.kinds import KINDS
+
+# An answer this short hardly grows the cache, and vLLM needs a deep queue of them.
+_SHORT_ANSWER_TOKENS = 32
+_TEMPLATE_BYTES = 64
+_STEPS_BETWEEN_PLANS = 4
+# It looks one step ahead for so many tokens of cache. A small cache means small batches, in which
+# an empty place costs more than a token that is computed again.
+_CACHE_TOKENS_PER_STEP = 320
+_LEAST_STEPS, _MOST_STEPS = 128, 2048
+_LENGTHS = np.array([0, *np.geomspace(16, 1 << 20, 65)])
+_REMEMBERED_ANSWERS = 2000
+# Room is kept for this many standard deviations of what the running answers will hold.
+_DEVIATIONS = 0.5
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    """Stands for one request in the cache."""
+
+    prompt_bytes: int
+    max_tokens: int
+    answers: int = 1
+    began: int | None = None  # the step at which it was first seen running
+
+
+def claim_of(request: Request, context: int) -> Claim | None:
+    """Returns None for a request that need not wait."""
+    kind, body = KINDS[request.kind], request.body
+    if (limit := kind.answer_tokens(body)) is not None and limit <= _SHORT_ANSWER_TOKENS:
+        return None
+    size = len(jsontext.encode(body.get(kind.prompt_key))) + _TEMPLATE_BYTES
+    return Claim(size, min(limit or context, context), min(kind.answer_count(body) or 1, 1024))
+
+
+class Lengths:
+    """Estimates how likely an answer is to go on, as Kaplan and Meier do."""
+
+    def __init__(self) -> None:
+        self._ended, self._seen = np.zeros(len(_LENGTHS)), np.zeros(len(_LENGTHS))
+
+    def add(self, length: int, *, was_cut: bool) -> None:
+        at = _LENGTHS.searchsorted(length, "right") - 1
+        self._seen[at] += 1
+        self._ended[at] += not was_cut
+        if self._seen.sum() > _REMEMBERED_ANSWERS:  # a later job's answers may differ
+            self._seen /= 2
+            self._ended /= 2
+
+    def survival(self, unfinished: Any) -> Any:
+        """Returns the share that reaches each of `_LENGTHS`. Where none has ended, all go on."""
+        places = _LENGTHS.searchsorted(unfinished, "right") - 1
+        seen = self._seen + np.bincount(places, minlength=len(_LENGTHS))
+        hazard = self._ended / (seen[::-1].cumsum()[::-1] + 1)
+        return np.append(1, (1 - hazard[:-1]).cumprod())
+
+
+class Admission:
+    def __init__(self, cache_tokens: int) -> None:
+        self._room = cache_tokens
+        furthest = min(_MOST_STEPS, max(_LEAST_STEPS, cache_tokens / _CACHE_TOKENS_PER_STEP))
+        self._ahead = np.array([0, *np.geomspace(8, furthest, 24)])
+        self._waiting: OrderedDict[Claim, asyncio.Future[None]] = OrderedDict()
+        self._unstarted: OrderedDict[Claim, None] = OrderedDict()  # sent, and not yet running
+        self._admitted: set[Claim] = set()
+        self._running = self._step = self._most_tokens = 0
+        self._used = 0.0
+        self._tokens_per_byte = 0.25
+        self._lengths = Lengths()
+        self._plan: _Plan | None = None
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    async def enter(self, claim: Claim) -> None:
+        """Requests go in the order in which they came. Call `leave` afterwards, in any case."""
+        if self._waiting or not self._admit(claim):
+            self._waiting[claim] = turn = asyncio.get_running_loop().create_future()
+            await turn
+
+    def leave(self, claim: Claim) -> None:
+        self._waiting.pop(claim, None)
+        self._unstarted.pop(claim, None)
+        if claim in self._admitted:
+            self._admitted.remove(claim)
+            self._most_tokens -= _most_tokens(claim)
+        if claim.began is not None:
+            self._running -= claim.answers
+            length = self._step - claim.began
+            self._lengths.add(length, was_cut=length >= 0.95 * claim.max_tokens - 2)
+        if not self._admitted:  # no step will come
+            self._plan = None
+            self._admit_waiting()
+
+    def note_step(self, running: int, usage: float) -> None:
+        """Takes how many answers vLLM is writing, and the share of its cache that they hold."""
+        self._step += 1
+        self._used = usage * self._room
+        while self._unstarted and self._running < running:
+            claim, _ = self._unstarted.popitem(last=False)
+            claim.began = self._step
+            self._running += claim.answers
+        if self._step % _STEPS_BETWEEN_PLANS == 0:
+            self._plan = None
+            self._admit_waiting()
+
+    def _admit_waiting(self) -> None:
+        while self._waiting and self._admit(next(iter(self._waiting))):
+            _, turn = self._waiting.popitem(last=False)
+            if not turn.done():
+                turn.set_result(None)
+
+    def _admit(self, claim: Claim) -> bool:
+        most = self._most_tokens + _most_tokens(claim)
+        if self._plan or (self._admitted and most > self._room):
+            self._plan = self._plan or self._new_plan()
+            prompt = claim.prompt_bytes * self._tokens_per_byte
+            if not self._plan.takes(prompt, claim):
+                return False
+        self._admitted.add(claim)
+        self._unstarted[claim], self._most_tokens = None, most
+        return True
+
+    def _new_plan(self) -> "_Plan":
+        """vLLM's own count shows what prompts take, with their shared prefixes held once."""
+        rows = [
+            (c.prompt_bytes, c.max_tokens, c.answers, self._step - (c.began or self._step + 1) + 1)
+            for c in self._admitted
+        ]
+        prompts, limits, answers, ages = np.array(rows, float).T
+        started, written, per_token = ages > 0, ages @ answers, 1.0
+        if started.any():
+            per_token = min(1, self._used / written)  # less with a sliding window
+            self._tokens_per_byte = max(0, self._used - written) / prompts[started].sum()
+        plan = _Plan(self._room, self._ahead, self._lengths.survival(ages[started]), per_token)
+        plan.add(prompts * self._tokens_per_byte, limits, answers, ages)
+        return plan
+
+
+class _Plan:
+    """Holds the mean and the variance of the cache's use in each stretch of the steps ahead."""
+
+    def __init__(self, room: int, ahead: Any, survival: Any, per_token: float) -> None:
+        self._ahead = ahead
+        self._room, self._survival, self._per_token = room, survival, per_token
+        self._mean, self._variance = np.zeros((2, len(ahead) - 1))
+        self._is_full = False
+
+    def takes(self, prompt_tokens: float, claim: Claim) -> bool:
+        if not self._is_full:
+            self.add(*np.array([[prompt_tokens], [claim.max_tokens], [claim.answers], [0]]))
+            self._is_full = (self._mean + _DEVIATIONS * self._variance**0.5).max() > self._room
+        return not self._is_full
+
+    def add(self, prompt_tokens: Any, limits: Any, answers: Any, ages: Any) -> None:
+        limits = np.maximum(limits, ages + 1)[:, None]  # a step that it sat out ages it too
+        lengths = ages[:, None] + self._ahead
+        reaching = np.interp(lengths[:, :-1], _LENGTHS, self._survival)
+        chance = reaching / reaching[:, :1] * (lengths[:, :-1] < limits)
+        written = np.minimum(lengths[:, 1:], limits) * answers[:, None]
+        held = prompt_tokens[:, None] + written * self._per_token
+        self._mean += (chance * held).sum(0)
+        self._variance += (chance * (1 - chance) * held**2).sum(0)
+
+
+def _most_tokens(claim: Claim) -> int:
+    return claim.prompt_bytes // 2 + claim.max_tokens * claim.answers
