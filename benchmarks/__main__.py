@@ -63,6 +63,7 @@ def compare_engines(folder, workload, model, kv_cache_bytes, against):
 @click.option("--records", type=click.IntRange(1), help="Use only the first so many.")
 @_runs
 @click.option("--against", multiple=True, type=click.Choice(_RIVALS), default=_RIVALS)
+@click.option("--devices", default=1, help="For batchgen alone, each with a replica.")
 @click.option(
     "--far-behind",
     default=0.0,

@@ -8,7 +8,7 @@ from batchgen.engines.vllm import settings as vllm_settings
 from benchmarks import measure
 from tests.support.jobs import job_file, rows_of, write_jsonl
 
-OTHERS = ("batchgen, 8 files", "batchgen, headroom", "run_batch", "ray.data.llm", "LLM.chat")
+OTHERS = ("batchgen, 8 files", "run_batch", "ray.data.llm", "LLM.chat")
 # Batching changes rounding, and one flipped token changes the rest of an answer. So
 # answers are compared by their start, and one beside the wrong id would still stand out.
 COMPARED_CHARS = 20
@@ -30,7 +30,6 @@ def compare(folder, workload, model, kv_cache_bytes, others):
         "dtype": dtype,
         "enforce_eager": True,
         "max_model_len": 2560,
-        "watermark": 0,  # vLLM's default; on a CPU, batchgen's own is higher
         "kv_cache_memory_bytes": kv_cache_bytes or (192 << 20) * (2 if dtype == "float32" else 1),
     }
     with workload.open() as file:
@@ -69,8 +68,6 @@ def _run(name, folder, lines, settings):
     source, destination = folder / "in" / "0.jsonl", folder / "answers"
     if name.startswith("batchgen"):
         model = settings.pop("model")
-        if name.endswith("headroom"):
-            settings["watermark"] = vllm_settings.CPU_WATERMARK
         job = job_file(folder, model=model, engine={"replicas": 1, "args": settings})
         run = measure.submit(job)
         span = run.time_of("last_answer_at") - run.time_of("first_request_at")

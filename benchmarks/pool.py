@@ -49,9 +49,10 @@ def _run(folder, seconds, slow, seed):
     for latency in latencies:
         heapq.heapreplace(free_at, free_at[0] + latency)
     ideal, ours = max(free_at) - min(starts), run.began + run.seconds - min(starts)
+    repeated = run.summary["spent"]["completion_tokens"] / run.summary["tokens"]["completion"] - 1
     print(
         f"{len(records):,} records. From the first start to the end: {ours:.1f} s. "
-        f"First free slot: {ideal:.1f} s. Ratio: {ours / ideal:.3f}",
+        f"First free slot: {ideal:.1f} s. Ratio: {ours / ideal:.3f}. Repeated: {repeated:.1%}",
         flush=True,
     )
     return ours / ideal

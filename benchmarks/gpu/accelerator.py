@@ -6,7 +6,9 @@ scheduler, the cache, the grammars, the tokenizer and the serving code.
 Both are set up through vLLM's `additional_config`; see `benchmarks.gpu.settings`.
 """
 
+import fcntl
 import json
+import os
 import time
 from concurrent.futures import Future
 from typing import Any
@@ -25,13 +27,31 @@ _OVERLAP_S = 0.001
 
 
 class _StepLog:
-    """Writes a line of JSON for each step: its start, its length and its tokens."""
+    """Writes a line of JSON for each step: its start, its length and its tokens.
+
+    Two more counts follow: the tokens that it generates, and those that it computes again.
+    """
 
     def __init__(self, path: str) -> None:
         self._file = open(path, "a", buffering=1)  # noqa: SIM115
 
-    def add(self, start: float, seconds: float, tokens: int) -> None:
-        self._file.write(json.dumps([start, seconds, tokens]) + "\n")
+    def add(self, start: float, seconds: float, tokens: int, made: int = 0, again: int = 0) -> None:
+        self._file.write(json.dumps([start, seconds, tokens, made, again]) + "\n")
+
+
+class _Device:
+    """Lets the engines that are on one simulated device take turns on it."""
+
+    def __init__(self, path: str) -> None:
+        self._file = os.open(path, os.O_RDWR | os.O_CREAT)
+
+    def book(self, earliest: float, seconds: float) -> float:
+        """Returns when the step starts."""
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        start = max(earliest, float(os.pread(self._file, 32, 0) or 0))
+        os.pwrite(self._file, f"{start + seconds:32.6f}".encode(), 0)
+        fcntl.flock(self._file, fcntl.LOCK_UN)
+        return start
 
 
 class Real(UniProcExecutor):
@@ -59,9 +79,17 @@ class Simulated(Executor):
         if self.model_config.architecture.endswith("ForSequenceClassification"):
             self._task, self._width = "classify", self.model_config.hf_config.num_labels
         self._vocabulary = self.model_config.get_vocab_size()
+        self._end_of_answer = getattr(self.model_config.hf_config, "eos_token_id", None)
         self._requests: dict[str, answers.Request] = {}
         self._due: dict[str, int | None] = {}  # the step's requests, with the seeds of their output
         self._busy_until = 0.0
+        own = "" if options.get("shares_device") else f".{os.getpid()}"
+        self._device = _Device(f"{options['step_log']}.device{own}")
+        self._median_answer = options.get("median_answer")
+        self._ends: dict[str, int] = {}  # the position at which each answer ends by itself
+        self._reached: dict[str, int] = {}  # the furthest that each request has been computed
+        self._ending: set[str] = set()
+        self._again = 0
 
     def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> list[Any]:
         """Answers what the engine asks of its workers as it starts."""
@@ -102,6 +130,8 @@ class Simulated(Executor):
             else [answers.token(seed, self._requests[id_].allowed or every, masks.get(id_))]
             for id_, seed in self._due.items()
         ]
+        for id_ in self._ending:
+            output.sampled_token_ids[list(self._due).index(id_)] = [self._end_of_answer]
         requests = [self._requests[id_] for id_ in self._due]
         if any(request.wants_logprobs for request in requests):
             output.logprobs = answers.logprobs(output.sampled_token_ids, self._vocabulary, requests)
@@ -120,20 +150,30 @@ class Simulated(Executor):
             computed[new.req_id] = new.num_computed_tokens
             # A request that was preempted may come back as a new one, with its answer so far.
             answered[new.req_id] = max(0, len(new.prefill_token_ids or ()) - request.length)
-        self._due, context = {}, 0
+            if self._median_answer:
+                length = answers.natural_length(request.seed, self._median_answer)
+                self._ends[new.req_id] = request.length + length
+        self._due, self._ending, self._again, context = {}, set(), 0, 0
         for id_, tokens in step.num_scheduled_tokens.items():
             request, end = self._requests[id_], computed[id_] + tokens
             is_due = end >= request.length + answered[id_]
             self._due[id_] = hash((request.seed, end)) if is_due else None
             context += end
+            if (reached := self._reached.get(id_, 0)) > computed[id_]:
+                self._again += min(end, reached) - computed[id_]
+            if end > reached:
+                self._reached[id_] = end
+            if self._ends and is_due and end >= self._ends[id_]:
+                self._ending.add(id_)
         return context
 
     def _wait(self, tokens: int, context: int) -> None:
         seconds = self._model.step_seconds(tokens, context)
         time.sleep(max(0, self._busy_until - time.time()))
-        start = max(self._busy_until, time.time() - _OVERLAP_S)
+        start = self._device.book(time.time() - _OVERLAP_S, seconds)
         self._busy_until = start + seconds
-        self._log.add(start, seconds, tokens)
+        made = len(self._due) - list(self._due.values()).count(None)
+        self._log.add(start, seconds, tokens, made, self._again)
 
     def _empty_output(self) -> Any:
         ids = list(self._due)

@@ -4,6 +4,8 @@ An answer is a function of the prompt's token ids, the adapter and the sampling 
 runners therefore agree only if they tokenize, set parameters and detokenize alike.
 """
 
+import math
+import random
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -50,6 +52,11 @@ class Request(NamedTuple):
         return cls(
             len(ids), hash((tuple(ids), settings)), wants_logprobs, allowed, candidates, scored, own
         )
+
+
+def natural_length(seed: int, median: int) -> int:
+    """Returns where an answer ends by itself: heavy-tailed, and not to be told from its prompt."""
+    return max(8, round(random.Random(seed).lognormvariate(math.log(median), 0.8)))
 
 
 def token(seed: int, choices: Sequence[int], mask: np.ndarray | None) -> int:

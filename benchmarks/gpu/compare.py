@@ -15,7 +15,8 @@ from benchmarks.gpu.contestants import OURS, PEERS, Score
 from tests.support.jobs import write_jsonl
 
 _RERANKERS = ("LLM", "run_batch")  # the others are written only for chats and embeddings
-_MEASURES = ("rate", "tokens_per_step", "busy", "first_step_s", "last_step_s")
+_MEASURES = ("rate", "tokens_per_step", "busy", "generated", "computed_twice")
+_TIMES = ("first_step_s", "last_step_s")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Options:
     runs: int
     against: Sequence[str]
     far_behind: float
+    devices: int
 
 
 def compare(folder: Path, names: Sequence[str], options: Options) -> None:
@@ -42,7 +44,7 @@ def _compare_work(folder: Path, name: str, options: Options) -> bool:
     encoders = {"embed": options.embedding_model, "rerank": options.reranker}
     model = encoders.get(work.input, options.chat_model)
     rivals = [who for who in options.against if work.input != "rerank" or who in _RERANKERS]
-    lines = works.requests(work, model, options.inputs)[: options.records]
+    lines = works.requests(work, model, options.inputs)[: options.records or work.records]
     write_jsonl(source := folder / "in.jsonl", lines)
     shutil.rmtree(files := folder / "files", ignore_errors=True)
     size = math.ceil(len(lines) / work.files)
@@ -57,16 +59,16 @@ def _compare_work(folder: Path, name: str, options: Options) -> bool:
             if not (turn and _is_far_behind(who, scores, options.far_behind)):
                 place = folder / "run"
                 arguments = _arguments(work, model, place / "steps", options.simulated)
-                found.append(
-                    contestants.run(who, files if who == OURS else source, place, arguments)
-                )
+                given = files if who == OURS else source
+                found.append(contestants.run(who, given, place, arguments, options.devices))
                 shutil.rmtree(place)
                 print(f"  run {turn + 1}, {who}: {found[-1].rate:,.0f}/s", file=sys.stderr)
     return _report(scores, options.simulated)
 
 
 def _arguments(work: works.Work, model: str, log: Path, simulated: bool) -> dict[str, Any]:
-    device = settings.simulated_arguments(work.size, log) if simulated else {}
+    ending = {"median_answer": work.median_answer}
+    device = settings.simulated_arguments(work.size, log, **ending) if simulated else {}
     arguments = {"model": model} | (device or settings.real_arguments(log))
     if work.input not in ("embed", "rerank"):
         arguments["max_model_len"] = 4096
@@ -85,22 +87,25 @@ def _is_far_behind(who: str, scores: dict[str, list[Score]], share: float) -> bo
 
 def _report(scores: dict[str, list[Score]], simulated: bool) -> bool:
     medians = {
-        who: [statistics.median(getattr(score, key) for score in found) for key in _MEASURES]
+        who: [
+            statistics.median(getattr(score, key) for score in found) for key in _MEASURES + _TIMES
+        ]
         for who, found in scores.items()
     }
     ours = medians[OURS][0]
     print(
         f"{'':14}{'runs':>5}{'records/s':>11}{'batchgen is':>13}{'tokens/step':>13}"
         f"{'device busy':>13}{'first step':>12}{'last step':>12}{'same answers':>14}"
+        f"{'generated':>12}{'computed twice':>16}"
     )
     agreed, label = True, " (simulated)" if simulated else ""
-    for who, (rate, tokens, busy, first_step, last_step) in medians.items():
+    for who, (rate, tokens, busy, made, again, first_step, last_step) in medians.items():
         same = min(_agreement(scores[OURS][0], score, simulated) for score in scores[who])
         agreed &= same >= (1 if simulated else engine.LEAST_AGREEMENT)
         print(
             f"{who:14}{len(scores[who]):5}{rate:11,.1f}{ours / rate:12.2f}x{tokens:13,.0f}"
             f"{f'{busy:.0%}' if simulated else '':>13}{first_step:10.1f} s{last_step:10.1f} s"
-            f"{same:14.2%}{label}"
+            f"{same:14.2%}{made:12,.0f}{again:16,.0f}{label}"
         )
     if peers := [who for who in PEERS if who in medians]:
         best = max(peers, key=lambda who: medians[who][0])

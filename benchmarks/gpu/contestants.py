@@ -8,12 +8,14 @@ import json
 import os
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import batchgen
 from benchmarks import measure
 from benchmarks.gpu import direct_feed, peers
+from benchmarks.gpu.settings import with_sharing
 from benchmarks.order import ordering_seconds
 from tests.support.jobs import job_file
 
@@ -29,32 +31,40 @@ class Score:
     busy: float  # the share of that time in which the simulated device worked
     first_step_s: float
     last_step_s: float
+    generated: int  # tokens, whether or not they are in an answer
+    computed_twice: int
     answers: peers.Answers
 
 
-def run(name: str, source: Path, folder: Path, settings: dict[str, Any]) -> Score:
-    """`settings` are vLLM's arguments, which name the log of steps."""
+def run(name: str, source: Path, folder: Path, settings: dict[str, Any], devices: int) -> Score:
+    """`settings` are vLLM's arguments, which name the log of steps. Only ours has `devices`."""
     folder.mkdir(exist_ok=True)
-    runner = {OURS: _batchgen, "run_batch": _run_batch}.get(name, _program)
+    runner = {OURS: partial(_batchgen, devices), "run_batch": _run_batch}.get(name, _program)
     began, answers = runner(name, source, folder, settings)
     with open(settings["additional_config"]["step_log"]) as log:
-        starts, lengths, tokens = zip(*map(json.loads, log), strict=True)
+        starts, lengths, tokens, made, again = zip(*sorted(map(json.loads, log)), strict=True)
     span = starts[-1] + lengths[-1] - starts[0]
     per_step = sum(tokens) / len(tokens)
     # The ordering counts in full, though it runs while the engine starts.
     rate = len(answers) / (span + (ordering_seconds(folder / "out") if name == OURS else 0))
     first = starts[0] - began
-    return Score(rate, per_step, sum(lengths) / span, first, first + span, answers)
+    busy = sum(lengths) / span / (devices if name == OURS else 1)
+    return Score(rate, per_step, busy, first, first + span, sum(made), sum(again), answers)
 
 
 def _batchgen(
-    _: str, source: Path, folder: Path, settings: dict[str, Any]
+    devices: int, _: str, source: Path, folder: Path, settings: dict[str, Any]
 ) -> tuple[float, peers.Answers]:
     arguments = dict(settings)
     model = arguments.pop("model")
-    engine = {"replicas": 1, "args": arguments}
-    job = job_file(folder, input=str(source), model=model, engine=engine)
-    began = measure.submit(job).began
+    written = partial(job_file, folder, input=str(source), model=model)
+    size = arguments["additional_config"].get("simulated_model")
+    job = written(engine={"args": arguments} | ({"replicas": devices} if devices > 1 else {}))
+    if size and devices == 1:
+        written(engine=with_sharing(batchgen.load_job(job), size))
+    began = (done := measure.submit(job)).began
+    if again := done.summary["recomputed_tokens"]:
+        print(f"  its summary counts {again:,} tokens computed twice", file=sys.stderr)
     rows = batchgen.read_results(job).to_table(["id", "text", "embedding", "score"])
     found = rows["text"].to_pylist()
     if not rows["embedding"].null_count:

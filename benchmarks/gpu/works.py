@@ -19,6 +19,7 @@ _SCHEMA = {
     "required": ["label"],
     "additionalProperties": False,
 }
+_LONG = {"max_tokens": 3900}
 _JSON = {"type": "json_schema", "json_schema": {"name": "answer", "schema": _SCHEMA}}
 
 
@@ -28,6 +29,8 @@ class Work:
     size: str  # of the simulated model
     params: dict[str, Any] = field(default_factory=dict)  # set on every request
     files: int = 1  # that batchgen's input is cut into
+    records: int | None = None  # by default
+    median_answer: int | None = None  # of simulated answers that end by themselves
 
 
 WORKS = {
@@ -35,7 +38,9 @@ WORKS = {
     "embed": Work("embed", "110M"),
     "rerank": Work("rerank", "110M"),
     "generate": Work("generate", "1B"),
-    "generate-8b": Work("generate", "8B"),
+    "generate-8b": Work("generate", "8B", records=3000),
+    "reasoning": Work("generate", "8B", _LONG, records=1200, median_answer=1000),
+    "reasoning-24gb": Work("generate", "8B in 24 GB", _LONG, records=600, median_answer=500),
     "choices": Work("classify", "1B", {"structured_outputs": {"choice": _LABELS}, "max_tokens": 9}),
     "schema": Work("classify", "1B", {"response_format": _JSON, "max_tokens": 24}),
     "docqa": Work("docqa", "8B", files=_QUESTIONS),
@@ -85,6 +90,6 @@ def _generated(shape: str) -> list[dict[str, Any]]:
         )
         return [chat(8) | {"messages": [{"role": "user", "content": ask}]} for ask in asks]
     if shape == "generate":
-        return [chat(dice.choice([64, 128, 256, 512])) for _ in range(3000)]
+        return [chat(dice.choice([64, 128, 256, 512])) for _ in range(6000)]
     system = {"role": "system", "content": f"You label support tickets. {text(280)}."}
     return [chat(4, system) for _ in range(20_000)]
