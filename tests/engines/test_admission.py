@@ -11,18 +11,22 @@ from batchgen.records import Request
 CACHE = 140_000
 
 
-async def use_of_cache(lengths, limit=None, prompt=50, shared=0):
+async def use_of_cache(lengths, limit=None, prompt=50, shared=0, places=10_000):
     """Returns the share of the cache that the answers want at each step, if none is preempted."""
-    admission, running, used = Admission(CACHE), {}, []
+    admission, running, used = Admission(CACHE, places), {}, []
+
+    queue = []
 
     async def write(length):
         claim = Claim(4 * (prompt + shared), limit or length)
         await admission.enter(claim)
-        running[claim] = [0, length]
+        queue.append((claim, [0, length]))
 
     tasks = [asyncio.create_task(write(length)) for length in lengths]
-    while running or not all(task.done() for task in tasks):
+    while running or queue or not all(task.done() for task in tasks):
         await asyncio.sleep(0)
+        while queue and len(running) < places:
+            running.update([queue.pop(0)])
         for claim, progress in list(running.items()):
             progress[0] += 1
             if progress[0] == progress[1]:
@@ -36,6 +40,10 @@ async def use_of_cache(lengths, limit=None, prompt=50, shared=0):
 def test_answers_of_set_lengths_fill_the_cache_and_never_outgrow_it():
     used = asyncio.run(use_of_cache([400] * 700 + [200] * 700 + [60] * 700))
     assert 0.9 < max(used) <= 1
+
+
+def test_those_that_wait_for_a_place_are_not_taken_to_be_over_early():
+    assert max(asyncio.run(use_of_cache([400, 400, 200] * 500, places=400))) <= 1
 
 
 def test_a_generous_max_tokens_does_not_keep_the_cache_empty():
@@ -56,7 +64,7 @@ def test_one_that_is_larger_than_the_cache_runs_alone():
 
 def test_one_that_is_cancelled_while_it_waits_holds_nobody_up():
     async def run():
-        admission, claims = Admission(CACHE), [Claim(3 * CACHE, 100) for _ in range(3)]
+        admission, claims = Admission(CACHE, 8), [Claim(3 * CACHE, 100) for _ in range(3)]
         first, second, third = (asyncio.create_task(admission.enter(one)) for one in claims)
         await first
         assert admission.waiting == 2

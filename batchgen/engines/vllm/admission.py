@@ -72,8 +72,9 @@ class Lengths:
 
 
 class Admission:
-    def __init__(self, cache_tokens: int) -> None:
-        self._room = cache_tokens
+    def __init__(self, cache_tokens: int, most_running: int) -> None:
+        # A plan takes all that is admitted to start at once, so few may wait in vLLM for a place.
+        self._room, self._most_admitted = cache_tokens, most_running * 33 // 32
         furthest = min(_MOST_STEPS, max(_LEAST_STEPS, cache_tokens / _CACHE_TOKENS_PER_STEP))
         self._ahead = np.array([0, *np.geomspace(8, furthest, 24)])
         self._waiting: OrderedDict[Claim, asyncio.Future[None]] = OrderedDict()
@@ -119,7 +120,7 @@ class Admission:
             self._running += claim.answers
         if self._step % _STEPS_BETWEEN_PLANS == 0:
             self._plan = None
-            self._admit_waiting()
+        self._admit_waiting()
 
     def _admit_waiting(self) -> None:
         while self._waiting and self._admit(next(iter(self._waiting))):
@@ -130,9 +131,10 @@ class Admission:
     def _admit(self, claim: Claim) -> bool:
         most = self._most_tokens + _most_tokens(claim)
         if self._plan or (self._admitted and most > self._room):
+            if len(self._admitted) >= self._most_admitted:
+                return False
             self._plan = self._plan or self._new_plan()
-            prompt = claim.prompt_bytes * self._tokens_per_byte
-            if not self._plan.takes(prompt, claim):
+            if not self._plan.takes(claim.prompt_bytes * self._tokens_per_byte, claim):
                 return False
         self._admitted.add(claim)
         self._unstarted[claim], self._most_tokens = None, most

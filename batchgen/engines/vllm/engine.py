@@ -92,7 +92,7 @@ class VllmEngine(Engine):
         self._serving = Serving(state, self._llm.model_config.max_model_len)
         cache_tokens = getattr(self._llm.vllm_config.cache_config, "kv_cache_size_tokens", None)
         if cache_tokens and len(self._ranks) == 1:
-            self._admission = self._ranks[0].admission = Admission(cache_tokens)
+            self._admission = self._ranks[0].admission = Admission(cache_tokens, self._batch)
         if self.config.job.optimize.direct and vllm_settings.is_known_release():
             from batchgen.engines.vllm.direct import (
                 path,  # it needs names that only these releases have
