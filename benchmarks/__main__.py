@@ -1,5 +1,6 @@
 """Each benchmark runs its contestants one after another, and prints ratios."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from benchmarks import (
 from benchmarks.gpu import compare as gpu
 from benchmarks.gpu.contestants import PEERS, YARDSTICK
 from benchmarks.gpu.works import WORKS
+from tests.support import release_path
 from tests.support.offline import CHAT_MODEL, EMBEDDING_MODEL, RERANKER, go_offline
 
 _FORMATS = ("parquet", "delta", "jsonl", "csv")
@@ -63,6 +65,7 @@ def compare_engines(folder, workload, model, kv_cache_bytes, against):
 @click.option("--records", type=click.IntRange(1), help="Use only the first so many.")
 @_runs
 @click.option("--against", multiple=True, type=click.Choice(_RIVALS), default=_RIVALS)
+@click.option("--gpu-release", is_flag=True, help="Simulated, on the code of vLLM's GPU release.")
 @click.option("--devices", default=1, help="For batchgen alone, each with a replica.")
 @click.option(
     "--far-behind",
@@ -70,8 +73,10 @@ def compare_engines(folder, workload, model, kv_cache_bytes, against):
     help="Run only once a peer below this share of the best one's rate.",
 )
 @click.pass_obj
-def compare_at_gpu_rates(folder, works, simulated, **options):
+def compare_at_gpu_rates(folder, works, simulated, gpu_release, **options):
     """Real vLLM on a GPU, or on a simulated H100. The models must be in the local cache."""
+    if gpu_release:
+        os.environ["PYTHONPATH"] = release_path.python_path(folder)
     if simulated is None:
         simulated = not inspect_node([]).gpus
     gpu.compare(folder, works or list(WORKS), gpu.Options(simulated, **options))

@@ -28,6 +28,10 @@ class Rates:
         """Takes how far `Engine.progress` moved in a span in which the engine had requests."""
         self._steps.append((seconds, steps))
 
+    def answers_per_s(self) -> float:
+        since = self._answers[0][1] if self._answers else 0
+        return _per_second(len(self._answers), time.monotonic() - since)
+
     def latency_s(self, in_flight: Collection[PendingRequest]) -> float:
         """Returns the mean over the latest answers, and over requests in flight so far."""
         now = time.monotonic()

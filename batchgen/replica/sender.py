@@ -27,6 +27,7 @@ _MOST_BACKING_OFF = 8
 _SUSPICIOUS_DEATHS = 2
 _SAMPLES = 3
 _MOST_IN_A_ROW = 16
+_BACKLOG_S = 3.0
 
 
 class Sender:
@@ -193,10 +194,19 @@ class Sender:
                 self._pump_ready()
         crowded = len(self._waiting) > self._capacity * _MOST_BACKING_OFF
         enough = max(self.most_in_flight // 2, self._task_size // 4, 1)
-        if len(self._ready) < enough and not crowded and not self._isolation.batches:
-            self.wants_task.set()
-        else:
+        if len(self._ready) >= enough or crowded or self._isolation.batches or self._has_backlog():
             self.wants_task.clear()
+        else:
+            self.wants_task.set()
+
+    def _has_backlog(self) -> bool:
+        """Tells whether the engine's queue will last. Long answers there are lost to others."""
+        if not self._serving:  # its engine is warming up
+            return len(self._ready) > self._capacity // 8
+        if (queued := self._serving[0].queued()) is None:
+            return False
+        lasting = max(self._capacity // 8, _BACKLOG_S * self.rates.answers_per_s())
+        return len(self._ready) + queued > lasting
 
     def _pump_ready(self) -> None:
         self._room = self.most_in_flight

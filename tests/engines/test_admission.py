@@ -27,13 +27,15 @@ async def use_of_cache(lengths, limit=None, prompt=50, shared=0, places=10_000):
         await asyncio.sleep(0)
         while queue and len(running) < places:
             running.update([queue.pop(0)])
-        for claim, progress in list(running.items()):
+        for progress in running.values():
             progress[0] += 1
-            if progress[0] == progress[1]:
-                del running[claim]
-                admission.leave(claim)
+        ended = [claim for claim, (made, length) in running.items() if made == length]
+        for claim in ended:
+            del running[claim]
         used.append((shared + sum(prompt + made for made, _ in running.values())) / CACHE)
         admission.note_step(len(running), used[-1])
+        for claim in ended:  # as in a replica, only after vLLM's count
+            admission.leave(claim)
     return used
 
 

@@ -131,3 +131,23 @@ def sent_in_a_made_up_second(pacer, monkeypatch):
     monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: now))
     monkeypatch.setattr(limits, "asyncio", SimpleNamespace(sleep=sleep))
     return asyncio.run(count())
+
+
+def test_a_replica_takes_no_more_while_its_engines_queue_will_last(tmp_path):
+    holding, most = set(), []
+
+    class Queueing(Echo):
+        """Runs eight requests at a time, and would take 400."""
+
+        async def send(self, request):
+            holding.add(prompt := prompt_of(request.body))
+            await asyncio.sleep(0 if most or prompt == WARM_UP else 1)
+            most.extend([len(holding)] * (prompt != WARM_UP))
+            holding.remove(prompt)
+            return await super().send(request)
+
+        def queued(self):
+            return max(0, len(holding) - 8)
+
+    submit(pool_job(tmp_path, 400, 1, max_concurrency=400), Queueing)
+    assert 50 < most[0] < 150

@@ -81,8 +81,8 @@ class Admission:
         self._unstarted: OrderedDict[Claim, None] = OrderedDict()  # sent, and not yet running
         self._admitted: set[Claim] = set()
         self._running = self._step = self._most_tokens = 0
-        self._used = 0.0
-        self._tokens_per_byte = 0.25
+        self._used: float | None = None  # tokens of the cache, while that count fits the claims
+        self._tokens_per_byte, self._held_per_token = 0.25, 1.0
         self._lengths = Lengths()
         self._plan: _Plan | None = None
 
@@ -103,7 +103,7 @@ class Admission:
             self._admitted.remove(claim)
             self._most_tokens -= _most_tokens(claim)
         if claim.began is not None:
-            self._running -= claim.answers
+            self._running, self._used = self._running - claim.answers, None
             length = self._step - claim.began
             self._lengths.add(length, was_cut=length >= 0.95 * claim.max_tokens - 2)
         if not self._admitted:  # no step will come
@@ -113,7 +113,8 @@ class Admission:
     def note_step(self, running: int, usage: float) -> None:
         """Takes how many answers vLLM is writing, and the share of its cache that they hold."""
         self._step += 1
-        self._used = usage * self._room
+        # vLLM tells of an end before the request leaves here.
+        self._used = usage * self._room if self._running <= running else None
         while self._unstarted and self._running < running:
             claim, _ = self._unstarted.popitem(last=False)
             claim.began = self._step
@@ -147,11 +148,13 @@ class Admission:
             for c in self._admitted
         ]
         prompts, limits, answers, ages = np.array(rows, float).T
-        started, written, per_token = ages > 0, ages @ answers, 1.0
-        if started.any():
-            per_token = min(1, self._used / written)  # less with a sliding window
+        started, written = ages > 0, ages @ answers
+        if self._used and started.any():
+            self._held_per_token = min(1, self._used / written)  # less with a sliding window
             self._tokens_per_byte = max(0, self._used - written) / prompts[started].sum()
-        plan = _Plan(self._room, self._ahead, self._lengths.survival(ages[started]), per_token)
+        plan = _Plan(
+            self._room, self._ahead, self._lengths.survival(ages[started]), self._held_per_token
+        )
         plan.add(prompts * self._tokens_per_byte, limits, answers, ages)
         return plan
 
