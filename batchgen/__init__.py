@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     )
     from batchgen.errors import BatchgenError, OutputBusyError, UsageError
     from batchgen.planning.report import PlanReport
+    from batchgen.programs.model import Model, Reply, RequestError
+    from batchgen.programs.scripted import ScriptedModel
     from batchgen.results.summary import Summary
     from batchgen.spec.job import Job
     from batchgen.spec.loading import load_job
@@ -26,8 +28,12 @@ if TYPE_CHECKING:
 __all__ = [
     "BatchgenError",
     "Job",
+    "Model",
     "OutputBusyError",
     "PlanReport",
+    "Reply",
+    "RequestError",
+    "ScriptedModel",
     "Summary",
     "UsageError",
     "__version__",
@@ -42,11 +48,13 @@ __all__ = [
     "submit",
     "wait",
 ]
+_HOMES = dict.fromkeys(("Model", "Reply", "RequestError"), "programs.model")
+_HOMES["ScriptedModel"] = "programs.scripted"
 
 
 def __getattr__(name: str) -> Any:
     """Names are imported on first use, so that `batchgen --help` is instant."""
     if name not in __all__:
         raise AttributeError(f"module 'batchgen' has no attribute {name!r}")
-    home = "errors" if name.endswith("Error") else "api"
+    home = _HOMES.get(name) or ("errors" if name.endswith("Error") else "api")
     return getattr(importlib.import_module(f"batchgen.{home}"), name)

@@ -16,6 +16,8 @@ LENGTH_KEYS = ("max_completion_tokens", "max_tokens")
 CUT_BY_CONTEXT = "The context, or the server's own limit, ended it before max_tokens did."
 CUT_BY_LIMIT = "Raise max_tokens."
 _MAX_MESSAGE_CHARS = 2000
+# The kind of a record whose body is no request, but its fields for `request.program`.
+PROGRAM = "program"
 
 
 class Status(StrEnum):
@@ -35,6 +37,7 @@ class ErrorCode(StrEnum):
     TIMEOUT = "timeout"
     ENGINE_CRASH = "engine_crash"
     BAD_OUTPUT = "bad_output"
+    PROGRAM_ERROR = "program_error"
 
     @property
     def status(self) -> Status:

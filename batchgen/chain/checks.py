@@ -7,6 +7,7 @@ from batchgen.errors import BatchgenError, UsageError
 from batchgen.look import chain_fields
 from batchgen.look.chain_fields import FieldTree
 from batchgen.look.fields import check_fields
+from batchgen.programs.link import check_program
 from batchgen.render import slips
 from batchgen.render.chunking import tokenizer_of
 from batchgen.render.condition import takes_failed
@@ -33,6 +34,7 @@ def check_chain(jobs: Sequence[Job], runner: Runner) -> None:
             Renderer(job)
             if claim.existing_job(job, Output.open(job.output)) is None:
                 slips.check_settings(job)
+                check_program(job)
                 new[number] = [] if _feeders(job, jobs) else list_input(job.input, job.output)
                 if new[number]:
                     check_fields(job, new[number])

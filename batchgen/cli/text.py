@@ -25,6 +25,7 @@ _CAUSES = {
     "host_cpu": "the host's CPU",
     "reading": "reading the input",
     "storage": "storage",
+    "program": "the program, or its turns",
 }
 
 
@@ -235,6 +236,10 @@ def _preview_text(row: dict[str, Any]) -> str:
     turns += [(key, request.pop(key)) for key in _PROMPT_KEYS if key in request]
     if url := request.pop("file_url", None):
         turns.append(("recording", url[:200]))
+    if "record" in request:  # a program's
+        said = json.loads(row["response"] or "{}").get("messages", ())
+        turns = [("record", request.pop("record"))]
+        turns += [(turn["role"], turn["content"] or turn.get("tool_calls")) for turn in said]
     turns += [("parameters", request)] if request else []
     turns += [("reasoning", row["reasoning"])] if row["reasoning"] else []
     if row["embedding"]:

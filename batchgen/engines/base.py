@@ -89,6 +89,10 @@ class Engine(ABC):
         """Returns how many requests wait inside the engine, or None if that is unknown."""
         return None
 
+    def cache_tokens(self) -> int | None:
+        """Returns how many tokens its prefix cache holds, or None if that is unknown."""
+        return None
+
     def recomputed_tokens(self) -> int:
         """Returns how many tokens it has computed a second time, for lack of room in its cache."""
         return 0

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -42,11 +43,15 @@ class Columns:
         """
         self.is_chained = is_chained
         kinds: dict[str, set[type]] = {}
-        any_score = False
+        any_score, has_program = False, "request.program" in state.settings
+        returned: dict[str, set[type]] = {}  # a program has no schema, so its answers decide
         properties = {n: one.column_type() for n, one in answer_properties(state.settings).items()}
         for rows in every_row:
             if "text" in rows.column_names:
                 for said in map(_answer_in, rows.select(["status", "text"]).to_pylist()):
+                    for name in itertools.islice(said if has_program else (), _MOST_FIELDS):
+                        if name in returned or len(returned) < _MOST_FIELDS:
+                            returned.setdefault(name, set()).add(_kind(said[name]))
                     properties = {n: fitted(kind, said.get(n)) for n, kind in properties.items()}
             any_score |= rows["score"].null_count < len(rows)
             for text in rows["input"].to_pylist():
@@ -57,6 +62,7 @@ class Columns:
                             "for columns. Export with --format openai, or read results/ directly."
                         )
                     kinds.setdefault(name, set()).add(_kind(value))
+        properties |= {name: _type_of(found) for name, found in returned.items()}
         # With no scores, those names are free for a kept field or an answer's property.
         self.stored: list[str] = result_schema(any_score).names
         leading = [*_FIRST, *SCORE_COLUMNS * any_score]

@@ -111,7 +111,10 @@ def _columns(
 ) -> Columns:
     output, is_typed = Output.open(spec), kind.is_typed
     seen = ["input", "score"]
-    seen += ["status", "text"] * bool(is_typed and answer_properties(state.settings))
+    has_program = "request.program" in state.settings
+    seen += ["status", "text"] * bool(
+        has_program or (is_typed and answer_properties(state.settings))
+    )
     needs_columns = kind.needs_columns or choice != Choice()
     every_row = reading.in_any_order(output, ledger, seen) if needs_columns else ()
     files = [known.file for known in ledger.files()]

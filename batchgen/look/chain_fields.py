@@ -55,6 +55,7 @@ def produced(settings: dict[str, Any], kept: FieldTree, is_open: bool) -> dict[s
     names = [n for n in RESULT_SCHEMA.names if is_open or n in own or n not in answers]
     tree: dict[str, FieldTree] = dict.fromkeys(names)
     tree["input"] = kept and dict(Inherited(kept))
+    is_open = is_open or "request.program" in settings  # which may return anything
     if (schema := answer_schema.schema_in_settings(settings)) is not None or is_open:
         tree["answer"] = answer = None if is_open else _tree_of_schema(schema)
         tree["answers"] = {_ITEMS: answer}
@@ -72,7 +73,7 @@ def first_step(job: Job, files: list[InputFile], count: int) -> tuple[dict[str, 
                 selected(job, renderer, file, look), count // len(spread) + 1
             ):
                 kept |= dict.fromkeys(jsontext.parse(renderer.render(raw, file.url, row).input))
-                is_open = is_open or _brings_requests(job.request.prompt, raw.fields)
+                is_open = is_open or _brings_requests(job.request.makes_requests, raw.fields)
     return kept, is_open
 
 
@@ -103,7 +104,7 @@ def later_step(job: Job, given: dict[str, FieldTree], earlier: str) -> dict[str,
         fields |= dict.fromkeys(MADE_FIELDS[2:])
     for key, path in _used(job, renderer):
         require(fields, key, path)
-    if not (job.request.prompt or spec.splits_records or renderer.prompts.audio_field):
+    if not (job.request.makes_requests or spec.splits_records or renderer.prompts.audio_field):
         raise NotProduced(
             f"The rows of {earlier} hold no prompt. Add a template, such as "
             'request.prompt: "{{ text }}".'
@@ -122,7 +123,7 @@ def kept_in(output: Output, count: int) -> tuple[dict[str, FieldTree], bool]:
     )
     for text in itertools.islice(texts, count):
         kept = merged(kept, _kept_tree(jsontext.parse(text)))
-    template = settings.get("request.prompt")
+    template = any(f"request.{key}" in settings for key in ("prompt", "messages", "program"))
     return kept, ("input.keep" in settings and not template) or _brings_requests(template, kept)
 
 
@@ -189,7 +190,7 @@ def _not_produced(
     )
 
 
-def _brings_requests(template: str | None, fields: dict[str, Any]) -> bool:
+def _brings_requests(template: bool, fields: dict[str, Any]) -> bool:
     return "params" in fields if template else not _OWN_REQUESTS.isdisjoint(fields)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from batchgen.errors import UnreadableFileError, UsageError, listed, suggest
 from batchgen.look.chain_fields import check_against_input
+from batchgen.programs.link import check_program
 from batchgen.records import InvalidRecord, Record
 from batchgen.render import slips
 from batchgen.render.chunking import tokenizer_of
@@ -55,6 +56,7 @@ def check_fields(job: Job, files: list[InputFile]) -> None:
     """Reads until it has seen every field that the job needs, which is usually one record."""
     renderer, look = Renderer(job), Look(job.input, files)
     slips.check_settings(job)
+    check_program(job)
     if braces := slips.braces_in(job):
         slips.check_braces(braces, _spellings(renderer, look))
     check_against_input(job, files)
@@ -116,7 +118,7 @@ def check_fields(job: Job, files: list[InputFile]) -> None:
     wholes = filter(None, [job.input.each, job.input.chunk.field if job.input.chunk else None])
     lacks_whole = any(name not in seen for name in wholes)
     if absent and not renders and not lacks_whole:
-        if not job.request.prompt and absent[0] == "prompt":
+        if not job.request.makes_requests and absent[0] == "prompt":
             raise UsageError(
                 "The records have no `prompt`, `messages` or `body`. Their fields are: "
                 f'{_names(seen)}.\nAdd a template, such as request.prompt: "{{{{ field }}}}".'

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from batchgen.records import Record
+from batchgen.records import PROGRAM, Record
 from batchgen.requests.kinds import KINDS
 
 Duplicates = list[Record]  # identical requests, which are sent once
@@ -36,11 +36,14 @@ class _Params(msgspec.Struct):
 
 _read_params = msgspec.json.Decoder(_Params).decode
 _NO_ANSWER = Answer(0, 0, False)
+_OF_A_PROGRAM = Answer(_UNLIMITED_TOKENS * _COST_OF_ANSWER_TOKEN, 64 << 10, False)
 
 
 def expected_answer(record: Record) -> Answer:
     if not record.body:
         return _NO_ANSWER
+    if record.kind == PROGRAM:
+        return _OF_A_PROGRAM
     kind, params = KINDS[record.kind], msgspec.structs.asdict(_read_params(record.body))
     limit = kind.answer_tokens(params)
     cost = (_UNLIMITED_TOKENS if limit is None else limit) * _COST_OF_ANSWER_TOKEN

@@ -30,7 +30,7 @@ def ceiling(job: Job, totals: Counter[str], counted: bool) -> tuple[Spending | N
         for key in ("max_tokens", "max_cost")
         if reached.get(key, 0) > (getattr(job.limits, key) or 0)
     ]
-    if totals["recordings"]:  # their tokens cannot be counted
+    if totals["recordings"] or job.request.program:  # their tokens cannot be counted
         return None, warnings
     if job.engine.price_per_million_tokens or job.limits.max_tokens is not None:
         if totals["unbounded"]:

@@ -17,7 +17,7 @@ from batchgen.planning.field_order import FieldOrders
 from batchgen.planning.repeats import Repeats
 from batchgen.planning.report import EXAMPLES, PlanReport, Spot
 from batchgen.planning.tokens import Tokenizer, TokenizerSource
-from batchgen.records import ErrorCode, InvalidRecord, Record
+from batchgen.records import PROGRAM, ErrorCode, InvalidRecord, Record
 from batchgen.render.windows import Window
 from batchgen.requests.kinds import KINDS
 from batchgen.results import histogram
@@ -196,7 +196,7 @@ def count_window(
 
 
 def _is_countable(record: Record) -> bool:
-    return bool(record.body) and record.kind != "transcription"
+    return bool(record.body) and record.kind not in ("transcription", PROGRAM)
 
 
 class _Cache:

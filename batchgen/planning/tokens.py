@@ -45,6 +45,9 @@ def as_pinned(job: Job) -> Job:
 
 def find_tokenizer(job: Job) -> TokenizerSource:
     """A server's model may well be one that only the server knows."""
+    if job.request.program:
+        why_not = "A program's requests are not known before it runs. Try it with --sample."
+        return TokenizerSource(None, why_not=why_not)
     if importlib.util.find_spec("transformers") is None:
         return TokenizerSource(None, why_not=str(missing_extra("Counting tokens", "tokenizer")))
     try:

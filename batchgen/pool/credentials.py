@@ -38,8 +38,8 @@ def for_driver(job: Job, command: str) -> dict[str, str]:
 
 def for_workers(job: Job, command: str) -> dict[str, str]:
     engine, runs_engine = job.engine, command != "plan"
-    # There is no telling what a user's own engine reaches.
-    may_use_any = runs_engine and engine.is_custom
+    # There is no telling what a user's own engine or program reaches.
+    may_use_any = runs_engine and (engine.is_custom or bool(job.request.program))
     logins = _aws_logins(job, command)
     if may_use_any or (runs_engine and engine.type == "sagemaker"):
         logins.append({})

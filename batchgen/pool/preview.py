@@ -1,6 +1,7 @@
 """Runs a few records on one of a pool's replicas, into a folder that is then thrown away."""
 
 import asyncio
+import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from batchgen.pool.node_watch import NodeWatch
 from batchgen.pool.pools import Pools
 from batchgen.records import Record
 from batchgen.replica.replica import Replica
+from batchgen.scheduler.messages import StatusUpdate
 from batchgen.scheduler.scheduler import Scheduler
 from batchgen.scheduler.starts import StartRules
 from batchgen.spec.job import OutputSpec
@@ -82,8 +84,9 @@ class _PreviewVisit:
         worker = replica.worker(job, output, Scope(1, {}), scheduler)
         working = asyncio.create_task(worker.run("preview", None, 0))
         try:
-            while not ((update := await scheduler.next_update()).parts or update.failure):
-                pass
+            update = StatusUpdate()
+            while not (update.parts or update.failure):
+                sys.stderr.write((update := await scheduler.next_update()).printed)
             await scheduler.stop(0)
         finally:
             working.cancel()

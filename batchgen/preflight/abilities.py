@@ -28,7 +28,7 @@ def check_task(job: Job, model: ModelFacts, files: list[InputFile]) -> None:
         return
     # Batch lines name their own task.
     kinds = {record.kind for record in first_records(job, files, _SAMPLE_RECORDS) if record.body}
-    has_own = job.request.prompt is None and job.request.task == "chat"
+    has_own = not job.request.makes_requests and job.request.task == "chat"
     if not kinds & ability.kinds and (kinds or not has_own):
         asked = job.request.task if job.request.kind in kinds or not kinds else min(kinds)
         raise UsageError(

@@ -52,7 +52,9 @@ def load_of(job: Job, look: Look) -> Load:
     for file in look.spread(4):
         for raw in look.start(file, renderer, 32, 1 << 20):
             if (record := renderer.render(raw, file.url, 0)).body:
-                limit = KINDS[record.kind].answer_tokens(jsontext.parse(record.body.decode()))
+                limit = None
+                if kind := KINDS.get(record.kind):  # a program's requests are not known
+                    limit = kind.answer_tokens(jsontext.parse(record.body.decode()))
                 limits.append(_USUAL_MOST_TOKENS // 2 if limit is None else limit)
     records = estimate_records(job, look) if limits else 0
     if sample := job.input.sample:

@@ -19,10 +19,10 @@ _LEAST_FILLED = 0.5
 _USUAL_MOST_CHARS_IN_TOKEN = 6
 
 
-def tokenizer_of(job: Job) -> Any:
+def tokenizer_of(job: Job, needed_by: str = "input.chunk") -> Any:
     """For a job that has begun, `model.revision` must be the commit that it is pinned to."""
     name, revision = models.tokenizer_name(job, job.model.revision)
-    with _explained(name):
+    with _explained(name, needed_by):
         place = models.local_copy(name, job, weights=False)
         return _load(place, revision, job.engine.args.get("hf_token"))
 
@@ -37,14 +37,14 @@ def commit_to_pin(job: Job) -> str | None:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explained(name: str, needed_by: str = "input.chunk") -> Iterator[None]:
     try:
         yield
     except BatchgenError:
         raise
     except Exception as error:
         raise UsageError(
-            f"input.chunk needs a tokenizer.json, and {name} gave none ({type(error).__name__}).\n"
+            f"{needed_by} needs a tokenizer.json, and {name} gave none ({type(error).__name__}).\n"
             "Set engine.args.tokenizer to a hub id or a folder that has one."
         ) from None
 
@@ -54,7 +54,7 @@ def _load(name: str, revision: str | None, token: str | None) -> Any:
     try:
         from tokenizers import Tokenizer
     except ImportError:
-        raise missing_extra("input.chunk", "tokenizer") from None
+        raise missing_extra("Cutting a text into pieces", "tokenizer") from None
     path = f"{name}/tokenizer.json" if os.path.isdir(name) else _download(name, revision, token)
     tokenizer = Tokenizer.from_file(path)
     tokenizer.no_truncation()
@@ -99,6 +99,11 @@ def chunks(text: str, tokenizer: Any, tokens: int, overlap: int) -> Iterator[tup
         if (reached := end) == len(text):
             return
         start = max(start + 1, starts[-overlap]) if 0 < overlap < len(starts) else end
+
+
+def without_blanks(pieces: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    """A text that is all blank keeps one, so that it has a row."""
+    return [piece for piece in pieces if piece[1].strip()] or pieces[:1]
 
 
 def _best_end(text: str, earliest: int, latest: int) -> int:

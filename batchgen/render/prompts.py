@@ -8,6 +8,7 @@ from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord, overlay
 from batchgen.render import neighbours
 from batchgen.render.cells import spelt_by
+from batchgen.render.messages import Messages
 from batchgen.render.neighbours import BESIDE
 from batchgen.render.parameters import as_object, parsed, without_nulls
 from batchgen.render.providers import lines
@@ -37,23 +38,29 @@ class Prompts:
         """`aside` gives the fields that are never taken for the prompt."""
         request, self._note, self._aside = job.request, note, aside
         self._kind, self._chunk, self._each = KINDS[request.task], job.input.chunk, job.input.each
-        self.template = Template(request.prompt) if request.prompt else None
+        self.template: Template | Messages | None = None
+        if request.prompt or request.messages:
+            self.template = (
+                Messages(request.messages) if request.messages else Template(request.prompt or "")
+            )
         self.second: Template | None = None  # the query, or the continuation
         if key := _SECOND_TEXTS.get(request.task):
             source = getattr(request, key) or f"{{{{ {key} }}}}"
             self.second = Template(source, f"request.{key}")
-        self._has_tools = "tools" in request.params
+        self._has_tools, self._has_program = "tools" in request.params, bool(request.program)
         self._beside = FieldNames(sorted(BESIDE))
         is_audio = request.task == "transcription"
         self.audio_field = (request.audio_field or "audio") if is_audio else None
 
     @property
-    def templates(self) -> list[Template]:
+    def templates(self) -> list[Template | Messages]:
         return [one for one in (self.template, self.second) if one]
 
     @property
     def fields(self) -> list[str]:
         """Returns the names of the fields that it looks for."""
+        if self._has_program:
+            return []
         own = sorted(self.template.fields) if self.template else _REQUEST_FIELDS
         second = sorted(self.second.fields) if self.second else ()
         return [*own, *second, *filter(None, [self.audio_field])]

@@ -16,7 +16,7 @@ class RecordModels:
     def __init__(self, job: Job, alias: str | None) -> None:
         """With None, the alias is the first other name that is met. With "", there is none."""
         self._model, self.alias = job.model, alias
-        self._reads_requests = not (job.request.prompt or job.input.splits_records)
+        self._reads_requests = not (job.request.makes_requests or job.input.splits_records)
 
     def named_in(self, fields: JsonObject) -> str | None:
         holder = "body" if isinstance(fields.get("body"), dict) else lines.holder_in(fields)

@@ -1,11 +1,12 @@
 """Turns a record's fields into its id, its kept fields and its request."""
 
+from collections.abc import Collection
 from typing import Any
 
 from batchgen import jsontext
 from batchgen.errors import UsageError, suggest
 from batchgen.jsontext import JsonObject
-from batchgen.records import ErrorCode, InvalidRecord, Record, overlay
+from batchgen.records import PROGRAM, ErrorCode, InvalidRecord, Record, overlay
 from batchgen.render.cells import MADE_FIELDS, WithCells
 from batchgen.render.condition import Condition, takes_failed
 from batchgen.render.neighbours import BESIDE
@@ -39,7 +40,8 @@ class Renderer:
         self.template = self.prompts.template
         self.where = Condition(spec.where) if spec.where else None
         self.takes_failed = takes_failed(spec)
-        self.sees_any_field = any(
+        self._has_program = bool(request.program)
+        self.sees_any_field = self._has_program or any(
             one.sees_any_field for one in (*self.prompts.templates, self.where) if one
         )
         self._tests_values = bool(self.where) or not all(t.is_plain for t in self.prompts.templates)
@@ -125,13 +127,10 @@ class Renderer:
         request = self._job.request
         if self._each and "item_index" not in fields:
             items_in(fields, self._each)  # says why it has no items
+        if self._has_program:
+            return PROGRAM, self._for_program(fields, fields["source"] if is_result else source)
         kind, prompt, own = self.prompts.find(fields)
-        params, model = self._params, self._model_name
-        if own:
-            self._check_names(own, kind)
-            own = self._understood(own, kind)
-            self._check_schema(own)
-            params = parameters(overlay(params, own))
+        params, model = self.parameters_with(own, kind) if own else self._params, self._model_name
         # An earlier job's `model` says what answered there, and chooses nothing here.
         may_name = ("model" in own or "model" in fields) and not is_result
         if may_name and (named := self.models.named_in(fields)):
@@ -145,6 +144,20 @@ class Renderer:
         if self._weighs_labels and kind.name in ("chat", "completion"):
             return f"{kind.name}_labels", body
         return kind.name, body
+
+    def parameters_with(
+        self, own: JsonObject, kind: Kind, drops: Collection[str] = ()
+    ) -> JsonObject:
+        """Returns the job's parameters, less `drops`, under those of a record or a program."""
+        self._check_names(own, kind)
+        own = self._understood(own, kind)
+        self._check_schema(own)
+        jobs = {k: v for k, v in self._params.items() if k not in drops} if drops else self._params
+        return parameters(overlay(jobs, own))
+
+    def _for_program(self, fields: JsonObject, source: str) -> JsonObject:
+        """The paths of a program's images are relative to its record's file."""
+        return {"record": fields} | ({"source": source} if self._job.input.media_paths else {})
 
     def note(self, kind: str, text: str) -> None:
         """Keeps the first of each kind of thing that was skipped, ignored or assumed."""
@@ -170,7 +183,8 @@ class Renderer:
         for name in self._id_fields:
             if (value := fields.get(name)) is not None and value != "":
                 return value if isinstance(value, str) else jsontext.as_text(value)
-        if not self.template and not self._job.input.id_column and (value := lines.id_in(fields)):
+        is_request = not (self._job.request.makes_requests or self._job.input.id_column)
+        if is_request and (value := lines.id_in(fields)):
             return jsontext.as_text(value)
         return ""
 
@@ -178,7 +192,7 @@ class Renderer:
         """A name that the job itself uses has been checked there."""
         for name in sorted(own.keys() - VLLM_PARAMETERS - self._params.keys()):
             meant = meant_by(name, kind if self._for_vllm else None)
-            if meant or (self.template and name not in KNOWN_PARAMETERS):
+            if meant or (self._job.request.makes_requests and name not in KNOWN_PARAMETERS):
                 fix = "If `params` is only data, rename it. To send that key, put it in extra_body."
                 raise InvalidRecord(
                     f"The record's parameter `{name[:100]}` is not one that the engine is known "

@@ -98,8 +98,8 @@ class Selector:
             return [raw]
         text = jsontext.as_text(text)
         pieces = list(chunking.chunks(text, self._tokenizer, spec.tokens, spec.overlap))
-        if self._drops_blanks:  # a text that is all blank keeps one, so that it has a row
-            pieces = [piece for piece in pieces if piece[1].strip()] or pieces[:1]
+        if self._drops_blanks:
+            pieces = chunking.without_blanks(pieces)
         return [
             raw._replace(fields=raw.fields | {"chunk": piece, "chunk_index": n, "chunk_start": at})
             for n, (at, piece) in enumerate(pieces)

@@ -82,8 +82,10 @@ def spelling_of(name: str) -> str:
 
 
 def _braces(job: Job) -> Iterator[Braces]:
-    for name in ("system", *_TEMPLATES):
-        key, text = f"request.{name}", unmarked(getattr(job.request, name) or "")
+    texts = [(name, getattr(job.request, name)) for name in ("system", *_TEMPLATES)]
+    turns = (turn for turn in job.request.messages or () if isinstance(turn, dict))
+    for name, written in [*texts, *(("messages", turn.get("content")) for turn in turns)]:
+        key, text = f"request.{name}", unmarked(written or "")
         for tag in _JINJA.findall(text) if name == "system" else ():
             yield from (Braces(key, tag, "".join(one)) for one in _NAME_IN_JINJA.findall(tag))
             yield Braces(key, tag, tag[2:-2])

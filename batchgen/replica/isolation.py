@@ -9,6 +9,8 @@ from typing import Generic, Protocol, TypeVar
 ENGINE_DEATH_BLAME = 3
 REPLICA_DEATH_BLAME = 2
 QUARANTINE_BLAME = 6
+# A task on which this many replicas have died may hold a record that kills them.
+SUSPICIOUS_DEATHS = 2
 
 
 class Suspect(Protocol):

@@ -1,6 +1,7 @@
 """Measures what a replica is waiting for, by looking a few times a second."""
 
 import time
+from collections.abc import Callable
 
 from batchgen.results.summary import Cause
 
@@ -22,6 +23,7 @@ class Meter:
     def __init__(self) -> None:
         self.seconds: dict[Cause, float] = {}
         self.intake: Cause = "reading"  # what the next task is waiting for
+        self.runs_program: Callable[[], bool] = lambda: False
         self.restart()
 
     def restart(self) -> None:
@@ -32,6 +34,7 @@ class Meter:
         """`has_room` says that the engine would take more requests than the replica holds."""
         span = max(1e-6, time.monotonic() - self._at)
         cpu = (time.process_time() - self._cpu_at) / span
-        cause = cause_of_moment(queued, self.intake if has_room else None, cpu)
+        lacks = "program" if self.runs_program() else self.intake
+        cause = cause_of_moment(queued, lacks if has_room else None, cpu)
         self.seconds[cause] = round(self.seconds.get(cause, 0) + span, 3)
         self.restart()

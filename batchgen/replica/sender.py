@@ -5,6 +5,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from typing import Literal
 
 import msgspec
 
@@ -12,7 +13,12 @@ from batchgen.engines.base import DEFAULT_CONCURRENCY, Engine, EngineDied
 from batchgen.records import ErrorCode, Request, Result
 from batchgen.replica.attempt import Attempts, SendLater
 from batchgen.replica.fetcher import Fetcher
-from batchgen.replica.isolation import ENGINE_DEATH_BLAME, REPLICA_DEATH_BLAME, Isolation
+from batchgen.replica.isolation import (
+    ENGINE_DEATH_BLAME,
+    REPLICA_DEATH_BLAME,
+    SUSPICIOUS_DEATHS,
+    Isolation,
+)
 from batchgen.replica.limits import Limit
 from batchgen.replica.rates import Rates
 from batchgen.replica.tasks import OpenTask, PendingRequest
@@ -23,10 +29,11 @@ from batchgen.state.journal import Notes
 
 # No new request is admitted while this many times the capacity are backing off.
 _MOST_BACKING_OFF = 8
-# A task on which this many replicas have died may hold a record that kills them.
-_SUSPICIOUS_DEATHS = 2
 _SAMPLES = 3
 _MOST_IN_A_ROW = 16
+
+# A request that may kill the replica is named in the journal before it is sent, perhaps alone.
+Care = Literal["noted", "alone"]
 _BACKLOG_S = 3.0
 
 
@@ -50,6 +57,7 @@ class Sender:
         self._fetcher = Fetcher(job, self._fetched, self.fail)
         self._isolation: Isolation[PendingRequest] = Isolation()
         self._trial: list[PendingRequest] | None = None
+        self._gathering: list[PendingRequest] = []  # the batch that `noted` calls join
         self._noted: set[OpenTask] = set()
         self._limit = Limit()
         self._paused = self._is_pump_due = False
@@ -100,20 +108,40 @@ class Sender:
 
     def drop(self, task: OpenTask) -> None:
         """Gives up the requests of a task that another replica has finished."""
-        for pending in task.requests:
+        self._noted.discard(task)
+        self.withdraw(set(task.requests))
+
+    def withdraw(self, unwanted: set[PendingRequest]) -> None:
+        if not unwanted:
+            return
+        for pending in unwanted:
             if handle := self._in_flight.pop(pending, None) or self._waiting.pop(pending, None):
                 handle.cancel()
             self._fetcher.forget(pending)
-        self._ready = deque(pending for pending in self._ready if pending.task is not task)
+        self._ready = deque(pending for pending in self._ready if pending not in unwanted)
         batches = (
-            [one for one in batch if one.task is not task] for batch in self._isolation.batches
+            [one for one in batch if one not in unwanted] for batch in self._isolation.batches
         )
         self._isolation.batches = deque(filter(None, batches))
-        self._noted.discard(task)
         if not self._isolation.batches and self._trial is None:
             self._turns.end_turn(self)
         self._paused = False
-        self._pump()
+        self._pump_soon()
+
+    def add_call(self, pending: PendingRequest, care: Care | None) -> None:
+        """Takes one request of a program."""
+        if not self.stalled_s:
+            self.note_progress()
+        batches = self._isolation.batches
+        if care is None:
+            self._ready.append(pending)
+        elif care == "noted" and batches and batches[-1] is self._gathering:
+            self._gathering.append(pending)
+        else:
+            batches.append([pending])
+            self._gathering = batches[-1] if care == "noted" else []
+        self._added.set()
+        self._pump_soon()
 
     def add(self, task: OpenTask, deaths: int) -> None:
         if not self.stalled_s:
@@ -125,7 +153,7 @@ class Sender:
             else []
         )
         others = [pending for pending in task.requests if pending.positions[0] not in marked]
-        if deaths >= _SUSPICIOUS_DEATHS:
+        if deaths >= SUSPICIOUS_DEATHS:
             # Its death would go unseen, so each batch is named in the journal before it is sent.
             self._quarantine_if_proven(suspects, REPLICA_DEATH_BLAME, "The replica's process died.")
             # Batches leave the engine underused, so only a task's next few are run that way.
@@ -304,9 +332,12 @@ class Sender:
             self.rates.answered(pending.sent_at, self._moved_at, outcome)
             self._limit.answered()
             self._finish(pending, outcome)
-        if not self._is_pump_due:  # once for all the answers of this turn of the loop
+        self._pump_soon()
+
+    def _pump_soon(self) -> None:
+        if not self._is_pump_due:  # once for all that happens in this turn of the loop
             self._is_pump_due = True
-            asyncio.get_running_loop().call_soon(self._pump_after_answers)
+            asyncio.get_running_loop().call_soon(self._pump_when_due)
 
     def _may_send_next(self) -> bool:
         """Says no whenever `_pump` has anything to decide."""
@@ -320,7 +351,7 @@ class Sender:
             and not self._fetcher.lacks_files(self._ready[0])
         )
 
-    def _pump_after_answers(self) -> None:
+    def _pump_when_due(self) -> None:
         self._is_pump_due = False
         try:
             self._pump()

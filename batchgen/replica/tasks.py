@@ -1,5 +1,6 @@
 """Takes a task from its stored records to its part. Nothing here is asynchronous."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
@@ -8,11 +9,11 @@ import pyarrow.compute as pc
 
 from batchgen import jsontext
 from batchgen.errors import StorageError
-from batchgen.records import ErrorCode, Result, Status, overlay
+from batchgen.records import PROGRAM, ErrorCode, Result, Status, overlay
 from batchgen.requests.kinds import KINDS
 from batchgen.state import dropping, parts, tables
 from batchgen.state.documents import Scope, Selection, TaskRef
-from batchgen.state.journal import Journal, Notes
+from batchgen.state.journal import Calls, Journal, Notes
 from batchgen.state.output import Output
 from batchgen.state.tally import PartInfo
 
@@ -39,6 +40,7 @@ class PendingRequest:
     first_refused_at: float = 0.0
     prompt_truncated: bool = False
     direct: bool = False  # its latest answer came by vLLM's direct path
+    answered: Callable[[Result], None] | None = None  # takes the result of a program's request
 
 
 class OpenTask:
@@ -49,6 +51,8 @@ class OpenTask:
         self._journal = Journal(output, ref.name, self.round)
         self._results, self.notes = self._journal.replay()
         self._unsaved: dict[int, Result] = {}
+        self.calls = self._journal.calls  # what each unfinished record's program has been told
+        self._unsaved_calls: Calls = {}
         self._saved_notes = self.notes
         records = _read_records(output, ref)
         wanted = dropping.kept(records, scope, ref.snapshot)
@@ -90,17 +94,24 @@ class OpenTask:
             self._results[position] = self._unsaved[position] = result
             if len(pending.positions) > 1:
                 result = msgspec.structs.replace(result, deduplicated=True)
+        if self.calls:
+            self.calls.pop(pending.positions[0], None)
+            self._unsaved_calls.pop(pending.positions[0], None)
         self.left -= 1
 
-    def take_unsaved(self) -> tuple[dict[int, Result], Notes] | None:
+    def note_call(self, position: int, key: str, value: str) -> None:
+        self.calls[position][key] = self._unsaved_calls.setdefault(position, {})[key] = value
+
+    def take_unsaved(self) -> tuple[dict[int, Result], Notes, Calls] | None:
         """Returns what the next journal entry should hold, if one is due."""
-        if not self._unsaved and self.notes == self._saved_notes:
+        if not (self._unsaved or self._unsaved_calls) and self.notes == self._saved_notes:
             return None
         unsaved, self._unsaved, self._saved_notes = self._unsaved, {}, self.notes
-        return unsaved, self.notes
+        calls, self._unsaved_calls = self._unsaved_calls, {}
+        return unsaved, self.notes, calls
 
-    def save(self, results: dict[int, Result], notes: Notes) -> None:
-        self._journal.append(results, notes)
+    def save(self, results: dict[int, Result], notes: Notes, calls: Calls) -> None:
+        self._journal.append(results, notes, calls)
         pa.default_memory_pool().release_unused()
 
     def publish(self) -> PartInfo:
@@ -146,7 +157,8 @@ class OpenTask:
                 if params:
                     changed = overlay(msgspec.json.decode(body), params)
                     body = jsontext.encode(changed)
-                    joinable = joinable if KINDS[kinds[at]].is_deterministic(changed) else None
+                    is_alike = kinds[at] != PROGRAM and KINDS[kinds[at]].is_deterministic(changed)
+                    joinable = joinable if is_alike else None
                 requests.append(
                     PendingRequest(self, [at], kinds[at], body, blame=self.notes.blame.get(at, 0))
                 )

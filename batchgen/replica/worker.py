@@ -14,6 +14,7 @@ from batchgen.records import ErrorCode, Result
 from batchgen.replica.budget import Budget
 from batchgen.replica.host import EngineHost
 from batchgen.replica.limits import Pacer
+from batchgen.replica.programs import Programs
 from batchgen.replica.publisher import Publisher
 from batchgen.replica.read_ahead import ReadAhead
 from batchgen.replica.sender import Sender
@@ -55,6 +56,14 @@ class Worker:
         self._lease_number = 0
         self._sender = Sender(job, host.turns, self._finish, self._publisher.save)
         self._supervisor = Supervisor(job, host, self._sender, self._pacer, self._budget)
+        self._job = job
+        self._programs = None
+        if job.request.program:
+            self._programs = Programs(job, host, self._sender, self._finish)
+        self._intake = self._programs or self._sender
+        self._supervisor.meter.runs_program = lambda: bool(
+            self._programs and self._programs.has_open_records
+        )
         self._finished = Tally()
         self._direct = self._served = 0
         self._last_answer_at: float | None = None
@@ -80,7 +89,7 @@ class Worker:
             unusable = error.failure if isinstance(error, EngineUnusable) else None
             told = [self._scheduler.fail(Failure.of(error))] if error and not unusable else []
             await asyncio.gather(self._save(), *map(_unless_silent, told))
-            if await _unless_silent(self._scheduler.leave(self.report(), unusable)):
+            if await _unless_silent(self._scheduler.leave(self._news(), unusable)):
                 await asyncio.Future()  # its end would give up its place in the pool
         finally:
             dismissal.cancel()
@@ -129,9 +138,21 @@ class Worker:
             rates,
         )
 
+    def _news(self) -> Report:
+        """Returns a report with what the program has printed, which is told only once."""
+        return replace(
+            self.report(), printed=self._programs.take_printed() if self._programs else ""
+        )
+
+    async def _pinned_job(self) -> Job:
+        state = await self._storage.run(self._output.read_job)
+        return self._job.at_commit(state.model_revision if state else None)
+
     async def _work(self, pause_s: float) -> None:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._supervisor.run(pause_s))
+            if self._programs:
+                group.create_task(self._programs.run(self._pinned_job))
             group.create_task(self._take_tasks())
             group.create_task(self._publisher.run())
             group.create_task(self._keep_reporting())
@@ -145,7 +166,7 @@ class Worker:
         await self._supervisor.loaded.wait()
         meter, name = self._supervisor.meter, self._identity.id
         while True:
-            await self._sender.wants_task.wait()
+            await self._intake.wants_task.wait()
             meter.intake = "engine"
             await self._publisher.can_run_more.wait()
             meter.intake = "storage"
@@ -163,9 +184,15 @@ class Worker:
             task.start()
             self._publisher.add(task)
             if task.left:
-                self._sender.add(task, assignment.deaths)
+                self._intake.add(task, assignment.deaths)
 
     def _finish(self, pending: PendingRequest, result: Result) -> None:
+        # An engine that dies on every record must end the job, not quarantine them all.
+        if result.error_code != ErrorCode.ENGINE_CRASH or pending.task.round:
+            self._supervisor.restarts_without_answer = 0
+        if pending.answered:
+            pending.answered(result)
+            return
         records = len(pending.positions)
         self._publisher.finish(pending, result)
         self._finished.count(result, records)
@@ -176,16 +203,13 @@ class Worker:
         else:
             self._served += records
         self._last_answer_at = time.time()
-        # An engine that dies on every record must end the job, not quarantine them all.
-        if result.error_code != ErrorCode.ENGINE_CRASH or pending.task.round:
-            self._supervisor.restarts_without_answer = 0
 
     async def _store_spending(self, spent: Spending) -> None:
         url = f"{self._output.spent}/{self._lease_number:08}.{self._identity.id}.json"
         await self._storage.run(self._output.storage.put, url, msgspec.json.encode(spent))
 
     async def _published(self, name: str, part: PartInfo) -> None:
-        await self._scheduler.done(name, part, self.report())
+        await self._scheduler.done(name, part, self._news())
 
     async def _keep_reporting(self) -> None:
         while True:
@@ -193,11 +217,11 @@ class Worker:
 
     async def _report(self) -> float:
         """Returns how long to wait before the next report."""
-        reply = await self._scheduler.report(report := self.report())
+        reply = await self._scheduler.report(report := self._news())
         self._driver_heard_at = time.monotonic() - reply.driver_silent_s
         self._pacer.share_among(reply.ready_replicas)
         for task in self._publisher.drop(reply.dropped):
-            self._sender.drop(task)
+            self._intake.drop(task)
             task.close()
         self._budget.learn(reply.spent, report.spent, reply.ready_replicas)
         return reply.next_report_s

@@ -83,6 +83,8 @@ def _unwrapped_at(value: Any, *path: str) -> Any:
 
 def schema_in_settings(settings: JsonObject) -> Any:
     """Does the same for a job, from the settings that its output folder holds."""
+    if "request.program" in settings:  # its schema is for its requests, and not for what it returns
+        return None
     params = {key.removeprefix("request.params."): value for key, value in settings.items()}
     return inner_schema(settings.get("request.json_schema", schema_of(params)))
 

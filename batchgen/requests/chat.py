@@ -13,7 +13,7 @@ from batchgen.requests.answer_schema import with_inner_schemas
 from batchgen.requests.base import PROBE_TEXT, VllmHandler, require_text
 from batchgen.requests.generation import Generation
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
 
 
@@ -78,7 +78,7 @@ def is_chat(value: Any) -> bool:
             value = python_repr.parse(value)
     if not (isinstance(value, list) and value):
         return False
-    return all(isinstance(turn, dict) and turn.get("role") in _ROLES for turn in value)
+    return all(isinstance(turn, dict) and turn.get("role") in ROLES for turn in value)
 
 
 def with_system(prompt: Any, system: Any) -> list[JsonObject]:

@@ -21,12 +21,15 @@ _REMEDIES = {
     "rate_limited": "lower engine.max_concurrency, then: batchgen retry JOB",
     "timeout": "raise engine.request_timeout_s, then: batchgen retry JOB",
     "engine_crash": "give the engine more memory, then: batchgen retry JOB",
+    "program_error": "mend the program, then: batchgen retry JOB",
     "bad_output": "change the prompt or schema in a new output.path, or sample other answers: "
     "batchgen retry JOB --param temperature=0.7",
 }
 
 
 def remedies(summary: Summary, code: str) -> list[str]:
+    if code == "timeout" and "program_timeout_s" in summary.error_examples[code].message:
+        return ["mend the program or raise request.program_timeout_s, then: batchgen retry JOB"]
     if code != "bad_output":
         return [_REMEDIES[code]]
     cuts = summary.cuts

@@ -10,7 +10,7 @@ from batchgen.state.documents import Order
 from batchgen.state.tally import Example
 
 State = Literal["running", "succeeded", "completed_with_errors", "interrupted"]
-Cause = Literal["engine", "host_cpu", "reading", "storage"]
+Cause = Literal["engine", "host_cpu", "reading", "storage", "program"]
 
 
 @dataclass(frozen=True)

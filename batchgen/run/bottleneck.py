@@ -56,6 +56,8 @@ def advice(cause: Cause, job: Job) -> str:
     engine = job.engine
     if cause == "reading":
         return "Add CPUs, split large CSV or compressed files in input.path, or set input.keep."
+    if cause == "program":
+        return "Make a record's requests at once, speed up its functions, or add engine.replicas."
     if cause == "storage":
         return "Put output.path on faster or nearer storage, or keep fewer fields (input.keep)."
     if cause == "host_cpu":

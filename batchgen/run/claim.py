@@ -1,5 +1,6 @@
 """Decides whether an output folder is this job's, and makes it so."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import msgspec
 
 from batchgen.errors import UsageError, listed
 from batchgen.secrets import is_credential
-from batchgen.spec.fingerprint import differences, fingerprint
+from batchgen.spec.fingerprint import PROGRAM_KEYS, differences, fingerprint
 from batchgen.spec.job import Job
 from batchgen.spec.paths import resolve_model
 from batchgen.state import lease
@@ -17,8 +18,11 @@ from batchgen.state.output import Output
 from batchgen.storage.base import file_at
 
 
-def existing_job(job: Job, output: Output) -> JobState | None:
-    """Returns the job in the folder, or None if the folder is free for this one."""
+def existing_job(job: Job, output: Output, *, takes_program: bool = False) -> JobState | None:
+    """Returns the job in the folder, or None if the folder is free for this one.
+
+    With `takes_program`, a job that had a program may now have another.
+    """
     state = output.read_job()
     if state is None:
         _refuse_others_files(output)
@@ -26,12 +30,25 @@ def existing_job(job: Job, output: Output) -> JobState | None:
     changed = differences(_as_resolved(state.settings, job), fingerprint(job))
     if job.model.revision and job.model.revision == state.model_revision:
         changed = [line for line in changed if not line.startswith("model.revision:")]
+    if takes_program and job.request.program and "request.program" in state.settings:
+        changed = [line for line in changed if not line.startswith(PROGRAM_KEYS)]
     if not changed:
         return state
     holder = lease.latest_holder(output)
     if holder and holder.released and has_no_results(output):
         return None
     raise other_settings(output, changed)
+
+
+def adopt_program(job: Job, output: Output) -> None:
+    """Makes the program that a retry runs the job's own, so that later commands go on with it."""
+    if job.request.program and (state := output.read_job()):
+        now = {key: value for key, value in fingerprint(job).items() if key in PROGRAM_KEYS}
+        others = {key: value for key, value in state.settings.items() if key not in PROGRAM_KEYS}
+        if others | now != state.settings:
+            output.storage.put(
+                output.job, msgspec.json.encode(replace(state, settings=others | now))
+            )
 
 
 def has_no_results(output: Output) -> bool:
@@ -71,9 +88,11 @@ def require_conditional_writes(job: Job, held: lease.Lease) -> None:
 
 
 def other_settings(output: Output, changed: list[str]) -> UsageError:
+    is_program = all(line.startswith(PROGRAM_KEYS) for line in changed)
+    mending = " To run the failed rows with a mended program, use `batchgen retry`." * is_program
     return UsageError(
         f"{output.url} holds results made with other settings.\n{listed(changed)}\n"
-        "Nothing was changed. Restore the setting, or choose a new output.path."
+        f"Nothing was changed. Restore the setting, or choose a new output.path.{mending}"
     )
 
 

@@ -1,5 +1,6 @@
 """Runs a job once: it checks, takes the lease, lists the input, works and concludes."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from batchgen.errors import (
 from batchgen.look.fields import check_fields, first_notes
 from batchgen.prepare.arrangement import arranged
 from batchgen.prepare.snapshots import next_snapshot, refuse_changes
+from batchgen.programs.link import check_program
 from batchgen.replica.tasks import drop_stale_rows
 from batchgen.results.repeats import repeated_ids
 from batchgen.results.status import first_summary, stored_summary
@@ -73,7 +75,8 @@ def run_job(
     logged = log.stat().st_size if log else 0
     if not options.add_input:
         output.require_job()
-    state = claim.existing_job(job, output)
+    is_retry = not options.add_input
+    state = claim.existing_job(job, output, takes_program=is_retry)
     listing = None
     if options.add_input:
         chains = state is None or state.follows_jobs
@@ -95,7 +98,7 @@ def run_job(
         if readiness:
             state = claim.establish(job, output, readiness.model_revision, held)
         else:  # another run may have replaced a job with no results before the lease was ours
-            state = claim.existing_job(job, output)
+            state = claim.existing_job(job, output, takes_program=is_retry)
         assert state
         run = _Run(job, output, state, held, heartbeat, runner, show, readiness, log_copy)
         return run.to_end(options, listing)
@@ -158,6 +161,7 @@ class _Run:
     def _get_ready(self, new_files: Sequence[InputFile] = ()) -> None:
         """Comes before any change, so that a mistake leaves the job as it was."""
         enforce_limits(self._job, self._account.total)
+        check_program(self._job)
         if self._account.engine is None:
             engine, earlier = EngineIdentity.of_job(self._job), self._account.records
             if not self._is_same_model:
@@ -173,6 +177,7 @@ class _Run:
         if not self._is_open:
             self._is_open = True
             self._log_copy.begin()
+            claim.adopt_program(self._job, self._output)
             self._output.storage.delete(self._output.success)
             self._write(self._progress.running(self._ledger, StatusUpdate(waiting_for="starting")))
 
@@ -258,6 +263,7 @@ class _Run:
         ledger = self._ledger
         stages.advance()
         for update in pipeline.updates():
+            sys.stderr.write(update.printed)
             for manifest in update.manifests:
                 ledger.add_manifest(manifest)
             for name, part in update.parts.items():

@@ -36,6 +36,7 @@ class Report:
     starting_s: float | None = None  # how long its engine has been starting, if it is
     nodes: tuple[str, ...] = ("",)  # Ray's ids: its own node's, and those that its engine spans
     rates: dict[Rate, float] = field(default_factory=dict)
+    printed: str = ""  # by the job's program, since the report before
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class StatusUpdate:
     is_finished: bool = False  # every task has been reported done
     failure: Failure | None = None
     waiting_for: str | None = None
+    printed: str = ""
     failed_starts: list[tuple[str, Failure]] = field(default_factory=list)  # each with its node
     spent: Spending = field(default_factory=Spending)
     in_flight: Spending = field(default_factory=Spending)

@@ -218,6 +218,7 @@ class Scheduler:
         return self._spent + self._in_flight
 
     def _hear(self, report: Report) -> None:
+        self._update.printed += report.printed
         if replica := self._replicas.get(report.status.id):
             if replica.report.status.records < report.status.records:
                 self._deaths_without_answer = 0

@@ -35,6 +35,8 @@ _DECIDING_ARGS = (
     "tool_call_parser",
     "watermark_config",
 )
+_NOT_AS_THEY_ARE = ("params", "program_source", "program_timeout_s", "program_max_requests")
+PROGRAM_KEYS = ("request.program", "request.program's code")
 
 
 def fingerprint(job: Job) -> dict[str, Any]:
@@ -44,8 +46,10 @@ def fingerprint(job: Job) -> dict[str, Any]:
         settings["model.revision"] = job.model.revision
     settings |= {f"model.adapters.{name}": path for name, path in job.model.adapters.items()}
     for key, field in RequestSpec.model_fields.items():
-        if key != "params" and getattr(job.request, key) != field.default:
+        if key not in _NOT_AS_THEY_ARE and getattr(job.request, key) != field.default:
             settings[f"request.{key}"] = getattr(job.request, key)
+    if job.request.program_source:
+        settings[PROGRAM_KEYS[1]] = job.request.program_source.digest
     settings |= {f"request.params.{key}": value for key, value in job.request.plain_params.items()}
     if job.input.id_column is not None:
         settings["input.id_column"] = job.input.id_column

@@ -16,10 +16,12 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 from batchgen import secrets
 from batchgen.errors import suggest
 from batchgen.requests.answer_schema import inner_schema
+from batchgen.requests.chat import ROLES
 from batchgen.requests.kinds import KINDS, TASKS
 from batchgen.spec.resolving import RESOLVED, Resolver
 
@@ -210,6 +212,15 @@ class ModelSpec(Section):
     """LoRA adapters, name to path. A record picks one with its `model` field."""
 
 
+class ProgramSource(BaseModel):
+    """Holds a program's code as it was when the job was loaded. No job file has this."""
+
+    name: str
+    digest: str
+    root: str | None  # the folder that its modules are in, unless it is installed
+    modules: dict[str, tuple[str, str]]  # each with its path and its text
+
+
 class RequestSpec(Section):
     task: KindName = "chat"
     """What to ask for. An OpenAI batch line's `url` wins."""
@@ -217,6 +228,15 @@ class RequestSpec(Section):
     """A system message for chats that have none. Plain text; `{% raw %}` marks braces."""
     prompt: Text | None = None
     """A sandboxed Jinja2 template over the record's fields."""
+    messages: Annotated[list[dict[str, Any] | str], Field(min_length=1)] | None = None
+    """In place of `system` and `prompt`: turns with templates, or expressions for stored turns."""
+    program: str | None = None
+    """In place of all those: an async Python function for each record, as `module:function`."""
+    program_timeout_s: Amount = 600
+    """For a record's own Python time. Waiting for the model does not count."""
+    program_max_requests: Count = 1000
+    """The most requests that the program may make for one record."""
+    program_source: SkipJsonSchema[ProgramSource | None] = Field(default=None, repr=False)
     query: Text | None = None
     """`score`: a template for the first of the pair. Default: the field `query`."""
     continuation: Text | None = None
@@ -238,8 +258,30 @@ class RequestSpec(Section):
     on_overflow: Literal["invalid", "truncate"] = "invalid"
     """What to do with a prompt that is too long for the model."""
 
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _are_turns(cls, turns: Any) -> Any:
+        turns = [turns] if isinstance(turns, str) else turns
+        for number, turn in enumerate(turns if isinstance(turns, list) else (), 1):
+            if not (isinstance(turn, str) or _is_turn(turn)):
+                raise ValueError(
+                    f"has an item, number {number}, that is neither an expression nor a turn such "
+                    'as {role: user, content: "{{ question }}"}. Put a template in quotes'
+                )
+        return turns
+
+    @field_validator("program")
+    @classmethod
+    def _names_a_function(cls, value: str | None) -> str | None:
+        if value is not None and (not _IMPORT_PATH.fullmatch(value) or ".py:" in value):
+            raise ValueError("must be module:function, as solve:attempt is for solve.py")
+        return value
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        for key, replaced in _IN_PLACE_OF.items():
+            if getattr(self, key) and (others := [one for one in replaced if getattr(self, one)]):
+                raise ValueError(f"has `{key}`, which takes the place of `{others[0]}`. Remove one")
         if sum(form is not None for form in (self.json_schema, self.regex, self.choices)) > 1:
             raise ValueError("takes only one of json_schema, regex and choices")
         if self.image_field and not KINDS[self.task].takes_images:
@@ -253,6 +295,11 @@ class RequestSpec(Section):
         if self.probabilities and self.image_field:
             raise ValueError("gives probabilities only for text, and not with image_field")
         return self
+
+    @property
+    def makes_requests(self) -> bool:
+        """Tells whether the job says what to ask. If not, each record holds its own request."""
+        return bool(self.prompt or self.messages or self.program)
 
     @property
     def kind(self) -> str:
@@ -292,7 +339,24 @@ def _split_credentials(params: dict[str, Any]) -> tuple[dict[str, Any], dict[str
     return plain, hidden
 
 
-_TASK_KEYS = {"query": "score", "continuation": "likelihood", "audio_field": "transcription"}
+def _is_turn(turn: Any) -> bool:
+    if not (isinstance(turn, dict) and turn.get("role") in ROLES):
+        return False
+    content = turn.get("content")
+    return isinstance(content, str) or (content is None and "tool_calls" in turn)
+
+
+_TASK_KEYS = {
+    "query": "score",
+    "continuation": "likelihood",
+    "audio_field": "transcription",
+    "messages": "chat",
+    "program": "chat",
+}
+_IN_PLACE_OF = {
+    "messages": ("system", "prompt"),
+    "program": ("system", "prompt", "messages", "image_field", "probabilities"),
+}
 
 
 class ReplicaRange(Section):

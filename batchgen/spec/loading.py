@@ -104,7 +104,10 @@ class _Draft(Resolver):
             unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
             raise UsageError("\n".join(map(self._explain, (unknown or problems)[:10]))) from None
         if "{{" in unmarked(job.request.system or ""):
-            self.warn(("request", "system"), "is plain text; only request.prompt is a template")
+            self.warn(
+                ("request", "system"),
+                "is plain text; request.prompt and request.messages take templates",
+            )
         return job
 
     def _expand(self, value: Any, path: KeyPath) -> Any:
@@ -139,6 +142,11 @@ class _Draft(Resolver):
 
     def folder_of(self, path: KeyPath) -> Path:
         return Path.cwd() if self._is_overridden(path) else self._file.absolute().parent
+
+    def _read_program(self) -> None:
+        """A module is looked for beside the job file first, even if `--set` names it."""
+        self._overridden = [key for key in self._overridden if key != ("request", "program")]
+        super()._read_program()
 
     def _explain(self, problem: ErrorDetails) -> str:
         path = problem["loc"]
@@ -178,7 +186,7 @@ def sections(model: type[Section] = Job, path: KeyPath = ()) -> dict[KeyPath, ty
 
 def _nearest_key(path: KeyPath) -> str:
     key, all_sections = str(path[-1]), sections()
-    siblings = all_sections[path[:-1]].model_fields
+    siblings = [name for name in all_sections[path[:-1]].model_fields if name != "program_source"]
     if path[0] == "limits":
         return suggest(key.lower(), siblings) or f" Known here: {', '.join(siblings)}."
     if key in ("temperature", "max_tokens", "top_p", "top_k", "stop", "seed", "n"):

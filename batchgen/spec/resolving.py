@@ -8,6 +8,7 @@ from typing import Any
 
 from batchgen.errors import UsageError
 from batchgen.spec import params, paths, yamltext
+from batchgen.spec.program_source import read_program
 from batchgen.spec.yamltext import KeyPath
 
 SHORT_KEYS = {"input": "path", "model": "name", "output": "path"}
@@ -35,6 +36,7 @@ class Resolver:
         self._change(("output", "path"), paths.resolve)
         self._change(("request", "json_schema"), _read_schema)
         self._read_params()
+        self._read_program()
         engine = self.data.get("engine")
         if not isinstance(engine, dict) or engine.get("type", "vllm") == "vllm":
             self._change(("model", "name"), paths.resolve_model)
@@ -66,6 +68,16 @@ class Resolver:
                 given[name] = params.read_param(name, value)
             except UsageError as error:
                 raise UsageError(f"{self.place(here)}: {error}") from None
+
+    def _read_program(self) -> None:
+        """A job that was made from another keeps that one's source."""
+        request, here = self.data.get("request"), ("request", "program")
+        if isinstance(request, dict):
+            name, known = request.get("program"), request.pop("program_source", None)
+            if isinstance(name, str):
+                is_known = isinstance(known, dict) and known.get("name") == name
+                source = known if is_known else read_program(name, self.folder_of(here))
+                request["program_source"] = source
 
     def _change(self, path: tuple[str, ...], change: Callable[[str, Path], Any]) -> None:
         """Applies `change` to the text at `path`, with the folder that it is relative to."""

@@ -11,6 +11,9 @@ from batchgen.state import tables
 from batchgen.state.output import Output
 from batchgen.storage.base import in_parallel
 
+# What programs have been told, as JSON: by a record's position, and then by a key for the call.
+Calls = dict[int, dict[str, str]]
+
 
 @dataclass(frozen=True)
 class Notes:
@@ -28,6 +31,7 @@ class Journal:
         self._prefix = f"{task}.r{round_}."
         self._writer = uuid.uuid4().hex[:8]
         self._entries: list[str] = []
+        self.calls: Calls = {}  # of the records that have no result, once it is replayed
 
     def entries(self) -> list[pa.Table]:
         storage = self._output.storage
@@ -42,12 +46,20 @@ class Journal:
             positions = table["position"].to_pylist()
             results.update(zip(positions, tables.results_of(table), strict=True))
             notes = msgspec.json.decode(table.schema.metadata[b"notes"], type=Notes)
+            stored = table.schema.metadata.get(b"calls", b"{}")
+            for position, calls in msgspec.json.decode(stored, type=Calls).items():
+                self.calls[position] = calls | self.calls.get(position, {})
+        for position in results.keys() & self.calls.keys():
+            del self.calls[position]
         return results, notes
 
-    def append(self, results: dict[int, Result], notes: Notes) -> None:
+    def append(self, results: dict[int, Result], notes: Notes, calls: Calls | None = None) -> None:
         table = tables.results_table(list(results.values()))
         table = table.append_column("position", pa.array(list(results), pa.int32()))
-        table = table.replace_schema_metadata({"notes": msgspec.json.encode(notes)})
+        beside = {"notes": notes, "calls": calls} if calls else {"notes": notes}
+        table = table.replace_schema_metadata(
+            {k: msgspec.json.encode(v) for k, v in beside.items()}
+        )
         url = f"{self._output.journal}/{self._prefix}{len(self._entries):07}.{self._writer}"
         self._output.storage.put(url, tables.to_bytes(table))
         self._entries.append(url)

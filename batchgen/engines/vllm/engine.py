@@ -90,8 +90,7 @@ class VllmEngine(Engine):
             raise kind(f"vLLM did not start:{cause}\n{vllm_settings.advice(cause)}") from None
         self._batch = int(self._llm.scheduler_config.max_num_seqs)
         self._serving = Serving(state, self._llm.model_config.max_model_len)
-        cache_tokens = getattr(self._llm.vllm_config.cache_config, "kv_cache_size_tokens", None)
-        if cache_tokens and len(self._ranks) == 1:
+        if (cache_tokens := self.cache_tokens()) and len(self._ranks) == 1:
             self._admission = self._ranks[0].admission = Admission(cache_tokens, self._batch)
         if self.config.job.optimize.direct and vllm_settings.is_known_release():
             from batchgen.engines.vllm.direct import (
@@ -145,6 +144,9 @@ class VllmEngine(Engine):
         waiting = sum(rank.waiting for rank in self._ranks)
         waiting += self._admission.waiting if self._admission else 0
         return waiting or (None if is_held_back else 0)
+
+    def cache_tokens(self) -> int | None:
+        return getattr(self._llm.vllm_config.cache_config, "kv_cache_size_tokens", None)
 
     def recomputed_tokens(self) -> int:
         return sum(rank.recomputed for rank in self._ranks)

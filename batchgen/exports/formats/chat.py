@@ -35,7 +35,8 @@ class Chats(JsonLines):
     def __init__(self, state: JobState, columns: Columns, options: Options) -> None:
         super().__init__(state, columns, options)
         prompt, answer, self._allow_cut = options
-        self.needs_requests = not prompt
+        self._has_program = "request.program" in state.settings
+        self.needs_requests = not (prompt or self._has_program)
         self._cut = self._empty = 0
         self._settings = state.settings
         self._prompt = Template(prompt, "--prompt") if prompt else None
@@ -55,7 +56,8 @@ class Chats(JsonLines):
 
     def admits(self, fields: JsonObject) -> bool:
         """Counts and leaves out the answers that would teach a model to break off or be silent."""
-        if fields[_IS_CUT] and not self._allow_cut:
+        ends_cut = self._has_program and not self._answer and _conversation(fields).get("cut")
+        if (fields[_IS_CUT] or ends_cut) and not self._allow_cut:
             self._cut += 1
             return False
         with suppress(InvalidRecord):  # `lines` explains it, if the row is chosen
@@ -90,6 +92,11 @@ class Chats(JsonLines):
     def _request(self, fields: JsonObject) -> JsonObject:
         if self._prompt:
             return {"messages": [{"role": "user", "content": self._prompt.render(fields)}]}
+        if self._has_program:
+            said = _conversation(fields)
+            return {"messages": said["messages"][:-1]} | {
+                k: said[k] for k in said.keys() & {"tools"}
+            }
         if (stored := fields[REQUEST]) and stored["body"]:
             kind, body = stored["kind"], msgspec.json.decode(stored["body"])
         else:
@@ -104,6 +111,8 @@ class Chats(JsonLines):
     def _reply(self, fields: JsonObject) -> JsonObject:
         if self._answer:
             return {"role": "assistant", "content": self._answer.render(fields)}
+        if self._has_program:  # one that made no request has an empty answer
+            return dict([{"content": None}, *_conversation(fields)["messages"]][-1])
         first, *_ = jsontext.parse(fields["response"]).get("choices") or [{}]
         calls = (first.get("message") or {}).get("tool_calls")
         if fields["text"] is None and not first.get("message"):
@@ -140,3 +149,8 @@ class Chats(JsonLines):
         source = {"path": ["/"], "id_column": settings.get("input.id_column")}
         job = {"input": source, "model": settings["model.name"], "request": request, "output": "/"}
         return Renderer(Job.model_validate(job, context=RESOLVED))
+
+
+def _conversation(fields: JsonObject) -> JsonObject:
+    """Returns the last one that a program had."""
+    return dict(jsontext.parse(fields["response"]))

@@ -1,0 +1,1 @@
+"""Runs users' Python functions, each record in a thread of a process beside the replica."""
