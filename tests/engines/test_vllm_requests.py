@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
+import batchgen
 from batchgen.errors import UsageError
 from batchgen.records import Request
 from tests.engines.test_contract import GREEDY, QUESTION, VllmContract
@@ -212,3 +213,14 @@ def test_a_task_that_the_model_lacks_is_invalid(engine, tmp_path):
     line = {"url": "/v1/embeddings", "body": {"input": "Rhine"}}
     rows = engine.answer(tmp_path, [line, QUESTION], params=GREEDY)
     assert [row["error_code"] for row in rows] == ["bad_request", None]
+
+
+def test_the_program_that_asks_again_makes_training_chats(engine, tmp_path):
+    job = example("ask-again", tmp_path)
+    rows = engine.run(job)
+    assert batchgen.status(job).paths.serving == 0
+    passed = [json.loads(row["text"])["tries"] for row in rows if json.loads(row["text"])["passed"]]
+    batchgen.export(job, tmp_path / "training.jsonl", format="chat", where="answer.passed")
+    chats = [json.loads(line)["messages"] for line in (tmp_path / "training.jsonl").open()]
+    assert passed and [len(chat) for chat in chats] == [2 * tries for tries in passed]
+    assert all(0 < len(chat[-1]["content"].split()) <= 25 for chat in chats)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import sys
 import threading
 from contextlib import ExitStack, contextmanager
@@ -97,6 +98,8 @@ def example(name, folder, **sections):
     """`jobs/<name>.yaml`, writing under `folder`, with `sections` in place of its own."""
     (folder / "data").symlink_to(ROOT / "jobs" / "data")
     job = yaml.safe_load((ROOT / "jobs" / f"{name}.yaml").read_text())
+    if program := job.get("request", {}).get("program"):
+        shutil.copy(ROOT / "jobs" / f"{program.partition(':')[0]}.py", folder)
     assert job["output"] == f"../out/{name}"
     path = folder / f"{name}.yaml"
     path.write_text(yaml.safe_dump(job | {"output": "out"} | sections, sort_keys=False))
