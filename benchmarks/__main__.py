@@ -18,6 +18,7 @@ from benchmarks import (
     reading,
     scale,
     scheduler,
+    turns,
     warm,
     workloads,
 )
@@ -80,6 +81,19 @@ def compare_at_gpu_rates(folder, works, simulated, gpu_release, **options):
     if simulated is None:
         simulated = not inspect_node([]).gpus
     gpu.compare(folder, works or list(WORKS), gpu.Options(simulated, **options))
+
+
+@main.command("turns")
+@click.option("--dialogues", default=2000)
+@click.option("--memory", is_flag=True, help="Measure memory, with so many and ten times as many.")
+@_runs
+@click.pass_obj
+def compare_turns(folder, dialogues, memory, runs):
+    """A program of six turns and a tool on the simulated 8B, against a loop over `LLM.chat`."""
+    if memory:
+        turns.memory(folder, dialogues)
+    else:
+        turns.compare(folder, dialogues, runs)
 
 
 @main.command("overhead")

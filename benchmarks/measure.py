@@ -18,6 +18,7 @@ _TITLES = {
     "scheduler": "ray::Dispatcher",
     "reader": "MapBatches(prepare_step)",
     "replica": "MapBatches(ReplicaActor)",
+    "program": "batchgen.programs.process",
 }
 
 

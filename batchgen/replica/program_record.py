@@ -76,7 +76,7 @@ class ProgramRecord:
             cause = f"The program made over {most:,} requests (request.program_max_requests)."
             self.stop(ErrorCode.PROGRAM_ERROR, cause)
         if self.verdict:
-            return None
+            return
         self._requests += 1
         try:
             body = self._calls.body(kind, asked, self._source, self._winning)

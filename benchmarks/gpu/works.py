@@ -62,11 +62,14 @@ def requests(work: Work, model: str, inputs: Path | None) -> list[dict[str, Any]
     ]
 
 
-def _generated(shape: str) -> list[dict[str, Any]]:
-    """Texts of common English words, which are taken from a tokenizer's vocabulary."""
+def common_words() -> dict[str, int]:
+    """Returns English words from a tokenizer's vocabulary, each with its token."""
     vocabulary = json.loads(Path(hf_hub_download(CHAT_MODEL, "vocab.json")).read_text())
-    words = [t[1:] for t, rank in vocabulary.items() if rank < 9000 and t[0] == "Ġ" and t.isalpha()]
-    dice = random.Random(0)
+    return {t[1:]: n for t, n in vocabulary.items() if n < 9000 and t[0] == "Ġ" and t.isalpha()}
+
+
+def _generated(shape: str) -> list[dict[str, Any]]:
+    words, dice = list(common_words()), random.Random(0)
 
     def text(length: int) -> str:
         return " ".join(dice.choices(words, k=length))
