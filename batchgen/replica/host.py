@@ -76,7 +76,8 @@ class SharedEngine(Engine):
 
     def __init__(self, host: EngineHost, engine: Engine, job: Job, sharer: Sharer) -> None:
         self._host, self.whole, self._sharer = host, engine, sharer
-        self._credentials = job.request.credentials
+        salt = job.tenant and job.tenant.cache_salt
+        self._unstored = job.request.credentials | ({"cache_salt": salt} if salt else {})
 
     def require_alive(self) -> None:
         if self._host.engine is not self.whole:
@@ -84,8 +85,8 @@ class SharedEngine(Engine):
 
     async def send(self, request: Request) -> JsonObject:
         self.require_alive()
-        if self._credentials:
-            request = replace(request, body=request.body | self._credentials)
+        if self._unstored:
+            request = replace(request, body=request.body | self._unstored)
         try:
             return await self.whole.send(request)
         except Exception:

@@ -21,6 +21,7 @@ from batchgen.replica.isolation import (
 )
 from batchgen.replica.limits import Limit
 from batchgen.replica.rates import Rates
+from batchgen.replica.shares import Wish
 from batchgen.replica.tasks import OpenTask, PendingRequest
 from batchgen.replica.turns import Turns
 from batchgen.scheduler.messages import Rate
@@ -51,6 +52,7 @@ class Sender:
         save: Callable[[], Awaitable[None]],
     ) -> None:
         self._job, self._turns, self._finish, self._save = job, turns, finish, save
+        self._tenant = job.tenant
         self._ready: deque[PendingRequest] = deque()
         self._in_flight: dict[PendingRequest, asyncio.Task[None]] = {}
         self._waiting: dict[PendingRequest, asyncio.TimerHandle] = {}
@@ -60,12 +62,12 @@ class Sender:
         self._gathering: list[PendingRequest] = []  # the batch that `noted` calls join
         self._noted: set[OpenTask] = set()
         self._limit = Limit()
-        self._paused = self._is_pump_due = False
+        self._paused = self._is_pump_due = self._has_freed_places = False
         self._serving: tuple[Engine, Attempts] | None = None
         self._trouble: asyncio.Future[None] | None = None
         self._added = asyncio.Event()
         self._capacity = DEFAULT_CONCURRENCY
-        self._task_size = self._room = 0
+        self._task_size = self._room = self._share = 0
         self.rates = Rates()
         self._moved_at = time.monotonic()
         self.wants_task = asyncio.Event()  # set while another task would be welcome
@@ -87,6 +89,12 @@ class Sender:
     @property
     def has_work(self) -> bool:
         return bool(self._in_flight) or self._has_unsent
+
+    @property
+    def wish(self) -> Wish:
+        tenant, places = self._tenant, len(self._in_flight) + len(self._ready)
+        places += sum(map(len, self._isolation.batches))
+        return Wish(tenant.team, tenant.deadline, places) if tenant else Wish(id(self), 0, places)
 
     @property
     def _has_unsent(self) -> bool:
@@ -126,7 +134,7 @@ class Sender:
         if not self._isolation.batches and self._trial is None:
             self._turns.end_turn(self)
         self._paused = False
-        self._pump_soon()
+        self.wake()
 
     def add_call(self, pending: PendingRequest, care: Care | None) -> None:
         """Takes one request of a program."""
@@ -141,7 +149,7 @@ class Sender:
             batches.append([pending])
             self._gathering = batches[-1] if care == "noted" else []
         self._added.set()
-        self._pump_soon()
+        self.wake()
 
     def add(self, task: OpenTask, deaths: int) -> None:
         if not self.stalled_s:
@@ -208,14 +216,15 @@ class Sender:
     def tick(self) -> None:
         """The engine's capacity may have grown with no request ending."""
         self._limit.relax()
-        is_held_up = self._fetcher.is_busy or not self._turns.may_send(self)
+        is_held_up = self._fetcher.is_busy or not (self._share and self._turns.may_send(self))
         if is_held_up and not self._in_flight:  # neither a slow host nor another job is a stall
             self.note_progress()
         self._pump()
 
     def _pump(self) -> None:
         if self._serving and not self._paused:
-            self._capacity = self._serving[0].capacity()
+            self._share = self._serving[0].capacity()
+            self._capacity = max(1, self._share)
             if self._trial is not None or self._isolation.batches:
                 self._pump_trials()
             elif self._turns.may_send(self):
@@ -237,7 +246,7 @@ class Sender:
         return len(self._ready) + queued > lasting
 
     def _pump_ready(self) -> None:
-        self._room = self.most_in_flight
+        self._room = self.most_in_flight if self._share or len(self._turns.sharers) < 2 else 0
         room = self._room - len(self._in_flight)
         while self._ready:
             if self._fetcher.lacks_files(self._ready[0]):
@@ -332,9 +341,10 @@ class Sender:
             self.rates.answered(pending.sent_at, self._moved_at, outcome)
             self._limit.answered()
             self._finish(pending, outcome)
-        self._pump_soon()
+        self._has_freed_places = True
+        self.wake()
 
-    def _pump_soon(self) -> None:
+    def wake(self) -> None:
         if not self._is_pump_due:  # once for all that happens in this turn of the loop
             self._is_pump_due = True
             asyncio.get_running_loop().call_soon(self._pump_when_due)
@@ -345,7 +355,7 @@ class Sender:
             self._ready
             and self._serving
             and self._trial is None
-            and not (self._waiting or self._isolation.batches)
+            and not (self._waiting or self._isolation.batches or self._turns.sharers[1:])
             and len(self._in_flight) < self._room
             and self._turns.may_send(self)
             and not self._fetcher.lacks_files(self._ready[0])
@@ -355,6 +365,9 @@ class Sender:
         self._is_pump_due = False
         try:
             self._pump()
+            if self._has_freed_places:
+                self._has_freed_places = False
+                self._turns.wake_others(self)
         except Exception as error:
             self.fail(error)
 

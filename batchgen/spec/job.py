@@ -2,7 +2,7 @@
 
 import re
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import (
@@ -616,6 +616,14 @@ def _plain(value: Any) -> Any:
     return {key: _plain(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
+class Tenant(NamedTuple):
+    """Says whose a job is, among those that a service runs on one pool."""
+
+    team: str
+    deadline: float
+    cache_salt: str | None  # keeps the team's prefixes apart in the engine's cache
+
+
 class Job(Section):
     """Describes a batchgen job."""
 
@@ -630,6 +638,7 @@ class Job(Section):
     limits: LimitsSpec = LimitsSpec()
     notify: NotifySpec | None = None
     output: OutputSpec
+    _tenant: Tenant | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -668,6 +677,15 @@ class Job(Section):
         """Returns the names of the variables in which the job file says that its secrets are."""
         names = self.engine.api_key_env, self.notify.url_env if self.notify else None
         return [*filter(None, names), *self.engine.headers_env.values()]
+
+    @property
+    def tenant(self) -> Tenant | None:
+        return self._tenant
+
+    def for_tenant(self, tenant: Tenant) -> Self:
+        job = self.model_copy()
+        job._tenant = tenant
+        return job
 
     def at_commit(self, commit: str | None) -> Self:
         """Returns the job with its model pinned, if it is on the hub."""

@@ -75,6 +75,16 @@ class TestEachTokenizer:
             [served] = engine.answer(tmp_path / "c", [record])
         assert cold["cached_tokens"] < 64 < warm["cached_tokens"] == served["cached_tokens"]
 
+    @pytest.mark.parametrize("params", [{}, {"logprobs": True}, {"echo": False}])
+    def test_no_prefix_is_shared_between_salts(self, engine, tmp_path, params):
+        def cached(number, salt):
+            own = {"max_tokens": 1, "cache_salt": salt} | params
+            record = {"prompt": f"{params} The order is lost. " * 20, "params": own}
+            return engine.answer(tmp_path / str(number), [record])[0]["cached_tokens"]
+
+        first, other, again = map(cached, range(3), [f"{name}{params}" for name in "aba"])
+        assert first == other == 0 and again > 64
+
     def test_a_cancelled_request_leaves_the_engine(self, engine):
         async def cancel():
             body = {"model": engine.config.model.name, "prompt": "Rhine", "ignore_eos": True}

@@ -201,7 +201,8 @@ class DirectPath:
 
     async def _generate_in_vllm(self, pattern: Pattern, parts: Parts, ids: list[int]) -> JsonObject:
         """Gives vLLM's handler the token ids, for answers that its parsers must read."""
-        kind, prompts = parts.shape.kind, [tokens_input(ids)]
+        kind, salt = parts.shape.kind, pattern.core_request.cache_salt
+        prompts = [tokens_input(ids, cache_salt=salt)]
 
         async def rendered(_: Any) -> Any:
             return ([], prompts) if kind == "chat" else prompts

@@ -19,7 +19,7 @@ _PLAIN = {
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "bad_words"),
     *("allowed_token_ids", "min_tokens", "ignore_eos", "stop", "stop_token_ids"),
     *("include_stop_str_in_output", "skip_special_tokens", "response_format", "structured_outputs"),
-    "repetition_detection",
+    *("repetition_detection", "cache_salt"),
 }
 _PLAIN_CHAT = {"chat_template_kwargs", "add_generation_prompt", "reasoning_effort"}
 # With these it makes the token ids, and leaves the answer to vLLM's own code.
@@ -34,7 +34,7 @@ _RICH_CHAT = {
 }
 _EMBEDDING = {
     *("model", "user", "add_special_tokens", "dimensions", "use_activation"),
-    *("truncate_prompt_tokens", "encoding_format"),
+    *("truncate_prompt_tokens", "encoding_format", "cache_salt"),
 }
 _SCORING = {"model", "user", "use_activation", "truncate_prompt_tokens", "chat_template_kwargs"}
 _KNOWN = {
