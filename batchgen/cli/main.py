@@ -226,6 +226,29 @@ def doctor(**options: Any) -> None:
 
 
 @main.command()
+@click.argument("files", type=click.Path(), nargs=-1, required=True, metavar="MODEL.yaml...")
+@click.option("--state", required=True, metavar="PATH", help="A folder, s3:// or gs://.")
+@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--port", default=8000, show_default=True, type=click.IntRange(0, 65535))
+@click.option("--address", help="HOST:6379 or `auto`. Default: a private Ray on this machine.")
+@_set
+@_explained
+def serve(**options: Any) -> None:
+    """Serve OpenAI's Files and Batches API.
+
+    Each file is a job file with no input or output. BATCHGEN_API_KEYS names the teams and their
+    keys, as in search=KEY1,ads=KEY2. With none, it makes a key and prints it.
+
+    \b
+    Example:
+      batchgen serve model.yaml --state s3://acme/batches/
+    """
+    from batchgen.cli.serving import serve as run
+
+    run(**options)
+
+
+@main.command()
 @click.option("--stop", is_flag=True, help="End the idle ones, and wait until they are gone.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
 @_explained

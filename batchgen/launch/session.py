@@ -109,17 +109,18 @@ class Session(ExitStack):
             self._owner.expect(list(map(engine_key, self._steps)))
 
     def start(self, work: Work) -> AbstractContextManager[Pipeline]:
-        need = self._need(work.job, work.model_revision)
+        need = self.need(work.job, work.model_revision)
         return self.connect().start(need, replace(work, job=need.context.job))
 
     def preview(self, job: Job, revision: str | None, records: list[Record]) -> list[JsonObject]:
-        for rows in self.connect().preview(self._need(job, revision), records):
+        for rows in self.connect().preview(self.need(job, revision), records):
             signals.check()
             if rows is not None:
                 return rows
         return []
 
-    def _need(self, job: Job, revision: str | None) -> Need:
+    def need(self, job: Job, revision: str | None) -> Need:
+        """Goes by the latest `check`."""
         self.connect().expect(list(map(engine_key, self._steps)))
         if self.is_private and self._placement.resources:
             warm.free_devices(but=self._owner)

@@ -21,6 +21,7 @@ from batchgen.pool.pools import Pools
 from batchgen.prepare.steps import run_step
 from batchgen.run.runner import Work
 from batchgen.scheduler.messages import StatusUpdate
+from batchgen.spec.job import Job
 from batchgen.state.documents import Scope
 from batchgen.state.output import Output
 from batchgen.state.preparation import Step
@@ -46,7 +47,10 @@ class _Reading:
 
 
 class RayPipeline:
-    def __init__(self, pools: Pools, need: Need, work: Work) -> None:
+    def __init__(self, pools: Pools, need: Need, work: Work, *, reads_here: bool = False) -> None:
+        """With `reads_here`, the job is this process's own, and too small to repay a Ray task."""
+        self._own_job = work.job if reads_here else None
+        self._threads: list[threading.Thread] = []
         self._pools, self._keep_warm_s = pools, work.job.engine.keep_warm_s
         self._pool, run = pools.attach(need, None if work.expects_tasks else len(work.tasks))
         self._placement = placement = self._pool.need.placement
@@ -72,6 +76,11 @@ class RayPipeline:
             self._node_watch = NodeWatch(self._placement, autoscaler.outlook)
 
     def prepare(self, steps: list[Step]) -> None:
+        if self._own_job:
+            given = self._own_job, steps, self._reading
+            self._threads.append(threading.Thread(target=_run_steps, args=given, daemon=True))
+            self._threads[-1].start()
+            return
         if not any(node.get("CPU") for node in cluster.live_nodes().values()):
             self.start_replicas()  # only their nodes will have CPUs
         done = rows_of([pickle.dumps(step) for step in steps]).map_batches(
@@ -117,7 +126,8 @@ class RayPipeline:
         return [*self._readers, *filter(None, [replicas])]
 
     def _is_running(self) -> bool:
-        return any(execution.is_running for execution in self._executions())
+        is_reading = any(thread.is_alive() for thread in self._threads)
+        return is_reading or any(execution.is_running for execution in self._executions())
 
 
 def open_run(dispatcher: Any, run: str, work: Work, replicas: int, room: int | None = None) -> None:
@@ -131,14 +141,17 @@ def prepare_step(batch: Any, reading: _Reading) -> dict[str, Any]:
     """Runs a step, and gives its manifests to the scheduler window by window."""
     job = reading.context.enter()
     gc.set_threshold(50_000)  # a window is many objects and no cycles
-    step = pickle.loads(batch["item"][0].as_py())
+    _run_steps(job, [pickle.loads(batch["item"][0].as_py())], reading)
+    return {"item": [""]}
+
+
+def _run_steps(job: Job, steps: list[Step], reading: _Reading) -> None:
     try:
-        for manifest in run_step(
-            job, Output.open(job.output), reading.scope, step, reading.replicas
-        ):
-            if not ray.get(reading.tell("add_manifest", manifest)):
-                break
+        output = Output.open(job.output)
+        for step in steps:
+            for manifest in run_step(job, output, reading.scope, step, reading.replicas):
+                if not ray.get(reading.tell("add_manifest", manifest)):
+                    return
     except Exception as error:
         with suppress(ray.exceptions.RayError):  # the run is over already
             ray.get(reading.tell("fail", Failure.of(error)))
-    return {"item": [""]}

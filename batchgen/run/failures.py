@@ -1,7 +1,7 @@
 """Says which records have failed when a job stops for that, though they are in no part yet."""
 
 from batchgen.errors import LimitError, listed
-from batchgen.state import journal, parts, tables
+from batchgen.state import journal, parts
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 from batchgen.state.tally import Tally
@@ -10,14 +10,8 @@ from batchgen.state.tally import Tally
 def journalled_failures(output: Output, ledger: Ledger) -> Tally:
     found = Tally()
     for name in set(journal.tasks_in(output)) & ledger.pending.keys() - ledger.parts.keys():
-        results, _ = journal.Journal(output, name, 0).replay()
-        failed = {position: result for position, result in results.items() if result.error_code}
-        if failed and (data := output.storage.read(output.task_url(ledger.pending[name]))):
-            rows = tables.results_table(list(failed.values()))
-            records = tables.from_bytes(data).take(list(failed))
-            for column in ("id", "source", "row"):
-                rows = rows.append_column(column, records[column])
-            found.add(parts.tally_of(rows))
+        rows = journal.rows_in(output, ledger.pending[name])
+        found.add(parts.tally_of(rows.filter(rows["error_code"].is_valid())))
     return found
 
 

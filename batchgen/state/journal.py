@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from batchgen.records import Result
 from batchgen.state import tables
+from batchgen.state.documents import TaskRef
 from batchgen.state.output import Output
 from batchgen.storage.base import in_parallel
 
@@ -66,6 +67,17 @@ class Journal:
 
     def sweep(self) -> None:
         in_parallel(self._output.storage.delete, self._entries)
+
+
+def rows_in(output: Output, task: TaskRef) -> pa.Table:
+    """Returns the results of a task's first round so far, each with its record's id and place."""
+    results, _ = Journal(output, task.name, 0).replay()
+    data = output.storage.read(output.task_url(task)) if results else None
+    rows = tables.results_table(list(results.values()) if data else [])
+    records = tables.from_bytes(data).take(list(results)) if data else tables.task_table([])
+    for column in ("id", "source", "row"):
+        rows = rows.append_column(column, records[column])
+    return rows
 
 
 def tasks_in(output: Output) -> list[str]:

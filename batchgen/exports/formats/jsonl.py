@@ -17,8 +17,12 @@ class JsonLines(Format):
     def write(self, file: IO[bytes], tables: Iterable[pa.Table]) -> None:
         for rows in tables:
             for line in self.lines(rows):
-                text = jsontext.encode(line)
-                # Readers that use str.splitlines would break a line at these.
-                for char in "\x85\u2028\u2029":
-                    text = text.replace(char.encode(), b"\\u%04x" % ord(char))
-                file.write(text + b"\n")
+                file.write(as_line(line))
+
+
+def as_line(value: JsonObject) -> bytes:
+    text = jsontext.encode(value)
+    # Readers that use str.splitlines would break a line at these.
+    for char in "\x85\u2028\u2029":
+        text = text.replace(char.encode(), b"\\u%04x" % ord(char))
+    return text + b"\n"

@@ -14,10 +14,10 @@ class BatchLines(JsonLines):
     needs_columns = False  # so it can be written whatever the fields are
 
     def lines(self, rows: pa.Table) -> Iterable[JsonObject]:
-        return map(_batch_line, rows.to_pylist())
+        return map(batch_line, rows.to_pylist())
 
 
-def _batch_line(row: JsonObject) -> JsonObject:
+def batch_line(row: JsonObject) -> JsonObject:
     identity = hashlib.sha256(f"{row['source']}:{row['row']}".encode()).hexdigest()[:24]
     line = {"id": f"batch_req_{identity}", "custom_id": row["id"], "response": None, "error": None}
     if row["status"] != "ok":

@@ -1,0 +1,124 @@
+"""Defines the service's stored documents. They are a stored format: only add, with defaults."""
+
+import re
+import time
+from secrets import token_hex
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from batchgen.jsontext import JsonObject
+
+FILE_ID, BATCH_ID = re.compile(r"file-[0-9a-f]{28}"), re.compile(r"batch_[0-9a-f]{28}")
+Ending = Literal["completed", "failed", "expired", "cancelled"]
+Status = Literal["validating", "in_progress", "finalizing", "cancelling"] | Ending
+_STATUSES = "in_progress finalizing completed failed expired cancelling cancelled"
+
+
+def new_id(prefix: str) -> str:
+    """Ids sort in the order in which they were made."""
+    return f"{prefix}{time.time_ns() // 1000:014x}{token_hex(7)}"
+
+
+class File(Struct, frozen=True):
+    id: str
+    bytes: int
+    created_at: int
+    filename: str
+    purpose: str
+    expires_at: int | None = None
+    batch: str | None = None  # whose results it holds
+
+    def as_json(self) -> JsonObject:
+        shown = msgspec.structs.asdict(self) | {"object": "file", "status": "processed"}
+        del shown["batch"]
+        return shown
+
+
+class Problem(Struct, frozen=True):
+    code: str
+    message: str
+    param: str | None = None
+    line: int | None = None
+
+
+class Counts(Struct):
+    completed: int = 0
+    failed: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Batch(Struct):
+    id: str
+    team: str
+    endpoint: str
+    input_file_id: str
+    created_at: int
+    expires_at: int
+    input_bytes: int | None  # None if there was no such file
+    metadata: dict[str, str] | None = None
+    output_lasts_s: int | None = None
+    status: Status = "validating"
+    reached: dict[str, int] = {}  # the time of each status
+    model: str | None = None
+    total: int = 0
+    counts: Counts = msgspec.field(default_factory=Counts)
+    problems: list[Problem] = []
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in ("completed", "failed", "expired", "cancelled")
+
+    @property
+    def result_ids(self) -> tuple[str, str]:
+        """Returns the ids that its output file and its error file have, if it has them."""
+        start = f"file-{self.id.removeprefix('batch_')[:-1]}"
+        return f"{start}0", f"{start}1"
+
+    def reach(self, status: Status) -> None:
+        self.status = status
+        self.reached.setdefault(status, int(time.time()))
+
+    def as_json(self) -> JsonObject:
+        counts, (output, errors) = self.counts, self.result_ids
+        problems = {"object": "list", "data": msgspec.to_builtins(self.problems)}
+        return {
+            "id": self.id,
+            "object": "batch",
+            "endpoint": self.endpoint,
+            "input_file_id": self.input_file_id,
+            "completion_window": "24h",
+            "status": self.status,
+            "model": self.model,
+            "metadata": self.metadata,
+            "output_file_id": output if counts.completed else None,
+            "error_file_id": errors if counts.failed else None,
+            "errors": problems if self.problems else None,
+            "request_counts": {
+                "total": self.total,
+                "completed": counts.completed,
+                "failed": counts.failed,
+            },
+            "usage": {
+                "input_tokens": counts.input_tokens,
+                "input_tokens_details": {"cached_tokens": counts.cached_tokens},
+                "output_tokens": counts.output_tokens,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": counts.input_tokens + counts.output_tokens,
+            },
+            "created_at": self.created_at,
+            "expires_at": self.expires_at,
+        } | {f"{status}_at": self.reached.get(status) for status in _STATUSES.split()}
+
+
+class Refusal(Exception):
+    """Becomes an error response."""
+
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code

@@ -1,0 +1,39 @@
+"""Counts each team's work for Prometheus. A team sees only its own."""
+
+from collections.abc import Iterable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
+
+from batchgen.service.documents import Batch
+
+_OPEN = ("validating", "in_progress", "finalizing", "cancelling")
+
+
+class TeamMetrics:
+    def __init__(self, team: str) -> None:
+        self._team, self._registry = team, CollectorRegistry()
+
+        def counter(name: str, about: str, label: str) -> Counter:
+            return Counter(name, about, ("team", "model", label), registry=self._registry)
+
+        self._batches = counter("batchgen_batches", "Batches that have ended", "status")
+        self._requests = counter("batchgen_requests", "Requests of those batches", "outcome")
+        self._tokens = counter("batchgen_tokens", "Tokens of those batches", "kind")
+        about = "Batches that have yet to end"
+        self._open = Gauge(
+            "batchgen_open_batches", about, ("team", "status"), registry=self._registry
+        )
+
+    def ended(self, batch: Batch) -> None:
+        labels, counts = (self._team, batch.model or ""), batch.counts
+        self._batches.labels(*labels, batch.status).inc()
+        self._requests.labels(*labels, "completed").inc(counts.completed)
+        self._requests.labels(*labels, "failed").inc(counts.failed)
+        self._tokens.labels(*labels, "input").inc(max(0, counts.input_tokens))
+        self._tokens.labels(*labels, "output").inc(max(0, counts.output_tokens))
+
+    def text(self, batches: Iterable[Batch]) -> bytes:
+        statuses = [batch.status for batch in batches if batch.team == self._team]
+        for status in _OPEN:
+            self._open.labels(self._team, status).set(statuses.count(status))  # type: ignore[arg-type]
+        return generate_latest(self._registry)

@@ -1,0 +1,109 @@
+"""Starts the service, and keeps it going until it is stopped or loses its state."""
+
+import logging
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import uvicorn
+
+from batchgen.errors import BatchgenError, OutputBusyError, StorageError, UsageError
+from batchgen.run.claim import require_conditional_writes
+from batchgen.run.heartbeat import Heartbeat
+from batchgen.service.conductor import Conductor
+from batchgen.service.engines import Engines
+from batchgen.service.keys import Keys
+from batchgen.service.models import Models
+from batchgen.service.routes import build_app
+from batchgen.service.store import Store
+from batchgen.service.webhooks import Webhooks
+from batchgen.state.lease import Lease
+from batchgen.state.output import Output
+
+_LOOK_INTERVAL_S = 0.5
+_SAVE_S = 10.0
+
+log = logging.getLogger(__name__)
+
+
+class Service:
+    def __init__(self, files: Sequence[str], state: str, overrides: Sequence[str] = ()) -> None:
+        """Makes the checks that need nothing to be started."""
+        self.keys = Keys()
+        self.models = Models(files, state, self.keys.teams, overrides)
+        self._webhooks = Webhooks(self.models.by_name)
+
+    def run(
+        self,
+        listener: socket.socket,
+        connect: Callable[[Models], Engines],
+        ready: Callable[[], None],
+        check: Callable[[], None],
+    ) -> None:
+        """Runs until `check` raises."""
+        with self._holding_state() as heartbeat:
+            engines, store = connect(self.models), Store(self.models.state)
+            conductor = Conductor(store, self.models, engines, self._webhooks, self.keys.teams)
+            app = build_app(self.keys, self.models, store, conductor)
+            config = uvicorn.Config(app, log_config=None, access_log=False, timeout_keep_alive=75)
+            server, ending = uvicorn.Server(config), threading.Event()
+            listener.listen(config.backlog)
+            threading.Thread(target=server.run, args=([listener],), daemon=True).start()
+            upkeep = store, engines, self.keys.teams, ending
+            threading.Thread(target=_keep_up, args=upkeep, daemon=True).start()
+            ready()
+            try:
+                while True:
+                    check()
+                    heartbeat.raise_if_ended()
+                    conductor.advance()
+                    conductor.changed.wait(_LOOK_INTERVAL_S)
+            finally:
+                server.should_exit = True
+                ending.set()
+                conductor.stop(_SAVE_S)
+
+    @contextmanager
+    def _holding_state(self) -> Iterator[Heartbeat]:
+        state = Output.open(self.models.state)
+        names = {name for name in state.storage.children(state.url) if name[0] != "."}
+        if state.read_job() or ("_state" not in names and names - {"lost+found"}):
+            raise UsageError(f"{state.url} holds other files. Give --state a new or empty folder.")
+        try:
+            held = Lease.acquire(state)
+        except OutputBusyError as error:
+            holder = str(error).partition("\n")[0].replace("Another run", "Another service")
+            raise OutputBusyError(f"{holder}\nStop it, or choose another --state.") from None
+        with Heartbeat(state, held, "service") as heartbeat:
+            job = next(iter(self.models.jobs.values()))
+            require_conditional_writes(job.model_copy(update={"output": self.models.state}), held)
+            yield heartbeat
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Nothing can connect until it listens, which is once the service is ready."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --port."
+        ) from None
+    return listener
+
+
+def _keep_up(store: Store, engines: Engines, teams: set[str], ending: threading.Event) -> None:
+    with suppress(StorageError):
+        for team in teams:  # so that the first page of a list is as quick as any
+            store.ended.ids(team)
+    while not ending.wait(_LOOK_INTERVAL_S):
+        try:
+            engines.tidy()
+            store.remove_expired_files()
+        except BatchgenError as error:
+            log.warning("%s", error)

@@ -1,0 +1,155 @@
+"""Holds the files and the batches, all under `--state`. What returns from here is stored."""
+
+import hashlib
+import heapq
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from batchgen.service.documents import BATCH_ID, FILE_ID, Batch, File, Refusal
+from batchgen.service.shelf import Shelf
+from batchgen.spec.job import OutputSpec
+from batchgen.spec.paths import is_local
+from batchgen.state.output import Output
+from batchgen.storage.space import explaining_full_scratch
+
+
+class Store:
+    """Make one only while holding the state's lease."""
+
+    def __init__(self, spec: OutputSpec) -> None:
+        self._spec, self._state = spec, Output.open(spec)
+        self.storage, self._url = self._state.storage, self._state.url
+        self.files = Shelf(self._state, "files", File, FILE_ID)
+        self.ended = Shelf(self._state, "ended", Batch, BATCH_ID)
+        # These include ended ones that have yet to be announced and tidied up.
+        self.open = {b.id: b for b in self._state.read_all(f"{self._url}/open", Batch)}
+        for batch in list(self.open.values()):
+            self.open[batch.id] = self.ended.get(batch.team, batch.id) or batch
+        self.lock = threading.RLock()  # is held to change a batch, or which files are in use
+        self._expiries: list[str] | None = None
+        self._scratch = self._fresh_scratch()
+
+    def content_url(self, file_id: str) -> str:
+        return f"{self._url}/contents/{file_id}.jsonl"
+
+    def job_output(self, batch_id: str) -> Output:
+        return Output.open(
+            self._spec.model_copy(update={"path": f"{self._url}/batches/{batch_id}"})
+        )
+
+    @contextmanager
+    def scratch_file(self) -> Iterator[Path]:
+        with explaining_full_scratch(), tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            yield Path(folder, "file")
+
+    def add_file(self, team: str, file: File, content: Path) -> None:
+        if file.expires_at:
+            name = f"{file.expires_at:012}~{team}~{file.id}"
+            self.storage.put(f"{self._url}/expiries/{name}", b"")
+            with self.lock:
+                if self._expiries is not None:
+                    heapq.heappush(self._expiries, name)
+        with content.open("rb") as written:
+            os.fsync(written.fileno())
+        self.storage.upload(content, self.content_url(file.id))
+        self.files.put(team, file.id, file)
+
+    def file(self, team: str, id_: str) -> File | None:
+        file = self.files.get(team, id_)
+        return None if file and file.expires_at and file.expires_at <= time.time() else file
+
+    def delete_file(self, team: str, file: File) -> None:
+        """A batch that has yet to end keeps its input's bytes. Its job goes with its last file."""
+        with self.lock:
+            if not self._is_in_use(file.id):
+                self.storage.delete(self.content_url(file.id))
+            if batch := file.batch and self.batch(team, file.batch):
+                others = set(batch.result_ids) - {file.id}
+                if not any(self.files.get(team, other) for other in others):
+                    self._remove_job(batch.id)
+            self.files.delete(team, file.id)
+
+    def remove_expired_files(self) -> None:
+        folder = f"{self._url}/expiries"
+        with self.lock:
+            if self._expiries is None:
+                self._expiries = sorted(n for n in self.storage.children(folder) if "~" in n)
+        while self._expiries and int(self._expiries[0][:12]) <= time.time():
+            with self.lock:
+                _, team, id_ = (name := self._expiries[0]).split("~")
+                file = self.files.get(team, id_) or File(id_, 0, 0, "", "", 1)
+                if (file.expires_at or 0) <= time.time():
+                    self.delete_file(team, file)
+                self.storage.delete(f"{folder}/{name}")
+                heapq.heappop(self._expiries)
+
+    def batch(self, team: str, id_: str) -> Batch | None:
+        batch = self.open.get(id_)
+        return batch if batch and batch.team == team else self.ended.get(team, id_)
+
+    def batch_ids(self, team: str) -> list[str]:
+        unended = [batch.id for batch in list(self.open.values()) if batch.team == team]
+        return sorted({*unended, *self.ended.ids(team)}) if unended else self.ended.ids(team)
+
+    def id_for(self, team: str, key: str, parameters: bytes, new: str) -> str:
+        """Returns the id of the batch that has this idempotency key, which may be the `new` one."""
+        name = hashlib.sha256(f"{team}/{key}".encode()).hexdigest()
+        mine = [new, hashlib.sha256(parameters).hexdigest()]
+        id_, digest = self._state.create_once(f"{self._url}/idempotency/{name}.json", mine)
+        if digest != mine[1]:
+            message = "This idempotency key was used with other parameters."
+            raise Refusal(409, message, "idempotency_key", "idempotency_key_in_use")
+        return id_
+
+    def save(self, batch: Batch) -> None:
+        """Others see a batch only once it is stored."""
+        if batch.has_ended:
+            self.ended.put(batch.team, batch.id, batch)
+        else:
+            self.storage.put(f"{self._url}/open/{batch.id}.json", msgspec.json.encode(batch))
+        self.open[batch.id] = batch
+
+    def tidy(self, batch: Batch) -> None:
+        """Removes an ended batch's copies of its requests, and its input if that was deleted."""
+        if batch.total:
+            output = self.job_output(batch.id)
+            for folder in (output.tasks, output.segments, output.journal):
+                output.clear(folder)
+        with self.lock:
+            id_, was_own = batch.input_file_id, batch.input_bytes is not None
+            if was_own and not self._is_in_use(id_) and not self.files.get(batch.team, id_):
+                self.storage.delete(self.content_url(id_))
+
+    def close(self, batch: Batch) -> None:
+        self.storage.delete(f"{self._url}/open/{batch.id}.json")
+        self.open.pop(batch.id, None)
+
+    def _is_in_use(self, file_id: str) -> bool:
+        return any(
+            batch.input_file_id == file_id and batch.input_bytes is not None and not batch.has_ended
+            for batch in list(self.open.values())
+        )
+
+    def _remove_job(self, batch_id: str) -> None:
+        output = self.job_output(batch_id)
+        output.clear(output.url)
+        if is_local(output.url):
+            shutil.rmtree(output.url, ignore_errors=True)
+
+    def _fresh_scratch(self) -> str:
+        """It has one name for each state, so that what a killed service left is removed."""
+        name = f"batchgen-{os.getuid()}-{hashlib.sha256(self._url.encode()).hexdigest()[:16]}"
+        is_here = is_local(self._url)
+        folder = f"{self._state.scratch}/files" if is_here else f"{tempfile.gettempdir()}/{name}"
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder)
+        os.makedirs(folder, 0o700)
+        return folder
