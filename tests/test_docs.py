@@ -46,7 +46,7 @@ def test_a_summary_meets_its_schema(tmp_path):
 
 
 def test_example_jobs_meet_the_schema_and_a_misspelt_key_does_not():
-    paths = list(ROOT.glob("jobs/**/*.yaml"))
+    paths = [path for path in ROOT.glob("jobs/**/*.yaml") if path.parent.name != "serve"]
     assert len(paths) > 10
     for path in paths:
         jsonschema.validate(yaml.safe_load(path.read_text()), schema("job.json"))

@@ -1,0 +1,34 @@
+import pytest
+
+from batchgen.replica.shares import Wish, shares
+from batchgen.service import queueing
+from batchgen.service.queueing import Entry, ModelTurns, to_start
+
+
+@pytest.mark.parametrize(
+    ("wishes", "given"),
+    [
+        ([("a", 1, 999), ("b", 2, 999), ("b", 3, 999)], [32, 28, 4]),
+        ([("a", 2, 999), ("a", 1, 999)], [8, 56]),
+        ([("a", 1, 4), ("b", 2, 999)], [4, 60]),
+        ([("a", 1, 4), ("b", 2, 0)], [34, 30]),  # either may have more in a moment
+    ],
+)
+def test_shares(wishes, given):
+    assert shares(64, [Wish(*wish) for wish in wishes]) == given
+
+
+def test_the_earliest_start_first_and_large_ones_leave_places_for_small_ones():
+    large = [Entry(f"{n:02}", "a", "m", 5000) for n in range(30)]
+    small, other = Entry("98", "a", "m", 5), Entry("99", "b", "m", 5000)
+    assert to_start([other, small, *large[::-1]], []) == [*large[:4], small, other]
+    assert to_start([small], [small] * queueing.MOST_RUNNING) == []
+
+
+def test_a_model_waits_for_the_end_of_a_turn_or_of_the_work():
+    turns, turn = ModelTurns(lambda names: len(set(names) - {"cpu"}) < 2), queueing.TURN_S
+    assert turns.models_on(["a", "b", "c", "cpu"], 0) == {"a", "cpu"}
+    assert turns.models_on(["a", "b", "c", "cpu"], turn - 1) == {"a", "cpu"}
+    assert turns.models_on(["a", "b", "c", "cpu"], turn) == {"b", "cpu"}
+    assert turns.models_on(["a", "c"], turn + 1) == {"c"}
+    assert turns.models_on(["a", "c"], 3 * turn) == {"a"}
