@@ -18,6 +18,7 @@ from benchmarks import (
     reading,
     scale,
     scheduler,
+    serve,
     turns,
     warm,
     workloads,
@@ -94,6 +95,16 @@ def compare_turns(folder, dialogues, memory, runs):
         turns.memory(folder, dialogues)
     else:
         turns.compare(folder, dialogues, runs)
+
+
+@main.command("serve")
+@_runs
+@click.pass_obj
+def measure_service(folder, runs):
+    """The Batch API: a small batch, a large upload, 200 batches at once, and a long history."""
+    serve.small(folder, max(3, runs))
+    serve.many(folder, runs)
+    serve.history(folder)
 
 
 @main.command("overhead")

@@ -19,6 +19,7 @@ from packaging.utils import canonicalize_name
 
 import batchgen
 from batchgen.cli.main import main
+from batchgen.service.models import Models
 from tests.support.jobs import (
     ROOT,
     assert_each_once,
@@ -46,6 +47,8 @@ def pods_in(objects):
     """The pod that runs the command comes first, and the one with the GPUs last."""
     if "CronJob" in objects:
         return [objects["CronJob"]["spec"]["jobTemplate"]["spec"]["template"]["spec"]]
+    if "Deployment" in objects:
+        return [objects["Deployment"]["spec"]["template"]["spec"]]
     cluster = objects["RayJob"]["spec"]["rayClusterSpec"]
     groups = [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
     return [group["template"]["spec"] for group in groups]
@@ -99,12 +102,16 @@ def test_manifest_runs_its_job_on_pods_that_fit_it(manifest, tmp_path):
     words = pods[0]["containers"][0].get("command") or shlex.split(
         objects["RayJob"]["spec"]["entrypoint"]
     )
-    arguments = words[words.index("submit") + 1 :]
-    path = Path(main.commands["submit"].make_context("submit", arguments).params["job"])
+    name, *arguments = words[words.index("batchgen") + 1 :]
+    given = main.commands[name].make_context(name, arguments).params
+    path = Path(given["files"][0] if name == "serve" else given["job"])
     config = objects["ConfigMap"]
     assert volume_at(pods[0], str(path.parent))["configMap"]["name"] == config["metadata"]["name"]
     (tmp_path / path.name).write_text(config["data"][path.name])
-    job = batchgen.load_job(tmp_path / path.name)
+    if name == "serve":
+        (job,) = Models([str(tmp_path / path.name)], given["state"], {"team"}).jobs.values()
+    else:
+        job = batchgen.load_job(tmp_path / path.name)
 
     limits = pods[-1]["containers"][0]["resources"]["limits"]
     assert limits["nvidia.com/gpu"] == job.engine.tensor_parallel_size
