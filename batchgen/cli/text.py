@@ -109,6 +109,7 @@ def summary_text(summary: "Summary", typed: Invocation | None = None) -> str:
     others = "".join(f", {count:,} {name}" for name, count in counts.items() if count)
     line("records", f"{records.ok:,} of {records.total:,} ok{others}")
     remarks = {
+        "records of the changed input kept their answers": summary.kept_answers,
         "rows repeat another's id": records.repeated_ids,
         "input records have an empty list, and so no row": records.without_items,
         "files were skipped as hidden or not data": summary.skipped_files,

@@ -40,6 +40,7 @@ class _Reading:
     run: str
     scope: Scope
     replicas: int
+    reads_only: bool
 
     def tell(self, method: str, *arguments: Any) -> Any:
         """Calls the run's scheduler, and returns a reference to the reply."""
@@ -56,7 +57,12 @@ class RayPipeline:
         self._placement = placement = self._pool.need.placement
         open_run(self._pool.dispatcher, run, work, placement.replicas, placement.room)
         self._reading = _Reading(
-            need.context, self._pool.dispatcher, run, work.scope, placement.replicas
+            need.context,
+            self._pool.dispatcher,
+            run,
+            work.scope,
+            placement.replicas,
+            work.reads_only,
         )
         self._visit = JobVisit(need.context, work.scope, work.lease, not pools.is_warm)
         self._readers: list[Execution] = []
@@ -150,7 +156,7 @@ def _run_steps(job: Job, steps: list[Step], reading: _Reading) -> None:
         output = Output.open(job.output)
         for step in steps:
             for manifest in run_step(job, output, reading.scope, step, reading.replicas):
-                if not ray.get(reading.tell("add_manifest", manifest)):
+                if not ray.get(reading.tell("add_manifest", manifest, reading.reads_only)):
                     return
     except Exception as error:
         with suppress(ray.exceptions.RayError):  # the run is over already

@@ -1,6 +1,7 @@
 """Compares the input as it is now with the files that the job already holds."""
 
 import os
+from dataclasses import replace
 
 from batchgen.errors import UsageError, listed
 from batchgen.prepare import following
@@ -64,8 +65,8 @@ def next_snapshot(ledger: Ledger, found: list[InputFile], job: Job, sync: bool) 
     if conflicts:
         raise UsageError(
             f"The input is not what this job started with.\n{listed(conflicts)}\n"
-            "Nothing was changed. Restore the files or the setting, or pass --sync-input to drop "
-            "their rows and run what is there now."
+            "Nothing was changed. Restore the files or the setting, or pass --sync-input to "
+            "follow the input as it is now. Only the records that changed are run again."
         )
     new = [file for file in found if file.url not in kept]
     followed = in_parallel(lambda f: following.follow(ledger.origins[f.url], f, spec), moved)
@@ -77,9 +78,9 @@ def next_snapshot(ledger: Ledger, found: list[InputFile], job: Job, sync: bool) 
     number = len(ledger.snapshots) + 1
     reading = spec.format, spec.csv.model_dump()
     groups = group_files(new)
-    return Snapshot(
-        number, groups, size, *reading, dropped, changes=changes, format_version=FORMAT_VERSION
-    )
+    drops = bool(dropped) or any(change.dropped for change in changes.values())
+    snapshot = Snapshot(number, groups, size, *reading, dropped, changes=changes)
+    return replace(snapshot, format_version=FORMAT_VERSION, keeps_answers=drops and bool(new))
 
 
 def refuse_changes(output: Output, found: list[InputFile], job: Job) -> None:

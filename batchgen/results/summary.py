@@ -177,6 +177,8 @@ class Summary(_Part):
     input_fully_read: bool = False
     skipped_files: int = 0
     """Files under `input.path` that are hidden, or of a kind that holds no records."""
+    kept_answers: int = 0
+    """Records of changed input that the latest run did not have to send again."""
     errors: dict[str, int] = {}
     """A count for each error code."""
     error_examples: dict[str, Example] = {}

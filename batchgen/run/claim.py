@@ -72,6 +72,7 @@ def establish(job: Job, output: Output, revision: str | None, held: lease.Lease)
                 output.storage.delete(entry.url)
         output.clear(output.tasks)
         output.clear(output.segments)
+        output.clear(output.reuses)
         output.storage.delete(output.summary)
         output.storage.put(output.job, msgspec.json.encode(state))
         return state

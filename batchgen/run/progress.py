@@ -23,6 +23,7 @@ class Progress:
     def __init__(self, job: Job, earlier: Summary, account: Account) -> None:
         self._job, self._account = job, account
         self._summary = earlier.model_copy(deep=True, update={"name": job.name, "warnings": []})
+        self._summary.kept_answers = 0
         self._began = self._ticked = time.monotonic()
         self._elapsed_before = earlier.timings.elapsed_s
         self._seen: dict[str, ReplicaStatus] = {}  # every replica of this run, gone ones too
@@ -36,8 +37,16 @@ class Progress:
         self._summary.warnings = list(dict.fromkeys([*self._summary.warnings, *warnings]))
         self._summary.versions |= versions or {}
 
-    def count(self, *, skipped_files: int | None = None, repeated_ids: int | None = None) -> None:
+    def count(
+        self,
+        *,
+        skipped_files: int | None = None,
+        repeated_ids: int | None = None,
+        kept_answers: int | None = None,
+    ) -> None:
         """Takes the counts that the ledger does not have."""
+        if kept_answers is not None:
+            self._summary.kept_answers = kept_answers
         if skipped_files is not None:
             self._summary.skipped_files = skipped_files
         if repeated_ids is not None:

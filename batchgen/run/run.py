@@ -25,7 +25,7 @@ from batchgen.replica.tasks import drop_stale_rows
 from batchgen.results.repeats import repeated_ids
 from batchgen.results.status import first_summary, stored_summary
 from batchgen.results.summary import Summary
-from batchgen.run import claim
+from batchgen.run import claim, reuse
 from batchgen.run.account import Account
 from batchgen.run.engine_identity import EngineIdentity, require_same_model
 from batchgen.run.failures import journalled_failures, name_causes
@@ -40,7 +40,7 @@ from batchgen.scheduler.messages import StatusUpdate
 from batchgen.sources.files import Listing, survey_input
 from batchgen.spec.job import Job
 from batchgen.state import parts
-from batchgen.state.documents import InputFile, JobState, Round, Selection, snapshot_of
+from batchgen.state.documents import InputFile, JobState, Round, Selection, TaskRef, snapshot_of
 from batchgen.state.input_paths import remember_input
 from batchgen.state.lease import Lease, superseded
 from batchgen.state.ledger import Ledger, save_tallies
@@ -208,17 +208,21 @@ class _Run:
         self._reload()
 
     def _work(self) -> None:
+        self._drop_stale_rows()
+        self._in_passes(lambda: self._ledger.has_work, reads_only=False)
+
+    def _in_passes(self, is_needed: Callable[[], bool], *, reads_only: bool) -> None:
         """Passes over what is left. One is usually enough; storage alone says when it is."""
         passes_without_progress = 0
-        self._drop_stale_rows()
-        while self._ledger.has_work:
+        while is_needed():
             before = self._left()
             self._get_ready()
             self._reopen()
-            self._one_pass()
+            self._one_pass(reads_only=reads_only)
             save_tallies(self._output, self._ledger.parts)
             self._reload()
-            self._drop_stale_rows()
+            if not reads_only:
+                self._drop_stale_rows()
             passes_without_progress = passes_without_progress + 1 if self._left() == before else 0
             if passes_without_progress == 2:
                 raise BatchgenError("The pipeline keeps ending with work left. See the log.")
@@ -230,6 +234,7 @@ class _Run:
         return set(self._ledger.pending), sum(1 for _ in self._ledger.windows())
 
     def _drop_stale_rows(self) -> None:
+        whole = self._carry_answers_over()
         ledger = self._ledger
         if ledger.stale:
             self._reopen()
@@ -241,17 +246,37 @@ class _Run:
                 parts.at_once(ledger.parts[name] for name in ledger.stale),
             )
             self._reload()
+        if whole:
+            in_parallel(lambda ref: reuse.publish_whole(self._output, self._ledger, ref), whole, 2)
+            self._reload()
 
-    def _one_pass(self) -> None:
+    def _carry_answers_over(self) -> list[TaskRef]:
+        """Returns the tasks that have all their answers by then."""
+        if (first := reuse.first_unserved(self._output, self._ledger)) is None:
+            return []
+        self._get_ready()
+        self._reopen()
+        self._in_passes(lambda: not self._ledger.preparation.is_done, reads_only=True)
+        keeping = StatusUpdate(waiting_for="finding the answers that can be kept")
+        self._write(self._progress.running(self._ledger, keeping))
+        check = self._heartbeat.raise_if_ended
+        count, whole = reuse.carry_over(self._job, self._output, self._ledger, first, check)
+        self._progress.count(kept_answers=count)
+        return whole
+
+    def _one_pass(self, *, reads_only: bool) -> None:
         ledger, revision = self._ledger, self._state.model_revision
-        tasks, expects_tasks = list(ledger.pending.values()), not ledger.preparation.is_done
+        tasks = [] if reads_only else list(ledger.pending.values())
+        expects_tasks = not ledger.preparation.is_done
         number, spent = self._lease.number, self._account.total
-        work = Work(self._job, revision, number, ledger.scope, tasks, expects_tasks, spent)
+        work = Work(
+            self._job, revision, number, ledger.scope, tasks, expects_tasks, spent, reads_only
+        )
         with (
             SummaryWriter(self._output, self._heartbeat) as writer,
             self._runner.start(work) as pipeline,
         ):
-            stages = Stages(self._job, self._output, ledger, pipeline)
+            stages = Stages(self._job, self._output, ledger, pipeline, reads_only=reads_only)
             try:
                 self._follow(pipeline, stages, writer)
             except NoSpaceError as error:

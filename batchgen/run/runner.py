@@ -22,6 +22,7 @@ class Work:
     tasks: list[TaskRef]
     expects_tasks: bool  # more will come from the input
     spent: Spending = field(default_factory=Spending)  # by the job so far
+    reads_only: bool = False  # tasks are made, and none is handed out
 
     def start_rules(self, expected: int | None = None) -> StartRules:
         """Replicas that share a GPU load in turn, so the last needs that many times as long."""

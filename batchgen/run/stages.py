@@ -21,7 +21,16 @@ _SLOW_BYTES_PER_S = 30e6
 
 
 class Stages:
-    def __init__(self, job: Job, output: Output, ledger: Ledger, pipeline: Pipeline) -> None:
+    def __init__(
+        self,
+        job: Job,
+        output: Output,
+        ledger: Ledger,
+        pipeline: Pipeline,
+        *,
+        reads_only: bool = False,
+    ) -> None:
+        self._reads_only = reads_only
         self._output, self._ledger, self._pipeline = output, ledger, pipeline
         self._preparation = ledger.preparation
         loads_model = job.engine.type == "vllm" or job.engine.command
@@ -42,7 +51,8 @@ class Stages:
         unfinished = preparation.unfinished()
         stages = [self._stage(snapshot) for snapshot in unfinished if snapshot.order == "job"]
         self.current = stages[0] if stages else None
-        if not self.has_replicas and self._ledger.has_work and all(map(self._is_due, unfinished)):
+        is_needed = self._ledger.has_work and not (self.has_replicas or self._reads_only)
+        if is_needed and all(map(self._is_due, unfinished)):
             self.has_replicas = True
             self._pipeline.start_replicas()
         if steps := [step for step in preparation.ready_steps() if step.key not in self._started]:

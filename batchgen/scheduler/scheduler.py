@@ -82,13 +82,13 @@ class Scheduler:
 
     # Readers and merges call these.
 
-    async def add_manifest(self, manifest: Manifest) -> bool:
+    async def add_manifest(self, manifest: Manifest, reads_only: bool = False) -> bool:
         """Returns whether the step should go on."""
         window = manifest.snapshot, manifest.stage, manifest.group, manifest.window
         if window not in self._windows:  # Ray runs a step again if its process dies
             self._windows.add(window)
             self._update.manifests.append(manifest)
-            self._queue.add(manifest.tasks)
+            self._queue.add([] if reads_only else manifest.tasks)
             self._hand_out()
             if manifest.next is None:  # other steps may be waiting for this one
                 self._needs_driver.set()

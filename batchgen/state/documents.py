@@ -125,6 +125,7 @@ class Snapshot:
     alias: str | None = None  # the one other name by which records may call the job's model
     # Its files give the records that this format's release made of them, so that rows stay put.
     format_version: int = 2
+    keeps_answers: bool = False  # of the rows that it drops, for its own records that ask the same
 
 
 @dataclass(frozen=True, slots=True)

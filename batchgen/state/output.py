@@ -51,6 +51,7 @@ class Output:
         self.spent = f"{url}/_state/spent"
         self.logs = f"{url}/_state/logs"
         self.cleanings = f"{url}/_state/cleanings"
+        self.reuses = f"{url}/_state/reuses"
         self.tallies = f"{url}/_state/tallies.json.gz"
         self.scratch = _scratch(url)
 

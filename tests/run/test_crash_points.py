@@ -151,6 +151,20 @@ def test_a_sync(tmp_path, order):
         assert_finishes(job, store, FIRST + EARLIER, "sync")
 
 
+def test_a_sync_that_is_killed_pays_for_no_kept_answer_again(tmp_path, order):
+    job, done = new_job(tmp_path, order), Memory()
+    run(job, done)
+    before = visible(done)
+    write_jsonl(tmp_path / "in" / "a.jsonl", records := EARLIER + FIRST[1:])
+    for store in crashes(job, done, "sync"):
+        visible(store)
+        assert run(job, store, "sync").records.ok == len(records)
+        after = visible(store)
+        assert [after[one["id"]]["row"] for one in records] == list(range(len(records)))
+        for id_ in (one["id"] for one in FIRST[1:]):
+            assert after[id_]["finished_at"] == before[id_]["finished_at"]
+
+
 mishaps = st.tuples(
     st.sampled_from(["submit", "submit", "retry", "grow"]),
     st.sampled_from(["before", "after", "frozen", "frozen"]),

@@ -131,7 +131,7 @@ class LocalPool:
                 for step in steps:
                     manifests = run_step(work.job, self.output, work.scope, step)
                     while manifest := await asyncio.to_thread(next, manifests, None):
-                        if not await scheduler.add_manifest(manifest):
+                        if not await scheduler.add_manifest(manifest, work.reads_only):
                             return
             except Exception as error:
                 await scheduler.fail(Failure.of(error))
