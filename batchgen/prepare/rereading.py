@@ -7,6 +7,7 @@ from batchgen.render.renderer import Renderer
 from batchgen.sources.base import OpenFile
 from batchgen.sources.reading import explaining_damage, read_records, source_for
 from batchgen.sources.text_files import TextFormat
+from batchgen.sources.xlsx_files import Xlsx
 from batchgen.spec.job import InputSpec, Job
 from batchgen.state.documents import Cursor, InputFile
 
@@ -44,4 +45,4 @@ def reads_alike(job: Job, file: InputFile, then: InputSpec) -> bool:
 
 
 def _is_text(source: object, job: Job) -> bool:
-    return isinstance(source, TextFormat) or job.input.format == "document"
+    return isinstance(source, TextFormat | Xlsx) or job.input.format == "document"

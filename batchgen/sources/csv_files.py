@@ -4,15 +4,14 @@ import csv
 import io
 import itertools
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from batchgen.errors import DoubtfulFileError, UnreadableFileError
+from batchgen.errors import UnreadableFileError
+from batchgen.sources import headers
 from batchgen.sources.base import OpenFile, RawRecord, unparsed
 from batchgen.sources.lines import Lines
-from batchgen.sources.names import normal
 from batchgen.sources.streams import MAX_RECORD_BYTES
 from batchgen.sources.text_files import TextFormat
 from batchgen.spec.job import CsvSpec
@@ -21,12 +20,6 @@ from batchgen.state.documents import Cursor
 csv.field_size_limit(MAX_RECORD_BYTES)
 
 _DELIMITERS = ",\t;|"
-_SAMPLE_ROWS = 60
-_TITLE_ROWS = 20
-# A job looks for these fields without having asked for them.
-_GUESSED_NAMES = frozenset({"body", "messages", "prompt", "id", "custom_id"})
-# A name is seldom a number, an address, a sentence, or as long as one.
-_LIKE_A_VALUE = re.compile(r"^[\d.,:/-]+$|[?!]\s*$| .*\.\s*$|(\S+ ){4}|\w@\w|://|[。？！]")  # noqa: RUF001
 _ABOUT_QUOTES = ". If the file quotes nothing, set input.csv.quote: none"
 
 
@@ -62,8 +55,10 @@ def _read(file: OpenFile, is_tsv: bool, start: Cursor) -> Iterator[RawRecord]:
     if layout is None:
         return
     if spec.header_row is None and not start.row:
-        _check_header(file, layout)
-    names = _unique(layout.header, wanted)
+        headers.check_header(
+            file, layout.header, layout.header_end, layout.titles, layout.delimiter
+        )
+    names = headers.field_names(layout.header, wanted)
     for _ in itertools.islice(lines, layout.header_end):
         pass
     lines.skip_to(start.offset, start.line)
@@ -82,20 +77,6 @@ def _read(file: OpenFile, is_tsv: bool, start: Cursor) -> Iterator[RawRecord]:
         else:
             fields = dict(zip(names, cells, strict=False))
             yield RawRecord(fields, None, line, len(text), has_cells=True)
-
-
-def _check_header(file: OpenFile, layout: _Layout) -> None:
-    """A line that names a field which the job uses is the header. Another may be a record."""
-    if not layout.known_names and (layout.titles or any(map(_LIKE_A_VALUE.search, layout.header))):
-        shown = layout.delimiter.join(layout.header)[:80]
-        raise DoubtfulFileError(
-            f"line {layout.header_end}, `{shown}`, may be its header or a record. Set "
-            f"input.csv.header_row: 0 if the file has no header, or else {layout.header_end}",
-            header_row=layout.header_end,
-        )
-    if layout.titles:
-        skipped = f"line {layout.header_end} is taken for the header, and the lines above it"
-        file.note("title", f"{skipped} for a title. To choose another, set input.csv.header_row.")
 
 
 def _dialect(spec: CsvSpec, delimiter: str, spaced: bool) -> dict[str, Any]:
@@ -226,19 +207,21 @@ def _layout(
         for cells in reader
         if reader.line_num >= first_line and any(map(str.strip, cells))
     )
-    rows = list(itertools.islice(filled, _SAMPLE_ROWS))
+    rows = list(itertools.islice(filled, headers.SAMPLE_ROWS))
     if not rows:
         return None
     if header_row == 0:
         at, end, header = -1, skip, [""] * len(rows[0][1])
     else:
-        at = 0 if header_row else _header_index(rows, wanted)
+        at = 0 if header_row else headers.header_index(rows, wanted)
         end, header = rows[at]
     if not spaced and _is_spaced(header, [cells for _, cells in rows[at + 1 :]]):
         return _layout(text, delimiter, spec, skip, wanted, spaced=True)
     below = [len(cells) == len(header) for _, cells in rows[at + 1 :]]
     agreement = sum(below) / len(below) if below else 1
-    return _Layout(delimiter, header, end, _known(header, wanted), agreement, spaced, max(0, at))
+    return _Layout(
+        delimiter, header, end, headers.known_names(header, wanted), agreement, spaced, max(0, at)
+    )
 
 
 def _is_spaced(header: list[str], rows: list[list[str]]) -> bool:
@@ -246,48 +229,3 @@ def _is_spaced(header: list[str], rows: list[list[str]]) -> bool:
     spaced_rows = sum(any(cell.startswith(" ") for cell in cells[1:]) for cells in rows)
     in_header = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
     return in_header and spaced_rows > len(rows) / 2
-
-
-def _header_index(numbered: list[tuple[int, list[str]]], wanted: set[str]) -> int:
-    """Finds the first row that names fields the job uses, or else the first that is no title."""
-    rows = [cells for _, cells in numbered]
-    known = [_known(cells, wanted) for cells in rows[:_TITLE_ROWS]]
-    usual = Counter(map(_width, rows)).most_common(1)[0][0]
-    for index, count in enumerate(known):
-        if count and (count == max(known) or _width(rows[index]) >= usual):
-            # Below a row that could be the header, a cell may only happen to be a field's name.
-            rivals = [cells for cells in rows[:index] if _width(cells) >= usual]
-            is_set_apart = index and numbered[index][0] - numbered[index - 1][0] > 1
-            has_rival = rivals and (len(rivals) > 2 or all(" " not in c.strip() for c in rivals[0]))
-            is_needed = _known(rows[index], wanted - _GUESSED_NAMES)
-            is_titled = index == 1 and usual == 1 and normal(rows[1][0]) in ("prompt", "messages")
-            if (
-                not has_rival
-                or is_titled
-                or is_set_apart
-                or count > 1
-                or (is_needed and not any(known[:index]))
-            ):
-                return index
-    wide = (n for n, cells in enumerate(rows[:_TITLE_ROWS]) if _width(cells) >= usual)
-    index = next(wide, 0)
-    is_names = all(len(cell) < 60 and not cell.startswith(" ") for cell in rows[index])
-    return index if is_names else 0
-
-
-def _known(cells: list[str], wanted: set[str]) -> int:
-    return len({normal(cell) for cell in cells if len(cell) < 200} & wanted)
-
-
-def _width(cells: list[str]) -> int:
-    return max((n + 1 for n, cell in enumerate(cells) if cell.strip()), default=0)
-
-
-def _unique(header: list[str], wanted: set[str]) -> list[str]:
-    names: list[str] = []
-    for number, cell in enumerate(header[: _width(header) or None], 1):
-        name = cell.strip() or f"column_{number}"
-        if name in names and normal(name) in wanted:
-            raise UnreadableFileError(f"it has two columns named `{name}`. Rename one")
-        names.append(f"{name}_{number}" if name in names else name)
-    return names

@@ -106,7 +106,7 @@ def _nothing_at(path: str, skipped: list[str], spec: InputSpec) -> UsageError:
         fix = "To read such a file, name it in input.path."
     elif spec.format != "document" and source_named("document").list_files(path, spec).files:
         cause = "those that are there hold no records"
-        fix = "To make a record of each text, Markdown or HTML file, set input.format: document."
+        fix = "To make a record of each text, HTML, PDF or Word file, set input.format: document."
     elif spec.format == "document" and any(map(named_format, shown)):
         cause = "those that are there hold records, and are no documents"
         fix = "To read their records, remove input.format."

@@ -85,7 +85,7 @@ class Lines:
     def _checked(self, head: bytes) -> str:
         start = head[:1024]
         if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-")):
-            raise UnreadableFileError("it is not text or Parquet. Save it as CSV or JSONL")
+            raise UnreadableFileError("it is not text or Parquet. Save it as CSV, JSONL or .xlsx")
         text = next(self._decoded(iter([head]), self._codec))
         start_of_text = text[:1024]
         if start_of_text.count("\0") > max(3, len(start_of_text) / 4) or (

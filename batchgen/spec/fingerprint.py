@@ -55,6 +55,8 @@ def fingerprint(job: Job) -> dict[str, Any]:
         settings["input.id_column"] = job.input.id_column
     if job.input.where is not None:
         settings["input.where"] = job.input.where
+    if job.input.sheet is not None:
+        settings["input.sheet"] = job.input.sheet
     if job.input.each is not None:
         settings["input.each"] = job.input.each
     for key, section in (("chunk", job.input.chunk), ("sample", job.input.sample)):

@@ -32,6 +32,7 @@ SOURCES = {
     "json": "batchgen.sources.json_files:Json",
     "csv": "batchgen.sources.csv_files:Csv",
     "tsv": "batchgen.sources.csv_files:Tsv",
+    "xlsx": "batchgen.sources.xlsx_files:Xlsx",
     "parquet": "batchgen.sources.parquet_files:Parquet",
     "delta": "batchgen.sources.auto:Auto",
     "iceberg": "batchgen.sources.auto:Auto",
@@ -172,6 +173,8 @@ class InputSpec(Section):
     """Make a record of each piece of a text, with `chunk`, `chunk_index` and `chunk_start`."""
     sample: SampleSpec | None = None
     """Run a random sample, drawn after `where`, `each` and `chunk`."""
+    sheet: Text | None = None
+    """The sheet of a workbook. Default: the only one that has the fields which the job uses."""
     csv: CsvSpec = CsvSpec()
     allow_cut: bool = False
     """In a chain: also take answers that were cut short."""

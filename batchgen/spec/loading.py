@@ -31,7 +31,7 @@ _TEXT_KEYS = {
     "request.regex",
     "model.revision",
 }
-_DATA_FILE = re.compile(r"\.(jsonl|ndjson|csv|tsv|parquet|pq|gz|zst|bz2|xz)$", re.I)
+_DATA_FILE = re.compile(r"\.(jsonl|ndjson|csv|tsv|xlsx|parquet|pq|gz|zst|bz2|xz)$", re.I)
 
 
 def load_job(

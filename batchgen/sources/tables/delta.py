@@ -45,7 +45,7 @@ def live_files(root: str, options: dict[str, Any]) -> dict[str, TableView]:
     except ImportError:
         raise missing_extra(f"The Delta table {root}", "delta") from None
     try:
-        table = DeltaTable(root, storage_options=_options(root, options))
+        table = DeltaTable(root, storage_options=delta_options(root, options))
         features = set(table.protocol().reader_features or ())
         about, schema = table.metadata(), json.loads(table.schema().to_json())
         mode = about.configuration.get("delta.columnMapping.mode", "none").lower()
@@ -108,7 +108,7 @@ def _columns(root: str, kind: Any, mode: str, path: tuple[str, ...] = ()) -> Ite
                 yield from _columns(root, field["type"], mode, (*path, name))
 
 
-def _options(root: str, given: dict[str, Any]) -> dict[str, str]:
+def delta_options(root: str, given: dict[str, Any]) -> dict[str, str]:
     """deltalake has a client of its own, which takes other names than fsspec."""
     if root.startswith("gs://"):
         token = given.get("token")
