@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import pydantic
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     import pyarrow.dataset
 
     from batchgen.results.comparing import Comparison
+    from batchgen.results.scoring import Scores
 
 JobLike = Job | str | os.PathLike[str]
 
@@ -122,11 +123,14 @@ def export(
     per: str | None = None,
     prompt: str | None = None,
     answer: str | None = None,
+    system: str | None = None,
+    columns: str | Sequence[str] | None = None,
     overwrite: bool = False,
     partial: bool = False,
     allow_cut: bool = False,
 ) -> int:
     """Writes the results as `batchgen export` does, and returns the number of rows written."""
+    from batchgen.exports.formats.base import Options, column_names
     from batchgen.exports.rows import Choice
     from batchgen.exports.writing import export as write
 
@@ -138,20 +142,45 @@ def export(
         format,
         statuses,
         Choice(where, best, per),
-        (prompt, answer),
+        Options(prompt, answer, system, allow_cut, column_names(columns)),
         source=source,
         overwrite=overwrite,
         partial=partial,
-        allow_cut=allow_cut,
         tell=lambda note: warnings.warn(note, stacklevel=4),
     )
 
 
-def compare(a: JobLike, b: JobLike) -> "Comparison":
-    """Holds two jobs' answers to the same records against each other."""
-    from batchgen.results.comparing import compare_jobs
+@overload
+def compare(a: JobLike, b: JobLike) -> "Comparison": ...
 
-    return compare_jobs(output_of(a), output_of(b))
+
+@overload
+def compare(a: JobLike, *more: JobLike, gold: str, answer: str | None = None) -> "Scores": ...
+
+
+def compare(
+    a: JobLike,
+    b: JobLike | None = None,
+    *more: JobLike,
+    gold: str | None = None,
+    answer: str | None = None,
+) -> "Comparison | Scores":
+    """Holds two jobs' answers against each other, or any number against the kept field `gold`.
+
+    `answer` is the field of a JSON answer that is scored, in place of the whole text.
+    """
+    from batchgen.results.comparing import compare_jobs
+    from batchgen.results.scoring import score_jobs
+
+    outputs = [output_of(one) for one in (a, b, *more) if one is not None]
+    if gold:
+        return score_jobs(outputs, gold, answer)
+    if answer or len(outputs) != 2:
+        raise UsageError(
+            "Give compare two jobs, or --gold FIELD, the kept field with each right answer. "
+            "--answer needs it too."
+        )
+    return compare_jobs(*outputs)
 
 
 def steps_of(where: JobLike | Sequence[JobLike], overrides: Overrides = ()) -> list[Step]:

@@ -86,7 +86,7 @@ def main() -> None:
 @_keep_warm
 @_same_model
 @click.option("--retry-failed", is_flag=True, help="Also run failed records again.")
-@click.option("--sync-input", is_flag=True, help="Drop the rows of files that changed or are gone.")
+@click.option("--sync-input", is_flag=True, help="Follow changed input. Only its changes are run.")
 @click.option("--sample", type=click.IntRange(1), metavar="N", help="A trial on N random records.")
 @click.option("--output", metavar="PATH", help="Write here, in place of the job's output.path.")
 @_json
@@ -390,7 +390,7 @@ def cancel(where: tuple[str, ...], overrides: tuple[str, ...]) -> None:
 @click.option(
     "--format",
     "format_",
-    type=click.Choice(["jsonl", "csv", "parquet", "openai", "chat"]),
+    type=click.Choice(["jsonl", "csv", "xlsx", "parquet", "delta", "openai", "chat"]),
     help="Default: by the name of DEST.",
 )
 @click.option(
@@ -405,6 +405,8 @@ def cancel(where: tuple[str, ...], overrides: tuple[str, ...]) -> None:
 @click.option("--per", metavar="FIELD", help="What makes a group for --best. Default: id.")
 @click.option("--prompt", metavar="TEMPLATE", help="--format chat: in place of the request.")
 @click.option("--answer", metavar="TEMPLATE", help="--format chat: in place of the answer.")
+@click.option("--system", metavar="TEMPLATE", help="--format chat: a system turn.")
+@click.option("--columns", metavar="A,B", help="Only these columns, in this order.")
 @click.option("--allow-cut", is_flag=True, help="--format chat: keep answers that were cut short.")
 @click.option("--partial", is_flag=True, help="Export the rows that an unfinished job has.")
 @_overwrite
@@ -420,6 +422,9 @@ def export(
     per: str | None,
     prompt: str | None,
     answer: str | None,
+    system: str | None,
+    columns: str | None,
+    allow_cut: bool,
     **flags: bool,
 ) -> None:
     """Write the results as one file, in input order.
@@ -431,36 +436,39 @@ def export(
       batchgen export job.yaml answers.csv --status ok
     """
     from batchgen.api import input_and_output_of
+    from batchgen.exports.formats.base import Options, column_names
     from batchgen.exports.rows import Choice
     from batchgen.exports.writing import export as write
 
     source, output = input_and_output_of(where, overrides)
     choice, tell = Choice(condition, best, per), functools.partial(click.echo, err=True)
+    options = Options(prompt, answer, system, allow_cut, column_names(columns))
     count = write(
-        output, dest, format_, statuses, choice, (prompt, answer), source=source, tell=tell, **flags
+        output, dest, format_, statuses, choice, options, source=source, tell=tell, **flags
     )
     click.echo(f"Wrote {count:,} rows to {dest}", err=True)
 
 
 @main.command()
-@click.argument("a", type=click.Path())
-@click.argument("b", type=click.Path())
+@_chain
+@click.option("--gold", metavar="FIELD", help="Score each job against this kept field.")
+@click.option("--answer", metavar="FIELD", help="Score this field of a JSON answer.")
 @_json
 @_explained
-def compare(a: str, b: str, as_json: bool) -> None:
-    """Compare two jobs' answers to the same records.
-
-    A and B are job files or output folders.
+def compare(where: tuple[str, ...], gold: str | None, answer: str | None, as_json: bool) -> None:
+    """Rank jobs by accuracy, or compare two jobs' answers.
 
     \b
     Example:
-      batchgen compare small.yaml large.yaml
+      batchgen compare short.yaml long.yaml --gold label
     """
     from batchgen.api import compare as compare_jobs
     from batchgen.cli.comparison import comparison_text
+    from batchgen.cli.scores import scores_text
 
-    found = compare_jobs(a, b)
-    click.echo(found.model_dump_json(indent=2) if as_json else comparison_text(found))
+    found: Any = compare_jobs(*where, gold=gold, answer=answer)  # type: ignore[arg-type]
+    words: Any = scores_text if gold else comparison_text
+    click.echo(found.model_dump_json(indent=2) if as_json else words(found))
 
 
 @main.command()

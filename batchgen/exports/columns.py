@@ -3,14 +3,14 @@
 import base64
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchgen import jsontext
-from batchgen.errors import BatchgenError
+from batchgen.errors import BatchgenError, UsageError, suggest
 from batchgen.exports.moments import Moment
 from batchgen.jsontext import JsonObject
 from batchgen.render.cells import Cell, with_cells
@@ -27,6 +27,7 @@ from batchgen.storage.opening import storage_for
 
 _MOST_FIELDS = 2000
 _FIRST = ["id", "status", "text"]
+_ANSWER_FIELDS = ("text", "texts", "answer", "score", "probabilities")
 
 
 class Columns:
@@ -35,13 +36,15 @@ class Columns:
         state: JobState,
         every_row: Iterable[pa.Table],
         declared: dict[str, pa.DataType],
-        is_chained: bool = False,
+        steps: Sequence[str] = (),
     ) -> None:
         """It reads every row's `input` and `score`: a file's header must name all the fields.
 
         If the rows have `status` and `text` too, the answer's types are made to hold every answer.
+        `steps` are the names of the jobs before this one, latest first.
         """
-        self.is_chained = is_chained
+        self.is_chained, self._steps, self.is_chosen = bool(steps), steps, False
+        self._depths: dict[str, int] = {}  # how many jobs back each field was first seen
         kinds: dict[str, set[type]] = {}
         any_score, has_program = False, "request.program" in state.settings
         returned: dict[str, set[type]] = {}  # a program has no schema, so its answers decide
@@ -69,7 +72,10 @@ class Columns:
         first = [RESULT_SCHEMA.field(name) for name in leading]
         rest = [RESULT_SCHEMA.field(n) for n in self.stored if n not in (*leading, "input")]
         taken = set(self.stored)
-        self._kept = {name: _free_name(name, "input_", taken, kinds) for name in kinds}
+        self._kept = {
+            name: _free_name(name, self._prefix(name, self._depths.get(name, 0)), taken, kinds)
+            for name in kinds
+        }
         self._answer = {name: _free_name(name, "answer_", taken, properties) for name in properties}
         kept = [(self._kept[n], declared.get(normal(n)) or _type_of(kinds[n])) for n in kinds]
         answer = [(self._answer[n], properties[n]) for n in properties]
@@ -77,6 +83,26 @@ class Columns:
         self.field_names = [*self.schema.names, "input", "answer", "answers"]
         self.inner_names = {"input": [*kinds, "input"]}
         self.inner_names |= {"answer": list(properties)} if properties else {}
+
+    def choose(self, names: Sequence[str]) -> None:
+        """Keeps only these columns, in this order. Expressions still see all."""
+        spellings = {normal(name): name for name in self.schema.names}
+        chosen = [n if n in self.schema.names else spellings.get(normal(n), n) for n in names]
+        for at, name in enumerate(chosen):
+            if name in chosen[:at]:
+                raise UsageError(f"--columns names `{name}` twice.")
+            if name not in self.schema.names:
+                raise UsageError(
+                    f"--columns names `{name}`, which is not a column."
+                    f"{suggest(name, self.schema.names)}\n"
+                    f"There are: {', '.join(self.schema.names[:60])}."
+                )
+        self.schema, self.is_chosen = pa.schema(map(self.schema.field, chosen)), True
+
+    @property
+    def for_people(self) -> list[str]:
+        """`response` would overflow a spreadsheet's cells, so it is there only on request."""
+        return [name for name in self.schema.names if name != "response" or self.is_chosen]
 
     def rows(self, results: pa.Table) -> list[JsonObject]:
         return [{name: row[name] for name in self.schema.names} for row in self._widened(results)]
@@ -96,14 +122,29 @@ class Columns:
             yield seen | answers | {"finished_at": Moment.of(row["finished_at"])}
 
     def _flat(self, kept: JsonObject) -> JsonObject:
-        """Puts earlier jobs' fields first. One that a later job's hides gets a longer name."""
+        """Puts earlier jobs' fields first. One that a later job's hides is named for its step."""
         flat: JsonObject = {}
         depth = 0
         while self.is_chained and isinstance(earlier := kept.get("input"), dict):
             own = {name: value for name, value in kept.items() if name != "input"}
-            flat = _unhidden(own, flat, depth) | flat
+            flat = self._unhidden(own, flat, depth) | flat
             kept, depth = earlier, depth + 1
-        return _unhidden(kept, flat, depth) | flat if depth else kept
+        return self._unhidden(kept, flat, depth) | flat if depth else kept
+
+    def _unhidden(self, fields: JsonObject, later: JsonObject, depth: int) -> JsonObject:
+        """A field that a later job only passed on is given once."""
+        found = {}
+        for name, value in fields.items():
+            if name not in later:
+                self._depths.setdefault(name, depth)
+                found[name] = value
+            elif later[name] != value or name in _ANSWER_FIELDS:
+                found[self._prefix(name, depth) + name] = value
+        return found
+
+    def _prefix(self, name: str, depth: int) -> str:
+        """Returns the name of the step that made the field."""
+        return f"{self._steps[depth]}_" if depth < len(self._steps) and name != "id" else "input_"
 
     def _widened(self, results: pa.Table) -> Iterator[JsonObject]:
         """Yields each row with its kept fields and its answer's properties."""
@@ -150,15 +191,6 @@ def _answer_in(row: JsonObject) -> JsonObject:
         if row["status"] == "ok" and isinstance(answer := jsontext.parse(row["text"] or ""), dict):
             return answer
     return {}
-
-
-def _unhidden(fields: JsonObject, later: JsonObject, depth: int) -> JsonObject:
-    """The longer name spells the way to the field: `input_input_text` is `input.input.text`."""
-    return {
-        "input_" * (depth + 1) * (name in later) + name: value
-        for name, value in fields.items()
-        if name not in later or later[name] != value
-    }
 
 
 def _free_name(name: str, prefix: str, taken: set[str], siblings: Iterable[str]) -> str:

@@ -10,13 +10,16 @@ import pyarrow.compute as pc
 
 from batchgen.errors import UsageError
 from batchgen.exports.columns import Columns, declared_types
+from batchgen.exports.delta_table import DeltaDestination
 from batchgen.exports.formats.base import Format, Options
 from batchgen.exports.formats.chat import Chats
 from batchgen.exports.formats.csv import Csv
 from batchgen.exports.formats.jsonl import JsonLines
 from batchgen.exports.formats.openai import BatchLines
 from batchgen.exports.formats.parquet import Parquet
+from batchgen.exports.formats.xlsx import Xlsx
 from batchgen.exports.rows import Choice, Chooser
+from batchgen.exports.steps import earlier_steps
 from batchgen.records import Status
 from batchgen.results import reading
 from batchgen.results.answer_types import answer_properties
@@ -32,6 +35,8 @@ FORMATS: dict[str, type[Format]] = {
     "jsonl": JsonLines,
     "csv": Csv,
     "parquet": Parquet,
+    "xlsx": Xlsx,
+    "delta": Parquet,
     "openai": BatchLines,
     "chat": Chats,
 }
@@ -43,28 +48,29 @@ def export(
     format_: str | None = None,
     statuses: Collection[str] = (),
     choice: Choice | None = None,
-    turns: tuple[str | None, str | None] = (None, None),
+    options: Options | None = None,
     *,
     source: InputSpec | None = None,
     overwrite: bool = False,
     partial: bool = False,
-    allow_cut: bool = False,
     tell: Callable[[str], None] = warnings.warn,
 ) -> int:
-    """Returns the number of rows written. `turns` are templates for a chat's prompt and answer.
+    """Returns the number of rows written.
 
     `source` is the job file's input, if that is known. `tell` hears of rows that are left out.
     """
     output = Output.open(spec)
     state = output.require_job()
     url = resolve(destination, Path.cwd())
-    is_folder = destination.endswith("/") or Path(url).is_dir()
+    is_folder = format_ != "delta" and (destination.endswith("/") or Path(url).is_dir())
     kind = _format_for(
         destination, format_ or ("parquet" if is_folder else named_format(url)), is_folder
     )
     if unknown := set(statuses) - set(Status):
         raise UsageError(f"`{min(unknown)}` is not a status. Use ok, invalid or failed.")
-    statuses = kind.statuses(statuses, options := Options(*turns, allow_cut))
+    statuses = kind.statuses(statuses, options := options or Options())
+    if options.columns and not kind.has_columns:
+        raise UsageError(f"--format {format_} has no columns to choose from. Leave --columns out.")
     ledger = Ledger(output)
     if not (partial or ledger.is_finished()):
         raise UsageError(
@@ -72,9 +78,17 @@ def export(
             "Nothing was written. Submit it again or `batchgen wait` for it, or pass --partial to "
             "export the rows that it has."
         )
-    place = Destination(spec, ledger, url, source, is_folder=is_folder, overwrite=overwrite)
+    place = (
+        DeltaDestination(spec, ledger, url, source, overwrite)
+        if format_ == "delta"
+        else Destination(spec, ledger, url, source, is_folder=is_folder, overwrite=overwrite)
+    )
     written, choice = 0, choice or Choice()
+    if choice == Choice() and not statuses:
+        kind.require_room(ledger.tally.records)
     columns = _columns(spec, state, ledger, kind, choice)
+    if options.columns:
+        columns.choose(options.columns)
     writer = kind(state, columns, options)
     chooser = Chooser(choice, columns, writer.admits if writer.leaves_out else None)
     in_order = functools.partial(reading.in_input_order, output, ledger, columns.stored)
@@ -89,6 +103,10 @@ def export(
         written += rows.num_rows
         return rows
 
+    if isinstance(place, DeltaDestination):
+        chooser.rank(lambda: map(with_status, in_order()))
+        place.write(columns.schema, map(columns.table, map(chosen, in_order())))
+        return written
     if is_folder:
         chooser.rank(lambda: map(with_status, reading.in_any_order(output, ledger, columns.stored)))
         for name, rows in reading.by_part(output, ledger, columns.stored):
@@ -119,14 +137,14 @@ def _columns(
     every_row = reading.in_any_order(output, ledger, seen) if needs_columns else ()
     files = [known.file for known in ledger.files()]
     declared = declared_types(output, files, spec.storage_options) if is_typed else {}
-    return Columns(state, every_row, declared, bool(ledger.origins))
+    return Columns(state, every_row, declared, earlier_steps(spec, ledger.snapshots))
 
 
 def _format_for(destination: str, name: str | None, is_folder: bool) -> type[Format]:
     if name not in FORMATS or (is_folder and name != "parquet"):
         raise UsageError(
-            f"Cannot tell how to write {destination}. Name a .jsonl, .csv or .parquet file, or "
-            "pass --format; a folder takes Parquet only."
+            f"Cannot tell how to write {destination}. Name a .jsonl, .csv, .xlsx or .parquet file, "
+            "or pass --format. A folder takes Parquet, or --format delta."
         )
     if destination.endswith((".zst", ".zstd", ".bz2", ".gzip")):
         raise UsageError(f"Cannot compress {destination}. End its name in .gz.")

@@ -110,11 +110,11 @@ def _load(database: sqlite3.Connection, table: str, output: Output) -> None:
     nth = f"(SELECT coalesce(max(nth), 0) + 1 FROM {table} WHERE name = ?1)"
     database.executemany(
         f"INSERT INTO {table} VALUES (?1, {nth}, ?2, ?3, ?4, ?5, ?6, ?7)",
-        ((_name_of(row), *_answer_of(row)) for row in rows),
+        ((name_of(row), *_answer_of(row)) for row in rows),
     )
 
 
-def _name_of(row: JsonObject) -> bytes:
+def name_of(row: JsonObject) -> bytes:
     kept = Inherited(jsontext.parse(row["input"]) if "_index" in row["input"] else {})
     return _digest(jsontext.dumps([row["id"], kept.get("item_index"), kept.get("chunk_index")]))
 

@@ -1,7 +1,8 @@
 """Defines what a format does. A new one is one file, and one line in `FORMATS`."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import IO, NamedTuple
 
 import pyarrow as pa
@@ -13,14 +14,18 @@ from batchgen.state.documents import JobState
 
 
 class Options(NamedTuple):
-    prompt: str | None
-    answer: str | None
-    allow_cut: bool
+    prompt: str | None = None
+    answer: str | None = None
+    system: str | None = None
+    allow_cut: bool = False
+    columns: Sequence[str] = ()
 
 
 class Format(ABC):
     needs_columns = True  # to be worked out from every row
     is_typed = False  # so its columns take the input's types, and must fit every answer
+    has_columns = True  # from which `--columns` may choose
+    most_rows = math.inf
     needs_requests = False
     leaves_out = False  # some rows, for which `admits` is false
 
@@ -30,9 +35,17 @@ class Format(ABC):
     @staticmethod
     def statuses(asked: Collection[str], options: Options) -> Collection[str]:
         """Returns those to write, or none for all. Refuses the options that it cannot follow."""
-        if options.prompt or options.answer:
-            raise UsageError("--prompt and --answer need --format chat.")
+        if options.prompt or options.answer or options.system:
+            raise UsageError("--prompt, --answer and --system need --format chat.")
         return asked
+
+    @classmethod
+    def require_room(cls, rows: int) -> None:
+        if rows > cls.most_rows:
+            raise UsageError(
+                f"A sheet holds {cls.most_rows:,} rows, and there are more. Nothing was written.\n"
+                "Choose fewer with --where, or export as .csv or .parquet."
+            )
 
     def marked(self, rows: pa.Table) -> pa.Table:
         """Adds any column that `admits` needs."""
@@ -48,3 +61,13 @@ class Format(ABC):
 
     @abstractmethod
     def write(self, file: IO[bytes], tables: Iterable[pa.Table]) -> None: ...
+
+
+def column_names(given: str | Sequence[str] | None) -> list[str]:
+    """Takes a list, or names with commas between them."""
+    if given is None:
+        return []
+    names = [name.strip() for name in (given.split(",") if isinstance(given, str) else given)]
+    if not any(names):
+        raise UsageError("--columns names no column. Write it as in: --columns id,text")
+    return list(filter(None, names))

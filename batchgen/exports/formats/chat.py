@@ -31,17 +31,19 @@ _USE_TEMPLATES = "Say what to write with --prompt and --answer, such as '{{ inpu
 
 class Chats(JsonLines):
     leaves_out = True
+    has_columns = False
 
     def __init__(self, state: JobState, columns: Columns, options: Options) -> None:
         super().__init__(state, columns, options)
-        prompt, answer, self._allow_cut = options
+        prompt, answer, system, self._allow_cut, _ = options
+        self._system = Template(system, "--system") if system else None
         self._has_program = "request.program" in state.settings
         self.needs_requests = not (prompt or self._has_program)
         self._cut = self._empty = 0
         self._settings = state.settings
         self._prompt = Template(prompt, "--prompt") if prompt else None
         self._answer = Template(answer, "--answer") if answer else None
-        for template in filter(None, [self._prompt, self._answer]):
+        for template in filter(None, [self._prompt, self._answer, self._system]):
             for path in sorted(template.paths):
                 require_field(columns, template.key, path)
 
@@ -82,6 +84,12 @@ class Chats(JsonLines):
             try:
                 line = self._request(fields)
                 line["messages"].append(self._reply(fields))
+                if self._system:
+                    own = {"role": "system", "content": self._system.render(fields)}
+                    others = (
+                        m for m in line["messages"] if m["role"] not in ("system", "developer")
+                    )
+                    line["messages"] = [own, *others]
             except InvalidRecord as error:
                 raise UsageError(
                     f"The row with the id {fields['id'][:100]} makes no chat. {error}\n"

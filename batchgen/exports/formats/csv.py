@@ -17,8 +17,8 @@ _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?")
 
 class Csv(Format):
     def write(self, file: IO[bytes], tables: Iterable[pa.Table]) -> None:
-        # The byte-order mark tells Excel that this is UTF-8. `response` would overflow its cells.
-        names = [name for name in self.columns.schema.names if name != "response"]
+        # The byte-order mark tells Excel that this is UTF-8.
+        names = self.columns.for_people
         text = io.TextIOWrapper(file, encoding="utf-8-sig", newline="")
         writer = csv.writer(text)
         writer.writerow(map(_cell, names))

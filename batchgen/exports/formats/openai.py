@@ -12,6 +12,7 @@ from batchgen.jsontext import JsonObject
 
 class BatchLines(JsonLines):
     needs_columns = False  # so it can be written whatever the fields are
+    has_columns = False
 
     def lines(self, rows: pa.Table) -> Iterable[JsonObject]:
         return map(batch_line, rows.to_pylist())
