@@ -21,17 +21,23 @@ from batchgen.spec.job import Job
 # While records wait for their tools, more begin: up to this many for each place in the engine.
 _MOST_OPEN_PER_PLACE, _MOST_OPEN = 8, 4000
 _CACHE_SHARE = 0.9
-_FIRST_GUESS_TOKENS = 1024
+_FIRST_GUESS_TOKENS = 2048
+# Records that began together call their tools together. Such a lull is no reason to begin more.
+_DEMAND_HALF_LIFE_S = 3
 _MOST_PRINTED_BYTES = 1 << 20  # between two reports
 
 
-def records_to_begin(open_: int, demand: int, places: int, cached_at_once: float) -> int:
+def records_to_begin(
+    open_: int, demand: int, places: int, cached_at_once: float, recent_demand: float = 0
+) -> int:
     """`demand` is the open records' requests, and the cache holds so many whole conversations.
 
     Beyond that, a conversation would be gone from the cache at its next turn. An idle engine costs
     more than that does, so records also begin while most of the open ones are busy elsewhere.
     """
-    wanted = max(cached_at_once - open_, cached_at_once / 2 - demand, not demand)
+    wanted = max(
+        cached_at_once - open_, cached_at_once / 2 - max(demand, recent_demand), not demand
+    )
     most_open = min(_MOST_OPEN, _MOST_OPEN_PER_PLACE * places)
     return int(max(0, min(wanted, places - demand, most_open - open_)))
 
@@ -49,6 +55,7 @@ class Programs:
         self._open: set[ProgramRecord] = set()
         self._processes: ProgramProcesses | None = None
         self._context_tokens, self._ended = float(_FIRST_GUESS_TOKENS), 0
+        self._recent_demand = 0.0
         self._printed, self._pipe = bytearray(), -1
         self._changed = asyncio.Event()
         self.wants_task = asyncio.Event()  # set while another task would be welcome
@@ -117,6 +124,7 @@ class Programs:
         while True:
             await asyncio.sleep(TICK_S)
             processes.look()
+            self._recent_demand *= 0.5 ** (TICK_S / _DEMAND_HALF_LIFE_S)
             self._changed.set()
 
     def _begin_records(self, calls: Calls, processes: ProgramProcesses) -> None:
@@ -125,7 +133,8 @@ class Programs:
         held = sum(record.context_tokens for record in self._open) / max(1, len(self._open))
         fitting = _CACHE_SHARE * cache / max(1, held, self._context_tokens) if cache else _MOST_OPEN
         demand = sum(record.demand for record in self._open)
-        count = records_to_begin(len(self._open), demand, places, fitting)
+        self._recent_demand = max(self._recent_demand, demand)
+        count = records_to_begin(len(self._open), demand, places, fitting, self._recent_demand)
         for _ in range(min(count, len(self._waiting))):
             pending, care = self._waiting.popleft()
             self._open.add(record := ProgramRecord(self._job, pending, calls, self._sender, care))

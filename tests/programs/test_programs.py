@@ -307,6 +307,10 @@ def test_records_begin_while_the_cache_or_an_idle_engine_has_room(open_, demand,
     assert records_to_begin(open_, demand, places=1024, cached_at_once=300) == begun
 
 
+def test_a_short_lull_begins_no_more_records_than_the_cache_holds():
+    assert records_to_begin(300, 50, places=1024, cached_at_once=300, recent_demand=200) == 0
+
+
 @pytest.mark.slow
 def test_through_the_jobs_api_the_module_travels_and_the_log_has_its_prints(
     tmp_path, cluster, server, private_folder
