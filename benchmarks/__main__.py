@@ -188,6 +188,14 @@ def measure_memory(folder, shapes):
     memory.run(folder, shapes or memory.SHAPES)
 
 
+@main.command("sync")
+@click.option("--records", default=1_000_000)
+@click.pass_obj
+def measure_sync(folder, records):
+    """The time and memory of `--sync-input`, when every record has moved."""
+    memory.sync(folder, records)
+
+
 @main.command("reading")
 @click.argument("formats", nargs=-1, type=click.Choice(_FORMATS))
 @click.option("--records", default=5_000_000)

@@ -83,3 +83,19 @@ def run(folder: Path, names: Iterable[str]) -> None:
         times = f"{submit.seconds:.0f} s to run, {time.monotonic() - began:.0f} s to export"
         print(f"{name}, in MiB: {shown}; {times}", flush=True)
         shutil.rmtree(place)
+
+
+def sync(folder: Path, records: int) -> None:
+    """Puts one record in front of a finished job's file, which moves all the others."""
+    (folder / "in").mkdir()
+    _short(records)(folder / "in")
+    job = job_file(folder, engine={"type": "benchmarks.simulated:Instant"})
+    measure.submit(job)
+    path = folder / "in/a.jsonl"
+    path.write_bytes(b'{"prompt": "new"}\n' + path.read_bytes())
+    run = measure.python(
+        "-m", "batchgen", "submit", job, "--json", "--sync-input", watch_memory=True
+    )
+    assert (run.summary["kept_answers"], run.summary["records"]["ok"]) == (records, records + 1)
+    peak = run.peaks["any"] >> 20
+    print(f"{records:,} answers kept in {run.seconds:.0f} s. The largest process: {peak} MiB")
