@@ -1,4 +1,7 @@
-"""Cuts a text into pieces of a bounded number of tokens, at a paragraph or a sentence if it can."""
+"""Cuts a text into pieces of a bounded number of tokens, at a paragraph or a sentence if it can.
+
+A begun job needs the same pieces again, so the rule must not change.
+"""
 
 import os
 import re

@@ -1,4 +1,7 @@
-"""Sorts any number of rows in bounded memory, by merging sorted runs from a temporary file."""
+"""Sorts any number of rows in bounded memory, by merging sorted runs from a temporary file.
+
+DuckDB runs out of memory within the same bounds, on large rows.
+"""
 
 import tempfile
 from collections.abc import Iterable, Iterator

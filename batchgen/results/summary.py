@@ -65,7 +65,7 @@ class Records(_Part):
 
 
 class Cuts(_Part):
-    """Says what cut answers short. Parts from the first release are not counted."""
+    """Says what cut answers short. Parts of format 1 are not counted."""
 
     by_context: int = 0
     """Of `records.truncated`, those that a larger `max_tokens` would not help."""

@@ -1,4 +1,7 @@
-"""Finds the header among a table's first rows. The names that the job uses point to it."""
+"""Finds the header among a table's first rows. The names that the job uses point to it.
+
+csv.Sniffer, DuckDB and CleverCSV would misread a single column, a title or an apostrophe.
+"""
 
 import re
 from collections import Counter

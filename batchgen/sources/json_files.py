@@ -1,4 +1,7 @@
-"""Reads JSON Lines and JSON arrays."""
+"""Reads JSON Lines and JSON arrays.
+
+ijson and json-stream would refuse a whole file for Python's `NaN` or half an emoji.
+"""
 
 import itertools
 import json

@@ -1,4 +1,7 @@
-"""Reads YAML into plain values, noting the line of every key."""
+"""Reads YAML into plain values, noting the line of every key.
+
+ruamel.yaml would read `007` and some commits as numbers.
+"""
 
 import contextlib
 import json

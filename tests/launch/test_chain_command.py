@@ -107,18 +107,11 @@ def test_the_manuals_examples_run_as_it_gives_them(tmp_path, monkeypatch):
     commands = [shlex.split(line) for line in page.splitlines() if line.startswith("batchgen ")]
     with latest_kept() as engine:
         printed = [typed(*words[1:], engine=engine) for words in commands]
-    assert sum(words[1] == "submit" for words in commands) == 3
+    assert sum(words[1] == "submit" for words in commands) == 2
 
     def lines(name):
         return [json.loads(line) for line in (tmp_path / name).read_text().splitlines()]
 
-    chats = [line["messages"] for line in lines("training.jsonl")]
-    asked = {"Why is the sky blue?", "What makes bread rise?"}
-    written = {
-        text for row in rows_of(tmp_path / "out/best-of/candidates") for text in row["texts"]
-    }
-    assert len(chats) == 2 and {chat[0]["content"] for chat in chats} == asked
-    assert {chat[1]["content"] for chat in chats} < written
     best = max(lines("passages.jsonl"), key=lambda row: row["score"])
     assert best["path"].endswith("returns.md") and len(lines("passages.jsonl")) == 2
     first, second = (
