@@ -125,7 +125,7 @@ def _other_reading(state: FileState, file: InputFile, job: Job, latest: Snapshot
 
 
 def _as_listed(url: str) -> str:
-    """The first release stored a Python job's paths as they were written, relative ones too."""
+    """Format 1 stored a Python job's paths as they were written, relative ones too."""
     return os.path.abspath(url) if is_local(url) else url
 
 

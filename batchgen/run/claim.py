@@ -98,7 +98,7 @@ def other_settings(output: Output, changed: list[str]) -> UsageError:
 
 
 def _as_resolved(settings: dict[str, Any], job: Job) -> dict[str, Any]:
-    """The first release stored a Python job's paths as they were written, relative ones too."""
+    """Format 1 stored a Python job's paths as they were written, relative ones too."""
     now = fingerprint(job)
     given = {f"request.params.{name}": value for name, value in job.request.params.items()}
     # Formats 1 and 2 also stored the parameters that are credentials.

@@ -23,7 +23,7 @@ class JobState:
     settings: dict[str, Any]
     model_revision: str | None
     created_at: str
-    # A job of the first release has no score columns, and reads another job's output as Parquet.
+    # A job of format 1 has no score columns, and reads another job's output as Parquet.
     is_first_release: bool = True
 
     @property

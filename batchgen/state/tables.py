@@ -52,7 +52,7 @@ def result_schema(has_scores: bool) -> pa.Schema:
 
 
 def with_every_column(rows: pa.Table, columns: Sequence[str]) -> pa.Table:
-    """The first release's parts and journals have no scores, which read as nulls."""
+    """Format 1's parts and journals have no scores, which read as nulls."""
     for field in (RESULT_SCHEMA.field(name) for name in SCORE_COLUMNS if name in columns):
         if field.name not in rows.column_names:
             rows = rows.append_column(field, pa.nulls(rows.num_rows, field.type))
