@@ -22,7 +22,7 @@ _PARAMS = [
     {"allowed_token_ids": [500, 600, 700, 800], "stop_token_ids": [600]},
     {"n": 3, "seed": 1},
     {
-        "allowed_token_ids": [500, 600],
+        "allowed_token_ids": [500],
         "repetition_detection": {"max_pattern_size": 2, "min_count": 3},
         "max_tokens": 60,
     },
