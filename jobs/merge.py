@@ -6,7 +6,7 @@ import batchgen
 
 
 async def summarise(record: dict, model: batchgen.Model):
-    pieces = model.split(record["text"], tokens=64, overlap=8)
+    pieces = model.split(record["text"], tokens=32, overlap=4)
     replies = await asyncio.gather(*(model.chat(f"Summarise:\n{piece}") for piece in pieces))
     if len(replies) == 1:
         return replies[0].text

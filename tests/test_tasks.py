@@ -13,7 +13,7 @@ from tests.support.in_process import typed
 from tests.support.jobs import ROOT, rows_of
 from tests.support.shared_engine import latest_kept
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("tasks")]
+pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 
 
 @pytest.fixture(scope="module")

@@ -146,6 +146,8 @@ def _format_for(destination: str, name: str | None, is_folder: bool) -> type[For
             f"Cannot tell how to write {destination}. Name a .jsonl, .csv, .xlsx or .parquet file, "
             "or pass --format. A folder takes Parquet, or --format delta."
         )
+    if name == "xlsx" and destination.endswith(".gz"):
+        raise UsageError(f"A workbook is compressed already. Leave .gz out of {destination}.")
     if destination.endswith((".zst", ".zstd", ".bz2", ".gzip")):
         raise UsageError(f"Cannot compress {destination}. End its name in .gz.")
     return FORMATS[name]

@@ -61,6 +61,7 @@ class Sender:
         self._trial: list[PendingRequest] | None = None
         self._gathering: list[PendingRequest] = []  # the batch that `noted` calls join
         self._noted: set[OpenTask] = set()
+        self._not_to_overtake: PendingRequest | None = None  # the latest launched, until it starts
         self._limit = Limit()
         self._paused = self._is_pump_due = self._has_freed_places = False
         self._serving: tuple[Engine, Attempts] | None = None
@@ -308,7 +309,7 @@ class Sender:
 
     def _launch(self, pending: PendingRequest, after: "asyncio.Future[None] | None" = None) -> None:
         assert self._serving
-        pending.sent_at = time.monotonic()
+        pending.sent_at, self._not_to_overtake = time.monotonic(), pending
         self._in_flight[pending] = asyncio.create_task(self._send(self._serving[1], pending, after))
 
     async def _send(
@@ -316,6 +317,8 @@ class Sender:
     ) -> None:
         """Goes on to the next few ready requests, which is cheaper than a task for each."""
         own = asyncio.current_task()
+        if self._not_to_overtake is pending:
+            self._not_to_overtake = None
         try:
             if after:
                 await asyncio.shield(after)
@@ -355,6 +358,7 @@ class Sender:
             self._ready
             and self._serving
             and self._trial is None
+            and self._not_to_overtake is None
             and not (self._waiting or self._isolation.batches or self._turns.sharers[1:])
             and len(self._in_flight) < self._room
             and self._turns.may_send(self)

@@ -10,9 +10,8 @@ from batchgen.engines import InvalidRecord, Request, SlowDown, TryAgain
 from batchgen.engines.replies import read_reply
 from batchgen.errors import UsageError
 from batchgen.replica import health
-from batchgen.replica.answers import read_answer
 from tests.support import dialects
-from tests.support.in_process import submit
+from tests.support.in_process import row_of, submit
 from tests.support.jobs import make_job, prompts, rows_of
 from tests.support.server import error, prompt_of
 
@@ -94,7 +93,7 @@ def test_a_key_that_lies_across_a_cut_is_redacted(monkeypatch):
         text = "x" * before + key
         assert "hush" not in said(read_reply, 500, json.dumps({"error": text}).encode())
         assert "hush" not in said(read_reply, 500, text.encode())
-        assert "hush" not in said(read_answer, Request("chat", {"model": "m"}), {"a": text}, 1, 0)
+        assert "hush" not in said(row_of, Request("chat", {"model": "m"}), {"a": text})
     assert "hush" not in said(read_reply, 500, f"<{'x' * 3988}>{key}".encode())
 
 

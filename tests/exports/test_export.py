@@ -161,7 +161,9 @@ def test_a_folder_gets_parquet_parts_and_is_never_mixed(tmp_path, monkeypatch):
         export(job.output, f"{tmp_path}/in/")
 
 
-@pytest.mark.parametrize("name", ["in/a.jsonl", "out/results/e.parquet", "e.xlsx", "e.csv.zst"])
+@pytest.mark.parametrize(
+    "name", ["in/a.jsonl", "out/results/e.parquet", "e.xls", "e.csv.zst", "e.xlsx.gz"]
+)
 def test_a_destination_that_would_harm_or_mislead_is_refused(tmp_path, name):
     job = finished(tmp_path, prompts(1))
     with pytest.raises(UsageError):

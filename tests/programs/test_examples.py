@@ -74,7 +74,7 @@ def test_a_document_gets_one_answer_from_the_pieces_that_chunk_makes(tmp_path):
     assert len(rows) == len(list((ROOT / "jobs/data/handbook").iterdir()))
     assert any(row["text"].startswith("re: Merge these notes") for row in rows)
     (folder := tmp_path / "chunked").mkdir()
-    source = {"path": "data/handbook", "format": "document", "chunk": {"tokens": 64, "overlap": 8}}
+    source = {"path": "data/handbook", "format": "document", "chunk": {"tokens": 32, "overlap": 4}}
     chunked = example("merge", folder, input=source, request={"prompt": "Summarise:\n{{ chunk }}"})
     submit(chunked, chunking := Engines())
     assert {text for text in merging.sent if text.startswith("Summarise")} == set(chunking.sent)

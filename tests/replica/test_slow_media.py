@@ -114,7 +114,7 @@ def test_a_record_with_an_image_that_kills_its_engine_is_found(
     tmp_path, monkeypatch, suspicious_deaths
 ):
     """With 0, every request starts in a batch, as after the deaths of replicas."""
-    monkeypatch.setattr(sender, "_SUSPICIOUS_DEATHS", suspicious_deaths)
+    monkeypatch.setattr(sender, "SUSPICIOUS_DEATHS", suspicious_deaths)
 
     class Fragile(Echo):
         async def send(self, request):

@@ -60,7 +60,7 @@ def test_a_field_that_a_later_one_hides_is_one_step_further_back(tmp_path, scrip
     assert texts_of(second) + texts_of(third) == ["own doc/0/0", "doc/0 doc/0"]
     batchgen.export(second, tmp_path / "a.jsonl")
     row = json.loads((tmp_path / "a.jsonl").read_text())
-    assert (row["input_text"], row["write_text"]) == ("doc", "doc/0")
+    assert (row["input_text"], row["one_text"]) == ("doc", "doc/0")
 
 
 def test_new_input_runs_only_its_own_records_in_every_step(tmp_path, chain, script):

@@ -229,7 +229,7 @@ def test_a_csv_may_have_no_header(tmp_path):
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.csv", 'id,prompt\n1,x\n2,"y\n3,z\n', "line 3 is never closed"),
         ("a.csv", "prompt,prompt\nx,y\n", "two columns named `prompt`"),
-        ("a.xlsx", b"PK\x03\x04\x14\x00\x06\x00", "Save it as CSV"),
+        ("a.ods", b"PK\x03\x04\x14\x00\x06\x00", "Save it as CSV"),
     ],
     ids=range(12),
 )

@@ -56,9 +56,10 @@ def test_a_path_that_matches_nothing_is_an_error(tmp_path, path):
 @pytest.mark.parametrize(
     ("name", "path", "format_", "says"),
     [
-        ("a.pdf", "in/a.pdf", "document", "`.pdf` files are not read.*Convert"),
-        ("a.pdf", "in", "document", "`.pdf` files are not read.*Convert"),
-        ("a.pdf", "in", "auto", "`.pdf` files are not read.*Convert"),
+        ("a.png", "in/a.png", "document", "`.png` files are not read.*Convert"),
+        ("a.png", "in", "document", "`.png` files are not read.*Convert"),
+        ("a.png", "in", "auto", "`.png` files are not read.*Convert"),
+        ("a.pdf", "in", "auto", "set input.format: document"),
         ("a.md", "in", "auto", "set input.format: document"),
         ("a.csv", "in", "document", "remove input.format"),
         ("_a.txt", "in", "document", "hidden.*name it in input.path"),
@@ -67,12 +68,12 @@ def test_a_path_that_matches_nothing_is_an_error(tmp_path, path):
 def test_the_advice_fits_the_files_that_were_skipped(tmp_path, name, path, format_, says):
     with pytest.raises(UsageError, match=f"(?s){says}") as raised:
         listed(tmp_path, [name], {"path": path, "format": format_})
-    assert ("set input.format: document" in str(raised.value)) == (name == "a.md")
+    assert ("set input.format: document" in str(raised.value)) == (name in ("a.md", "a.pdf"))
 
 
 def test_skipped_files_are_counted(tmp_path):
     source = {"path": "in", "format": "document"}
-    assert listed(tmp_path, ["a.md", "b.pdf", "c.pdf"], source) == ["a.md"]
+    assert listed(tmp_path, ["a.md", "b.png", "c.png"], source) == ["a.md"]
     job = make_job(tmp_path, input=source)
     assert survey_input(job.input, job.output).skipped == 2
 

@@ -163,6 +163,9 @@ class Session:
     def begin_step(self, job, later):
         pass
 
+    def context(self, job):
+        raise AssertionError("This command needs Ray.")
+
     def check(self, job, files, revision):
         return Readiness()
 
