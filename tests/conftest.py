@@ -48,7 +48,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
     # The long groups go first, so that no process is left waiting for one at the end.
-    first = {"vllm": 0, "cluster": 1, "warm": 2}
+    first = {"vllm": 0, "cluster": 1, "warm": 2, "test_crash_points-": 2}
     items.sort(key=lambda item: (first.get(group_of(item), 3), not item.get_closest_marker("slow")))
 
 

@@ -49,7 +49,8 @@ def test_label_a_table(follow):
 
 def test_choose_a_prompt(follow):
     printed = follow("choose-a-prompt.md")
-    assert printed.count(" of 24") == 3 and printed.count("chance (p = ") == 2
+    assert len(re.findall(r"% +\d+ of 24", printed)) == 3
+    assert printed.count("chance (p = ") == 2
     assert len(sheet_of("labels.xlsx")) == 30
 
 
