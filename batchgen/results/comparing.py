@@ -4,7 +4,7 @@ import hashlib
 import math
 import sqlite3
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -100,18 +100,29 @@ def compare_jobs(a: OutputSpec, b: OutputSpec) -> Comparison:
 
 
 def _load(database: sqlite3.Connection, table: str, output: Output) -> None:
-    """Records match by id and piece. Several that share both match in their input order."""
-    database.executescript(
-        f"CREATE TABLE {table} (name, nth, {', '.join(_Answer._fields)});"
-        f"CREATE UNIQUE INDEX {table}_key ON {table} (name, nth)"
-    )
     batches = reading.in_input_order(output, Ledger(output), [*_COLUMNS, "source", "row"])
     rows = (row for rows in batches for row in rows.to_pylist())
-    nth = f"(SELECT coalesce(max(nth), 0) + 1 FROM {table} WHERE name = ?1)"
-    database.executemany(
-        f"INSERT INTO {table} VALUES (?1, {nth}, ?2, ?3, ?4, ?5, ?6, ?7)",
-        ((name_of(row), *_answer_of(row)) for row in rows),
+    named = ((name_of(row), *_answer_of(row)) for row in rows)
+    load_named(database, table, _Answer._fields, named)
+
+
+def load_named(
+    database: sqlite3.Connection,
+    table: str,
+    columns: Sequence[str],
+    rows: Iterable[Sequence[object]],
+) -> None:
+    """Takes rows that begin with their `name_of`. Tables then join on `name` and `nth`.
+
+    So records match by id and piece, and several that share both match in their input order.
+    """
+    database.executescript(
+        f"CREATE TABLE {table} (name, nth, {', '.join(columns)});"
+        f"CREATE UNIQUE INDEX {table}_key ON {table} (name, nth)"
     )
+    nth = f"(SELECT coalesce(max(nth), 0) + 1 FROM {table} WHERE name = ?1)"
+    others = ", ".join(f"?{number}" for number in range(2, len(columns) + 2))
+    database.executemany(f"INSERT INTO {table} VALUES (?1, {nth}, {others})", rows)
 
 
 def name_of(row: JsonObject) -> bytes:

@@ -14,7 +14,7 @@ from batchgen.errors import UsageError, suggest
 from batchgen.jsontext import JsonObject
 from batchgen.records import Status
 from batchgen.results import chance, reading
-from batchgen.results.comparing import name_of
+from batchgen.results.comparing import load_named, name_of
 from batchgen.results.scratch import scratch_database
 from batchgen.results.status import read_status
 from batchgen.results.summary import Tokens
@@ -95,7 +95,8 @@ def score_jobs(specs: Sequence[OutputSpec], gold: str, answer: str | None) -> Sc
             summary = read_status(output)
             about = summary.model_dump(include={"output", "model", "tokens", "gpu_hours", "cost"})
             scores.gold.append(score := JobScore(job=summary.name, **about))
-            _load(database, f"job{number}", _judged(output, score, gold, answer))
+            judged = _judged(output, score, gold, answer)
+            load_named(database, f"job{number}", ("written", "gold", "said"), judged)
             _count(database, f"job{number}", score)
             if summary.state in ("running", "interrupted"):
                 scores.warnings.append(f"{output.url} is not finished. Only its rows so far count.")
@@ -171,16 +172,6 @@ def _mistake(id_: str, right: str, said: str, kept: JsonObject, gold: str) -> Mi
     longest = sorted(texts, key=lambda name: -len(texts[name]))[:3]
     shown = " | ".join(f"{name}: {texts[name][:_SHOWN_CHARS]}" for name in longest if texts[name])
     return Mistake(id=id_, gold=right[:_SHOWN_CHARS], answer=said[:_SHOWN_CHARS], input=shown)
-
-
-def _load(database: sqlite3.Connection, table: str, rows: Iterator[tuple[Any, ...]]) -> None:
-    """Records match as they do in a comparison of two jobs."""
-    database.executescript(
-        f"CREATE TABLE {table} (name, nth, written, gold, said);"
-        f"CREATE UNIQUE INDEX {table}_key ON {table} (name, nth)"
-    )
-    nth = f"(SELECT coalesce(max(nth), 0) + 1 FROM {table} WHERE name = ?1)"
-    database.executemany(f"INSERT INTO {table} VALUES (?1, {nth}, ?2, ?3, ?4)", rows)
 
 
 def _count(database: sqlite3.Connection, table: str, score: JobScore) -> None:

@@ -3,7 +3,7 @@
 import re
 import time
 from secrets import token_hex
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 from msgspec import Struct
@@ -12,7 +12,8 @@ from batchgen.jsontext import JsonObject
 
 FILE_ID, BATCH_ID = re.compile(r"file-[0-9a-f]{28}"), re.compile(r"batch_[0-9a-f]{28}")
 Ending = Literal["completed", "failed", "expired", "cancelled"]
-Status = Literal["validating", "in_progress", "finalizing", "cancelling"] | Ending
+Unended = Literal["validating", "in_progress", "finalizing", "cancelling"]
+Status = Unended | Ending
 _STATUSES = "in_progress finalizing completed failed expired cancelling cancelled"
 
 
@@ -70,7 +71,7 @@ class Batch(Struct):
 
     @property
     def has_ended(self) -> bool:
-        return self.status in ("completed", "failed", "expired", "cancelled")
+        return self.status in get_args(Ending)
 
     @property
     def result_ids(self) -> tuple[str, str]:

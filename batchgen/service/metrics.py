@@ -1,12 +1,11 @@
 """Counts each team's work for Prometheus. A team sees only its own."""
 
 from collections.abc import Iterable
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 
-from batchgen.service.documents import Batch
-
-_OPEN = ("validating", "in_progress", "finalizing", "cancelling")
+from batchgen.service.documents import Batch, Unended
 
 
 class TeamMetrics:
@@ -34,6 +33,6 @@ class TeamMetrics:
 
     def text(self, batches: Iterable[Batch]) -> bytes:
         statuses = [batch.status for batch in batches if batch.team == self._team]
-        for status in _OPEN:
-            self._open.labels(self._team, status).set(statuses.count(status))  # type: ignore[arg-type]
+        for status in get_args(Unended):
+            self._open.labels(self._team, status).set(statuses.count(status))
         return generate_latest(self._registry)
