@@ -8,9 +8,10 @@ from typing import Any
 import msgspec
 
 from batchgen.errors import UsageError, listed
+from batchgen.render.condition import takes_failed
 from batchgen.secrets import is_credential
-from batchgen.spec.fingerprint import PROGRAM_KEYS, differences, fingerprint
-from batchgen.spec.job import Job
+from batchgen.spec.fingerprint import PROGRAM_KEYS, as_written, difference, digest_of, fingerprint
+from batchgen.spec.job import NO_INPUT, InputSpec, Job
 from batchgen.spec.paths import resolve_model
 from batchgen.state import lease
 from batchgen.state.documents import FORMAT_VERSION, JobState
@@ -27,17 +28,17 @@ def existing_job(job: Job, output: Output, *, takes_program: bool = False) -> Jo
     if state is None:
         _refuse_others_files(output)
         return None
-    changed = differences(_as_resolved(state.settings, job), fingerprint(job))
+    changed = _changed_keys(state, job)
     if job.model.revision and job.model.revision == state.model_revision:
-        changed = [line for line in changed if not line.startswith("model.revision:")]
+        changed.discard("model.revision")
     if takes_program and job.request.program and "request.program" in state.settings:
-        changed = [line for line in changed if not line.startswith(PROGRAM_KEYS)]
+        changed -= set(PROGRAM_KEYS)
     if not changed:
         return state
     holder = lease.latest_holder(output)
     if holder and holder.released and has_no_results(output):
         return None
-    raise other_settings(output, changed)
+    raise _other_settings(output, state, job, changed)
 
 
 def adopt_program(job: Job, output: Output) -> None:
@@ -60,12 +61,11 @@ def has_no_results(output: Output) -> bool:
 
 def establish(job: Job, output: Output, revision: str | None, held: lease.Lease) -> JobState:
     """Record a job that `existing_job` found the folder free for."""
-    now = datetime.now(UTC).isoformat()
-    state = JobState(FORMAT_VERSION, fingerprint(job), revision, now, is_first_release=False)
+    state = _new_state(job, revision)
     stored = output.create_once(output.job, state)
-    if changed := differences(stored.settings, state.settings):
+    if changed := _changed_keys(stored, job):
         if not (held.follows_clean_end and has_no_results(output)):
-            raise other_settings(output, changed)
+            raise _other_settings(output, stored, job, changed)
         # Last first, so that what remains at any moment is still a valid job.
         for folder in (output.merges, output.exchanges, output.manifests, output.snapshots):
             for entry in reversed(output.storage.files(folder)):
@@ -88,12 +88,50 @@ def require_conditional_writes(job: Job, held: lease.Lease) -> None:
         )
 
 
-def other_settings(output: Output, changed: list[str]) -> UsageError:
-    is_program = all(line.startswith(PROGRAM_KEYS) for line in changed)
-    mending = " To run the failed rows with a mended program, use `batchgen retry`." * is_program
+def stored_takes_failed(state: JobState) -> bool:
+    """Tells whether the stored job is shown an earlier job's failed rows."""
+    if state.takes_failed is not None:
+        return state.takes_failed
+    return takes_failed(InputSpec(path=[NO_INPUT], where=state.settings.get("input.where")))
+
+
+def _new_state(job: Job, revision: str | None) -> JobState:
+    settings = fingerprint(job)
+    written = as_written(settings)
+    return JobState(
+        FORMAT_VERSION,
+        written,
+        revision,
+        created_at=datetime.now(UTC).isoformat(),
+        is_first_release=False,
+        digests={key: digest_of(value) for key, value in settings.items() if written[key] != value},
+        takes_failed=takes_failed(job.input),
+    )
+
+
+def _changed_keys(state: JobState, job: Job) -> set[str]:
+    then = _as_resolved(state.settings, job)
+    now = fingerprint(job)
+    changed = then.keys() ^ now.keys()
+    for key in then.keys() & now.keys():
+        if key in state.digests:
+            is_same = state.digests[key] == digest_of(now[key])
+        else:
+            is_same = then[key] == now[key]
+        if not is_same:
+            changed.add(key)
+    return changed
+
+
+def _other_settings(output: Output, state: JobState, job: Job, keys: set[str]) -> UsageError:
+    now = as_written(fingerprint(job))
+    changes = [difference(key, state.settings, now) for key in sorted(keys)]
+    advice = "Restore the setting, or choose a new output.path."
+    if keys <= set(PROGRAM_KEYS):
+        advice += " To run the failed rows with a mended program, use `batchgen retry`."
     return UsageError(
-        f"{output.url} holds results made with other settings.\n{listed(changed)}\n"
-        f"Nothing was changed. Restore the setting, or choose a new output.path.{mending}"
+        f"{output.url} holds results made with other settings.\n{listed(changes)}\n"
+        f"Nothing was changed. {advice}"
     )
 
 

@@ -1,8 +1,10 @@
 """Picks the settings that decide answers. They may not change once a job has results."""
 
+import hashlib
 import json
 from typing import Any
 
+from batchgen import secrets
 from batchgen.spec.job import Job, RequestSpec
 
 # Every other engine argument is taken to be about capacity.
@@ -36,6 +38,7 @@ _DECIDING_ARGS = (
     "watermark_config",
 )
 _NOT_AS_THEY_ARE = ("params", "program_source", "program_timeout_s", "program_max_requests")
+_MAY_HOLD_SECRETS = ("input.where", "engine.args.")
 PROGRAM_KEYS = ("request.program", "request.program's code")
 
 
@@ -69,13 +72,30 @@ def fingerprint(job: Job) -> dict[str, Any]:
     return dict(json.loads(json.dumps(settings)))
 
 
-def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    def show(settings: dict[str, Any], key: str) -> str:
-        text = json.dumps(settings[key], ensure_ascii=False) if key in settings else "not set"
-        return text if len(text) <= 100 else f"{text[:97]}..."
+def as_written(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings with `${NAME}` in place of each variable's value, fit to be stored."""
+    return {
+        key: secrets.as_written(value) if key.startswith(_MAY_HOLD_SECRETS) else value
+        for key, value in settings.items()
+    }
 
-    return [
-        f"{key}: {show(then, key)} then, {show(now, key)} now"
-        for key in sorted(then.keys() | now.keys())
-        if then.get(key, ...) != now.get(key, ...)
-    ]
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    keys = sorted(then.keys() | now.keys())
+    return [difference(key, then, now) for key in keys if then.get(key, ...) != now.get(key, ...)]
+
+
+def difference(key: str, then: dict[str, Any], now: dict[str, Any]) -> str:
+    """Describes the change of a setting. Both sides are as they were written."""
+    if then.get(key, ...) == now.get(key, ...):
+        return f"{key}: a variable in it has another value"
+    return f"{key}: {_shown(then, key)} then, {_shown(now, key)} now"
+
+
+def _shown(settings: dict[str, Any], key: str) -> str:
+    text = json.dumps(settings[key], ensure_ascii=False) if key in settings else "not set"
+    return text if len(text) <= 100 else f"{text[:97]}..."

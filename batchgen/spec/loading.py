@@ -129,7 +129,8 @@ class _Draft(Resolver):
         escape, name, default = match.groups()
         if escape:
             return match[0][1:]
-        if path[0] == "engine" and os.environ.get(name):
+        is_stored = path[0] == "engine" or path == ("input", "where")
+        if is_stored and os.environ.get(name):
             secrets.remember_expansion(name, os.environ[name])
         if default is not None:
             return os.environ.get(name) or default

@@ -25,6 +25,9 @@ class JobState:
     created_at: str
     # A job of format 1 has no score columns, and reads another job's output as Parquet.
     is_first_release: bool = True
+    # Of the values of those settings that are stored with `${NAME}` in them.
+    digests: dict[str, str] = field(default_factory=dict)
+    takes_failed: bool | None = None  # its `input.where` asks for an earlier job's failed rows
 
     @property
     def follows_jobs(self) -> bool:
