@@ -85,11 +85,12 @@ class Fetcher:
     async def _fetch(self, pending: PendingRequest) -> Result | SendLater | None:
         body = msgspec.json.decode(pending.body)
         try:
-            await media.inline(body, self._job.input)
+            files = await media.inline(body, self._job.input)
         except InvalidRecord as error:
             return Result.error(error.code, str(error), pending.attempts + 1)
         except OSError as error:
             cause = TryAgain(f"Cannot fetch a file: {describe(error)}")
             return failed_try(self._job, pending, cause)
+        pending.task.note_files(pending, files)
         self._bodies[pending] = jsontext.encode(body)
         return None

@@ -11,9 +11,10 @@ from batchgen import jsontext
 from batchgen.errors import StorageError
 from batchgen.records import PROGRAM, ErrorCode, Result, Status, overlay
 from batchgen.requests.kinds import KINDS
-from batchgen.state import dropping, parts, tables
+from batchgen.state import dropping, media_versions, parts, tables
 from batchgen.state.documents import Scope, Selection, TaskRef
 from batchgen.state.journal import Calls, Journal, Notes
+from batchgen.state.media_versions import Files, TaskFiles
 from batchgen.state.output import Output
 from batchgen.state.tally import PartInfo
 
@@ -53,6 +54,8 @@ class OpenTask:
         self._unsaved: dict[int, Result] = {}
         self.calls = self._journal.calls  # what each unfinished record's program has been told
         self._unsaved_calls: Calls = {}
+        self._files = self._journal.files
+        self._unsaved_files: TaskFiles = {}
         self._saved_notes = self.notes
         records = _read_records(output, ref)
         wanted = dropping.kept(records, scope, ref.snapshot)
@@ -102,19 +105,29 @@ class OpenTask:
     def note_call(self, position: int, key: str, value: str) -> None:
         self.calls[position][key] = self._unsaved_calls.setdefault(position, {})[key] = value
 
-    def take_unsaved(self) -> tuple[dict[int, Result], Notes, Calls] | None:
+    def note_files(self, pending: PendingRequest, files: Files) -> None:
+        for position in pending.positions:
+            self._files[position] = self._files.get(position, {}) | files
+            self._unsaved_files[position] = self._files[position]
+
+    def take_unsaved(self) -> tuple[dict[int, Result], Notes, Calls, TaskFiles] | None:
         """Returns what the next journal entry should hold, if one is due."""
         if not (self._unsaved or self._unsaved_calls) and self.notes == self._saved_notes:
             return None
         unsaved, self._unsaved, self._saved_notes = self._unsaved, {}, self.notes
         calls, self._unsaved_calls = self._unsaved_calls, {}
-        return unsaved, self.notes, calls
+        files, self._unsaved_files = self._unsaved_files, {}
+        return unsaved, self.notes, calls, files
 
-    def save(self, results: dict[int, Result], notes: Notes, calls: Calls) -> None:
-        self._journal.append(results, notes, calls)
+    def save(
+        self, results: dict[int, Result], notes: Notes, calls: Calls, files: TaskFiles
+    ) -> None:
+        self._journal.append(results, notes, calls, files)
         pa.default_memory_pool().release_unused()
 
     def publish(self) -> PartInfo:
+        if self._files:
+            media_versions.store(self._output, self.ref.name, self.round, self._files)
         info = parts.publish(
             self._output, self.ref.name, self._rows(), self._scope, self.round, self._old
         )

@@ -73,6 +73,7 @@ def establish(job: Job, output: Output, revision: str | None, held: lease.Lease)
         output.clear(output.tasks)
         output.clear(output.segments)
         output.clear(output.reuses)
+        output.clear(output.dropped)
         output.storage.delete(output.summary)
         output.storage.put(output.job, msgspec.json.encode(state))
         return state

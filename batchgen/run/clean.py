@@ -27,7 +27,7 @@ def clean_job(output: Output) -> Cleaned:
                 f"The job in {output.url} is not finished, and needs its requests to resume.\n"
                 "Nothing was changed. Submit it again first."
             )
-        folders = output.tasks, output.segments, output.journal
+        folders = output.tasks, output.segments, output.journal, output.dropped, output.media
         copies = [entry for folder in folders for entry in output.storage.files(folder)]
         # Format 2 marked the snapshots whose tasks it removed whole. No retry runs those.
         given_up = output.cleaned_snapshots()

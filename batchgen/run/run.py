@@ -19,7 +19,7 @@ from batchgen.errors import (
 )
 from batchgen.look.fields import check_fields, first_notes
 from batchgen.prepare.arrangement import arranged
-from batchgen.prepare.snapshots import next_snapshot, refuse_changes
+from batchgen.prepare.snapshots import next_update, refuse_changes
 from batchgen.programs.link import check_program
 from batchgen.replica.tasks import drop_stale_rows
 from batchgen.results.repeats import repeated_ids
@@ -31,6 +31,7 @@ from batchgen.run.engine_identity import EngineIdentity, require_same_model
 from batchgen.run.failures import journalled_failures, name_causes
 from batchgen.run.heartbeat import Heartbeat
 from batchgen.run.log_copy import LogCopy
+from batchgen.run.past_answers import sources_with_replaced_media
 from batchgen.run.progress import Progress
 from batchgen.run.runner import Pipeline, Readiness, Runner, Work
 from batchgen.run.stages import Stages
@@ -40,7 +41,15 @@ from batchgen.scheduler.messages import StatusUpdate
 from batchgen.sources.files import Listing, survey_input
 from batchgen.spec.job import Job
 from batchgen.state import parts
-from batchgen.state.documents import InputFile, JobState, Round, Selection, TaskRef, snapshot_of
+from batchgen.state.documents import (
+    InputFile,
+    JobState,
+    Round,
+    Selection,
+    Snapshot,
+    TaskRef,
+    snapshot_of,
+)
 from batchgen.state.input_paths import remember_input
 from batchgen.state.lease import Lease, superseded
 from batchgen.state.ledger import Ledger, save_tallies
@@ -126,11 +135,12 @@ class _Run:
         self._account = Account(job, output, held.number, self._ledger.tally, earlier.gpu_hours)
         self._progress = Progress(job, earlier, self._account)
         self._is_open = self._is_same_model = False
+        self._unfit_files: dict[str, str] = {}
 
     def to_end(self, options: RunOptions, listing: Listing | None) -> Summary:
         snapshot, self._is_same_model = None, options.same_model
         if listing:
-            snapshot = next_snapshot(self._ledger, listing.files, self._job, options.sync_input)
+            snapshot = self._next_snapshot(listing.files, options.sync_input)
             remember_input(self._output, self._job.input)
             self._progress.count(skipped_files=listing.skipped)
         try:
@@ -157,6 +167,16 @@ class _Run:
             with suppress(BatchgenError):
                 self._interrupt(error)
             raise
+
+    def _next_snapshot(self, files: list[InputFile], sync: bool) -> Snapshot | None:
+        spec = self._job.input
+        outdated: set[str] = set()
+        if sync and spec.media_paths:
+            check = self._heartbeat.raise_if_ended
+            outdated = sources_with_replaced_media(spec, self._output, self._ledger, check)
+        update = next_update(self._ledger, files, self._job, sync, outdated)
+        self._unfit_files = update.unfit
+        return update.snapshot
 
     def _get_ready(self, new_files: Sequence[InputFile] = ()) -> None:
         """Comes before any change, so that a mistake leaves the job as it was."""
@@ -254,13 +274,12 @@ class _Run:
         """Returns the tasks that have all their answers by then."""
         if (first := reuse.first_unserved(self._output, self._ledger)) is None:
             return []
-        self._get_ready()
         self._reopen()
         self._in_passes(lambda: not self._ledger.preparation.is_done, reads_only=True)
         keeping = StatusUpdate(waiting_for="finding the answers that can be kept")
         self._write(self._progress.running(self._ledger, keeping))
         check = self._heartbeat.raise_if_ended
-        count, whole = reuse.carry_over(self._job, self._output, self._ledger, first, check)
+        count, whole = reuse.carry_over(self._job.input, self._output, self._ledger, first, check)
         self._progress.count(kept_answers=count)
         return whole
 
@@ -314,6 +333,14 @@ class _Run:
             raise superseded(output)
         if self._is_open or not output.storage.stat(output.success):
             self._sweep()
+        if self._unfit_files:
+            self._reopen()
+            causes = [f"{url}: {cause}." for url, cause in self._unfit_files.items()]
+            raise UnreadableFileError(
+                "Some input is empty or only partly there, so the records that it would replace "
+                f"keep their rows.\n{listed(causes)}\nSubmit the job again when these files are "
+                "whole. To drop a file's rows, remove the file and pass --sync-input."
+            )
         if unreadable := [f"{s.file.url}: {s.unreadable}." for s in ledger.files() if s.unreadable]:
             self._reopen()
             raise UnreadableFileError(

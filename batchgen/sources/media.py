@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import hashlib
 import mimetypes
 import os
 import posixpath
@@ -12,7 +13,7 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from batchgen.errors import AccessDeniedError, describe
@@ -20,6 +21,7 @@ from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord
 from batchgen.spec.job import InputSpec
 from batchgen.spec.paths import is_inside, is_local
+from batchgen.state.media_versions import Files, FileVersion
 from batchgen.storage.opening import storage_for
 
 Value = TypeVar("Value")
@@ -40,6 +42,16 @@ _SIGNATURES = {
     rb"OggS": "audio/ogg",
     rb"ID3": "audio/mpeg",
 }
+
+
+class _Fetched(NamedTuple):
+    url: str  # the real one, past any link
+    data: bytes
+    content_tag: str = ""
+
+    @property
+    def version(self) -> FileVersion:
+        return FileVersion(self.content_tag, hashlib.sha256(self.data).hexdigest()[:32])
 
 
 def image_part(image: Any) -> JsonObject:
@@ -71,19 +83,31 @@ def has_references(body: JsonObject) -> bool:
     return any(_references(body))
 
 
-async def inline(body: JsonObject, spec: InputSpec) -> None:
+async def inline(body: JsonObject, spec: InputSpec) -> Files:
     """Replace each reference by a data URL, so that no engine fetches anything.
 
-    Raises OSError where trying again may help. Once it is cancelled, nothing waits for a host.
+    Returns the versions of those files. Raises OSError where trying again may help. Once it is
+    cancelled, nothing waits for a host.
     """
+    versions = {}
     for holder, key in _references(body):
-        if (url := holder[key]).startswith(("http://", "https://")):
-            data = await _download(_allowed(url, spec))
-        else:
-            url, data = await _in_thread(partial(_read, url, spec))
-        if len(data) > MAX_MEDIA_BYTES:
-            raise InvalidRecord(f"{url} is over the limit of {MAX_MEDIA_BYTES >> 20} MiB.")
-        holder[key] = _data_url(data, url)
+        file = await _fetch(holder[key], spec)
+        versions[holder[key]] = file.version
+        holder[key] = _data_url(file.data, file.url)
+    return versions
+
+
+async def is_replaced(url: str, then: FileVersion, spec: InputSpec) -> bool:
+    """A file that cannot be fetched has not been replaced: its answer is the best there is."""
+    try:
+        if then.content_tag:
+            entry = await _in_thread(partial(storage_for(url, spec.storage_options).stat, url))
+            if entry is None or entry.content_tag == then.content_tag:
+                return False
+        file = await _fetch(url, spec)
+    except (InvalidRecord, AccessDeniedError, OSError):
+        return False
+    return file.version.digest != then.digest
 
 
 def has_media(body: JsonObject) -> bool:
@@ -147,8 +171,17 @@ async def _in_thread(read: Callable[[], Value]) -> Value:
     return await asyncio.wrap_future(result)
 
 
-def _read(url: str, spec: InputSpec) -> tuple[str, bytes]:
-    """Returns the file's real address, and its bytes."""
+async def _fetch(url: str, spec: InputSpec) -> _Fetched:
+    if url.startswith(("http://", "https://")):
+        file = _Fetched(url, await _download(_allowed(url, spec)))
+    else:
+        file = await _in_thread(partial(_read, url, spec))
+    if len(file.data) > MAX_MEDIA_BYTES:
+        raise InvalidRecord(f"{file.url} is over the limit of {MAX_MEDIA_BYTES >> 20} MiB.")
+    return file
+
+
+def _read(url: str, spec: InputSpec) -> _Fetched:
     url = _allowed(url, spec)
     storage = storage_for(url, spec.storage_options)
     try:
@@ -160,9 +193,9 @@ def _read(url: str, spec: InputSpec) -> tuple[str, bytes]:
             if is_inside(url, place):
                 storage.files(place, prefix=".batchgen-probe")
         raise InvalidRecord(str(error)) from None
-    if not data:
+    if not (entry and data):
         raise InvalidRecord(f"{url} does not exist, or is empty.")
-    return url, data
+    return _Fetched(url, data, entry.content_tag)
 
 
 async def _download(url: str) -> bytes:

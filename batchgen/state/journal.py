@@ -9,6 +9,7 @@ import pyarrow as pa
 from batchgen.records import Result
 from batchgen.state import tables
 from batchgen.state.documents import TaskRef
+from batchgen.state.media_versions import TaskFiles
 from batchgen.state.output import Output
 from batchgen.storage.base import in_parallel
 
@@ -33,6 +34,7 @@ class Journal:
         self._writer = uuid.uuid4().hex[:8]
         self._entries: list[str] = []
         self.calls: Calls = {}  # of the records that have no result, once it is replayed
+        self.files: TaskFiles = {}  # that each record's requests held, once it is replayed
 
     def entries(self) -> list[pa.Table]:
         storage = self._output.storage
@@ -50,14 +52,23 @@ class Journal:
             stored = table.schema.metadata.get(b"calls", b"{}")
             for position, calls in msgspec.json.decode(stored, type=Calls).items():
                 self.calls[position] = calls | self.calls.get(position, {})
+            stored = table.schema.metadata.get(b"files", b"{}")
+            for position, files in msgspec.json.decode(stored, type=TaskFiles).items():
+                self.files.setdefault(position, {}).update(files)
         for position in results.keys() & self.calls.keys():
             del self.calls[position]
         return results, notes
 
-    def append(self, results: dict[int, Result], notes: Notes, calls: Calls | None = None) -> None:
+    def append(
+        self,
+        results: dict[int, Result],
+        notes: Notes,
+        calls: Calls | None = None,
+        files: TaskFiles | None = None,
+    ) -> None:
         table = tables.results_table(list(results.values()))
         table = table.append_column("position", pa.array(list(results), pa.int32()))
-        beside = {"notes": notes, "calls": calls} if calls else {"notes": notes}
+        beside = {"notes": notes, "calls": calls or {}, "files": files or {}}
         table = table.replace_schema_metadata(
             {k: msgspec.json.encode(v) for k, v in beside.items()}
         )

@@ -4,12 +4,13 @@ import gzip
 import itertools
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import msgspec
 
-from batchgen.state import parts
+from batchgen.records import Status
+from batchgen.state import dropped_answers, parts
 from batchgen.state.documents import (
     READING,
     Change,
@@ -76,6 +77,14 @@ class Ledger:
     @property
     def total_records(self) -> int:
         return self._records.total()
+
+    @property
+    def has_dropped_answers(self) -> bool:
+        return dropped_answers.exist(self._output)
+
+    def scope_before(self, snapshot: int) -> Scope:
+        """Says which rows counted until that snapshot was added."""
+        return _scope(self.snapshots[: snapshot - 1], [], None)
 
     def add_manifest(self, manifest: Manifest) -> None:
         is_newer_runs = manifest.snapshot > len(self.snapshots)
@@ -154,6 +163,19 @@ class Ledger:
             )
             for _, pieces in itertools.groupby(states, lambda state: state.file.url):
                 yield _joined(list(pieces))
+
+    def with_answers(self, urls: Collection[str]) -> list[str]:
+        """Returns those of the files that have an `ok` row, or may have one in a journal."""
+        snapshots = {state.snapshot.number for state in self.files() if state.file.url in urls}
+        if any(task.snapshot in snapshots for task in self.pending.values()):
+            return list(urls)
+        answered: set[str] = set()
+        for name, part in self.parts.items():
+            if snapshot_of(name) in snapshots and part.tally.ok and not answered.issuperset(urls):
+                rows = parts.read_rows(self._output, name, ["source", "status"])
+                sources = rows["source"].filter(parts.is_status(rows, Status.OK))
+                answered.update(sources.unique().to_pylist())
+        return [url for url in urls if url in answered]
 
     def windows(self) -> Iterator[Manifest]:
         for windows in self.preparation.manifests.values():

@@ -52,6 +52,8 @@ class Output:
         self.logs = f"{url}/_state/logs"
         self.cleanings = f"{url}/_state/cleanings"
         self.reuses = f"{url}/_state/reuses"
+        self.dropped = f"{url}/_state/dropped"
+        self.media = f"{url}/_state/media"
         self.tallies = f"{url}/_state/tallies.json.gz"
         self.scratch = _scratch(url)
 

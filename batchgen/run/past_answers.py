@@ -1,0 +1,110 @@
+"""Reads the answers that a task has so far, and tells whether their files are still the same."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from batchgen.records import Result, Status
+from batchgen.sources import media
+from batchgen.spec.job import InputSpec
+from batchgen.state import dropping, media_versions, parts, tables
+from batchgen.state.documents import TaskRef
+from batchgen.state.journal import Journal
+from batchgen.state.ledger import Ledger
+from batchgen.state.media_versions import Files, FileVersion
+from batchgen.state.output import Output
+
+_FETCHES_AT_ONCE = 32
+
+
+class PastAnswer(NamedTuple):
+    id: str
+    fields: str
+    kind: str
+    body: bytes | None  # None after `clean`
+    result: Result
+    files: Files
+
+
+class TaskAnswers:
+    """Holds a task's rows, from its part or else from its journal."""
+
+    def __init__(self, output: Output, ledger: Ledger, task: TaskRef) -> None:
+        self._records = records_of(output, task)
+        if task.name in ledger.parts:
+            self.rows = parts.read_rows(output, task.name)
+            self._results = tables.results_of(self.rows)
+            self._rounds = self.rows["round"].to_pylist()
+            self._files = {n: media_versions.load(output, task.name, n) for n in set(self._rounds)}
+        else:
+            journal = Journal(output, task.name, 0)
+            results, _ = journal.replay()
+            self.rows = self._records.take(pa.array(results, pa.int64()))
+            self._results = list(results.values())
+            self._rounds = [0] * len(results)
+            self._files = {0: journal.files}
+
+    def ok_among(self, chosen: pa.Array) -> dict[tuple[str, int], PastAnswer]:
+        """Returns the `ok` answers of the flagged rows, by their source and row."""
+        positions = {place: at for at, place in enumerate(parts.keys_of(self._records))}
+        kinds = self._records["kind"].to_pylist()
+        bodies = self._records["body"].to_pylist()
+        rows = zip(
+            chosen.to_pylist(),
+            parts.keys_of(self.rows),
+            self.rows["id"].to_pylist(),
+            self.rows["input"].to_pylist(),
+            self._rounds,
+            self._results,
+            strict=True,
+        )
+        answers = {}
+        for is_chosen, place, id_, fields, round_, result in rows:
+            if not is_chosen or result.status != Status.OK:
+                continue
+            if (at := positions.get(place)) is None:
+                answers[place] = PastAnswer(id_, fields, "", None, result, {})
+            else:
+                files = self._files[round_].get(at, {})
+                answers[place] = PastAnswer(id_, fields, kinds[at], bodies[at], result, files)
+        return answers
+
+
+def records_of(output: Output, task: TaskRef) -> pa.Table:
+    data = output.storage.read(output.task_url(task))
+    return tables.from_bytes(data) if data else tables.task_table([])
+
+
+def sources_with_replaced_media(
+    spec: InputSpec, output: Output, ledger: Ledger, check: Callable[[], None]
+) -> set[str]:
+    """Returns the input files with a record whose image or recording changed after its answer."""
+    sources = set()
+    for task in (task for window in ledger.windows() for task in window.tasks):
+        check()
+        past = TaskAnswers(output, ledger, task)
+        answers = past.ok_among(dropping.kept(past.rows, ledger.scope, task.snapshot))
+        replaced = replaced_files(spec, (answer.files for answer in answers.values()))
+        for (source, _), answer in answers.items():
+            if not replaced.isdisjoint(answer.files.items()):
+                sources.add(source)
+    return sources
+
+
+def replaced_files(spec: InputSpec, known: Iterable[Files]) -> set[tuple[str, FileVersion]]:
+    """Returns the addresses, each with its old version, at which another file now lies."""
+    versions = list({pair for files in known for pair in files.items()})
+
+    async def compare_all() -> list[bool]:
+        slots = asyncio.Semaphore(_FETCHES_AT_ONCE)
+
+        async def compare(url: str, version: FileVersion) -> bool:
+            async with slots:
+                return await media.is_replaced(url, version, spec)
+
+        return await asyncio.gather(*(compare(*pair) for pair in versions))
+
+    flags = asyncio.run(compare_all()) if versions else []
+    return {pair for pair, is_replaced in zip(versions, flags, strict=True) if is_replaced}

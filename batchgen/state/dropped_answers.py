@@ -1,0 +1,68 @@
+"""Stores the answers whose rows were dropped, so that a record which comes back costs nothing.
+
+Each sync writes all of them anew, under the number of its snapshot. Its mark under `reuses/`
+then makes that set the current one.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import msgspec
+import pyarrow as pa
+
+from batchgen.records import Result
+from batchgen.state import tables
+from batchgen.state.media_versions import Files
+from batchgen.state.output import Output
+
+
+class KeyedAnswer(NamedTuple):
+    key: bytes  # a digest of the record's id and request
+    result: Result
+    files: Files
+
+
+def current_number(output: Output) -> int:
+    """Returns the latest snapshot that has been given the answers that it can keep, or 0."""
+    marks = filter(str.isdigit, output.storage.children(output.reuses))
+    return max(map(int, marks), default=0)
+
+
+def exist(output: Output) -> bool:
+    return bool(output.storage.children(output.dropped))
+
+
+def read(output: Output) -> Iterator[list[KeyedAnswer]]:
+    for entry in output.storage.files(output.dropped, _prefix(current_number(output))):
+        if data := output.storage.read(entry.url):
+            yield _decode(tables.from_bytes(data))
+
+
+def write(output: Output, snapshot: int, batches: Iterable[list[KeyedAnswer]]) -> None:
+    output.clear(output.dropped, _prefix(snapshot))  # a killed run may have left some
+    for number, answers in enumerate(batches):
+        url = f"{output.dropped}/{_prefix(snapshot)}{number:05}.arrow"
+        output.storage.put(url, tables.to_bytes(_encode(answers)))
+
+
+def make_current(output: Output, snapshot: int) -> None:
+    output.storage.put(f"{output.reuses}/{snapshot:06}", b"")
+    for entry in output.storage.files(output.dropped):
+        if entry.url < f"{output.dropped}/{_prefix(snapshot)}":
+            output.storage.delete(entry.url)
+
+
+def _prefix(snapshot: int) -> str:
+    return f"{snapshot:06}-"
+
+
+def _encode(answers: list[KeyedAnswer]) -> pa.Table:
+    keys = pa.array([answer.key for answer in answers], pa.binary())
+    files = pa.array([msgspec.json.encode(answer.files) for answer in answers], pa.binary())
+    table = tables.results_table([answer.result for answer in answers])
+    return table.append_column("key", keys).append_column("files", files)
+
+
+def _decode(table: pa.Table) -> list[KeyedAnswer]:
+    files = [msgspec.json.decode(data, type=Files) for data in table["files"].to_pylist()]
+    return list(map(KeyedAnswer, table["key"].to_pylist(), tables.results_of(table), files))
