@@ -140,6 +140,33 @@ def test_a_half_finished_job_of_format_2_resumes(tmp_path, monkeypatch):
     assert summary.engines == [{"engine.type": "vllm"}]
 
 
+def format_3(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "SILENCE_S", 0)
+    monkeypatch.setattr(Noting, "sent", [])
+    return str(shutil.copytree(ROOT / "tests/fixtures/format-3" / name, tmp_path / "out"))
+
+
+def test_a_half_finished_job_of_format_3_resumes(tmp_path, monkeypatch):
+    """Its run was killed with 16 rows in a part, and 4 in the journal."""
+    job = job_at(format_3("half-finished", tmp_path, monkeypatch))
+    assert submit(job, Noting).exit_code == 0
+    assert_each_once(job, RECORDS)
+    assert sorted(Noting.sent) == sorted(["Hi", *(one["prompt"] for one in RECORDS[20:])])
+
+
+def test_a_half_finished_program_of_format_3_keeps_its_replies(tmp_path, monkeypatch):
+    """Its run was killed with 20 records done, and 28 more after their first reply."""
+    output = format_3("program", tmp_path, monkeypatch)
+    shutil.copy(ROOT / "tests/fixtures/format-3/dialogue.py", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    job = Job(input=SOURCE, model="m", request={"program": "dialogue:main"}, output=output)
+    assert submit(job, Noting).exit_code == 0
+    assert [row["text"] for row in rows_of(job)] == [f"re: RE: P{n}" for n in range(60)]
+    firsts = [f"p{n}" for n in range(48, 60)]
+    seconds = [f"RE: P{n}" for n in range(20, 60)]
+    assert sorted(Noting.sent) == sorted(["Hi", *firsts, *seconds])
+
+
 @pytest.mark.parametrize("name", ["guessed-encoding", "named-encoding"])
 def test_a_half_read_file_in_another_encoding_goes_on_once_that_is_named(
     tmp_path, monkeypatch, name
