@@ -23,6 +23,14 @@ class UsageError(BatchgenError):
     exit_code = 2
 
 
+class NoInputError(UsageError):
+    """The input location holds no files to read."""
+
+
+class JobCancelled(BatchgenError):
+    """Somebody ran `batchgen cancel`."""
+
+
 class OutputBusyError(BatchgenError):
     """Another live run holds the output."""
 
@@ -65,6 +73,8 @@ _ERROR_TYPES = {
     kind.__name__: kind
     for kind in (
         UsageError,
+        NoInputError,
+        JobCancelled,
         OutputBusyError,
         StorageError,
         AccessDeniedError,
