@@ -9,6 +9,7 @@ from batchgen import jsontext
 from batchgen.errors import UsageError
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord, Result, overlay
+from batchgen.render.record_models import unknown_model
 from batchgen.render.renderer import Renderer
 from batchgen.requests.kinds import KINDS
 from batchgen.secrets import is_credential
@@ -47,6 +48,15 @@ class Outcome(msgspec.Struct):
         return cls(answer, *problem, tokens, result.model, result.prompt_truncated)
 
 
+class SavedRun(msgspec.Struct):
+    """Holds a finished call of `model.run`, with what the row must say of the requests in it."""
+
+    result: str = ""  # as JSON
+    requests: int = 0
+    answered: list[str] = []  # the keys of their outcomes
+    last: tuple[str, str] | None = None  # the key and the body of the last that got an answer
+
+
 class Calls:
     def __init__(self, job: Job) -> None:
         self._job, self._renderer = job, Renderer(job)
@@ -59,7 +69,7 @@ class Calls:
         except ValueError as error:
             raise InvalidRecord(f"The request is {error}.") from None
         if (named := given.pop("model", model.name)) not in (model.name, *model.adapters):
-            raise InvalidRecord(f"`{str(named)[:100]}` is neither the job's model nor an adapter.")
+            raise unknown_model(str(named), model)
         if name == "completion" and not isinstance(prompt, str):
             raise InvalidRecord("model.complete takes a text.")
         own = _fields(given)

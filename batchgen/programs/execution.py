@@ -4,12 +4,8 @@ So a record that blocks holds up no other.
 """
 
 import asyncio
-import functools
-import hashlib
-import inspect
 import itertools
 import json
-import re
 import sys
 import threading
 import traceback
@@ -17,17 +13,20 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
 from batchgen.errors import describe
 from batchgen.programs.loading import Program
 from batchgen.programs.model import Model, Reply, RequestError, as_json
+from batchgen.programs.run_keys import run_key
 
 _MOST_FUNCTIONS_AT_ONCE = 64
 _MOST_TRACEBACKS = 20
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _tracebacks = itertools.count()
+# The keys of the calls of `model.run` that the running code is inside, from the outermost.
+_enclosing_runs: ContextVar[tuple[str, ...]] = ContextVar("enclosing_runs", default=())
 
 Tell = Callable[..., None]
 
@@ -89,8 +88,9 @@ class Execution(Model):
             sys.stdout.flush()
 
     async def _request(self, kind: str, prompt: Any, params: dict[str, Any]) -> Reply:
+        asked = as_json([prompt, params], "A request")
         reply = self._replies[number := next(self._numbers)] = asyncio.Future[Reply]()
-        self._tell("request", number, kind, as_json([prompt, params], "A request"))
+        self._tell("request", number, kind, asked, _enclosing_runs.get())
         try:
             return await reply
         except asyncio.CancelledError:
@@ -98,13 +98,22 @@ class Execution(Model):
             raise
 
     async def _result_of(self, function: Callable[..., Any], args: tuple[Any, ...]) -> str:
-        call = _ADDRESS.sub("", ascii([_identity(function), args]))
-        self._equal_runs[digest := hashlib.sha256(call.encode()).hexdigest()[:24]] += 1
-        key = f"{digest}.{self._equal_runs[digest]}"
-        if (result := self._ran.pop(key, None)) is None:
-            # As ASCII, so that half an emoji comes back from the journal as it was.
-            result = json.dumps(json.loads(await super()._result_of(function, args)))
-            self._tell("ran", key, result)
+        enclosing = _enclosing_runs.get()
+        # Equal calls are numbered within their caller, since a saved caller makes none of them.
+        call = "/".join([*enclosing[-1:], run_key(function, args, self._program.global_names)])
+        self._equal_runs[call] += 1
+        key = f"{call}.{self._equal_runs[call]}"
+        if key in self._ran:
+            self._tell("replayed", next(self._numbers), key, enclosing)
+            return self._ran.pop(key)
+        token = _enclosing_runs.set((*enclosing, key))
+        try:
+            result = await super()._result_of(function, args)
+        finally:
+            _enclosing_runs.reset(token)
+        # As ASCII, so that half an emoji comes back from the journal as it was.
+        result = json.dumps(json.loads(result))
+        self._tell("ran", key, result)
         return result
 
     def _tokenizer(self) -> Any:
@@ -123,22 +132,6 @@ class Execution(Model):
         if not isinstance(error, asyncio.CancelledError) and next(_tracebacks) < _MOST_TRACEBACKS:
             traceback.print_exception(error)
         return "program_error", f"{place}: {describe(error)}"
-
-
-def _identity(function: Any) -> Any:
-    """Tells two closures or partial functions apart by what they hold."""
-    if isinstance(function, functools.partial):
-        return _identity(function.func), function.args, function.keywords
-    if inspect.ismethod(function):
-        return _identity(function.__func__), function.__self__
-    if not inspect.isfunction(function):
-        return function
-    held = []
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # it is not set yet
-            held.append(cell.cell_contents)
-    name = function.__module__, function.__qualname__, function.__code__.co_firstlineno
-    return name, function.__defaults__, held
 
 
 def _frames_of(coroutine: Any) -> Iterator[FrameType]:

@@ -1,7 +1,7 @@
 """Starts a program's process, and talks to it in lines of JSON.
 
 To it go `start`, `reply` and `stop`. From it come `ready` or `unusable`, then `tick`, and about a
-record `request`, `cancel`, `ran`, and one of `done`, `failed` and `stopped`.
+record `request`, `cancel`, `ran`, `replayed`, and one of `done`, `failed` and `stopped`.
 """
 
 import asyncio
@@ -38,10 +38,12 @@ class Link:
         self._trace = tempfile.TemporaryFile()  # noqa: SIM115
         given = theirs.fileno(), self._trace.fileno()
         paths = os.pathsep.join([*filter(None, sys.path), str(Path(__file__).parents[2])])
+        # With one hash seed, a prompt that is made from a set is the same after a resume.
+        environment = {"PYTHONHASHSEED": "0"} | dict(os.environ) | {"PYTHONPATH": paths}
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-Pum", "batchgen.programs.process", *map(str, given)],
-                env=os.environ | {"PYTHONPATH": paths},
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

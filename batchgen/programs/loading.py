@@ -13,6 +13,7 @@ from importlib.util import spec_from_file_location
 from typing import Any
 
 from batchgen.errors import describe, suggest
+from batchgen.programs.run_keys import GlobalNames
 
 _SHAPE = "async def {}(record, model)"
 
@@ -65,6 +66,8 @@ class Program:
             raise Unusable(f"{module.__file__} has no `{function_name}`.{hint}")
         self.function: Callable[..., Any] = function
         self.files.add(str(module.__file__))
+        imported = [sys.modules[one] for one in modules if one in sys.modules]
+        self.global_names = GlobalNames([module, *imported])
         code = getattr(inspect.unwrap(function), "__code__", None)
         self.place = f"{code.co_filename}:{code.co_firstlineno}" if code else str(module.__file__)
         if not _has_shape(function):

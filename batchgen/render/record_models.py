@@ -3,15 +3,19 @@
 from typing import Any
 
 from batchgen import jsontext
+from batchgen.errors import suggest
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord
 from batchgen.render.parameters import as_object
 from batchgen.render.providers import lines
-from batchgen.spec.job import Job
+from batchgen.spec.job import Job, ModelSpec
 
 
 class RecordModels:
-    """A batch file names the model that it was written for, so one other name means the job's."""
+    """A batch file names the model that it was written for, so one other name means the job's.
+
+    Not so in a job with adapters, where that name may be a misspelt adapter's.
+    """
 
     def __init__(self, job: Job, alias: str | None) -> None:
         """With None, the alias is the first other name that is met. With "", there is none."""
@@ -25,7 +29,8 @@ class RecordModels:
         # Under a template, a column named `model` may well be about cars.
         if not named and (self._reads_requests or self._model.adapters):
             named = fields.get("model")
-        return jsontext.as_text(named) if named else None
+        text = jsontext.as_text(named) if named else ""
+        return text if text.strip() else None
 
     def is_other(self, named: str) -> bool:
         return named != self._model.name and named not in self._model.adapters
@@ -33,6 +38,8 @@ class RecordModels:
     def answering(self, named: str) -> str:
         if not self.is_other(named):
             return named
+        if self._model.adapters:
+            raise unknown_model(named, self._model)
         if self.alias is None:
             self.alias = named
         if named != self.alias:
@@ -42,3 +49,12 @@ class RecordModels:
                 f"{also}. Give each model a job of its own, with input.where."
             )
         return self._model.name
+
+
+def unknown_model(named: str, model: ModelSpec) -> InvalidRecord:
+    adapters = ", ".join(f"`{name}`" for name in model.adapters) or "it has none"
+    return InvalidRecord(
+        f"The model `{named[:100]}` is neither the job's model, {model.name}, nor one of "
+        f"model.adapters ({adapters}).{suggest(named[:100], model.adapters)} "
+        "For the job's model, leave `model` out."
+    )

@@ -93,7 +93,7 @@ class ProgramProcesses:
                 for one in list(process.records.values()):
                     one.spend(TICK_S)
             elif name != "ready" and (record := process.records.get(values[0])):
-                if name in ("request", "cancel", "ran"):
+                if name in ("request", "cancel", "ran", "replayed"):
                     getattr(record, name)(*values[1:])
                 else:
                     del process.records[values[0]]

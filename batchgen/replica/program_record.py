@@ -1,14 +1,15 @@
 """Follows one record's program: answers it, from the journal if it can, and makes its row."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from batchgen import jsontext
-from batchgen.programs.calls import Calls, Outcome
+from batchgen.programs.calls import Calls, Outcome, SavedRun
 from batchgen.programs.link import Link
 from batchgen.programs.model import Reply
 from batchgen.records import ErrorCode, InvalidRecord, Result, Status, now_micros
@@ -19,6 +20,27 @@ from batchgen.spec.job import Job
 # `model.run` may be called this many times as often as the model.
 _RUNS_PER_REQUEST = 100
 _decode_outcome = msgspec.json.Decoder(Outcome).decode
+_decode_run = msgspec.json.Decoder(SavedRun).decode
+
+
+class _Request(NamedTuple):
+    number: int  # in the order in which the program asked
+    key: str
+    body: bytes
+    enclosing_runs: list[str]  # the keys of the calls of `model.run` that it was made in
+
+
+@dataclass
+class _Requests:
+    """Tallies the requests of a record, or of one of its calls of `model.run`."""
+
+    count: int = 0
+    answered: list[str] = field(default_factory=list)  # the keys of their outcomes
+    last: _Request | None = None  # of those that got an answer
+
+    def note_answer(self, request: _Request) -> None:
+        if self.last is None or request.number > self.last.number:
+            self.last = request
 
 
 class ProgramRecord:
@@ -32,9 +54,10 @@ class ProgramRecord:
         self._winning = msgspec.json.decode(pending.body)
         self._record, self._source = self._winning.pop("record"), self._winning.pop("source", "")
         self._journal = pending.task.calls.setdefault(self._position, {})
-        # A mended function must not be answered with what it returned before.
+        # A mended function must not be answered with what it returned before. Results that were
+        # saved without `run:` had keys that unlike calls could share, and are never used.
         source = job.request.program_source
-        self._code = f"{source.digest if source else ''}:"
+        self._run_prefix = f"run:{source.digest if source else ''}:"
         self.in_flight: dict[str, PendingRequest] = {}  # by key
         self.verdict: tuple[ErrorCode, str] | None = None  # why it is being stopped
         self.is_suspect = False  # of ending a process
@@ -49,14 +72,15 @@ class ProgramRecord:
     @property
     def demand(self) -> int:
         """Returns how many requests it has in flight. One that has yet to ask counts as one."""
-        return len(self.in_flight) if self._requests else 1
+        return len(self.in_flight) if self._requests.count else 1
 
     def start(self, link: Link, number: int) -> None:
         self._link, self._number = link, number
         self._reset()
-        skip = len(self._code)
-        ran = {key[skip:]: one for key, one in self._journal.items() if key.startswith(self._code)}
-        link.send("start", number, self._record, ran)
+        self._saved_runs = self._read_saved_runs()
+        self._spent_draws = {key for run in self._saved_runs.values() for key in run.answered}
+        results = {key: run.result for key, run in self._saved_runs.items()}
+        link.send("start", number, self._record, results)
 
     def spend(self, seconds: float) -> None:
         if not self._awaited:
@@ -71,13 +95,14 @@ class ProgramRecord:
             self.withdraw()
             self._link.send("stop", self._number)
 
-    def request(self, number: int, kind: str, asked: str) -> None:
-        if self._requests >= (most := self._job.request.program_max_requests):
+    def request(self, number: int, kind: str, asked: str, enclosing_runs: list[str]) -> None:
+        if self._requests.count >= (most := self._job.request.program_max_requests):
             cause = f"The program made over {most:,} requests (request.program_max_requests)."
             self.stop(ErrorCode.PROGRAM_ERROR, cause)
         if self.verdict:
             return
-        self._requests += 1
+        for tally in self._tallies(enclosing_runs):
+            tally.count += 1
         try:
             body = self._calls.body(kind, asked, self._source, self._winning)
         except InvalidRecord as error:
@@ -85,9 +110,9 @@ class ProgramRecord:
             self._link.send("reply", self._number, number, refusal)
             return
         digest = hashlib.sha256(data := jsontext.encode(body)).hexdigest()[:24]
-        earlier = self._equal[digest]
-        self._equal[digest] += 1
-        self._awaited[key := f"{digest}.{earlier}"] = number, data
+        earlier = self._next_draw(digest)
+        key = f"{digest}.{earlier}"
+        self._awaited[key] = _Request(number, key, data, enclosing_runs)
         if key in self._journal:
             self._deliver(key)
         elif key not in self.in_flight:
@@ -99,15 +124,30 @@ class ProgramRecord:
             self._sender.add_call(call, self._care)
 
     def cancel(self, number: int) -> None:
-        for key in [key for key, (awaited, _) in self._awaited.items() if awaited == number]:
+        for key in [key for key, awaited in self._awaited.items() if awaited.number == number]:
             del self._awaited[key]
             self._sender.withdraw({self.in_flight.pop(key)})
 
     def ran(self, key: str, result: str) -> None:
-        self._runs += 1
-        self.pending.task.note_call(self._position, self._code + key, result)
-        if self._runs > (most := _RUNS_PER_REQUEST * self._job.request.program_max_requests):
-            self.stop(ErrorCode.PROGRAM_ERROR, f"The program called model.run over {most:,} times.")
+        inside = self._requests_in_runs.pop(key, _Requests())
+        saved = SavedRun(result, inside.count, inside.answered)
+        if inside.last:
+            saved.last = inside.last.key, inside.last.body.decode()
+        self.pending.task.note_call(self._position, self._run_prefix + key, jsontext.dumps(saved))
+        self._count_run()
+
+    def replayed(self, number: int, key: str, enclosing_runs: list[str]) -> None:
+        """The program has taken a saved result, so the requests behind it count as made."""
+        saved = self._saved_runs.pop(key)
+        for tally in self._tallies(enclosing_runs):
+            tally.count += saved.requests
+        for answered in saved.answered:
+            self._count_outcome(answered, enclosing_runs)
+        if saved.last:
+            last_key, body = saved.last
+            for tally in self._tallies(enclosing_runs):
+                tally.note_answer(_Request(number, last_key, body.encode(), enclosing_runs))
+        self._count_run()
 
     def withdraw(self) -> None:
         self._sender.withdraw(set(self.in_flight.values()))
@@ -115,15 +155,16 @@ class ProgramRecord:
         self._awaited.clear()
 
     def row(self, text: str | None) -> Result:
-        response: dict[str, Any] = {"calls": self._requests, "messages": []}
+        response: dict[str, Any] = {"calls": self._requests.count, "messages": []}
         result = Result(Status.OK.value, now_micros(), text, attempts=1, model=self._job.model.name)
         result.prompt_tokens, result.completion_tokens, result.cached_tokens = self._tokens
         result.prompt_truncated = self._prompt_truncated
         if text is not None:
             result.finish_reason = "length" if _is_in(self._cut_texts, text) else "stop"
-        if self._last:
-            _, data, outcome = self._last
-            body, reply = msgspec.json.decode(data), Reply(**outcome.answer or {})
+        if last := self._requests.last:
+            outcome = _decode_outcome(self._journal[last.key])
+            body = msgspec.json.decode(last.body)
+            reply = Reply(**outcome.answer or {})
             turns = body.get("messages") or [{"role": "user", "content": body["prompt"]}]
             response["messages"] = [*turns, reply.message]
             response |= {"tools": body["tools"]} if body.get("tools") else {}
@@ -133,12 +174,39 @@ class ProgramRecord:
         return result
 
     def _reset(self) -> None:
-        self._awaited: dict[str, tuple[int, bytes]] = {}  # by key: its number, and its body
+        self._awaited: dict[str, _Request] = {}  # by key
         self._equal = Counter[str]()
-        self._requests = self._runs = 0
+        self._requests = _Requests()
+        self._requests_in_runs = defaultdict[str, _Requests](_Requests)
+        self._runs = 0
         self._own_s, self._tokens, self._prompt_truncated = 0.0, [0, 0, 0], False
         self._cut_texts: list[str] = []
-        self._last: tuple[int, bytes, Outcome] | None = None
+
+    def _read_saved_runs(self) -> dict[str, SavedRun]:
+        runs = {}
+        for key, text in self._journal.items():
+            if key.startswith(self._run_prefix):
+                run = _decode_run(text)
+                # A journal that was read while it was being swept may lack some entries.
+                if all(answered in self._journal for answered in run.answered):
+                    runs[key.removeprefix(self._run_prefix)] = run
+        return runs
+
+    def _tallies(self, enclosing_runs: list[str]) -> list[_Requests]:
+        return [self._requests, *(self._requests_in_runs[key] for key in enclosing_runs)]
+
+    def _next_draw(self, digest: str) -> int:
+        """Numbers equal requests. A reply that went into a saved result is not given again."""
+        draw = self._equal[digest]
+        while f"{digest}.{draw}" in self._spent_draws:
+            draw += 1
+        self._equal[digest] = draw + 1
+        return draw
+
+    def _count_run(self) -> None:
+        self._runs += 1
+        if self._runs > (most := _RUNS_PER_REQUEST * self._job.request.program_max_requests):
+            self.stop(ErrorCode.PROGRAM_ERROR, f"The program called model.run over {most:,} times.")
 
     def _answered(self, key: str, result: Result) -> None:
         self.pending.direct = self.in_flight.pop(key).direct
@@ -147,18 +215,25 @@ class ProgramRecord:
             self._deliver(key)
 
     def _deliver(self, key: str) -> None:
-        (number, data), outcome = self._awaited.pop(key), _decode_outcome(self._journal[key])
+        request = self._awaited.pop(key)
+        outcome = self._count_outcome(key, request.enclosing_runs)
+        if outcome.answer:
+            for tally in self._tallies(request.enclosing_runs):
+                tally.note_answer(request)
+        self._link.send("reply", self._number, request.number, outcome)
+
+    def _count_outcome(self, key: str, enclosing_runs: list[str]) -> Outcome:
+        for tally in self._tallies(enclosing_runs):
+            tally.answered.append(key)
+        outcome = _decode_outcome(self._journal[key])
         self._tokens = [sum(pair) for pair in zip(self._tokens, outcome.tokens, strict=True)]
         self._prompt_truncated |= outcome.prompt_truncated
         prompt, answer, cached = outcome.tokens
         self._shared_tokens = cached if self._shared_tokens is None else self._shared_tokens
         self.context_tokens = max(self.context_tokens, prompt + answer - self._shared_tokens)
-        if outcome.answer:
-            if outcome.answer["finish_reason"] == "length":
-                self._cut_texts.append(outcome.answer["text"])
-            if self._last is None or number > self._last[0]:
-                self._last = number, data, outcome
-        self._link.send("reply", self._number, number, outcome)
+        if outcome.answer and outcome.answer["finish_reason"] == "length":
+            self._cut_texts.append(outcome.answer["text"])
+        return outcome
 
 
 def _is_in(cut_texts: list[str], text: str) -> bool:
