@@ -19,6 +19,7 @@ from batchgen.sources.base import OpenFile
 from batchgen.sources.files import list_input
 from batchgen.sources.reading import read_records
 from batchgen.state.documents import Cursor
+from tests.sources.test_tables import without_catalog
 from tests.support.jobs import make_job
 
 PAIR = {"a": "1", "b": "2"}
@@ -81,7 +82,7 @@ def test_icebergs_columns_are_found_by_id_or_by_its_name_mapping(tmp_path, has_i
         update.add_column("note", StringType())
     expected = listed(without_old_schemas(table).scan().to_arrow())
     assert expected[0]["first"] == {"b": "2"} and not (has_ids and expected[0]["note"])
-    assert read(tmp_path) == expected
+    assert read(tmp_path, path=table.metadata_location) == expected
 
 
 def test_a_column_that_only_icebergs_partitions_hold_is_filled_in(tmp_path):
@@ -92,19 +93,19 @@ def test_a_column_that_only_icebergs_partitions_hold_is_filled_in(tmp_path):
         for name in values:
             update.add_identity(name)
     table.append(rows)
-    assert read(tmp_path)[0]["price"] == 1.5
+    assert read(tmp_path, path=table.metadata_location)[0]["price"] == 1.5
     (file,) = (tmp_path / "in").rglob("*.parquet")
     pq.write_table(pq.ParquetFile(file).read(["id"]), file)
     assert listed(table.scan().to_arrow()) == listed(rows)
-    assert read(tmp_path) == [{"id": 1, "day": "2026-01-02", "n": 7, "price": "1.50"}]
+    found = read(tmp_path, path=table.metadata_location)
+    assert found == [{"id": 1, "day": "2026-01-02", "n": 7, "price": "1.50"}]
 
 
 def test_a_stale_version_hint_is_not_trusted(tmp_path):
     table = iceberg(tmp_path, NESTED.schema)
     table.append(NESTED[:1])
     table.append(NESTED[1:])
-    for number, file in enumerate(sorted(tmp_path.glob("in/metadata/*.json")), 1):
-        file.rename(file.with_name(f"v{number}.metadata.json"))
+    without_catalog(tmp_path / "in")
     (tmp_path / "in/metadata/version-hint.text").write_text("2")
     assert read(tmp_path) == listed(NESTED)
 
@@ -113,7 +114,7 @@ def test_a_folder_that_has_held_two_iceberg_tables_is_refused(tmp_path):
     iceberg(tmp_path, NESTED.schema).append(NESTED)
     (tmp_path / "catalog.db").unlink()
     iceberg(tmp_path, NESTED.schema)
-    with pytest.raises(UsageError, match="unclear which metadata file"):
+    with pytest.raises(UsageError, match="belongs to a catalog"):
         read(tmp_path)
 
 

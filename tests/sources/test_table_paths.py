@@ -11,7 +11,7 @@ from deltalake import write_deltalake
 from batchgen.errors import UsageError
 from batchgen.sources import files
 from batchgen.sources.tables import delta
-from tests.sources.test_tables import Delta, Iceberg, delete_by_vector, rows, run
+from tests.sources.test_tables import Delta, Iceberg, delete_by_vector, rows, run, without_catalog
 from tests.support.jobs import make_job
 
 
@@ -20,6 +20,7 @@ def with_a_deleted_row(kind, folder):
     table.append(rows(1, 3))
     (first,) = folder.rglob("*.parquet")
     table.delete("id = 3")
+    without_catalog(folder / "lake/t")
     return first
 
 

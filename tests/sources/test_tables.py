@@ -42,7 +42,7 @@ def run(job, **options):
 
 class Delta:
     def __init__(self, root, options, folder):
-        self.root = root
+        self.root = self.path = root
         self._options = options and {
             "AWS_ENDPOINT_URL": options["endpoint_url"],
             "AWS_ACCESS_KEY_ID": options["key"],
@@ -75,6 +75,16 @@ class Iceberg:
             update.add_identity("day")
         self.append, self.delete = self.table.append, self.table.delete
 
+    @property
+    def path(self):
+        return self.table.metadata_location
+
+
+def without_catalog(root):
+    """Names a local table's metadata files as a writer with no catalog does."""
+    for number, file in enumerate(sorted(root.glob("metadata/*.metadata.json")), 1):
+        file.rename(file.with_name(f"v{number}.metadata.json"))
+
 
 @pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow)])
 def place(request, tmp_path):
@@ -88,18 +98,21 @@ def test_the_live_rows_run_then_only_new_ones_and_other_changes_are_named(tmp_pa
     table = kind(*place, tmp_path)
     table.append(rows(1, 2, 3))
     table.delete("id = 3")
-    source = {"path": table.root, "storage_options": place[1]}
-    job = make_job(tmp_path, input=source)
-    assert run(job) == (["p1", "p2"], [1, 2])
-    assert sorted(json.loads(row["input"])["day"] for row in rows_of(job)) == [0, 1]
+
+    def job(output="out", **source):
+        source = {"path": table.path, "storage_options": place[1]} | source
+        return make_job(tmp_path, input=source, output=output)
+
+    assert run(job()) == (["p1", "p2"], [1, 2])
+    assert sorted(json.loads(row["input"])["day"] for row in rows_of(job())) == [0, 1]
     table.append(rows(4, 5))
-    assert run(job) == (["p4", "p5"], [1, 2, 4, 5])
+    assert run(job()) == (["p4", "p5"], [1, 2, 4, 5])
     table.delete("id = 1")
     with pytest.raises(UsageError, match="no longer in its table"):
-        run(make_job(tmp_path, input=source | {"allow_removed": True}))
-    assert run(job, sync_input=True) == ([], [2, 4, 5])
-    inside = f"{table.root}/{'data/' * (kind is Iceberg)}day=1"
-    assert run(make_job(tmp_path, input=source | {"path": inside}, output="odd")) == (["p5"], [5])
+        run(job(allow_removed=True))
+    assert run(job(), sync_input=True) == ([], [2, 4, 5])
+    partition = {"path": f"{table.root}/day=1"} if kind is Delta else {"where": "day == 1"}
+    assert run(job("odd", **partition)) == (["p5"], [5])
 
 
 def commit(root, *actions):
@@ -194,7 +207,9 @@ def test_icebergs_deletes_and_renames_hold_in_a_table_that_was_moved(tmp_path, m
         update.rename_column("prompt", "question")
     add_deletes(table, monkeypatch, DataFileContent.POSITION_DELETES, [1])
     shutil.move(tmp_path / "first", tmp_path / "in")
-    assert run(make_job(tmp_path, request={"prompt": "{{ question }}"})) == (["p1", "p5"], [1, 5])
+    latest = table.metadata_location.replace("first", "in")
+    job = make_job(tmp_path, input=latest, request={"prompt": "{{ question }}"})
+    assert run(job) == (["p1", "p5"], [1, 5])
     assert run(make_job(tmp_path, input=earlier, output="earlier"))[1] == [1, 3, 5]
 
 
@@ -203,4 +218,4 @@ def test_icebergs_equality_deletes_are_refused_by_name(tmp_path, monkeypatch):
     table.append(rows(1, 3))
     add_deletes(table, monkeypatch, DataFileContent.EQUALITY_DELETES, [1])
     with pytest.raises(UsageError, match="equality deletes"):
-        run(make_job(tmp_path))
+        run(make_job(tmp_path, input=table.metadata_location))

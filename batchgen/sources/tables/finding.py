@@ -17,6 +17,7 @@ _MARKS = {
     "delta": re.compile(r"(.*)/_delta_log/\d{20}\.[^/]*$"),
     "iceberg": re.compile(r"(.*)/metadata/[^/]*\.metadata\.json$"),
 }
+_HUDI_MARK = "/.hoodie/hoodie.properties"
 _PARTITION_OR_GLOB = re.compile(r"[=*?\[]")
 
 
@@ -27,6 +28,8 @@ def with_live_files(found: Found, path: str, spec: InputSpec) -> Found:
     tables |= _tables_holding(data, [entry.url for entry in found.unmatched])
     if data and not tables:
         tables = _tables_above(path, data, spec)
+    _refuse_hudi(tables, found)
+    tables = {root: kind for root, kind in tables.items() if kind != "hudi"}
     if spec.format in _MARKS and spec.format not in tables.values():
         raise UsageError(f"There is no {spec.format} table at {path}. Check input.path.")
     if spec.format not in ("auto", *_MARKS):
@@ -54,6 +57,16 @@ def with_live_files(found: Found, path: str, spec: InputSpec) -> Found:
     return Found(sorted(files, key=lambda entry: entry.url), skipped, views)
 
 
+def _refuse_hudi(tables: dict[str, str], found: Found) -> None:
+    for root in sorted(root for root, kind in tables.items() if kind == "hudi"):
+        if any(is_inside(entry.url, root) for entry in found.files):
+            raise UsageError(
+                f"The Hudi table {root} cannot be read: its files also hold deleted rows and old "
+                "versions.\nNothing was changed. Export the table to Parquet, and set input.path "
+                "to that."
+            )
+
+
 def _refuse_plain_files(tables: dict[str, str], data: list[str], spec: InputSpec) -> None:
     """Any format would read them, since Parquet is known by its content."""
     for root, kind in tables.items():
@@ -67,13 +80,16 @@ def _refuse_plain_files(tables: dict[str, str], data: list[str], spec: InputSpec
 
 
 def _tables_in(urls: list[str]) -> dict[str, str]:
-    """A Delta table may carry Iceberg metadata too, which lags behind it."""
+    """A table may carry another format's metadata too, which lags behind it."""
     marked = [url for url in urls if "/_delta_log/" in url or url.endswith(".metadata.json")]
-    return {
+    tables = {
         found[1]: kind
         for kind in ("iceberg", "delta")
         for url in marked
         if (found := _MARKS[kind].match(url))
+    }
+    return tables | {
+        url.removesuffix(_HUDI_MARK): "hudi" for url in urls if url.endswith(_HUDI_MARK)
     }
 
 
@@ -83,7 +99,7 @@ def _tables_holding(data: list[str], others: list[str]) -> dict[str, str]:
     return {
         root: kind
         for root, kind in _tables_in(others).items()
-        if (kind == "delta" or root in manifests) and any(is_inside(url, root) for url in data)
+        if (kind != "iceberg" or root in manifests) and any(is_inside(url, root) for url in data)
     }
 
 
@@ -92,7 +108,8 @@ def _tables_above(path: str, data: list[str], spec: InputSpec) -> dict[str, str]
     storage = storage_for(path, spec.storage_options)
     with suppress(AccessDeniedError):
         for root in _folders_above(path):
-            logs = storage.files(f"{root}/_delta_log")
+            logs = storage.files(f"{root}/.hoodie", "hoodie.properties")
+            logs = logs or storage.files(f"{root}/_delta_log")
             # Iceberg's lists of manifests come first, as another `metadata/` may be very large.
             if not logs and storage.files(f"{root}/metadata", "snap-"):
                 logs = storage.files(f"{root}/metadata")

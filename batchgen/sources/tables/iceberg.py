@@ -18,15 +18,19 @@ from pyiceberg.table.name_mapping import MappedField
 from pyiceberg.transforms import IdentityTransform
 from pyiceberg.types import IcebergType, ListType, MapType, StructType
 
-from batchgen.errors import UsageError, describe
+from batchgen.errors import UsageError, describe, listed
 from batchgen.jsontext import JsonObject
+from batchgen.sources.listing import is_hidden
 from batchgen.sources.tables.columns import INSIDE
 from batchgen.sources.tables.views import constants_of
 from batchgen.state.bitmaps import packed
 from batchgen.state.documents import Column, TableView
 from batchgen.storage.opening import storage_for
 
-_VERSION = re.compile(r"/metadata/v?(\d+)([-.][^/]*)?\.metadata\.json$")
+# A table with no catalog commits by renaming a file to the next of these names.
+_COMMITTED = re.compile(r"/metadata/v\d+(\.gz)?\.metadata\.json$")
+_VERSION = re.compile(r"/metadata/v?(\d+)[^/]*$")
+_OFFERED_FILES = 3
 
 
 class _Stored(InputFile):
@@ -70,26 +74,29 @@ class _ReadOnly(FileIO):
 
 
 def latest_metadata(root: str, options: dict[str, Any]) -> str:
-    """Only a catalog knows for certain which file is current. A user may name that file instead.
+    """Returns the current metadata file of a table that has no catalog.
 
-    `version-hint.text` is written after a commit, so it may lag, and only settles a tie.
+    `version-hint.text` is written after a commit, so it may lag, and is not used. With a catalog,
+    the file is written before the commit, so the newest may be that of a commit which failed.
     """
-    storage = storage_for(root, options)
-    urls = (entry.url for entry in storage.files(f"{root}/metadata"))
-    versions = {url: int(found[1]) for url in urls if (found := _VERSION.search(url))}
-    highest = max(versions.values(), default=None)
-    newest = [url for url, version in versions.items() if version == highest]
-    if len(newest) > 1:
-        hint = (storage.read(f"{root}/metadata/version-hint.text") or b"").decode(errors="replace")
-        name = hint.strip().removesuffix(".metadata.json")
-        newest = [url for url in newest if url.endswith(f"/{name}.metadata.json")]
-    # A table that is dropped and made again starts at 0, beside the old one's files.
-    if len(newest) == 1 and list(versions.values()).count(0) < 2:
-        return newest[0]
+    entries = storage_for(root, options).files(f"{root}/metadata")
+    urls = [entry.url for entry in entries if entry.url.endswith(".metadata.json")]
+    urls = [url for url in urls if not is_hidden(url.rpartition("/")[2])]
+    urls.sort(key=_version_of, reverse=True)
+    if urls and all(map(_COMMITTED.search, urls)):
+        return urls[0]
     raise UsageError(
-        f"It is unclear which metadata file of the Iceberg table {root} is current. "
-        "Set input.path to the one that its catalog names."
+        f"The Iceberg table {root} belongs to a catalog, and only that knows which of its "
+        "metadata files is current. The newest may be of a commit that failed.\n"
+        "Nothing was changed. Set input.path to the file that the catalog gives as the table's "
+        "`metadata_location`. To read only a partition, add input.where. The newest files are:\n"
+        f"{listed(urls[:_OFFERED_FILES])}"
     )
+
+
+def _version_of(url: str) -> int:
+    found = _VERSION.search(url)
+    return int(found[1]) if found else -1
 
 
 def live_files(root: str, metadata_url: str, options: dict[str, Any]) -> dict[str, TableView]:
