@@ -20,6 +20,8 @@ def first_alias(job: Job, files: list[InputFile]) -> str | None:
     None means that there is none. "" means that there was none in the part of a large input that
     was looked at, so that no reader of these files may choose one of its own.
     """
+    if job.model.adapters:  # such a job allows no other name
+        return None
     renderer, look = Renderer(job), Look(job.input, files)
     own = [file for file in files if not file.origin]  # there, `model` says what answered
     spread = own[:: len(own) // _MOST_FILES + 1]

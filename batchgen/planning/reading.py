@@ -1,9 +1,12 @@
 """Reads the input for `plan`, with one reader for each group of files or piece of one."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from batchgen.errors import BatchgenError
+from batchgen.look.aliases import first_alias
 from batchgen.planning.counting import Counts, count_window
 from batchgen.planning.distinct import hash_of
 from batchgen.planning.field_order import NotingRenderer
@@ -18,7 +21,8 @@ from batchgen.render.windows import read_windows
 from batchgen.sources.files import weight
 from batchgen.sources.look import Look
 from batchgen.spec.job import Job
-from batchgen.state.documents import Cursor, InputFile, Piece
+from batchgen.state.documents import Cursor, InputFile, Piece, Snapshot
+from batchgen.state.output import Output
 from batchgen.state.preparation import piece_starts
 from batchgen.storage.space import explaining_full_scratch
 
@@ -39,13 +43,15 @@ def plan_input(
 
         run_each = partial(mapping.flat_map, context)
     whole = group_files(files)
-    order, estimate = choose_order(job, whole, Look(job.input, files))
+    look = Look(job.input, files)
+    alias = _stored_alias(job) or first_alias(job, look)
+    order, estimate = choose_order(job, whole, look)
     groups, pieces = split_groups(job, whole)
     uncounted = [(n, groups[n][0], piece) for n, piece in pieces.items() if piece.needs_count]
     starts = piece_starts(pieces, dict(run_each(_count_piece, uncounted)))
     numbers = {file.url: number for number, file in enumerate(files)}
     readings = [
-        (source, numbers[group[0].url], group, starts.get(n, Cursor()), pieces.get(n))
+        (source, alias, numbers[group[0].url], group, starts.get(n, Cursor()), pieces.get(n))
         for n, group in enumerate(groups)
     ]
     total = Counts()
@@ -58,6 +64,16 @@ def plan_input(
     return total.report(job, len(files), source, repeats, order, estimate)
 
 
+def _stored_alias(job: Job) -> str | None:
+    """Returns the other name for the model that the job has taken, if it has begun."""
+    with suppress(BatchgenError):  # an output that cannot be read is for `submit` to refuse
+        output = Output.open(job.output)
+        for snapshot in output.read_all(output.snapshots, Snapshot):
+            if snapshot.alias:
+                return snapshot.alias
+    return None
+
+
 def _count_piece(
     job: Job, group: int, file: InputFile, piece: Piece
 ) -> Iterator[tuple[int, Cursor | None]]:
@@ -67,13 +83,14 @@ def _count_piece(
 def _count_group(
     job: Job,
     source: TokenizerSource,
+    alias: str | None,
     first: int,
     files: list[InputFile],
     start: Cursor,
     piece: Piece | None,
 ) -> Iterator[tuple[Counts, list[tuple[str, int, int]], list[int]]]:
     """Yields each window's counts, its ids with their places, and its requests' hashes."""
-    renderer = NotingRenderer(job)
+    renderer = NotingRenderer(job, alias)
     # A record's pieces share its id, in this job and in the jobs that follow it.
     shares_ids = job.input.splits_records or any(file.origin for file in files)
     for window in read_windows(job, files, start, piece=piece, renderer=renderer):

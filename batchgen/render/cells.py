@@ -11,6 +11,7 @@ from typing import Any
 from batchgen.jsontext import JsonObject, WrittenFloat
 from batchgen.records import ErrorCode, InvalidRecord
 from batchgen.requests import python_repr
+from batchgen.sources.files import partition_fields
 from batchgen.sources.result_fields import Inherited
 
 # A leading zero or `+` marks an id or a telephone number.
@@ -23,11 +24,21 @@ MADE_FIELDS = ("item", "item_index", "chunk", "chunk_index", "chunk_start")
 
 
 class WithCells(JsonObject):
-    """Holds a record's fields, and says which of them are cells."""
+    """Holds a record's fields, and says which of them are cells, and which its folders gave."""
 
-    def __init__(self, fields: JsonObject, cells: Collection[str]) -> None:
+    def __init__(
+        self, fields: JsonObject, cells: Collection[str], from_folders: Collection[str] = ()
+    ) -> None:
         super().__init__(fields)
         self.cells = cells
+        self.from_folders = from_folders
+
+
+def without_folders(fields: JsonObject) -> JsonObject:
+    """Returns the fields that may shape a request. A folder's name was never meant to."""
+    if type(fields) is WithCells and fields.from_folders:
+        return {name: value for name, value in fields.items() if name not in fields.from_folders}
+    return fields
 
 
 class EmptyCell(InvalidRecord):
@@ -173,7 +184,7 @@ def operands(sign: str, left: Any, right: Any) -> tuple[Any, Any]:
 
 def with_cells(fields: JsonObject, used: Collection[str] | None) -> JsonObject:
     """Returns the fields as a template sees them. With None, it may use any."""
-    if isinstance(fields, WithCells):
+    if isinstance(fields, WithCells) and fields.cells:
         return _wrapped(fields, [name for name in fields.cells if used is None or name in used])
     if isinstance(kept := fields.get("input"), Inherited) and (used is None or "input" in used):
         first = _first_record(kept.own, fields.get("source") or "")
@@ -183,7 +194,9 @@ def with_cells(fields: JsonObject, used: Collection[str] | None) -> JsonObject:
 
 def as_read(kept: JsonObject, source: str) -> JsonObject:
     """Returns a row's kept fields as the job's template first saw them."""
-    return WithCells(kept, _first_record(kept, source).keys() & kept.keys())
+    folders = partition_fields(source)
+    from_folders = [name for name, value in folders.items() if kept.get(name) == value]
+    return WithCells(kept, _first_record(kept, source).keys() & kept.keys(), from_folders)
 
 
 def _first_record(kept: JsonObject, source: str) -> JsonObject:

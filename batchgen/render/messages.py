@@ -22,21 +22,31 @@ class Messages:
         templates = [template for _, template in self._items]
         self.fields = {name for one in templates for name in one.fields}
         self.paths = {path for one in templates for path in one.paths}
+        self.printed_paths = [path for one in templates for path in one.printed_paths]
+        self._had_stored_turns = False
         self.printed_fields: list[str] = []  # turns cannot be put in another order
         self.sees_any_field = any(one.sees_any_field for one in templates)
 
     def render(self, fields: JsonObject) -> list[JsonObject]:
         turns: list[JsonObject] = []
+        self._had_stored_turns = False
         for item, template in self._items:
             text = template.render(fields)
             if isinstance(item, str):
-                turns += _stored_turns(item, jsontext.parse(text))
+                stored = _stored_turns(item, jsontext.parse(text))
+                self._had_stored_turns |= bool(stored)
+                turns += stored
             else:
                 content = None if item.get("content") is None else text
                 turns.append(
                     {"role": item["role"], "content": content} | item | {"content": content}
                 )
         return turns
+
+    def printed_any_of(self, fields: JsonObject) -> bool:
+        """Tells whether anything of the record is in the turns that `render` has just made."""
+        written = (template for item, template in self._items if not isinstance(item, str))
+        return self._had_stored_turns or any(one.printed_any_of(fields) for one in written)
 
     def _template_of(self, item: JsonObject | str) -> Template:
         if not isinstance(item, str):

@@ -7,7 +7,8 @@ from typing import Any
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord, overlay
 from batchgen.render import neighbours
-from batchgen.render.cells import spelt_by
+from batchgen.render.blanks import nothing_printed
+from batchgen.render.cells import spelt_by, without_folders
 from batchgen.render.messages import Messages
 from batchgen.render.neighbours import BESIDE
 from batchgen.render.parameters import as_object, parsed, without_nulls
@@ -24,6 +25,8 @@ from batchgen.spec.job import Job
 
 _NOT_PLAIN = BESIDE | {"body", "messages", "params"}
 _REQUEST_FIELDS = ("body", "messages", "prompt")
+# The fields that say something about a request by their name alone.
+MEANINGFUL = BESIDE | {*_REQUEST_FIELDS, "params", "model", "url"}
 _SECOND_TEXTS = {"score": "query", "likelihood": "continuation"}
 _ABOUT_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 _CHAT_KEYS = frozenset({"messages", "contents", "conversations", "role"})
@@ -49,6 +52,7 @@ class Prompts:
             self.second = Template(source, f"request.{key}")
         self._has_tools, self._has_program = "tools" in request.params, bool(request.program)
         self._beside = FieldNames(sorted(BESIDE))
+        self._has_images = bool(request.image_field)
         is_audio = request.task == "transcription"
         self.audio_field = (request.audio_field or "audio") if is_audio else None
 
@@ -69,15 +73,15 @@ class Prompts:
         if not (self.second or self.audio_field):
             return self._first(fields)
         if not self.template and isinstance(fields.get("body"), dict):
-            return self._in_record(fields, {})
+            return self._in_record(without_folders(fields), {})
         if self.audio_field:
             if not (audio := lookup(fields, self.audio_field)):
                 raise MissingField(self.audio_field)
             hint = self.template and self.template.render(fields)
-            own = as_object(fields.get("params"), "params")
+            own = as_object(without_folders(fields).get("params"), "params")
             return self._kind, (media.address_of(audio), hint), own
         assert self.second
-        second = self.second.render(fields)
+        second = self._render(self.second, fields)
         kind, prompt, own = self._first(fields)
         if kind is not self._kind:
             return kind, prompt, own
@@ -85,31 +89,40 @@ class Prompts:
 
     def _first(self, fields: JsonObject) -> Found:
         kind = self._kind
-        own = as_object(fields["params"], "params") if "params" in fields else {}
+        own = (
+            as_object(without_folders(fields).get("params"), "params") if "params" in fields else {}
+        )
         if self.template:
-            return kind, self.template.render(fields), own
+            return kind, self._render(self.template, fields), own
         if self._chunk:
             if reach(fields, self._chunk.field) is None or "chunk" not in fields:
                 raise MissingField(self._chunk.field)
             return kind, fields["chunk"], own
         if self._each:
             return self._in_field(fields, "item", own)
+        fields = without_folders(fields)
         prompt = fields.get("prompt")
         is_alone = _NOT_PLAIN.isdisjoint(self._beside.respell(fields))
         if type(prompt) is str and is_alone and not is_chat(prompt):
             return kind, prompt, own  # most records are like this
         return self._in_record(fields, own)
 
+    def _render(self, template: Template | Messages, fields: JsonObject) -> Any:
+        prompt = template.render(fields)
+        if template.printed_any_of(fields) or not template.printed_paths or self._has_images:
+            return prompt
+        # White space has a likelihood too, if it is the record's own.
+        is_a_field = any(prompt == reach(fields, ".".join(path)) for path in template.printed_paths)
+        if is_a_field and self._kind.name == "likelihood":
+            return prompt
+        raise nothing_printed(template.key, template.printed_paths)
+
     def _in_record(self, fields: JsonObject, own: JsonObject) -> Found:
         kind, body, url = self._kind, fields.get("body"), fields.get("url")
         is_plain = fields.get("messages") or fields.get("prompt") is not None
         if not isinstance(body, dict) and not is_plain and (holder := lines.holder_in(fields)):
-            body, left_out = lines.translate(holder, without_nulls(fields[holder]), kind.name)
+            body = lines.translate(holder, without_nulls(fields[holder]), kind.name)
             url, own = None, {} if holder == "params" else own
-            for name in left_out:
-                self._note(
-                    name, f"`{holder}.{name}` has no place in an OpenAI request, and is ignored."
-                )
         if isinstance(body, dict):
             kind, body = _kind_of_batch_line(url, body, kind), without_nulls(body)
             if (prompt := kind.prompt_of_line(body)) is None:

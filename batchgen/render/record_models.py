@@ -6,6 +6,7 @@ from batchgen import jsontext
 from batchgen.errors import suggest
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord
+from batchgen.render.cells import without_folders
 from batchgen.render.parameters import as_object
 from batchgen.render.providers import lines
 from batchgen.spec.job import Job, ModelSpec
@@ -20,9 +21,11 @@ class RecordModels:
     def __init__(self, job: Job, alias: str | None) -> None:
         """With None, the alias is the first other name that is met. With "", there is none."""
         self._model, self.alias = job.model, alias
+        self._served_as = job.name if job.tenant else None  # `serve` also lists it by this name
         self._reads_requests = not (job.request.makes_requests or job.input.splits_records)
 
     def named_in(self, fields: JsonObject) -> str | None:
+        fields = without_folders(fields)
         holder = "body" if isinstance(fields.get("body"), dict) else lines.holder_in(fields)
         named: Any = holder and self._reads_requests and fields[holder].get("model")
         named = named or as_object(fields.get("params"), "params").get("model")
@@ -38,6 +41,8 @@ class RecordModels:
     def answering(self, named: str) -> str:
         if not self.is_other(named):
             return named
+        if named == self._served_as:
+            return self._model.name
         if self._model.adapters:
             raise unknown_model(named, self._model)
         if self.alias is None:

@@ -11,7 +11,7 @@ from batchgen.render.cells import MADE_FIELDS, WithCells
 from batchgen.render.condition import Condition, takes_failed
 from batchgen.render.neighbours import BESIDE
 from batchgen.render.parameters import modernised, parameters
-from batchgen.render.prompts import Prompts, images_in, items_in
+from batchgen.render.prompts import MEANINGFUL, Prompts, images_in, items_in
 from batchgen.render.providers import lines
 from batchgen.render.record_models import RecordModels
 from batchgen.requests import answer_schema
@@ -63,9 +63,11 @@ class Renderer:
         named = [*self.prompts.fields, request.image_field, *sorted(self._wholes)]
         named += [name.partition(".")[0] for name in named if name and "." in name]
         named += [*(spec.keep or ()), *sorted(self.where.fields if self.where else ())]
+        named += ["model"] if job.model.adapters else []
         self.names = FieldNames([*filter(None, named), *self._id_fields])
         self._source = ""
         self._partition: JsonObject = {}
+        self._has_misleading_folder = False  # its field has the name of a part of a request
         self.other_models = 0
 
     def fields_needed(self, names: list[str], source: str) -> list[str]:
@@ -82,12 +84,18 @@ class Renderer:
     def fields(self, raw: RawRecord, source: str) -> JsonObject:
         if source is not self._source:
             self._source, self._partition = source, self.names.respell(partition_fields(source))
+            self._has_misleading_folder = any(
+                normal(name) in MEANINGFUL for name in self._partition
+            )
         fields = raw.fields if raw.is_result else self.names.respell(raw.fields)
         folders = self._partition and {k: v for k, v in self._partition.items() if k not in fields}
         if folders:
             fields = fields | folders
-        if self._tests_values and not raw.is_result and (raw.has_cells or folders):
-            return WithCells(fields, fields.keys() - self.made_fields if raw.has_cells else folders)
+        has_cells = self._tests_values and not raw.is_result
+        if has_cells and raw.has_cells:
+            return WithCells(fields, fields.keys() - self.made_fields, folders)
+        if folders and (has_cells or self._has_misleading_folder):
+            return WithCells(fields, folders if has_cells else (), folders)
         return fields
 
     def keeps(self, raw: RawRecord, source: str) -> bool:
@@ -105,9 +113,16 @@ class Renderer:
         kind = self._task
         if raw.problem:
             # A line that cannot be parsed may hold the very fields that `keep` leaves out.
-            text = jsontext.dumps(raw.fields if self._keep is None else {})
-            code = ErrorCode.PARSE_ERROR.value
-            return Record(f"{source}:{row}", source, row, text, kind, b"", code, raw.problem)
+            known = {name: value for name, value in raw.fields.items() if name != "raw"}
+            is_document = self._job.input.format == "document"
+            if self._keep is None:
+                text = jsontext.dumps(raw.fields)
+            else:
+                text = jsontext.dumps(self._kept(known, False) if is_document else {})
+            id_ = (is_document and self._id(known)) or f"{source}:{row}"
+            return Record(
+                id_, source, row, text, kind, b"", ErrorCode.PARSE_ERROR.value, raw.problem
+            )
         fields = self.fields(raw, source)
         id_ = self._id(fields) or f"{source}:{row if whole_row is None else whole_row}"
         is_whole = self._keep is None and not self._wholes and not raw.is_result

@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from batchgen.errors import UsageError
 from batchgen.records import ErrorCode, InvalidRecord
 from batchgen.render import cells
+from batchgen.render.blanks import find_visible
 from batchgen.render.cells import Cell
 from batchgen.render.printing import printed, to_json
 from batchgen.render.template_limits import Allowance, Counting
@@ -62,7 +63,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def __init__(self) -> None:
         self.allowance = Allowance()
-        super().__init__(undefined=_Missing, finalize=self.text_of, keep_trailing_newline=True)
+        self.has_printed = False  # a value that is not blank
+        super().__init__(undefined=_Missing, finalize=self._output, keep_trailing_newline=True)
         self.globals = {"range": self.globals["range"]}
         tests: dict[str, Any] = self.tests
         tests |= {name: _on_values(tests[name]) for name in _TYPE_TESTS} | {"none": is_none}
@@ -75,6 +77,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if isinstance(value, Iterator) and not callable(value):  # `loop` is one too
             value = list(self.allowance.looping(value, 0))
         return printed(self.allowance.counted(value))
+
+    def _output(self, value: Any) -> str:
+        text = self.text_of(value)
+        if not self.has_printed and find_visible(text):
+            self.has_printed = True
+        return text
 
     def call(self, context: Context, function: Any, /, *given: Any, **named: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps `format`

@@ -10,6 +10,7 @@ from batchgen import jsontext
 from batchgen.errors import UsageError, describe
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord
+from batchgen.render import blanks
 from batchgen.render.cells import with_cells
 from batchgen.render.sandbox import MissingField, Rewriting, Sandbox, refusing_depth
 from batchgen.render.template_limits import MAX_PROMPT_CHARS, too_long
@@ -29,7 +30,7 @@ class Template:
         self._sandbox = sandbox = Sandbox()
         try:
             tree = sandbox.parse(source)
-            counting = Rewriting().visit(sandbox.parse(source))
+            counting = Rewriting().visit(blanks.StandInsAsValues().visit(sandbox.parse(source)))
             counting.set_environment(sandbox)
             self._template = sandbox.from_string(counting.set_lineno(1))
         except jinja2.TemplateSyntaxError as error:
@@ -47,6 +48,9 @@ class Template:
         self.printed_fields = [
             n for n in dict.fromkeys(printed) if n in self.fields - {WHOLE_RECORD}
         ]
+        found = blanks.printed_paths(tree, self.fields) if blanks.prints_values(tree) else ()
+        self.printed_paths = list(dict.fromkeys(map(_within_record, found)))
+        self._has_stand_in = blanks.has_stand_in(tree, self.fields)
         self.sees_any_field = _uses_whole_record(tree)
         self.render: Callable[[JsonObject], str] = self._render
         # Most templates only print fields, and that needs no interpreter.
@@ -54,6 +58,19 @@ class Template:
         self.is_plain = bool(self._pieces) and WHOLE_RECORD not in self.fields
         if self.is_plain:
             self.render = self._join
+
+    def printed_any_of(self, fields: JsonObject) -> bool:
+        """Tells whether anything of the record is in the text that `render` has just made of it."""
+        if not self.is_plain:
+            if not (self._sandbox.has_printed and self.printed_paths):
+                return False
+            if self._has_stand_in or self.sees_any_field:
+                return True
+        # A printed value can be more than its field, as in `{{ "Text: " ~ body }}`.
+        for path in self.printed_paths:  # noqa: SIM110 - a generator costs twice as much
+            if not blanks.is_blank_at(fields, path):
+                return True
+        return False
 
     def _join(self, fields: JsonObject) -> str:
         texts = []
@@ -71,6 +88,7 @@ class Template:
         variables = variables_of(fields, None if self.sees_any_field else self.fields)
         texts, size = [], 0
         self._sandbox.allowance.renew()
+        self._sandbox.has_printed = False
         try:
             for text in self._template.generate(variables):
                 texts.append(text)
@@ -116,6 +134,10 @@ def paths_in(tree: nodes.Template, fields: set[str]) -> set[tuple[str, ...]]:
 
     found = map(path_of, tree.find_all((nodes.Name, nodes.Getattr, nodes.Getitem)))
     return {path[1:] if path[:1] == (WHOLE_RECORD,) else path for path in found} - {()}
+
+
+def _within_record(path: blanks.Path) -> blanks.Path:
+    return path[1:] if path[0] == WHOLE_RECORD and len(path) > 1 else path
 
 
 def _uses_whole_record(tree: nodes.Template) -> bool:

@@ -126,7 +126,7 @@ def _share_read(files: list[InputFile], index: int, file: OpenFile, rows: int) -
         reached = rows if piece.unit == "rows" else file.position()[1]
         return min(1, (reached - piece.start) / (piece.end - piece.start))
     sizes = [stored.size for stored in files]
-    return (sum(sizes[:index]) + file.stored.tell()) / sum(sizes)
+    return (sum(sizes[:index]) + file.stored.tell()) / max(1, sum(sizes))
 
 
 def _verify(job: Job, files: list[InputFile], window: Window, piece: Piece | None) -> None:

@@ -254,11 +254,6 @@ def test_an_answer_that_was_begun_is_continued_and_geminis_schema_holds():
 @pytest.mark.parametrize(
     ("line", "says"),
     [
-        ({"request": GEMINI | {"safetySettings": [{}]}}, "`request.safetySettings` has no place"),
-        (
-            {"params": ANTHROPIC | {"thinking": {"type": "enabled"}}},
-            "`params.thinking` has no place",
-        ),
         ({"messages": HELLO, "dimensions": 2}, "`dimensions` does not suit chat"),
         (
             {"prompt": "a", "params": {"store": True}},

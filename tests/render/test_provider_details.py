@@ -1,4 +1,4 @@
-"""Each part of a provider's line is carried over, or said to be ignored, or refused."""
+"""Each part of a provider's line is carried over or refused, unless it changes no answer."""
 
 import json
 
@@ -132,19 +132,64 @@ def test_all_that_a_message_says_is_sent(line, first):
     ("line", "name"),
     [
         (anthropic(DOCUMENT | {"citations": {"enabled": True}}), "messages.content.citations"),
-        (anthropic({"type": "thinking", "thinking": "Hm"}, "Hello"), "messages.content.thinking"),
+        (anthropic({"type": "thinking", "thinking": "Hm"}, "Hello"), "thinking"),
         (anthropic(tools=[TOOL | {"defer_loading": True}]), "tools.defer_loading"),
-        (converse({"reasoningContent": {"a": 1}}, {"text": "a"}), "content.reasoningContent"),
-        (gemini({"text": "a", "mediaResolution": {}}), "contents.parts.mediaResolution"),
+        (converse({"reasoningContent": {"a": 1}}, {"text": "a"}), "reasoningContent"),
+        (
+            gemini({"text": "a", "mediaResolution": {"level": "LOW"}}),
+            "contents.parts.mediaResolution",
+        ),
         (
             gemini(tools={"functionDeclarations": [{"name": "f", "response": SCHEMA}]}),
             "tools.functionDeclarations.response",
         ),
     ],
 )
-def test_what_is_left_out_is_named_at_any_depth(line, name):
-    record, _, notes = render(line)
-    assert record.body and f"{name}` has no place" in notes
+def test_what_cannot_be_carried_is_refused_at_any_depth(line, name):
+    record, _, _ = render(line)
+    assert record.error_code == "bad_request" and f"{name}`" in record.error_message
+
+
+GUARDRAIL = {"guardrailIdentifier": "g", "guardrailVersion": "1"}
+HATE = {"category": "HARM_CATEGORY_HATE_SPEECH"}
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        (converse(guardrailConfig=GUARDRAIL), "guardrailConfig"),
+        (converse(messages=HELLO, guardrail_config=GUARDRAIL), "guardrail_config"),
+        *(
+            (
+                {"modelInput": body | {"amazon-bedrock-guardrailConfig": GUARDRAIL}},
+                "guardrailConfig",
+            )
+            for body in ({"messages": HELLO}, {"prompt": "a"}, {"inputText": "a"})
+        ),
+        (converse(additionalModelRequestFields={"reasoning_config": "high"}), "reasoning_config"),
+        (anthropic(thinking={"type": "enabled", "budget_tokens": 2048}), "thinking"),
+        (anthropic(output_config={"effort": "low"}), "effort"),
+        (gemini(safetySettings=[HATE | {"threshold": "BLOCK_ONLY_HIGH"}]), "safetySettings"),
+        (gemini(generationConfig={"thinkingConfig": {"thinkingBudget": 9}}), "thinkingBudget"),
+        (gemini({"text": "Hm", "thought": True}, {"text": "a"}), "thought"),
+    ],
+)
+def test_a_line_is_not_sent_without_one_of_its_settings(line, name):
+    record, _, _ = render(line)
+    assert record.error_code == "bad_request" and name in record.error_message
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        anthropic(metadata={"user_id": "7"}, service_tier="auto", thinking={"type": "disabled"}),
+        converse(requestMetadata={"team": "a"}, guardrailConfig={}),
+        gemini(labels={"team": "a"}, safetySettings=[HATE | {"threshold": "BLOCK_NONE"}]),
+        gemini(generation_config={"thinking_config": {"thinking_budget": 0}}),
+    ],
+)
+def test_what_asks_for_nothing_is_left_out(line):
+    assert body_of(line) == {"messages": HELLO}
 
 
 @pytest.mark.parametrize(

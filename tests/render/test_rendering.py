@@ -109,7 +109,7 @@ def test_a_completion_has_no_hidden_length_limit():
 def test_a_record_may_pick_an_adapter_and_no_other_model():
     model = {"name": "m", "adapters": {"sql": "/sql"}}
     assert body({"prompt": "hi", "model": "sql"}, model=model)["model"] == "sql"
-    assert body({"prompt": "hi", "model": "gpt"}, model=model)["model"] == "m"
+    assert rendered({"prompt": "hi", "model": "gpt"}, model=model).error_code == "bad_request"
 
 
 def test_the_nulls_that_parquet_adds_to_message_parts_are_dropped():
@@ -164,7 +164,7 @@ def test_text_in_a_record_is_never_interpreted(template):
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        ("{% if note %}{{ note }}{% endif %}x", "x"),
+        ("{% if note %}{{ note }}{% endif %}{{ first_name }}", "Zoë"),
         ("{{ note | default('none given') }}", "none given"),
         ("{{ record['first name'] }} {{ record.order.items }}", "Zoë 2"),
         ("{{ first_name | tojson }}", '"Zoë"'),

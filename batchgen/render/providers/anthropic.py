@@ -13,12 +13,14 @@ from batchgen.render.providers.fields import (
 )
 
 _SAME = ("model", "max_tokens", "temperature", "top_p", "top_k")
+# A beta's flag does nothing by itself: each feature has fields of its own.
+_BOOKKEEPING = ("metadata", "service_tier", "stream", "anthropic_beta", "betas")
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 def translate(request: Fields) -> JsonObject:
-    request.skip("anthropic_version", "cache_control")
-    request.refuse("mcp_servers")
+    request.skip("anthropic_version", "cache_control", *_BOOKKEEPING)
+    request.skip_if("thinking", {"type": "disabled"})
     turns = [_turn("system", system)] if (system := request.each("system")) else []
     turns += [_turn(turn.need("role"), turn.each("content")) for turn in request.each("messages")]
     body = {"messages": [message for turn in turns for message in turn.messages()]}
@@ -30,6 +32,7 @@ def _turn(role: str, blocks: list[Fields]) -> Turn:
     turn = Turn(role)
     for block in blocks:
         block.skip("cache_control")
+        block.skip_if("citations", {"enabled": False})
         kind, source = block.take("type", "text"), block.inside("source")
         match kind, source.take("type"):
             case "text", _:
@@ -48,8 +51,6 @@ def _turn(role: str, blocks: list[Fields]) -> Turn:
             case "tool_result", _:
                 content = _turn("tool", block.each("content")).content()
                 turn.result(block.need("tool_use_id"), content, block.take("is_error", False))
-            case "thinking" | "redacted_thinking", _:
-                block.skip("signature")  # an earlier turn's, which no other model could take up
             case _:
                 raise uncarried(kind)
     return turn
@@ -63,6 +64,7 @@ def _tools(request: Fields) -> JsonObject:
         if examples := one.take("input_examples"):
             schema = schema | {"examples": examples}
         one.skip("type", "cache_control")
+        one.skip_if("defer_loading", False)
         found.setdefault("tools", []).append(tool(one, schema, one.take("strict")))
     choice = request.inside("tool_choice")
     if kind := choice.take("type"):

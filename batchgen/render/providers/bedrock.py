@@ -17,13 +17,13 @@ _SETTINGS = {
     "stopSequences": "stop",
     "stop": "stop",
 }
+_BOOKKEEPING = ("requestMetadata", "performanceConfig", "serviceTier")
 # Llama's, Mistral's and DeepSeek's.
 _START_TOKENS = ("<|begin_of_text|>", "<s>", "<\uff5cbegin\u2581of\u2581sentence\uff5c>")
 
 
 def translate_converse(request: Fields) -> JsonObject:
-    request.skip("schemaVersion")
-    request.refuse("promptVariables")
+    request.skip("schemaVersion", *_BOOKKEEPING)
     turns = [_turn("system", system)] if (system := request.each("system")) else []
     turns += [_turn(turn.need("role"), turn.each("content")) for turn in request.each("messages")]
     body: JsonObject = {"messages": [message for turn in turns for message in turn.messages()]}
@@ -38,13 +38,14 @@ def translate_converse(request: Fields) -> JsonObject:
 
 def translate_text(request: Fields, usual_kind: str) -> JsonObject:
     """A `prompt` already holds its model's chat format. Titan's body is the same for vectors."""
-    request.refuse("images", "inputImage")
     if "prompt" in request:
         body = {"prompt": request.take("prompt")} | request.renamed(_SETTINGS)
         has_start = body["prompt"].lstrip().startswith(_START_TOKENS)
         return body | {"add_special_tokens": False} if has_start else body
     text = request.take("inputText")
     if usual_kind == "embedding" and "textGenerationConfig" not in request:
+        request.skip_if("normalize", True)
+        request.skip_if("embeddingTypes", ["float"])
         return {"input": text} | request.renamed({"dimensions": "dimensions"})
     settings = request.inside("textGenerationConfig").renamed(_SETTINGS)
     return {"messages": [{"role": "user", "content": text}]} | settings
@@ -66,7 +67,7 @@ def _turn(role: str, blocks: list[Fields]) -> Turn:
             result = block.inside("toolResult")
             content = _turn("tool", result.each("content")).content()
             turn.result(result.need("toolUseId"), content, result.take("status") == "error")
-        elif "cachePoint" not in block and "reasoningContent" not in block:
+        elif "cachePoint" not in block:
             raise block.refusal()
         block.skip("cachePoint")
     return turn

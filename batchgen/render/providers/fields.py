@@ -40,15 +40,14 @@ class Fields:
         return [Fields(one, f"{self._path}{name}.", self._seen) for one in items]
 
     def skip(self, *names: str) -> None:
-        """Takes fields that have no bearing on the answer, so that nobody is warned of them."""
+        """Takes fields that have no bearing on the answer."""
         for name in names:
             self.take(name)
 
-    def refuse(self, *names: str) -> None:
-        """Leaving out one of these fields would answer another prompt."""
-        for name in names:
-            if self.take(name):
-                raise uncarried(self._path + name)
+    def skip_if(self, name: str, *idle_values: Any) -> None:
+        """Takes a field if it asks for nothing, or for what its provider would do unasked."""
+        if name in self and self._left[_plain(name)][1] in idle_values:
+            self.take(name)
 
     def renamed(self, names: Mapping[str, str]) -> JsonObject:
         return {ours: self.take(theirs) for theirs, ours in names.items() if theirs in self}
@@ -58,7 +57,13 @@ class Fields:
         return [name for name, _ in self._left.values()]
 
     def unused(self) -> list[str]:
-        return [one._path + name for one in self._seen for name in one.names()]
+        """Returns the fields at any depth that have not been taken, and are not empty."""
+        return [
+            one._path + name
+            for one in self._seen
+            for name, value in one._left.values()
+            if value not in ("", [], {})
+        ]
 
     def refusal(self) -> InvalidRecord:
         """Leaving out a part of a message would answer another prompt."""
@@ -102,7 +107,10 @@ class Turn:
 
 
 def uncarried(what: str) -> InvalidRecord:
-    return InvalidRecord(f"The line holds `{what}`, which an OpenAI request cannot carry.")
+    return InvalidRecord(
+        f"The line holds `{what[:200]}`, which an OpenAI request cannot carry. "
+        "To run the line without it, remove it."
+    )
 
 
 def tool(about: Fields, schema: Any, strict: bool | None) -> JsonObject:

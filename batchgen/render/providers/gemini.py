@@ -20,15 +20,24 @@ _SETTINGS = {
     "logprobs": "top_logprobs",
 }
 _MODES = {"AUTO": "auto", "VALIDATED": "auto", "ANY": "required", "NONE": "none"}
+_BLOCKS_NOTHING = ("BLOCK_NONE", "OFF")
 _ROLES = {"model": "assistant", "assistant": "assistant", "system": "system"}
 
 
 def translate(request: Fields) -> JsonObject:
-    request.refuse("cachedContent")
+    request.skip("labels")
+    for setting in request.each("safetySettings"):
+        if setting.take("threshold") not in _BLOCKS_NOTHING:
+            raise uncarried("safetySettings")
+        setting.skip("category", "method")
     turns = [_turn(system, "system") for system in request.each("systemInstruction")]
     turns += map(_turn, request.each("contents"))
     body: JsonObject = {"messages": [message for turn in turns for message in turn.messages()]}
     config = request.inside("generationConfig")
+    config.skip_if("responseModalities", ["TEXT"])
+    thinking = config.inside("thinkingConfig")
+    thinking.skip_if("thinkingBudget", 0)
+    thinking.skip_if("includeThoughts", False)
     body |= request.renamed({"model": "model"}) | config.renamed(_SETTINGS)
     return body | _format(config) | _tools(request)
 
@@ -41,10 +50,11 @@ def _turn(content: Fields, role: str | None = None) -> Turn:
     for part in [content] if "text" in content else content.each("parts"):
         part.skip("thoughtSignature")
         if "text" in part:
-            if not part.take("thought"):
-                turn.text(part.take("text"))
+            part.skip_if("thought", False)
+            turn.text(part.take("text"))
         elif "inlineData" in part or "fileData" in part:
             file = part.inside("inlineData" if "inlineData" in part else "fileData")
+            file.skip("displayName")
             if not (kind := file.take("mimeType", "image/")).startswith("image/"):
                 raise uncarried(kind)
             turn.image(file.take("fileUri") or f"data:{kind};base64,{file.need('data')}")
@@ -54,7 +64,6 @@ def _turn(content: Fields, role: str | None = None) -> Turn:
             turn.call(call.take("id") or name, name, call.take("args"))
         elif "functionResponse" in part:
             result = part.inside("functionResponse")
-            result.refuse("parts")
             name = result.take("name")
             turn.result(result.take("id") or name, jsontext.dumps(result.need("response")))
         else:
