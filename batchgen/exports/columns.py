@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from batchgen import jsontext
 from batchgen.errors import BatchgenError, UsageError, suggest
 from batchgen.exports.moments import Moment
 from batchgen.jsontext import JsonObject
+from batchgen.records import ErrorCode, Status
 from batchgen.render.cells import Cell, with_cells
 from batchgen.results.answer_types import answer_properties, fitted
 from batchgen.sources.names import normal
@@ -25,9 +27,10 @@ from batchgen.state.tables import RESULT_SCHEMA, SCORE_COLUMNS, result_schema
 from batchgen.storage.files import open_file
 from batchgen.storage.opening import storage_for
 
-_MOST_FIELDS = 2000
+_MAX_FIELDS = 2000
 _FIRST = ["id", "status", "text"]
 _ANSWER_FIELDS = ("text", "texts", "answer", "score", "probabilities")
+_ANSWER_COLUMNS = ("text", "texts", "reasoning", "score", "probabilities", "embedding")
 
 
 class Columns:
@@ -43,7 +46,12 @@ class Columns:
         If the rows have `status` and `text` too, the answer's types are made to hold every answer.
         `steps` are the names of the jobs before this one, latest first.
         """
-        self.is_chained, self._steps, self.is_chosen = bool(steps), steps, False
+        self.is_chained = bool(steps)
+        self._steps = steps
+        self._chosen: dict[str, str] = {}  # each name in the export, and the column that it shows
+        self.renamed: set[str] = set()
+        self._hides_failed_answers = False
+        unparsed: dict[str, set[type]] = {}  # the fields of records that could not be read
         self._depths: dict[str, int] = {}  # how many jobs back each field was first seen
         kinds: dict[str, set[type]] = {}
         any_score, has_program = False, "request.program" in state.settings
@@ -52,19 +60,26 @@ class Columns:
         for rows in every_row:
             if "text" in rows.column_names:
                 for said in map(_answer_in, rows.select(["status", "text"]).to_pylist()):
-                    for name in itertools.islice(said if has_program else (), _MOST_FIELDS):
-                        if name in returned or len(returned) < _MOST_FIELDS:
+                    for name in itertools.islice(said if has_program else (), _MAX_FIELDS):
+                        if name in returned or len(returned) < _MAX_FIELDS:
                             returned.setdefault(name, set()).add(_kind(said[name]))
                     properties = {n: fitted(kind, said.get(n)) for n, kind in properties.items()}
             any_score |= rows["score"].null_count < len(rows)
-            for text in rows["input"].to_pylist():
+            for text, is_unparsed in zip(rows["input"].to_pylist(), _unparsed(rows), strict=True):
+                found = unparsed if is_unparsed else kinds
                 for name, value in self._flat(jsontext.parse(text)).items():
-                    if name not in kinds and len(kinds) == _MOST_FIELDS:
+                    if name not in found and len(found) == _MAX_FIELDS:
                         raise BatchgenError(
-                            f"The records have over {_MOST_FIELDS:,} different fields, too many "
+                            f"The records have over {_MAX_FIELDS:,} different fields, too many "
                             "for columns. Export with --format openai, or read results/ directly."
                         )
-                    kinds.setdefault(name, set()).add(_kind(value))
+                    found.setdefault(name, set()).add(_kind(value))
+        is_raw_only_unparsed = "raw" in unparsed and "raw" not in kinds
+        # Such a record's fields were never given the job's spelling.
+        spellings = {normal(name): name for name in kinds}
+        self._respelt = {n: spellings.get(normal(n), n) for n in unparsed if n not in kinds}
+        for name, found_kinds in unparsed.items():
+            kinds.setdefault(self._respelt.get(name, name), set()).update(found_kinds)
         properties |= {name: _type_of(found) for name, found in returned.items()}
         # With no scores, those names are free for a kept field or an answer's property.
         self.stored: list[str] = result_schema(any_score).names
@@ -76,6 +91,8 @@ class Columns:
             name: _free_name(name, self._prefix(name, self._depths.get(name, 0)), taken, kinds)
             for name in kinds
         }
+        self.kept_fields = {column: name for name, column in self._kept.items()}
+        self.unparsed_column = self._kept["raw"] if is_raw_only_unparsed else None
         self._answer = {name: _free_name(name, "answer_", taken, properties) for name in properties}
         kept = [(self._kept[n], declared.get(normal(n)) or _type_of(kinds[n])) for n in kinds]
         answer = [(self._answer[n], properties[n]) for n in properties]
@@ -84,20 +101,53 @@ class Columns:
         self.inner_names = {"input": [*kinds, "input"]}
         self.inner_names |= {"answer": list(properties)} if properties else {}
 
-    def choose(self, names: Sequence[str]) -> None:
-        """Keeps only these columns, in this order. Expressions still see all."""
-        spellings = {normal(name): name for name in self.schema.names}
-        chosen = [n if n in self.schema.names else spellings.get(normal(n), n) for n in names]
-        for at, name in enumerate(chosen):
-            if name in chosen[:at]:
+    def choose(self, entries: Sequence[str]) -> None:
+        """Keeps only these columns, in this order. Expressions still see all.
+
+        An entry such as `topic=text` renames one.
+        """
+        for entry in entries:
+            new_name, source = self._entry(entry)
+            name = new_name or source
+            if name.casefold() in map(str.casefold, self._chosen):
                 raise UsageError(f"--columns names `{name}` twice.")
-            if name not in self.schema.names:
-                raise UsageError(
-                    f"--columns names `{name}`, which is not a column."
-                    f"{suggest(name, self.schema.names)}\n"
-                    f"There are: {', '.join(self.schema.names[:60])}."
-                )
-        self.schema, self.is_chosen = pa.schema(map(self.schema.field, chosen)), True
+            self._chosen[name] = source
+            if new_name:
+                self.renamed.add(new_name)
+        self._hides_failed_answers = "status" not in self._chosen.values()
+        self.schema = pa.schema(
+            self.schema.field(source).with_name(name) for name, source in self._chosen.items()
+        )
+
+    def _entry(self, entry: str) -> tuple[str | None, str]:
+        """Returns the new name, if there is one, and the column. A column's name may hold a `=`."""
+        names = self.schema.names
+        spellings = {normal(name): name for name in names}
+        new_name = None
+        wanted = entry
+        if "=" in entry and normal(entry) not in spellings:
+            new_name, wanted = map(str.strip, entry.split("=", 1))
+            if not (new_name and wanted):
+                raise UsageError(f"--columns has `{entry}`. To rename a column, write: topic=text")
+        if wanted in names:
+            return new_name, wanted
+        if normal(wanted) in spellings:
+            return new_name, spellings[normal(wanted)]
+        hint = suggest(wanted, names)
+        if new_name and normal(new_name) in spellings:
+            hint = f" The new name comes first, as in `{wanted}={new_name}`."
+        raise UsageError(
+            f"--columns names `{wanted}`, which is not a column.{hint}\n"
+            f"There are: {', '.join(names[:60])}."
+        )
+
+    @property
+    def is_chosen(self) -> bool:
+        return bool(self._chosen)
+
+    def source_of(self, name: str) -> str:
+        """Returns the column that the export shows under this name."""
+        return self._chosen.get(name, name)
 
     @property
     def for_people(self) -> list[str]:
@@ -105,7 +155,26 @@ class Columns:
         return [name for name in self.schema.names if name != "response" or self.is_chosen]
 
     def rows(self, results: pa.Table) -> list[JsonObject]:
-        return [{name: row[name] for name in self.schema.names} for row in self._widened(results)]
+        sources = {name: self.source_of(name) for name in self.schema.names}
+        return [
+            {name: row[source] for name, source in sources.items()}
+            for row in self.whole_rows(results)
+        ]
+
+    def whole_rows(self, results: pa.Table) -> Iterator[JsonObject]:
+        """Yields the rows as they are exported, but with every column, under its own name."""
+        return self._widened(self._as_exported(results))
+
+    def _as_exported(self, results: pa.Table) -> pa.Table:
+        """With no `status` beside it, a rejected answer would be taken for a good one."""
+        if not self._hides_failed_answers:
+            return results
+        is_ok = pc.equal(results["status"], Status.OK.value)
+        for at, field in enumerate(results.schema):
+            if field.name in _ANSWER_COLUMNS:
+                answers = pc.if_else(is_ok, results[at], pa.scalar(None, field.type))
+                results = results.set_column(at, field, answers)
+        return results
 
     def fields(self, results: pa.Table) -> Iterator[JsonObject]:
         """Yields what an expression sees of each row: its columns, and what a later job would."""
@@ -150,19 +219,23 @@ class Columns:
         """Yields each row with its kept fields and its answer's properties."""
         for row in results.to_pylist():
             fields = self._flat(jsontext.parse(row["input"]))
+            if self._respelt:
+                fields = {self._respelt.get(name, name): value for name, value in fields.items()}
             answer = _answer_in(row) if self._answer else {}
             row |= {column: fields.get(name) for name, column in self._kept.items()}
             row |= {column: answer.get(name) for name, column in self._answer.items()}
             yield row
 
     def table(self, results: pa.Table) -> pa.Table:
+        results = self._as_exported(results)
         rows = list(self._widened(results.select(["input", "status", "text"])))
-        arrays = [
-            results[field.name]
-            if field.name in results.column_names
-            else _array([row[field.name] for row in rows], field.type)
-            for field in self.schema
-        ]
+        arrays = []
+        for field in self.schema:
+            source = self.source_of(field.name)
+            if source in results.column_names:
+                arrays.append(results[source])
+            else:
+                arrays.append(_array([row[source] for row in rows], field.type))
         return pa.table(arrays, schema=self.schema)
 
 
@@ -184,6 +257,12 @@ def declared_types(
         if not isinstance(kind, pa.BaseExtensionType):  # such as a UUID, which is text by now
             found.setdefault(normal(field.name), set()).add(kind)
     return {name: kinds.pop() for name, kinds in found.items() if len(kinds) == 1}
+
+
+def _unparsed(rows: pa.Table) -> list[bool]:
+    if "error_code" not in rows.column_names:
+        return [False] * len(rows)
+    return [code == ErrorCode.PARSE_ERROR for code in rows["error_code"].to_pylist()]
 
 
 def _answer_in(row: JsonObject) -> JsonObject:

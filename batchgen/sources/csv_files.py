@@ -28,6 +28,7 @@ class _Layout:
     delimiter: str
     header: list[str]
     header_end: int  # the header's last line
+    below: list[list[str]]  # the first rows under it
     known_names: int = 0
     agreement: float = 0  # the share of later rows that are as wide as the header
     spaced: bool = False  # typed with a space after every delimiter
@@ -56,7 +57,7 @@ def _read(file: OpenFile, is_tsv: bool, start: Cursor) -> Iterator[RawRecord]:
         return
     if spec.header_row is None and not start.row:
         headers.check_header(
-            file, layout.header, layout.header_end, layout.titles, layout.delimiter
+            file, layout.header, layout.below, layout.header_end, layout.titles, layout.delimiter
         )
     names = headers.field_names(layout.header, wanted)
     for _ in itertools.islice(lines, layout.header_end):
@@ -215,13 +216,12 @@ def _layout(
     else:
         at = 0 if header_row else headers.header_index(rows, wanted)
         end, header = rows[at]
-    if not spaced and _is_spaced(header, [cells for _, cells in rows[at + 1 :]]):
+    below = [cells for _, cells in rows[at + 1 :]]
+    if not spaced and _is_spaced(header, below):
         return _layout(text, delimiter, spec, skip, wanted, spaced=True)
-    below = [len(cells) == len(header) for _, cells in rows[at + 1 :]]
-    agreement = sum(below) / len(below) if below else 1
-    return _Layout(
-        delimiter, header, end, headers.known_names(header, wanted), agreement, spaced, max(0, at)
-    )
+    agreement = sum(len(cells) == len(header) for cells in below) / len(below) if below else 1
+    known_names = headers.known_names(header, wanted)
+    return _Layout(delimiter, header, end, below, known_names, agreement, spaced, max(0, at))
 
 
 def _is_spaced(header: list[str], rows: list[list[str]]) -> bool:

@@ -8,6 +8,7 @@ from collections import Counter
 
 from batchgen.errors import DoubtfulFileError, UnreadableFileError
 from batchgen.sources.base import OpenFile
+from batchgen.sources.column_words import looks_like_name
 from batchgen.sources.names import normal
 
 SAMPLE_ROWS = 60
@@ -18,9 +19,16 @@ _GUESSED_NAMES = frozenset({"body", "messages", "prompt", "id", "custom_id"})
 _LIKE_A_VALUE = re.compile(r"^[\d.,:/-]+$|[?!]\s*$| .*\.\s*$|(\S+ ){4}|\w@\w|://|[。？！]")  # noqa: RUF001
 
 
-def check_header(file: OpenFile, header: list[str], line: int, titles: int, delimiter: str) -> None:
+def check_header(
+    file: OpenFile,
+    header: list[str],
+    below: list[list[str]],
+    line: int,
+    titles: int,
+    delimiter: str,
+) -> None:
     """A line that names a field which the job uses is the header. Another may be a record."""
-    if not known_names(header, file.wanted) and (titles or any(map(_LIKE_A_VALUE.search, header))):
+    if not known_names(header, file.wanted) and (titles or _may_be_record(header, below)):
         raise DoubtfulFileError(
             f"line {line}, `{delimiter.join(header)[:80]}`, may be its header or a record. Set "
             f"input.csv.header_row: 0 if the file has no header, or else {line}",
@@ -29,6 +37,14 @@ def check_header(file: OpenFile, header: list[str], line: int, titles: int, deli
     if titles:
         skipped = f"line {line} is taken for the header, and the lines above it"
         file.note("title", f"{skipped} for a title. To choose another, set input.csv.header_row.")
+
+
+def _may_be_record(header: list[str], below: list[list[str]]) -> bool:
+    """A lone column is the prompt whatever its name, so nothing later would show a wrong header."""
+    names = [cell for cell in header if cell.strip()]
+    if len(names) == 1:
+        return not looks_like_name(names[0], [" ".join(cells).strip() for cells in below])
+    return any(map(_LIKE_A_VALUE.search, header))
 
 
 def header_index(numbered: list[tuple[int, list[str]]], wanted: set[str]) -> int:
@@ -59,7 +75,7 @@ def header_index(numbered: list[tuple[int, list[str]]], wanted: set[str]) -> int
 
 
 def known_names(cells: list[str], wanted: set[str]) -> int:
-    return len({normal(cell) for cell in cells if len(cell) < 200} & wanted)
+    return len({normal(cell) for cell in cells if 0 < len(cell) < 200} & wanted)
 
 
 def _width(cells: list[str]) -> int:
@@ -67,10 +83,12 @@ def _width(cells: list[str]) -> int:
 
 
 def field_names(header: list[str], wanted: set[str]) -> list[str]:
-    names: list[str] = []
+    names: dict[str, None] = {}
     for number, cell in enumerate(header[: _width(header) or None], 1):
         name = cell.strip() or f"column_{number}"
         if name in names and normal(name) in wanted:
             raise UnreadableFileError(f"it has two columns named `{name}`. Rename one")
-        names.append(f"{name}_{number}" if name in names else name)
-    return names
+        while name in names:
+            name = f"{name}_{number}"
+        names[name] = None
+    return list(names)
