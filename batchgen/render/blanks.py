@@ -53,7 +53,8 @@ def has_stand_in(tree: nodes.Template, fields: set[str]) -> bool:
             continue
         if any(printed_paths(choice, fields)):
             return True
-    return any(any(_stand_ins(choice)) for choice in tree.find_all((nodes.If, nodes.For)))
+    choices: list[nodes.If | nodes.For] = [*tree.find_all(nodes.If), *tree.find_all(nodes.For)]
+    return any(any(_stand_ins(choice)) for choice in choices)
 
 
 class StandInsAsValues(NodeTransformer):

@@ -13,10 +13,12 @@ from batchgen.records import ErrorCode, InvalidRecord
 from batchgen.requests import python_repr
 from batchgen.sources.files import partition_fields
 from batchgen.sources.result_fields import Inherited
+from batchgen.sources.shown_cells import ShownNumber, amount_in
 
 # A leading zero or `+` marks an id or a telephone number.
 _NUMBER = re.compile(r"-?(?:(?:0|[1-9][0-9]{0,400})(\.[0-9]+)?|(\.[0-9]+))([eE][-+]?[0-9]+)?")
 _TRUTHS = {"true": True, "false": False}
+_CELL_TEXTS = (str, ShownNumber)
 _OPENINGS = ("[", "{")
 _PART = re.compile(r"/results/part-[^/]*\.parquet$")
 _TYPED_FORMAT = re.compile(r"\.(jsonl?|ndjson|parquet|pq|arrow|feather)(\.\w+)?$", re.I)
@@ -70,6 +72,8 @@ def read_like(value: Any, other: Any) -> Any:
     for read in (int, float):
         with suppress(ValueError):
             return read(str(value))
+    if (amount := amount_in(value)) is not None:
+        return amount
     return value if value.strip() else None
 
 
@@ -94,6 +98,8 @@ class Cell(str):
     def of(cls, name: str, text: str) -> "Cell":
         cell = cls(text)
         cell.name = name
+        if isinstance(text, ShownNumber):
+            cell.value = text.number
         return cell
 
     @cached_property
@@ -218,4 +224,4 @@ def _inherited(kept: JsonObject, first: JsonObject) -> JsonObject:
 
 
 def _wrapped(fields: JsonObject, names: list[str]) -> JsonObject:
-    return fields | {n: Cell.of(n, fields[n]) for n in names if type(fields.get(n)) is str}
+    return fields | {n: Cell.of(n, fields[n]) for n in names if type(fields.get(n)) in _CELL_TEXTS}

@@ -7,7 +7,7 @@ from typing import Any
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord, overlay
 from batchgen.render import neighbours
-from batchgen.render.blanks import nothing_printed
+from batchgen.render.blanks import is_blank_at, nothing_printed
 from batchgen.render.cells import spelt_by, without_folders
 from batchgen.render.messages import Messages
 from batchgen.render.neighbours import BESIDE
@@ -106,6 +106,14 @@ class Prompts:
         if type(prompt) is str and is_alone and not is_chat(prompt):
             return kind, prompt, own  # most records are like this
         return self._in_record(fields, own)
+
+    def about_cells(self, error: MissingField, fields: JsonObject) -> InvalidRecord:
+        """A null cell, as `#N/A` is, fails as a blank one does if the prompt has nothing else."""
+        paths = self.template.printed_paths if self.template else []
+        is_printed_cell = error.name in fields and (error.name,) in paths
+        if self.template and is_printed_cell and all(is_blank_at(fields, path) for path in paths):
+            return nothing_printed(self.template.key, paths)
+        return error
 
     def _render(self, template: Template | Messages, fields: JsonObject) -> Any:
         prompt = template.render(fields)

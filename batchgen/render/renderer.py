@@ -14,6 +14,7 @@ from batchgen.render.parameters import modernised, parameters
 from batchgen.render.prompts import MEANINGFUL, Prompts, images_in, items_in
 from batchgen.render.providers import lines
 from batchgen.render.record_models import RecordModels
+from batchgen.render.sandbox import MissingField
 from batchgen.requests import answer_schema
 from batchgen.requests.base import Kind
 from batchgen.requests.kinds import KINDS
@@ -132,6 +133,8 @@ class Renderer:
                 raise self._undecided
             kind, body = self.request(fields, source, raw.is_result)
         except InvalidRecord as error:
+            if raw.has_cells and isinstance(error, MissingField):
+                error = self.prompts.about_cells(error, fields)
             return Record(id_, source, row, kept, kind, b"", error.code.value, str(error))
         return Record(id_, source, row, kept, kind, jsontext.encode(body))
 

@@ -112,3 +112,11 @@ def test_each_text_of_a_pair_is_judged():
 def test_an_image_needs_no_text():
     record = {"hint": "", "photo": "data:image/png;base64,AAAA"}
     assert rendered(record, prompt="Describe it. {{ hint }}", image_field="photo").body
+
+
+@pytest.mark.parametrize("prompt", ["Say {{ a }}{{ b }}", "Say {{ a | trim }}{{ b }}"])
+def test_a_workbooks_error_is_no_text(tmp_path, prompt):
+    records = [{"id": 1, "a": "#N/A", "b": ""}, {"id": 2, "a": "#REF!", "b": "text"}]
+    write(tmp_path / "a.xlsx", [*records, {"id": 3, "a": "x", "b": "y"}])
+    submit(job := make_job(tmp_path, input="a.xlsx", request={"prompt": prompt}))
+    assert [row["error_code"] for row in rows_of(job)] == ["empty_prompt", "missing_field", None]
