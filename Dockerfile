@@ -15,7 +15,7 @@ COPY batchgen ./batchgen
 # out, so the image keeps its own builds of vLLM, torch and NCCL.
 # A Ray job's entrypoint calls `python`, which the base image may lack.
 RUN uv pip install --python "$(command -v python3)" --system --no-cache --compile-bytecode \
-        --constraints requirements/gpu.txt ".[gcs,delta,iceberg,serve,tokenizer]" \
+        --constraints requirements/gpu.txt ".[audio,delta,gcs,iceberg,office,serve,tokenizer]" \
     && { command -v python || ln -s "$(command -v python3)" /usr/local/bin/python; } \
     && python -m batchgen --version \
     && python -c "from batchgen.preflight.node import missing_build_tools as m; assert not m(), m()" \
