@@ -83,6 +83,7 @@ class OpenFile:
         self._content, self._block_bytes = content, block_bytes
         self.storage = storage or storage_for(file.url, spec.storage_options)
         self.wanted = needs.names.normal_forms
+        self.sheet_row = 0  # of the latest record that was read from a workbook
 
     def reopened(self, content: bytes | None = None) -> "OpenFile":
         """Returns the file from its start again, or with other content."""
@@ -116,14 +117,17 @@ class OpenFile:
         self.needs.note(kind, f"{self.file.url}: {text}")
 
     def position(self) -> tuple[int, int]:
-        """Returns how many lines and bytes have been read, for a file that is read as text."""
-        return (self.lines.line, self.lines.offset) if "lines" in vars(self) else (0, 0)
+        """Returns how many lines and bytes of text have been read, or how many rows of a sheet."""
+        if "lines" in vars(self):
+            return self.lines.line, self.lines.offset
+        return self.sheet_row, 0
 
 
 class Source(ABC):
     """Reads one value of `input.format`. A new source is one file, and one line in `SOURCES`."""
 
     extensions: ClassVar[tuple[str, ...]] = ()  # by which `auto` knows its files
+    lists_empty_files: ClassVar[bool] = False
 
     def list_files(self, path: str, spec: InputSpec) -> listing.Found:
         """Returns the files that one entry of `input.path` holds now, in input order."""

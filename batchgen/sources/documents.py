@@ -1,30 +1,50 @@
-"""Reads each text, Markdown, HTML, PDF or Word file as one record."""
+"""Reads each file as one record. One that gives no text is an invalid record, with its path."""
 
+import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from batchgen import jsontext
-from batchgen.errors import BatchgenError, UnreadableFileError, describe
-from batchgen.sources import listing
-from batchgen.sources.base import OpenFile, RawRecord, Source, unparsed
-from batchgen.sources.office_texts import docx_text, pdf_text
+from batchgen.errors import UnreadableFileError
+from batchgen.sources import archives, listing
+from batchgen.sources.base import OpenFile, RawRecord, Source
+from batchgen.sources.conversion.process import convert
+from batchgen.sources.conversion.result import Converted
 from batchgen.sources.streams import MAX_RECORD_BYTES
 from batchgen.spec.job import InputSpec
 from batchgen.state.documents import Cursor
 from batchgen.storage.opening import storage_for
 
-_OTHER_KIND = re.compile(
-    r"^(?!.*\.(txt|text|md|markdown|mdx|rst|x?html?|pdf|docx)$)|/~\$[^/]*$", re.I | re.S
+# Windows hides these, and Hadoop marks a bucket's folders with the last.
+_HIDDEN = re.compile(r"/(~\$[^/]*|thumbs\.db|desktop\.ini)$|_\$folder\$$", re.I)
+_TEXT = (
+    "txt",
+    "text",
+    "md",
+    "markdown",
+    "mdx",
+    "rst",
+    "htm",
+    "html",
+    "xhtm",
+    "xhtml",
+    "csv",
+    "tsv",
 )
-_OFFICE = {"pdf": pdf_text, "docx": docx_text}
+_RICH = ("pdf", "doc", "docx", "odt", "rtf", "epub", "ppt", "pptx", "odp", "xls", "xlsx", "ods")
+_RICH_SIGNATURES = (b"%PDF-", b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")
+_MAX_NAMED_RANGES = 20
+
+
+def is_document(url: str) -> bool:
+    return _extension(url) in _TEXT + _RICH
 
 
 class Documents(Source):
+    lists_empty_files = True
+
     def list_files(self, path: str, spec: InputSpec) -> listing.Found:
-        """A file of another kind is left out even if the path names it."""
-        found = listing.match(storage_for(path, spec.storage_options), path, _OTHER_KIND)
-        is_other = any(_OTHER_KIND.search(entry.url) for entry in found.files)
-        return listing.Found([], found.files) if is_other else found
+        return listing.match(storage_for(path, spec.storage_options), path, _HIDDEN)
 
     def estimate_records(self, file: OpenFile, record_bytes: float) -> float:
         return 1
@@ -32,31 +52,72 @@ class Documents(Source):
     def read(self, file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
         if start.row:
             return
-        if text_of := _OFFICE.get(file.file.url.rpartition(".")[2].lower()):
-            yield _office_record(file, text_of)
+        url = file.file.url
+        converted = _converted(file)
+        if problem := _problem(converted, file.spec):
+            yield RawRecord({"path": url}, f"The document cannot be read: {problem}.", 1, 1)
             return
-        texts = []
-        for text, problem in file.lines:
-            if file.lines.offset > MAX_RECORD_BYTES:
-                problem = f"takes the file over the limit of {MAX_RECORD_BYTES >> 20} MiB"
-            if problem:
-                yield unparsed(text[:1000], problem, file.lines.line)
-                return
-            texts.append(text)
-        yield RawRecord({"text": "".join(texts), "path": file.file.url}, None, 1, file.lines.offset)
+        if converted.scanned_pages:
+            file.note("scan", f"OCR is needed for {_named(converted.scanned_pages)}.")
+        text = jsontext.clean(converted.text)
+        yield RawRecord({"text": text, "path": url}, None, 1, len(text))
 
 
-def _office_record(file: OpenFile, text_of: Callable[[OpenFile], str]) -> RawRecord:
-    """One that gives no text is an invalid record, so that it keeps no job from finishing."""
-    url = file.file.url
+def _extension(url: str) -> str:
+    return posixpath.splitext(url)[1].removeprefix(".").lower()
+
+
+def _converted(file: OpenFile) -> Converted:
+    """A failure of the storage is raised, since it says nothing about the document."""
+    if not file.file.size:
+        return Converted(problem="it is empty")
+    extension = _extension(file.file.url)
+    start = file.stored.read(8)
+    is_rich = extension in _RICH or start.startswith(_RICH_SIGNATURES)
+    if not is_rich and extension not in _TEXT:
+        return Converted(problem="it is of a kind that is not read. Convert it to text or PDF")
+    max_bytes = archives.MOST_BYTES if is_rich else MAX_RECORD_BYTES
+    if file.file.size > max_bytes:
+        return Converted(problem=f"it is over the limit of {max_bytes >> 20} MiB. Split it")
+    data = start + file.stored.read()
+    return convert(data, extension) if is_rich else _decoded(file.reopened(data))
+
+
+def _decoded(file: OpenFile) -> Converted:
+    texts = []
     try:
-        if len(text := jsontext.clean(text_of(file))) <= MAX_RECORD_BYTES:
-            return RawRecord({"text": text, "path": url}, None, 1, len(text))
-        cause = f"its text is over the limit of {MAX_RECORD_BYTES >> 20} MiB"
-    except UnreadableFileError as error:
-        cause = str(error)
-    except BatchgenError:
-        raise
-    except Exception as error:  # neither library has one class for a broken file
-        cause = f"it is damaged, or not what its name says ({describe(error)[:200]})"
-    return RawRecord({"path": url}, f"The document cannot be read: {cause}.", 1, 1)
+        for text, problem in file.lines:
+            if problem or file.lines.offset > MAX_RECORD_BYTES:
+                return Converted(problem=f"it is over the limit of {MAX_RECORD_BYTES >> 20} MiB")
+            texts.append(text)
+    except (UnreadableFileError, OSError) as error:
+        return Converted(problem=str(error))
+    return Converted("".join(texts))
+
+
+def _problem(converted: Converted, spec: InputSpec) -> str | None:
+    if converted.problem:
+        return converted.problem
+    has_text = bool(converted.text.strip())
+    if converted.scanned_pages and not (has_text and spec.allow_scanned_pages):
+        cause = f"it has scans or other pictures of text, on {_named(converted.scanned_pages)}"
+        if not has_text:
+            return f"{cause}, and no text. Run OCR on it first"
+        return f"{cause}. Run OCR on it first, or set input.allow_scanned_pages to send the rest"
+    return None if has_text else "it has no text. If it holds a scan, run OCR on it first"
+
+
+def _named(pages: tuple[int, ...]) -> str:
+    """Returns words such as `pages 2, 5-9`."""
+    ranges: list[list[int]] = []
+    for page in pages:
+        if ranges and ranges[-1][-1] == page - 1:
+            ranges[-1].append(page)
+        else:
+            ranges.append([page])
+    names = []
+    for run in ranges[:_MAX_NAMED_RANGES]:
+        names += [f"{run[0]}-{run[-1]}"] if len(run) > 3 else map(str, run)
+    if len(ranges) > _MAX_NAMED_RANGES:
+        names.append("and more")
+    return f"{'page' if len(pages) == 1 else 'pages'} {', '.join(names)}"

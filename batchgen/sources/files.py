@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from batchgen.errors import UsageError, listed
+from batchgen.errors import NoInputError, UsageError, listed
 from batchgen.jsontext import JsonObject
 from batchgen.sources import job_results
+from batchgen.sources.documents import is_document
 from batchgen.sources.listing import is_hidden
 from batchgen.sources.look import Look
-from batchgen.sources.registry import named_format, source_named
+from batchgen.sources.registry import source_named
 from batchgen.sources.tables.finding import with_live_files
 from batchgen.spec.job import InputSpec, OutputSpec
 from batchgen.spec.paths import HUB, is_inside
@@ -46,6 +47,7 @@ def survey_input(
     output_url = output.path
     stays = not sync and any(path.startswith(HUB) for path in spec.path)
     earlier = _newest_files_first(Output.open(output)) if stays else []
+    source = source_named(spec.format)
     found: dict[str, InputFile] = {}
     skipped: dict[str, None] = {}
     for rank, path in enumerate(spec.path):
@@ -54,7 +56,7 @@ def survey_input(
         is_given = path == f"{output_url}/{GIVEN_TABLE}"
         if is_inside(path, output_url) and not is_given:
             raise UsageError(f"The input {path} is inside the output folder. Move one of them.")
-        listed_now = with_live_files(source_named(spec.format).list_files(path, spec), path, spec)
+        listed_now = with_live_files(source.list_files(path, spec), path, spec)
         entries, others = (
             [entry for entry in some if is_given or not is_inside(entry.url, output_url)]
             for some in (listed_now.files, listed_now.skipped)
@@ -63,7 +65,7 @@ def survey_input(
             raise _nothing_at(path, [entry.url for entry in others], spec)
         skipped |= dict.fromkeys(entry.url for entry in others if entry.size)
         for entry in entries:
-            if entry.size:
+            if entry.size or source.lists_empty_files:
                 found.setdefault(
                     entry.url,
                     InputFile(
@@ -96,25 +98,22 @@ def _pinned(path: str, spec: InputSpec, earlier: Iterable[str]) -> str:
     return Hub(spec.storage_options).pinned(path)
 
 
-def _nothing_at(path: str, skipped: list[str], spec: InputSpec) -> UsageError:
+def _nothing_at(path: str, skipped: list[str], spec: InputSpec) -> NoInputError:
     if not skipped:
-        return UsageError(f"No input files at {path}. Check input.path.")
+        return NoInputError(f"No input files at {path}. Check input.path.")
     start = len(posixpath.commonprefix([f"{path}/", *skipped]).rpartition("/")[0])
     shown = [url for url in skipped if not any(map(is_hidden, url[start:].split("/")))]
     if not shown:
         cause = "those that are there are hidden"
         fix = "To read such a file, name it in input.path."
-    elif spec.format != "document" and source_named("document").list_files(path, spec).files:
+    elif spec.format != "document" and any(map(is_document, shown)):
         cause = "those that are there hold no records"
         fix = "To make a record of each text, HTML, PDF or Word file, set input.format: document."
-    elif spec.format == "document" and any(map(named_format, shown)):
-        cause = "those that are there hold records, and are no documents"
-        fix = "To read their records, remove input.format."
     else:
         kinds = sorted({posixpath.splitext(url)[1] or posixpath.basename(url) for url in shown})
         cause = f"`{'`, `'.join(kinds[:5])}` files are not read"
         fix = "Convert them to text first, or check input.path."
-    return UsageError(f"No input files at {path}: {cause}.\n{listed(shown or skipped, 3)}\n{fix}")
+    return NoInputError(f"No input files at {path}: {cause}.\n{listed(shown or skipped, 3)}\n{fix}")
 
 
 def weight(file: InputFile) -> int:

@@ -178,6 +178,8 @@ class InputSpec(Section):
     csv: CsvSpec = CsvSpec()
     allow_cut: bool = False
     """In a chain: also take answers that were cut short."""
+    allow_scanned_pages: bool = False
+    """Run a PDF that has some scanned pages. The model does not get what those pages show."""
     allow_removed: bool = False
     """Files may be moved away once they have been read."""
     media_paths: list[Text] = []
@@ -195,8 +197,13 @@ class InputSpec(Section):
         """A filter that asks how an earlier job's answers ended is also shown the cut ones."""
         return self.allow_cut or bool(re.search(r"\bfinish_reason\b", self.where or ""))
 
-    def read_as(self, format_: str, csv: dict[str, Any]) -> Self:
-        return self.model_copy(update={"format": format_, "csv": CsvSpec(**csv)})
+    def read_as(
+        self, format_: str, csv: dict[str, Any], allow_scanned_pages: bool | None = None
+    ) -> Self:
+        reading: dict[str, Any] = {"format": format_, "csv": CsvSpec(**csv)}
+        if allow_scanned_pages is not None:
+            reading["allow_scanned_pages"] = allow_scanned_pages
+        return self.model_copy(update=reading)
 
     @property
     def splits_records(self) -> bool:

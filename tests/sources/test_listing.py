@@ -56,12 +56,9 @@ def test_a_path_that_matches_nothing_is_an_error(tmp_path, path):
 @pytest.mark.parametrize(
     ("name", "path", "format_", "says"),
     [
-        ("a.png", "in/a.png", "document", "`.png` files are not read.*Convert"),
-        ("a.png", "in", "document", "`.png` files are not read.*Convert"),
         ("a.png", "in", "auto", "`.png` files are not read.*Convert"),
         ("a.pdf", "in", "auto", "set input.format: document"),
         ("a.md", "in", "auto", "set input.format: document"),
-        ("a.csv", "in", "document", "remove input.format"),
         ("_a.txt", "in", "document", "hidden.*name it in input.path"),
     ],
 )
@@ -73,7 +70,7 @@ def test_the_advice_fits_the_files_that_were_skipped(tmp_path, name, path, forma
 
 def test_skipped_files_are_counted(tmp_path):
     source = {"path": "in", "format": "document"}
-    assert listed(tmp_path, ["a.md", "b.png", "c.png"], source) == ["a.md"]
+    assert listed(tmp_path, ["a.md", ".b.md", "~$c.docx"], source) == ["a.md"]
     job = make_job(tmp_path, input=source)
     assert survey_input(job.input, job.output).skipped == 2
 

@@ -1,49 +1,83 @@
-"""Input in which each document is asked several questions, and ways to save it."""
+"""Writes small PDF and Word files, and reads a folder of them as a job does."""
 
-import csv
-import gzip
-import itertools
-import json
-import random
+import docx
+import pypdf
+from docx.oxml import parse_xml
+from docx.oxml.ns import nsdecls
+from pypdf import generic
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+from tests.support.in_process import submit
+from tests.support.jobs import make_job, rows_of
 
-
-def text(seed, length):
-    return random.Random(seed).randbytes(length // 2).hex()
-
-
-def questions_by_file(documents, questions, length=600):
-    """Returns a list of records for each question. A prompt starts with its document's number."""
-    return [
-        [
-            {"id": f"{q}-{d}", "prompt": f"{d} {text(d, length)} question {q}"}
-            for d in range(documents)
-        ]
-        for q in range(questions)
-    ]
+FONTS = {"F": {"Type": "/Font", "Subtype": "/Type1", "BaseFont": "/Helvetica"}}
+SCAN = "q 600 0 0 800 0 0 cm /Picture Do Q "
 
 
-def times_computed(prompts):
-    """Returns how often a document is computed, on average, by a cache that holds just one."""
-    documents = [prompt.split()[0] for prompt in prompts if prompt != "Hi"]
-    return len(list(itertools.groupby(documents))) / len(set(documents))
+def line(text, x=72, y=700):
+    return f"BT /F 11 Tf {x} {y} Td ({text}) Tj ET "
 
 
-def save_files(folder, files, suffix="jsonl"):
-    """Returns all the records, in input order."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for number, records in enumerate(files):
-        path = folder / f"{number:03}.{suffix}"
-        if suffix == "parquet":
-            pq.write_table(pa.Table.from_pylist(records), path, row_group_size=500)
-        elif suffix == "csv":
-            with path.open("w", newline="") as file:
-                writer = csv.DictWriter(file, list(records[0]))
-                writer.writeheader()
-                writer.writerows(records)
-        else:
-            data = "".join(json.dumps(record) + "\n" for record in records).encode()
-            path.write_bytes(gzip.compress(data, 1) if suffix.endswith("gz") else data)
-    return [record for records in files for record in records]
+def pdf_object(value):
+    if isinstance(value, generic.PdfObject):
+        return value
+    if isinstance(value, dict):
+        items = {generic.NameObject(f"/{key}"): pdf_object(item) for key, item in value.items()}
+        return generic.DictionaryObject(items)
+    if isinstance(value, list):
+        return generic.ArrayObject(map(pdf_object, value))
+    if isinstance(value, int):
+        return generic.NumberObject(value)
+    return generic.NameObject(value) if value.startswith("/") else generic.TextStringObject(value)
+
+
+def write_pdf(path, *pages, password=None, form_object="", widgets=()):
+    """Each page is its drawing instructions, which may use /F, /Picture and /Form."""
+    writer = pypdf.PdfWriter()
+
+    def stream(data, **keys):
+        made = generic.DecodedStreamObject()
+        made.set_data(data.encode())
+        made.update(pdf_object(keys))
+        return writer._add_object(made.flate_encode())
+
+    picture = stream(
+        "az" * 32,
+        Subtype="/Image",
+        Width=8,
+        Height=8,
+        ColorSpace="/DeviceGray",
+        BitsPerComponent=8,
+    )
+    inner = {"Font": FONTS, "XObject": {"Picture": picture}}
+    form = stream(form_object, Subtype="/Form", BBox=[0, 0, 600, 800], Resources=inner)
+    for content in pages:
+        page = writer.add_blank_page(600, 800)
+        resources = {"Font": FONTS, "XObject": {"Picture": picture, "Form": form}}
+        page.update(pdf_object({"Resources": resources, "Contents": stream(content)}))
+    if widgets:
+        looks = {"N": {"Yes": stream(""), "Off": stream("")}}
+        fields = []
+        for number, keys in enumerate(widgets):
+            widget = {"Type": "/Annot", "Subtype": "/Widget", "T": f"f{number}"} | keys
+            if "AS" in keys:
+                widget["AP"] = looks
+            fields.append(writer._add_object(pdf_object(widget)))
+        writer.pages[0].update(pdf_object({"Annots": fields}))
+        writer.root_object.update(pdf_object({"AcroForm": {"Fields": fields}}))
+    if password:
+        writer.encrypt(password, algorithm="AES-256")
+    path.parent.mkdir(exist_ok=True)
+    writer.write(path)
+
+
+def word_document(body=""):
+    """`body` is the XML of its paragraphs and tables."""
+    document = docx.Document()
+    document.element.body[:0] = list(parse_xml(f"<w:body {nsdecls('w', 'm')}>{body}</w:body>"))
+    return document
+
+
+def rows_in(folder, **settings):
+    job = make_job(folder, input={"path": "in", "format": "document"} | settings)
+    submit(job)
+    return {row["source"].rpartition("/")[2]: row for row in rows_of(job)}

@@ -1,0 +1,1 @@
+"""Turns PDF and Office files into text, in a process of its own."""
