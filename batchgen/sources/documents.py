@@ -115,7 +115,7 @@ def _named(pages: tuple[int, ...]) -> str:
             ranges[-1].append(page)
         else:
             ranges.append([page])
-    names = []
+    names: list[str] = []
     for run in ranges[:_MAX_NAMED_RANGES]:
         names += [f"{run[0]}-{run[-1]}"] if len(run) > 3 else map(str, run)
     if len(ranges) > _MAX_NAMED_RANGES:
