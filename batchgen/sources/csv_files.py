@@ -11,6 +11,7 @@ from typing import Any
 from batchgen.errors import UnreadableFileError
 from batchgen.sources import headers
 from batchgen.sources.base import OpenFile, RawRecord, unparsed
+from batchgen.sources.label_rows import doubt_about
 from batchgen.sources.lines import Lines
 from batchgen.sources.streams import MAX_RECORD_BYTES
 from batchgen.sources.text_files import TextFormat
@@ -20,6 +21,7 @@ from batchgen.state.documents import Cursor
 csv.field_size_limit(MAX_RECORD_BYTES)
 
 _DELIMITERS = ",\t;|"
+_FENCE = "```"
 _ABOUT_QUOTES = ". If the file quotes nothing, set input.csv.quote: none"
 
 
@@ -63,7 +65,10 @@ def _read(file: OpenFile, is_tsv: bool, start: Cursor) -> Iterator[RawRecord]:
     for _ in itertools.islice(lines, layout.header_end):
         pass
     lines.skip_to(start.offset, start.line)
+    is_fenced = lines.head.startswith(_FENCE.encode())  # as copied from a chat or a README
     for line, text, cells, problem in _rows(lines, layout, spec):
+        if is_fenced and text.strip() == _FENCE:
+            continue
         if problem:
             yield unparsed(text, problem, line)
             continue
@@ -77,7 +82,8 @@ def _read(file: OpenFile, is_tsv: bool, start: Cursor) -> Iterator[RawRecord]:
             yield unparsed(text, problem, line)
         else:
             fields = dict(zip(names, cells, strict=False))
-            yield RawRecord(fields, None, line, len(text), has_cells=True)
+            doubt = doubt_about(file, fields, is_first=line == layout.header_end + 1)
+            yield RawRecord(fields, doubt, line, len(text), has_cells=True)
 
 
 def _dialect(spec: CsvSpec, delimiter: str, spaced: bool) -> dict[str, Any]:

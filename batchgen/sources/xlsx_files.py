@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from batchgen.errors import BatchgenError, UnreadableFileError, missing_extra, suggest
 from batchgen.sources import archives, headers
 from batchgen.sources.base import OpenFile, RawRecord, Source
+from batchgen.sources.label_rows import doubt_about
 from batchgen.sources.names import normal
 from batchgen.state.documents import Cursor
 
@@ -21,11 +22,12 @@ class Xlsx(Source):
     extensions = ("xlsx", "xlsm")
 
     def read(self, file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
-        for number, cells in cells_of_records(file, start):
+        for row, (number, cells) in enumerate(cells_of_records(file, start), start.row):
             fields = {name: None if cell.is_error else cell.text for name, cell in cells.items()}
             size = sum(len(cell.text) for cell in cells.values())
             file.sheet_row = number
-            yield RawRecord(fields, _problem(cells), number, size, has_cells=True)
+            problem = _problem(cells) or doubt_about(file, fields, is_first=row == 0)
+            yield RawRecord(fields, problem, number, size, has_cells=True)
 
     def estimate_records(self, file: OpenFile, record_bytes: float) -> float:
         return max(1, 3 * file.file.size / record_bytes)

@@ -42,6 +42,7 @@ def read_from(folder, cursor):
 
 
 def bodies(found):
+    assert not [why for window in found for why in window.unreadable.values()]
     records = (record for window in found for record in window.all_records())
     return [(record.row, json.loads(record.input)["body"]) for record in records]
 
@@ -178,7 +179,7 @@ def test_only_cells_that_hold_something_are_worked_on(tmp_path, monkeypatch):
     member = "xl/worksheets/sheet1.xml"
     rewrite(tmp_path, member, b'<row r="3"', b'<row r="2000000000"')
     rewrite(tmp_path, member, b'"A3"', b'"A2000000000"')
-    merge = b'<mergeCells><mergeCell ref="A2:XFD1999999999"/></mergeCells>'
+    merge = b'<mergeCells><mergeCell ref="A2:XFD1048576"/></mergeCells>'
     rewrite(tmp_path, member, b"</sheetData>", b"</sheetData>" + merge)
     texts = []
     monkeypatch.setattr(sheets, "clean", lambda text: texts.append(text) or text)
