@@ -98,13 +98,12 @@ def _decoded(file: OpenFile) -> Converted:
 def _problem(converted: Converted, spec: InputSpec) -> str | None:
     if converted.problem:
         return converted.problem
-    has_text = bool(converted.text.strip())
-    if converted.scanned_pages and not (has_text and spec.allow_scanned_pages):
+    if converted.scanned_pages and not (converted.text and spec.allow_scanned_pages):
         cause = f"it has scans or other pictures of text, on {_named(converted.scanned_pages)}"
-        if not has_text:
+        if not converted.text:
             return f"{cause}, and no text. Run OCR on it first"
         return f"{cause}. Run OCR on it first, or set input.allow_scanned_pages to send the rest"
-    return None if has_text else "it has no text. If it holds a scan, run OCR on it first"
+    return None if converted.text else "it has no text. If it holds a scan, run OCR on it first"
 
 
 def _named(pages: tuple[int, ...]) -> str:

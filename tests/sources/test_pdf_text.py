@@ -122,6 +122,12 @@ def test_scans_are_told_from_other_pages(converted, page, is_scan):
     assert all(text in found.text for text in re.findall(r"\((.*?)\)", page))
 
 
+def test_a_small_scan_is_told_from_a_sharp_logo(converted):
+    receipt = "q 250 0 0 400 50 200 cm /Picture Do Q "
+    found = converted(receipt + line("Receipt 4"), LOGO + line("Paid"), pixels=1500)
+    assert found.scanned_pages == (1,)
+
+
 def test_a_scan_whose_ocr_layer_cannot_be_read_is_still_a_scan(converted):
     no_width = "0 Tz " + line("Lost", y=600) * 9
     assert converted(SCAN + "3 Tr " + line("Kept") + no_width).scanned_pages == (1,)

@@ -30,7 +30,7 @@ def pdf_object(value):
     return generic.NameObject(value) if value.startswith("/") else generic.TextStringObject(value)
 
 
-def write_pdf(path, *pages, password=None, form_object="", widgets=()):
+def write_pdf(path, *pages, password=None, form_object="", widgets=(), pixels=8):
     """Each page is its drawing instructions, which may use /F, /Picture and /Form."""
     writer = pypdf.PdfWriter()
 
@@ -41,10 +41,10 @@ def write_pdf(path, *pages, password=None, form_object="", widgets=()):
         return writer._add_object(made.flate_encode())
 
     picture = stream(
-        "az" * 32,
+        "a" * pixels**2,
         Subtype="/Image",
-        Width=8,
-        Height=8,
+        Width=pixels,
+        Height=pixels,
         ColorSpace="/DeviceGray",
         BitsPerComponent=8,
     )

@@ -18,6 +18,7 @@ from batchgen.sources.conversion.result import MAX_PAGES, Converted
 # A scan may carry this much real text, such as a stamp or a fax's header.
 _MAX_STAMP_CHARACTERS = 300
 _MIN_SCAN_SHARE = 0.4  # of its page's area
+_MIN_SUSPECTED_SCAN_SHARE = 0.15
 _MIN_SCAN_SHARE_WITHOUT_TEXT = 0.05
 _MARKUP = re.compile(r"</?(u|s|sup|sub)>|[*\\]")
 
@@ -81,9 +82,11 @@ def _needs_ocr(page: Page, found: _Inspected) -> bool:
     characters = sum(len(span.text) for span in page.spans)
     if not characters:
         return page.image_share >= _MIN_SCAN_SHARE_WITHOUT_TEXT or found.ocr_reason == "vector_text"
-    if page.has_ocr_layer or page.image_share < _MIN_SCAN_SHARE:
+    if page.has_ocr_layer or characters > _MAX_STAMP_CHARACTERS:
         return False
-    return characters <= _MAX_STAMP_CHARACTERS
+    if found.ocr_reason == "scanned":  # which goes by the number of pixels
+        return page.image_share >= _MIN_SUSPECTED_SCAN_SHARE
+    return page.image_share >= _MIN_SCAN_SHARE
 
 
 def _text_of(page: Page, found: _Inspected) -> str:
