@@ -126,6 +126,12 @@ def test_ray_job_names_the_images_ray(manifest):
     assert objects_in(manifest)["RayJob"]["spec"]["rayClusterSpec"]["rayVersion"] == PINS["ray"]
 
 
+@pytest.mark.parametrize("manifest", RAY_JOBS)
+def test_ray_job_has_kuberay_make_the_token_without_which_no_head_starts(manifest):
+    cluster = objects_in(manifest)["RayJob"]["spec"]["rayClusterSpec"]
+    assert cluster["authOptions"] == {"mode": "token"}
+
+
 def test_example_dags_job_file_loads():
     job = batchgen.load_job(ROOT / "deploy/airflow/tickets.yaml", {"input.path": "s3://acme/day/"})
     assert job.input.id_column == "ticket_id"

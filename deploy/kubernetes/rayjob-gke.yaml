@@ -37,6 +37,8 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"
+    # Ray's head does not start without a token. KubeRay 1.5.1 or later makes one for every pod.
+    authOptions: {mode: token}
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams: {num-gpus: "0"}
