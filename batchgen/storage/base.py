@@ -21,7 +21,7 @@ class Entry:
 
 
 class Storage(Protocol):
-    """Every write is whole or absent. RecentErrors that does not pass raises StorageError."""
+    """Every write is whole or absent. Trouble that does not pass raises StorageError."""
 
     def files(self, folder: str, prefix: str = "") -> list[Entry]:
         """Returns every file below `folder` whose path there starts with `prefix`, sorted."""

@@ -108,7 +108,7 @@ class Bucket(ABC):
     def _try(self, operation: Callable[[], Value]) -> Value:
         return operation()
 
-    def _may_pass(self, error: BaseException) -> bool:
+    def _is_transient(self, error: BaseException) -> bool:
         is_final = isinstance(error, FileNotFoundError | TypeError) or self._is_refusal(error)
         return isinstance(error, Exception) and not is_final
 
@@ -128,10 +128,20 @@ class Bucket(ABC):
             raise _no_bucket(url) from None
 
     def _call(self, verb: str, url: str, operation: Callable[[], Value]) -> Value:
-        patience = PATIENCE_S if self._has_answered else FIRST_CONTACT_PATIENCE_S
+        first_failure_s: float | None = None
+
+        def is_out_of_patience(state: tenacity.RetryCallState) -> bool:
+            """It counts from the first failure, since one upload may take longer than all of it."""
+            nonlocal first_failure_s
+            elapsed_s = state.seconds_since_start or 0.0
+            if first_failure_s is None:
+                first_failure_s = elapsed_s
+            patience_s = PATIENCE_S if self._has_answered else FIRST_CONTACT_PATIENCE_S
+            return elapsed_s - first_failure_s >= patience_s
+
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(self._may_pass),
-            stop=tenacity.stop_after_delay(patience),
+            retry=tenacity.retry_if_exception(self._is_transient),
+            stop=is_out_of_patience,
             wait=tenacity.wait_random_exponential(0.1, max=3),
             reraise=True,
         )

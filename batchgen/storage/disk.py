@@ -73,6 +73,7 @@ class Disk:
     def upload(self, file: Path, url: str) -> None:
         with self._staged(url, b"") as staged:
             shutil.move(file, staged)
+            _sync(staged)
             os.replace(staged, url)
 
     @contextmanager
@@ -95,9 +96,9 @@ class Disk:
                     os.unlink(staged)
 
 
-def _sync(folder: str) -> None:
+def _sync(path: str) -> None:
     with suppress(FileNotFoundError):
-        descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

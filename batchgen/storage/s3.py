@@ -129,10 +129,10 @@ class S3(Bucket):
         self._have_expired |= were_used
         return were_used
 
-    def _may_pass(self, error: BaseException) -> bool:
+    def _is_transient(self, error: BaseException) -> bool:
         """Keys that once worked may be renewed a little late."""
         is_expired = _code(error) in aws_keys.EXPIRED or isinstance(error, NoCredentialsError)
-        return (is_expired and self._has_answered) or super()._may_pass(error)
+        return (is_expired and self._has_answered) or super()._is_transient(error)
 
     def _is_conflict(self, error: Exception) -> bool:
         # A 409 means that another conditional write is under way: that is retried.
