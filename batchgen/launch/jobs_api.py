@@ -77,8 +77,7 @@ def _find_or_submit(cluster: _Cluster, command: Command, say: Callable[[str], No
     metadata: dict[str, str] = {"batchgen_command": command.name}
     if job:
         metadata["job_name"] = job.name
-        later = [[one.output.path, fingerprint(one)] for one in command.later]
-        metadata["batchgen_settings"] = _digest([fingerprint(job), repr(command.options), *later])
+        metadata["batchgen_settings"] = settings_digest(command)
     refusal = ""
     for _ in range(5):
         known = [
@@ -112,6 +111,19 @@ def _find_or_submit(cluster: _Cluster, command: Command, say: Callable[[str], No
             return name
     cluster.withdraw_command()
     raise BatchgenError(f"The cluster did not take the job. {refusal}")
+
+
+def settings_digest(command: Command) -> str:
+    """A command attaches only to a running job that has the same digest, and so does its work."""
+    steps = [
+        [
+            fingerprint(job),
+            job.input.model_dump(mode="json", exclude={"storage_options"}),
+            job.output.path,
+        ]
+        for job in command.jobs
+    ]
+    return _digest([repr(command.options), steps])
 
 
 def _submit(cluster: _Cluster, command: Command, name: str, metadata: dict[str, str]) -> None:
