@@ -4,13 +4,20 @@ import copy
 import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-from batchgen.errors import BatchgenError, Failure, LimitError, Misconfigured, UsageError
+from batchgen.errors import (
+    BatchgenError,
+    Failure,
+    LimitError,
+    NoSpaceError,
+    StorageError,
+    UsageError,
+)
 from batchgen.replica import publisher
 from batchgen.results.summary import Summary
 from batchgen.run.run import RunOptions, run_job
@@ -25,9 +32,10 @@ from batchgen.service.validation import Verdict, validate
 from batchgen.service.webhooks import Webhooks
 
 FIRST_PAUSE_S = 5.0
-_LONGEST_PAUSE_S = 300.0
+_MAX_PAUSE_S = 300.0
+_MAX_PAUSE_FOR_ROOM_S = 20.0
 # A batch fails after this many runs in a row that answer nothing.
-MOST_TRIES = 6
+MAX_FAILED_RUNS = 6
 _LARGE_BYTES = 16 << 20
 _UNRUN: dict[Ending, Problem] = {
     "cancelled": Problem("batch_cancelled", "The batch was cancelled before this request ran."),
@@ -50,8 +58,22 @@ class _Progress:
     is_answered: bool = False  # every request has its row
     failure: Problem | None = None
     tries: int = 0
+    failed_runs: int = 0
     not_before: float = 0
-    seen: deque[tuple[float, Counts]] = field(default_factory=deque)
+    counts: Counts | None = None  # of answers that may not be in the journal yet
+    counted_at: float = 0
+
+    def note_failure(self, error: Exception) -> None:
+        """Sets when to try again. A batch that only lacks room waits for it until it expires."""
+        lacks_room = isinstance(error, NoSpaceError)
+        max_pause_s = _MAX_PAUSE_FOR_ROOM_S if lacks_room else _MAX_PAUSE_S
+        self.not_before = time.time() + min(max_pause_s, FIRST_PAUSE_S * 2 ** min(self.tries, 10))
+        self.tries += 1
+        if self.run and not lacks_room:
+            self.failed_runs += 1
+            if self.failed_runs >= MAX_FAILED_RUNS:
+                self.failure = _NOT_RUN
+                self.not_before = 0
 
 
 class Conductor:
@@ -102,6 +124,8 @@ class Conductor:
             elif is_due:
                 waiting.append(queueing.Entry(id_, batch.team, job.model.name, batch.total))
         self._start_runs(waiting, now)
+        with suppress(StorageError):  # it is tried again at the next call
+            self._store.reserve.tend_spare(has_runs=any(one.run for one in self._progress.values()))
 
     def stop(self, patience_s: float) -> None:
         """Has the runs save their answers."""
@@ -130,10 +154,7 @@ class Conductor:
                 step(self._store.open[id_])
             except Exception as error:
                 log.warning("%s will be tried again. %s", id_, Failure.of(error).message)
-                pause_s = min(_LONGEST_PAUSE_S, FIRST_PAUSE_S * 2 ** min(progress.tries, 10))
-                progress.tries, progress.not_before = progress.tries + 1, time.time() + pause_s
-                if progress.run and progress.tries >= MOST_TRIES:
-                    progress.failure, progress.not_before = _NOT_RUN, 0
+                progress.note_failure(error)
             finally:
                 progress.run, progress.is_busy = None, False
                 self.changed.set()
@@ -150,7 +171,7 @@ class Conductor:
             return "cancelled"
         if progress.failure:
             return "failed"
-        if progress.is_answered:
+        if progress.is_answered or batch.status == "finalizing":
             return "completed"
         return "expired" if time.time() >= batch.expires_at else None
 
@@ -173,6 +194,7 @@ class Conductor:
 
     def _run(self, batch: Batch) -> None:
         progress = self._progress[batch.id]
+        progress.counts = None  # the run that counted them may not have saved their answers
 
         def see(summary: Summary) -> None:
             if summary.state == "running":
@@ -180,30 +202,42 @@ class Conductor:
                 ending = self._ending_of(self._store.open[batch.id], progress)
                 if ending or progress.must_yield or self._is_stopping:
                     raise _Interrupted("The service stopped this run.")
+                self._store.reserve.require_room_to_run()
 
         try:
             job = self._models.job_of(batch, self._store.content_url(batch.input_file_id))
+            output = self._store.job_output(batch.id)
+            self._store.reserve.require_room_to_start(output, batch.input_bytes or 0)
             runner = self._engines.runner(job.model.name, batch.input_bytes or 0)
-            run_job(job, RunOptions(), self._store.job_output(batch.id), runner, see)
+            run_job(job, RunOptions(), output, runner, see)
             progress.is_answered = True
         except _Interrupted:
             pass
         except LimitError as error:
             progress.failure = Problem("limit_reached", str(error).partition("\n")[0])
-        except (UsageError, Misconfigured) as error:
+        except UsageError as error:
             log.warning("%s cannot run. %s", batch.id, error)
             progress.failure = _NOT_RUN
 
     def _count(self, id_: str, summary: Summary) -> None:
-        """Shows counts only once their answers are in the journal, where they can be read."""
-        progress, records, tokens = self._progress[id_], summary.records, summary.tokens
-        failed, now = records.invalid + records.failed, time.monotonic()
+        """Shows counts once their answers can be read, and stores them, so that they never fall."""
+        progress = self._progress[id_]
+        now = time.monotonic()
+        if progress.counts:
+            if now - progress.counted_at <= publisher.JOURNAL_INTERVAL_S * 1.25:
+                return
+            with self._store.lock:
+                self._change(id_, self._store.open[id_].status, counts=progress.counts)
+            progress.counts = None
+            progress.tries = 0
+            progress.failed_runs = 0
+        records = summary.records
+        tokens = summary.tokens
+        failed = records.invalid + records.failed
         counts = Counts(records.ok, failed, tokens.prompt, tokens.cached, tokens.completion)
-        progress.seen.append((now, counts))
-        while now - progress.seen[0][0] > publisher.JOURNAL_INTERVAL_S * 1.25:
-            saved, batch = progress.seen.popleft()[1], self._store.open[id_]
-            if saved.completed + saved.failed > batch.counts.completed + batch.counts.failed:
-                batch.counts, progress.tries = saved, 0
+        if counts.is_ahead_of(self._store.open[id_].counts):
+            progress.counts = counts
+            progress.counted_at = now
 
     def _end(self, batch: Batch) -> None:
         if not batch.total:  # its requests must be known, to be reported as never run
@@ -213,7 +247,7 @@ class Conductor:
         with self._store.lock:
             ending = self._ending_of(batch := self._store.open[batch.id], progress)
             if ending == "completed":
-                batch.reach("finalizing")
+                batch = self._change(batch.id, "finalizing")
         assert ending
         why = _UNRUN.get(ending) or progress.failure or _NOT_RUN
         counts = write_results(self._store, batch, why)

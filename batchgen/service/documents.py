@@ -50,6 +50,13 @@ class Counts(Struct):
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    reasoning_tokens: int = 0  # known only once the batch has ended
+
+    def is_ahead_of(self, other: "Counts") -> bool:
+        """Tells whether one count of requests is higher, and neither is lower."""
+        if self.completed < other.completed or self.failed < other.failed:
+            return False
+        return self.completed + self.failed > other.completed + other.failed
 
 
 class Batch(Struct):
@@ -107,7 +114,7 @@ class Batch(Struct):
                 "input_tokens": counts.input_tokens,
                 "input_tokens_details": {"cached_tokens": counts.cached_tokens},
                 "output_tokens": counts.output_tokens,
-                "output_tokens_details": {"reasoning_tokens": 0},
+                "output_tokens_details": {"reasoning_tokens": counts.reasoning_tokens},
                 "total_tokens": counts.input_tokens + counts.output_tokens,
             },
             "created_at": self.created_at,

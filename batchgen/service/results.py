@@ -7,14 +7,15 @@ from typing import BinaryIO
 
 import numpy as np
 
-from batchgen.exports.formats.jsonl import as_line
-from batchgen.exports.formats.openai import batch_line
+from batchgen import jsontext
 from batchgen.jsontext import JsonObject
-from batchgen.records import ErrorCode
+from batchgen.requests.base import usage_in
 from batchgen.results import reading
 from batchgen.service.documents import Batch, Counts, File, Problem
+from batchgen.service.result_lines import answer_line, failure_line, unanswered_line
 from batchgen.service.store import Store
 from batchgen.service.validation import requests_in
+from batchgen.service.vectors import Encoding, encoding_of
 from batchgen.sources.streams import BLOCK_BYTES
 from batchgen.state import journal
 from batchgen.state.ledger import Ledger
@@ -31,22 +32,27 @@ def open_input(store: Store, batch: Batch) -> BinaryIO:
 
 
 def lines_so_far(store: Store, batch: Batch, *, errors: bool) -> Iterator[bytes]:
+    encodings = {} if errors else _encodings(store, batch)
     for rows in _finished(store.job_output(batch.id)):
-        yield b"".join(_line(row) for row in rows if (row["status"] != "ok") == errors)
+        chosen = (row for row in rows if (row["status"] != "ok") == errors)
+        yield b"".join(_line(row, encodings) for row in chosen)
 
 
 def write_results(store: Store, batch: Batch, unrun: Problem) -> Counts:
     """Stores the two files. A request with no result gets the error `unrun`."""
-    counts, is_done = Counts(), np.zeros(batch.total, bool)
+    counts = Counts()
+    is_done = np.zeros(batch.total, bool)
+    encodings = _encodings(store, batch)
     with ExitStack() as stack:
         paths = [stack.enter_context(store.scratch_file()) for _ in range(2)]
         with paths[0].open("wb") as answers, paths[1].open("wb") as errors:
             for row in (row for rows in _finished(store.job_output(batch.id)) for row in rows):
                 is_done[row["row"]] = True
-                (answers if row["status"] == "ok" else errors).write(_line(row))
+                lines = answers if row["status"] == "ok" else errors
+                lines.write(_line(row, encodings))
                 _count(counts, row)
             for row in () if is_done.all() else _unrun(store, batch, is_done, unrun):
-                errors.write(_line(row))
+                errors.write(unanswered_line(row))
                 counts.failed += 1
         now = int(time.time())
         expiry = batch.output_lasts_s and now + batch.output_lasts_s
@@ -56,7 +62,7 @@ def write_results(store: Store, batch: Batch, unrun: Problem) -> Counts:
                 file = File(id_, size, now, title, "batch_output", expiry, batch.id)
                 store.add_file(batch.team, file, path)
             elif earlier := store.files.get(batch.team, id_):  # of a try that was killed
-                store.files.delete(batch.team, earlier.id)
+                store.delete_file(batch.team, earlier)
     return counts
 
 
@@ -78,10 +84,21 @@ def _unrun(store: Store, batch: Batch, is_done: np.ndarray, why: Problem) -> Ite
             yield error | {"id": request["custom_id"], "source": source, "row": row}
 
 
-def _line(row: JsonObject) -> bytes:
-    if row["error_code"] == ErrorCode.ENGINE_CRASH:  # the engine's last words may be another team's
-        row = row | {"error_message": "The engine died or hung each time it ran this request."}
-    return as_line(batch_line(row))
+def _encodings(store: Store, batch: Batch) -> dict[int, Encoding]:
+    """Returns them by row, for the requests that want their vectors as base64."""
+    if batch.endpoint != "/v1/embeddings":
+        return {}
+    encodings = {}
+    for row, (_, request) in enumerate(requests_in(open_input(store, batch))):
+        if encoding := encoding_of(request["body"]):
+            encodings[row] = encoding
+    return encodings
+
+
+def _line(row: JsonObject, encodings: dict[int, Encoding]) -> bytes:
+    if row["status"] == "ok":
+        return answer_line(row, encodings.get(row["row"]))
+    return failure_line(row)
 
 
 def _count(counts: Counts, row: JsonObject) -> None:
@@ -91,3 +108,12 @@ def _count(counts: Counts, row: JsonObject) -> None:
         counts.input_tokens += row["prompt_tokens"] or 0
         counts.cached_tokens += row["cached_tokens"] or 0
         counts.output_tokens += row["completion_tokens"] or 0
+        counts.reasoning_tokens += _reasoning_tokens(row["response"])
+
+
+def _reasoning_tokens(response: str | None) -> int:
+    """A chat and a response report them under different names."""
+    usage = usage_in(jsontext.parse(response or "{}"))
+    details = usage.get("completion_tokens_details") or usage.get("output_tokens_details")
+    tokens = details.get("reasoning_tokens") if isinstance(details, dict) else None
+    return tokens if isinstance(tokens, int) else 0

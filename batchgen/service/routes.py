@@ -24,6 +24,7 @@ from batchgen.service.conductor import Conductor
 from batchgen.service.documents import Batch, File, Refusal, new_id
 from batchgen.service.keys import Keys
 from batchgen.service.models import Models
+from batchgen.service.result_lines import error_body
 from batchgen.service.results import lines_so_far
 from batchgen.service.shelf import following
 from batchgen.service.store import Store
@@ -91,7 +92,9 @@ def _add_file_routes(app: FastAPI, store: Store) -> None:
         kind, length = (request.headers.get(f"content-{n}", "") for n in ("type", "length"))
         with store.scratch_file() as path:
             with path.open("wb") as written:
-                upload = await uploads.receive(kind, int(length or 0), request.stream(), written)
+                upload = await uploads.receive(
+                    kind, int(length or 0), request.stream(), written, store.reserve
+                )
             asked, now = read_body(NewFile, nested(upload.fields)), int(time.time())
             if upload.filename is None:
                 raise Refusal(400, "`file` is missing.", "file")
@@ -219,10 +222,11 @@ async def _error_response(_: Request, error: Exception) -> Response:
         error = Refusal(400, "The request was cut off.")
     elif not isinstance(error, Refusal):
         log.warning("A request failed. %s", error)
-        status = 507 if isinstance(error, NoSpaceError) else 503
-        error = Refusal(status, "The service's storage is full or not answering. Try again later.")
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    about = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+        if isinstance(error, NoSpaceError):
+            error = Refusal(507, "The service's disk is too full. Delete files, and try again.")
+        else:
+            error = Refusal(503, "The service's storage is not answering. Try again later.")
+    body = error_body(error.status, str(error), error.param, error.code)
     # OpenAI's clients would try a 409 again.
     headers = {"x-should-retry": "false"} if error.status == 409 else {}
-    return JSONResponse({"error": about}, error.status, headers)
+    return JSONResponse(body, error.status, headers)

@@ -8,13 +8,14 @@ from contextlib import contextmanager, suppress
 
 import uvicorn
 
-from batchgen.errors import BatchgenError, OutputBusyError, StorageError, UsageError
+from batchgen.errors import BatchgenError, NoSpaceError, OutputBusyError, StorageError, UsageError
 from batchgen.run.claim import require_conditional_writes
 from batchgen.run.heartbeat import Heartbeat
 from batchgen.service.conductor import Conductor
 from batchgen.service.engines import Engines
 from batchgen.service.keys import Keys
 from batchgen.service.models import Models
+from batchgen.service.reserve import Reserve
 from batchgen.service.routes import build_app
 from batchgen.service.store import Store
 from batchgen.service.webhooks import Webhooks
@@ -56,7 +57,8 @@ class Service:
             try:
                 while True:
                     check()
-                    heartbeat.raise_if_ended()
+                    with suppress(NoSpaceError):  # clients must still be able to delete files
+                        heartbeat.raise_if_ended()
                     conductor.advance()
                     conductor.changed.wait(_LOOK_INTERVAL_S)
             finally:
@@ -70,6 +72,7 @@ class Service:
         names = {name for name in state.storage.children(state.url) if name[0] != "."}
         if state.read_job() or ("_state" not in names and names - {"lost+found"}):
             raise UsageError(f"{state.url} holds other files. Give --state a new or empty folder.")
+        Reserve(state).release_spare()  # on a full disk, that makes room for the lease
         try:
             held = Lease.acquire(state)
         except OutputBusyError as error:

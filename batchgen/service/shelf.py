@@ -26,9 +26,9 @@ class Shelf(Generic[Document]):
     def put(self, team: str, id_: str, document: Document) -> None:
         self._state.storage.put(self._url(team, id_), msgspec.json.encode(document))
         with self._lock:
-            if (ids := self._ids.get(team)) is not None:
-                at = bisect.bisect_left(ids, id_)
-                ids[at : at + (ids[at : at + 1] == [id_])] = [id_]
+            ids = self._ids.get(team)
+            if ids is not None and id_ not in ids:
+                bisect.insort(ids, id_)
 
     def delete(self, team: str, id_: str) -> None:
         self._state.storage.delete(self._url(team, id_))

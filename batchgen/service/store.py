@@ -1,7 +1,7 @@
 """Holds the files and the batches, all under `--state`. What returns from here is stored."""
 
+import bisect
 import hashlib
-import heapq
 import os
 import shutil
 import tempfile
@@ -13,7 +13,9 @@ from pathlib import Path
 
 import msgspec
 
+from batchgen.errors import NoSpaceError
 from batchgen.service.documents import BATCH_ID, FILE_ID, Batch, File, Refusal
+from batchgen.service.reserve import Reserve
 from batchgen.service.shelf import Shelf
 from batchgen.spec.job import OutputSpec
 from batchgen.spec.paths import is_local
@@ -36,6 +38,7 @@ class Store:
         self.lock = threading.RLock()  # is held to change a batch, or which files are in use
         self._expiries: list[str] | None = None
         self._scratch = self._fresh_scratch()
+        self.reserve = Reserve(self._state)
 
     def content_url(self, file_id: str) -> str:
         return f"{self._url}/contents/{file_id}.jsonl"
@@ -56,11 +59,14 @@ class Store:
             self.storage.put(f"{self._url}/expiries/{name}", b"")
             with self.lock:
                 if self._expiries is not None:
-                    heapq.heappush(self._expiries, name)
-        with content.open("rb") as written:
-            os.fsync(written.fileno())
+                    bisect.insort(self._expiries, name)
         self.storage.upload(content, self.content_url(file.id))
-        self.files.put(team, file.id, file)
+        try:
+            self.files.put(team, file.id, file)
+        except NoSpaceError:
+            if not self.files.get(team, file.id):  # then nobody could delete these bytes
+                self.storage.delete(self.content_url(file.id))
+            raise
 
     def file(self, team: str, id_: str) -> File | None:
         file = self.files.get(team, id_)
@@ -71,7 +77,8 @@ class Store:
         with self.lock:
             if not self._is_in_use(file.id):
                 self.storage.delete(self.content_url(file.id))
-            if batch := file.batch and self.batch(team, file.batch):
+            batch = self.batch(team, file.batch) if file.batch else None
+            if batch and batch.has_ended:
                 others = set(batch.result_ids) - {file.id}
                 if not any(self.files.get(team, other) for other in others):
                     self._remove_job(batch.id)
@@ -82,14 +89,20 @@ class Store:
         with self.lock:
             if self._expiries is None:
                 self._expiries = sorted(n for n in self.storage.children(folder) if "~" in n)
-        while self._expiries and int(self._expiries[0][:12]) <= time.time():
+            due = self._expiries[
+                : bisect.bisect_left(self._expiries, f"{int(time.time()) + 1:012}")
+            ]
+        for name in due:
             with self.lock:
-                _, team, id_ = (name := self._expiries[0]).split("~")
+                _, team, id_ = name.split("~")
                 file = self.files.get(team, id_) or File(id_, 0, 0, "", "", 1)
+                batch = self.open.get(file.batch or "")
+                if batch and not batch.has_ended:
+                    continue  # its job is still needed, and its files may be written again
                 if (file.expires_at or 0) <= time.time():
                     self.delete_file(team, file)
                 self.storage.delete(f"{folder}/{name}")
-                heapq.heappop(self._expiries)
+                self._expiries.remove(name)
 
     def batch(self, team: str, id_: str) -> Batch | None:
         batch = self.open.get(id_)
@@ -146,7 +159,15 @@ class Store:
 
     def _fresh_scratch(self) -> str:
         """It has one name for each state, so that what a killed service left is removed."""
-        name = f"batchgen-{os.getuid()}-{hashlib.sha256(self._url.encode()).hexdigest()[:16]}"
+        options = self._spec.storage_options
+        endpoints = [
+            options.get("endpoint_url"),
+            options.get("client_kwargs", {}).get("endpoint_url"),
+            os.environ.get("AWS_ENDPOINT_URL"),
+        ]
+        # Two stores may each have a bucket of this name.
+        place = " ".join(filter(None, [self._url, *endpoints]))
+        name = f"batchgen-{os.getuid()}-{hashlib.sha256(place.encode()).hexdigest()[:16]}"
         is_here = is_local(self._url)
         folder = f"{self._state.scratch}/files" if is_here else f"{tempfile.gettempdir()}/{name}"
         with suppress(FileNotFoundError):

@@ -8,9 +8,10 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from batchgen.service.documents import Refusal
+from batchgen.service.reserve import Reserve
 
-MOST_FILE_BYTES = 5_000_000_000
-_MOST_OTHER_BYTES = 64 << 10
+MAX_FILE_BYTES = 5_000_000_000
+_MAX_OTHER_BYTES = 64 << 10
 
 
 @dataclass
@@ -21,7 +22,7 @@ class Upload:
 
 
 def _too_large() -> Refusal:
-    return Refusal(413, f"A file may have {MOST_FILE_BYTES:,} bytes.", "file", "file_too_large")
+    return Refusal(413, f"A file may have {MAX_FILE_BYTES:,} bytes.", "file", "file_too_large")
 
 
 class _Parts:
@@ -64,22 +65,25 @@ class _Parts:
 
 
 async def receive(
-    content_type: str, length: int, chunks: AsyncIterator[bytes], file: BinaryIO
+    content_type: str, length: int, chunks: AsyncIterator[bytes], file: BinaryIO, reserve: Reserve
 ) -> Upload:
     """`length` is what the client says that it will send, if anything."""
-    if length > MOST_FILE_BYTES + _MOST_OTHER_BYTES:
+    if length > MAX_FILE_BYTES + _MAX_OTHER_BYTES:
         raise _too_large()
     if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
         raise Refusal(400, "Send the file as multipart/form-data.", "file")
     parts, received = _Parts(file), 0
+    reserve.require_room_for_upload(length, 0)
     callbacks = {name: getattr(parts, name) for name in dir(parts) if name.startswith("on_")}
     try:
         parser = MultipartParser(boundary, callbacks)  # type: ignore[arg-type]
         async for chunk in chunks:
+            # Other uploads and batches take room meanwhile.
+            reserve.require_room_for_upload(max(length, received + len(chunk)), received)
             parser.write(chunk)
-            if parts.upload.size > MOST_FILE_BYTES:
+            if parts.upload.size > MAX_FILE_BYTES:
                 raise _too_large()
-            if (received := received + len(chunk)) - parts.upload.size > _MOST_OTHER_BYTES:
+            if (received := received + len(chunk)) - parts.upload.size > _MAX_OTHER_BYTES:
                 raise Refusal(413, "The fields beside `file` are too large.")
     except FormParserError:
         parts.is_whole = False

@@ -1,5 +1,6 @@
 """The real service on loopback, with the real client, over pools in this process."""
 
+import asyncio
 import json
 import threading
 from contextlib import ExitStack, contextmanager, suppress
@@ -8,14 +9,32 @@ from unittest import mock
 import openai
 import yaml
 
+from batchgen.replica import publisher
+from batchgen.service import conductor, webhooks
+from batchgen.service import serving as starting
 from batchgen.service.serving import Service, bind
+from batchgen.state import lease
 from batchgen.state.output import Output
+from tests.programs.support import Engines
 from tests.support.in_process import Echo, LocalPool, SharedPool
 from tests.support.jobs import wait_for
+from tests.support.server import prompt_of
 
 CHAT = "/v1/chat/completions"
 KEYS = {"search": "key-of-search", "ads": "key-of-ads"}
 KEYS_TEXT = ",".join(f"{team}={key}" for team, key in KEYS.items())
+
+
+def shorten_pauses(monkeypatch):
+    monkeypatch.setattr(starting, "_LOOK_INTERVAL_S", 0.05)
+    monkeypatch.setattr(publisher, "JOURNAL_INTERVAL_S", 0.05)
+    monkeypatch.setattr(conductor, "FIRST_PAUSE_S", 0.01)
+    monkeypatch.setattr(webhooks, "FIRST_PAUSE_S", 0.01)
+    monkeypatch.setattr(lease, "HEARTBEAT_S", 0.2)
+
+
+def holding(is_held):
+    return Engines(lambda body: asyncio.sleep(600) if is_held(prompt_of(body)) else None)
 
 
 def model_file(folder, name="m", **sections):

@@ -14,28 +14,21 @@ import pytest
 import batchgen
 from batchgen.engines import InvalidRecord, Misconfigured
 from batchgen.errors import OutputBusyError, UsageError
-from batchgen.replica import publisher
-from batchgen.service import conductor, queueing, routes, uploads, webhooks
-from batchgen.service import serving as starting
+from batchgen.service import queueing, routes, uploads
 from batchgen.service.keys import Keys
-from batchgen.state import lease
 from tests.programs.support import Engines
-from tests.service.support import CHAT, KEYS, as_file, client, line, lines, model_file, serving
+from tests.service.support import (
+    CHAT,
+    KEYS,
+    as_file,
+    client,
+    holding,
+    line,
+    lines,
+    model_file,
+    serving,
+)
 from tests.support.jobs import ROOT, wait_for
-from tests.support.server import prompt_of
-
-
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr(starting, "_LOOK_INTERVAL_S", 0.05)
-    monkeypatch.setattr(publisher, "JOURNAL_INTERVAL_S", 0.05)
-    monkeypatch.setattr(conductor, "FIRST_PAUSE_S", 0.01)
-    monkeypatch.setattr(webhooks, "FIRST_PAUSE_S", 0.01)
-    monkeypatch.setattr(lease, "HEARTBEAT_S", 0.2)
-
-
-def holding(is_held):
-    return Engines(lambda body: asyncio.sleep(600) if is_held(prompt_of(body)) else None)
 
 
 def stored_bytes(folder):
@@ -69,8 +62,9 @@ def test_a_batch_is_an_ordinary_job_and_its_files_are_its_export(tmp_path):
             ("odd", "re: a\u2028b"),
         ]
         errors = mine.read(batch.error_file_id)
-        assert [one["error"]["code"] for one in errors] == ["bad_request"] * 2
-        assert "input.media_paths" in errors[1]["error"]["message"]
+        causes = [one["response"]["body"]["error"] for one in errors]
+        assert [cause["code"] for cause in causes] == ["bad_request"] * 2
+        assert "input.media_paths" in causes[1]["message"]
         with pytest.raises(openai.ConflictError):
             mine.batches.cancel(batch.id)
         wait_for(lambda: not list((tmp_path / "state/open").iterdir()))
@@ -237,7 +231,7 @@ def test_files_are_listed_in_pages_and_expire(tmp_path, monkeypatch):
             head = f"Authorization: Bearer {KEYS['ads']}\r\nContent-Length: 6000000000\r\n\r\n"
             raw.sendall(f"POST /v1/files HTTP/1.1\r\nHost: x\r\n{head}".encode())
             assert b" 413 " in raw.recv(100)
-        monkeypatch.setattr(uploads, "MOST_FILE_BYTES", 10)
+        monkeypatch.setattr(uploads, "MAX_FILE_BYTES", 10)
         with pytest.raises(openai.APIStatusError, match="413"):
             mine.files.create(file=b"x" * 11, purpose="batch")
 
@@ -323,9 +317,10 @@ def test_the_client_verifies_a_webhook_which_is_tried_until_it_is_taken(tmp_path
             pass
         monkeypatch.setenv("BATCHGEN_WEBHOOK_SECRET", secret)
         with serving(tmp_path, file) as port:
-            batch = (mine := client(port)).create(lines(1))
+            batch = (mine := client(port)).create([line("a", "private")], metadata={"a": "private"})
             wait_for(lambda: len(posts) == 2)
         hook.shutdown()
+    assert "private" not in str(posts)
     event = mine.webhooks.unwrap(*posts[1], secret=secret)
     assert (event.type, event.data.id) == ("batch.completed", batch.id)
 
