@@ -89,9 +89,8 @@ class Store:
         with self.lock:
             if self._expiries is None:
                 self._expiries = sorted(n for n in self.storage.children(folder) if "~" in n)
-            due = self._expiries[
-                : bisect.bisect_left(self._expiries, f"{int(time.time()) + 1:012}")
-            ]
+            next_second = f"{int(time.time()) + 1:012}"
+            due = self._expiries[: bisect.bisect_left(self._expiries, next_second)]
         for name in due:
             with self.lock:
                 _, team, id_ = name.split("~")

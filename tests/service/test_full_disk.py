@@ -96,7 +96,7 @@ def a_batch_with_no_room_waits_while_others_run(folder, disk):
     with serving(folder, state=str(disk / "state")) as port:
         mine = client(port)
         file = mine.files.create(file=as_file(requests), purpose="batch")
-        (disk / "filler").write_bytes(b"x" * (shutil.disk_usage(disk).free - (3 << 20)))
+        (disk / "filler").write_bytes(b"x" * (shutil.disk_usage(disk).free - (4 << 20)))
         large = mine.batches.create(input_file_id=file.id, endpoint=CHAT, completion_window="24h")
         wait_for(lambda: len(waits) > 7, 60)
         assert mine.until(mine.create(lines(3))).status == "completed"

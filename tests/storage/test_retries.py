@@ -98,9 +98,11 @@ def test_gcs_does_not_stay_anonymous_because_it_found_no_token_at_first(clock, m
 
 @pytest.mark.parametrize(("status", "max_wait_s"), [(401, 12), (403, 0)])
 def test_credentials_that_never_work_are_named(clock, status, max_wait_s):
-    with store(lambda request: (status, {}, b"{}"), token="anon") as storage:
-        with pytest.raises(AccessDeniedError, match="Check the credentials"):
-            storage.delete(URL)
+    with (
+        store(lambda request: (status, {}, b"{}"), token="anon") as storage,
+        pytest.raises(AccessDeniedError, match="Check the credentials"),
+    ):
+        storage.delete(URL)
     assert clock.now <= max_wait_s
 
 
