@@ -131,6 +131,7 @@ def test_a_small_scan_is_told_from_a_sharp_logo(converted):
 def test_a_scan_whose_ocr_layer_cannot_be_read_is_still_a_scan(converted):
     no_width = "0 Tz " + line("Lost", y=600) * 9
     assert converted(SCAN + "3 Tr " + line("Kept") + no_width).scanned_pages == (1,)
+    assert converted(PROSE + "3 Tr " + no_width).scanned_pages == ()
 
 
 @pytest.mark.parametrize("lines", [1, 300])

@@ -60,7 +60,7 @@ def read_page(document: Any, index: int) -> Page:
             has_form=bool(fields),
             image_share=_image_area(objects) / math.prod(page.get_size()),
             has_ocr_layer=bool(ocr_layer),
-            is_garbled=unmapped > count / 2 or _is_mostly_dropped(ocr_layer),
+            is_garbled=unmapped > count / 2 or _count_dropped(ocr_layer) > count,
         )
 
 
@@ -207,11 +207,10 @@ def _image_area(objects: list[Any]) -> float:
     return total
 
 
-def _is_mostly_dropped(ocr_layer: list[Any]) -> bool:
-    """PDFium drops text of no width. Up to half of a layer may be the spaces between words."""
+def _count_dropped(ocr_layer: list[Any]) -> int:
+    """PDFium drops text of no width, which is how some OCR programs write it."""
     boxes = (one.get_bounds() for one in ocr_layer)
-    dropped = sum(right - left < 0.01 for left, _, right, _ in boxes)
-    return dropped > 0.6 * len(ocr_layer)
+    return sum(right - left < 0.01 for left, _, right, _ in boxes)
 
 
 def _is_invisible_text(one: Any) -> bool:
