@@ -10,10 +10,12 @@ from batchgen.engines.base import DirectResponse, Engine, Misconfigured, SlowDow
 from batchgen.records import ErrorCode, InvalidRecord, Request, Result
 from batchgen.replica.answers import read_answer
 from batchgen.replica.budget import Budget
+from batchgen.replica.grammar_check import GrammarCheck
 from batchgen.replica.health import Health, send
 from batchgen.replica.limits import Pacer, backoff
 from batchgen.replica.recent_errors import RecentErrors
 from batchgen.replica.tasks import PendingRequest
+from batchgen.requests import grammars
 from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import Job
 
@@ -42,6 +44,7 @@ class Attempts:
         errors: RecentErrors,
     ) -> None:
         self._errors = errors
+        self._grammar_check = GrammarCheck(engine, job, pacer, budget)
         self._engine, self._job, self._health, self._pacer = engine, job, health, pacer
         self._budget, self._truncates = budget, job.request.on_overflow == "truncate"
 
@@ -85,6 +88,8 @@ class Attempts:
         )
 
     async def _send(self, pending: PendingRequest, request: Request) -> Result:
+        if fields := grammars.fields_in(request.body):
+            await self._grammar_check.require_enforced(request, fields)
         guess = await self._pacer.wait(request, len(pending.body)) if self._pacer.is_on else 0
         sent_at = time.monotonic()
         response, used = await send(self._engine, request, self._budget, len(pending.body))

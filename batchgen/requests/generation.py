@@ -13,7 +13,7 @@ from batchgen.records import (
     Result,
     max_tokens,
 )
-from batchgen.requests import answer_schema
+from batchgen.requests import answer_schema, grammars, tool_calls
 from batchgen.requests.base import PROBE_TEXT, Kind, count_of, in_order, without_middle
 from batchgen.requests.constraints import constraints_of
 from batchgen.requests.endings import Ending, stored_reason
@@ -64,7 +64,8 @@ class Generation(Kind):
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
         constraints = constraints_of(body)
         response = in_order(response, "choices", count := self.choice_count(body))
-        if count == 1 and not constraints:
+        is_held = constraints or tool_calls.is_call_required(body) or grammars.has_grammar(body)
+        if count == 1 and not is_held:
             (only,) = response["choices"]
             message, content = self.read_choice(only)
             if is_plain(message, content, reason := only.get("finish_reason")):
@@ -77,6 +78,9 @@ class Generation(Kind):
             Written.read(*self.read_choice(choice), choice.get("finish_reason"))
             for choice in response["choices"]
         ]
+        for choice in choices:
+            if not choice.ending.is_cut:
+                tool_calls.write_arguments_as_json(choice.message)
         reasoned = _reasoned(response)
         problems = [choice.judge(body, constraints, reasoned) for choice in choices]
         first, cuts = choices[0], [choice for choice in choices if choice.ending.is_cut]

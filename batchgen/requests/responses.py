@@ -84,6 +84,9 @@ class Responses(Chat):
             "choices": [{"message": message, "finish_reason": ended}],
             "usage": {"completion_tokens_details": details},
         }
+        has_own_call = any(item["type"] in _OWN_CALLS for item in response["output"])
+        if has_own_call and not message["tool_calls"]:  # that call has met `tool_choice`
+            body = body | {"tool_choice": "auto"}
         result = super().read_answer(result, body, as_chat)
         result.response = jsontext.dumps(response)
         return result

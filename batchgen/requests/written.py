@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
 from batchgen.jsontext import JsonObject
+from batchgen.requests import grammars, tool_calls
 from batchgen.requests.base import UnusableAnswer, text_of
 from batchgen.requests.constraints import THOUGHT_END, THOUGHT_START, Constraint
 from batchgen.requests.endings import Ending, known_ending
@@ -55,9 +54,8 @@ class Written:
         if self.ending is Ending.FILTERED:
             return f"The server withheld the answer ({self.reason})."
         message, is_cut = self.message, self.ending.is_cut
-        if calls := message.get("tool_calls") or _listed(message.get("function_call")):
-            is_whole = all(map(_has_whole_arguments, calls))
-            return None if is_whole else "A tool call's arguments are not valid JSON."
+        if calls := tool_calls.calls_in(message):
+            return tool_calls.problem_with(calls, body, is_cut=is_cut)
         if self.ending is Ending.CALL:
             raise UnusableAnswer(f"The reply ends with {self.reason}, and holds no call.")
         if self._only_reasoned(body, reasoned):
@@ -70,6 +68,10 @@ class Written:
             if is_cut:
                 return "The answer was cut before it began."
             raise UnusableAnswer("The reply holds no answer: its content is null.")
+        if tool_calls.is_call_required(body):
+            return "The answer calls no tool, though tool_choice requires a call."
+        if is_cut and grammars.has_grammar(body):
+            return "The answer was cut before its grammar was complete."
         for constraint in constraints:
             found = constraint.find(self.text, self.reasoning, body)
             if found.violation:
@@ -96,17 +98,3 @@ def _joined(parts: list[JsonObject], types: tuple[str, ...]) -> str | None:
         if (kind := "thinking" if part.get("thought") else part.get("type", "text")) in types
     ]
     return "".join(texts) if texts else None
-
-
-def _listed(call: JsonObject | None) -> list[JsonObject]:
-    return [call] if call else []
-
-
-def _has_whole_arguments(call: JsonObject) -> bool:
-    arguments = (call.get("function") or call).get("arguments")
-    try:
-        if arguments and isinstance(arguments, str):
-            msgspec.json.decode(arguments)
-    except (msgspec.DecodeError, RecursionError):
-        return False
-    return True

@@ -1,0 +1,61 @@
+"""Finds out whether an engine enforces grammars, with one that allows a single odd word."""
+
+import asyncio
+
+from batchgen.engines.base import Engine, TryAgain
+from batchgen.errors import UsageError
+from batchgen.records import InvalidRecord, Request
+from batchgen.replica.answers import read_answer
+from batchgen.replica.budget import Budget
+from batchgen.replica.health import send
+from batchgen.replica.limits import Pacer
+from batchgen.requests import grammars
+from batchgen.requests.kinds import KINDS
+from batchgen.spec.job import Job
+
+_ODD_WORD = "zq7"
+_COPIED = ("model", "chat_template_kwargs", "reasoning_effort")
+
+
+class GrammarCheck:
+    def __init__(self, engine: Engine, job: Job, pacer: Pacer, budget: Budget) -> None:
+        self._engine = engine
+        self._job = job
+        self._pacer = pacer
+        self._budget = budget
+        self._asking = asyncio.Lock()
+        self._is_enforced: dict[tuple[str, tuple[str, ...]], bool] = {}
+
+    async def require_enforced(self, request: Request, fields: tuple[str, ...]) -> None:
+        """Refuses the record, or the job if the grammar is its own. May raise as an engine does."""
+        if self._job.engine.type == "vllm" and grammars.VLLM_FIELD in fields:
+            return
+        key = request.kind, fields
+        async with self._asking:
+            if key not in self._is_enforced:
+                self._is_enforced[key] = await self._probe(request, fields)
+        if self._is_enforced[key]:
+            return
+        problem = (
+            f"The engine ignores the grammar in `{fields[-1]}`. vLLM takes one in "
+            "structured_outputs.grammar, llama.cpp in `grammar`, and SGLang in `ebnf`. "
+            "Use that name, or request.regex or request.json_schema, which batchgen checks itself."
+        )
+        params = self._job.request.fields()
+        if grammars.fields_in(params) or grammars.fields_in(params.get("extra_body") or {}):
+            raise UsageError(f"{problem}\nNo record was failed for it.")
+        raise InvalidRecord(problem)
+
+    async def _probe(self, request: Request, fields: tuple[str, ...]) -> bool:
+        """It has the request's own length, since a model may think before the grammar applies."""
+        body = KINDS[request.kind].probes(request.body)[-1]
+        body |= {key: request.body[key] for key in _COPIED if key in request.body}
+        probe = Request(request.kind, body | grammars.allowing_only(_ODD_WORD, fields))
+        if self._pacer.is_on:
+            await self._pacer.wait(probe, 0)
+        response, used = await send(self._engine, probe, self._budget)
+        result = read_answer(probe, response, used, attempts=1, truncated=False)
+        text = (result.text or "").strip()
+        if not text:
+            raise TryAgain(f"A test of the engine's grammars got no text. {result.error_message}")
+        return _ODD_WORD.startswith(text)
