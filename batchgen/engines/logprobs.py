@@ -44,6 +44,7 @@ class LogprobReader(ABC):
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, str], Tokens] = {}
+        self._ends: dict[str, Tokens] = {}  # of a turn, for each model
 
     @abstractmethod
     async def tokens(self, body: JsonObject) -> list[int]:
@@ -75,20 +76,30 @@ class LogprobReader(ABC):
         model, labels = body["model"], choices_in(body)
         if not labels or media.has_media(body):
             raise InvalidRecord("Probabilities need choices, and a prompt that is only text.")
+        spellings = [*labels, *map(_capitalised, labels)]
         if "messages" in body:
             chat = {key: body[key] for key in ("model", *CHAT_FIELDS) if key in body}
             if options := template_options(body):
                 chat["chat_template_kwargs"] = options
             ids = await self.tokens(chat)
             end = await self._end_of_turn(model)
-            paths = [await self._label(model, label) + end for label in labels]
+            spelt = [await self._label(model, spelling) + end for spelling in spellings]
         else:
-            (ids, paths), end = await self._split(body, labels), ()
-        if len(set(paths)) < len(paths):
+            ids, spelt = await self._split(body, spellings)
+            end = ()
+        if len(set(spelt[: len(labels)])) < len(labels):
             raise InvalidRecord("Two of the choices are the same to this model's tokenizer.")
+        # A label as it is written comes first, so it keeps a spelling that another's capital has.
+        label_of: dict[Tokens, str] = {}
+        for path, label in zip(spelt, labels * 2, strict=True):
+            label_of.setdefault(path, label)
+        paths = list(label_of)
         steps, cached = await self._steps(model, ids, paths)
         totals = [sum(steps[path[: n + 1]] for n in range(len(path))) for path in paths]
-        shares = shares_of(paths, totals)
+        by_label = dict.fromkeys(labels, 0.0)
+        for path, share in zip(paths, shares_of(paths, totals), strict=True):
+            by_label[label_of[path]] += share
+        shares = list(by_label.values())
         best = labels[shares.index(max(shares))]
         is_chat = "messages" in body
         said = {"message": {"role": "assistant", "content": best}} if is_chat else {"text": best}
@@ -146,7 +157,7 @@ class LogprobReader(ABC):
 
     async def _end_of_turn(self, model: str) -> Tokens:
         """Returns the token that the chat template puts after an answer."""
-        if (key := ("end", model)) not in self._known:
+        if model not in self._ends:
             turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant")]
             chat = {"model": model, "messages": turns, "add_generation_prompt": False}
             unended = await self.tokens(chat | {"continue_final_message": True})
@@ -154,8 +165,14 @@ class LogprobReader(ABC):
                 ended = await self.tokens(chat)
             except InvalidRecord:  # Mistral's tokenizers take no chat that ends with an answer
                 ended = await self.tokens(chat | {"messages": [*turns, turns[0]]})
-            self._known[key] = tuple(ended[len(unended) :][:1])
-        return self._known[key]
+            self._ends[model] = tuple(ended[len(unended) :][:1])
+        return self._ends[model]
+
+
+def _capitalised(label: str) -> str:
+    """A model begins its answer as it would a sentence."""
+    word = label.lstrip()
+    return label.removesuffix(word) + word[:1].upper() + word[1:]
 
 
 def _weight_of(paths: Sequence[Tokens], steps: dict[Tokens, float], has_end: bool) -> float:

@@ -75,8 +75,9 @@ class Labels(Generation):
             return result.with_error(
                 ErrorCode.BAD_OUTPUT,
                 f"The model would answer with none of the choices: their probability is "
-                f"{weight:.0e} in all. Name them in the prompt, as they are spelt. If the model "
-                "thinks first, set request.params.reasoning_effort: none, or drop `probabilities`.",
+                f"{weight:.0e} in all. Name them in the prompt, and ask for one word, as in "
+                '"Answer with one word." If the model thinks first, set '
+                "request.params.reasoning_effort: none, or drop `probabilities`.",
             )
         result.probabilities = found = response["probabilities"]
         result.text = self.read_choice(response["choices"][0])[1]

@@ -87,3 +87,19 @@ def test_labels_that_the_model_would_not_write_are_no_answer(chances, labels, pr
     else:
         assert (row.error_code, row.text, row.probabilities) == ("bad_output", None, None)
         assert "reasoning_effort" in row.error_message and row.prompt_tokens
+        assert "one word" in row.error_message
+
+
+@pytest.mark.parametrize(
+    ("labels", "prompt", "wanted"),
+    [
+        (["y", "n"], {"messages": QUESTION}, [0.8, 0.2]),
+        ([" y", " n"], {"prompt": "So:"}, [0.8, 0.2]),
+        (["y", "Y", "n"], {"messages": QUESTION}, [0.02, 0.78, 0.2]),
+    ],
+)
+def test_a_capitalised_spelling_counts_for_its_label_unless_it_is_a_label(labels, prompt, wanted):
+    row = row_of(*ask(Model({"y": 0.01, "Y": 0.39, "n": 0.06, "N": 0.04}), labels, **prompt))
+    assert [one["label"] for one in row.probabilities] == labels
+    assert [one["probability"] for one in row.probabilities] == pytest.approx(wanted)
+    assert row.text == labels[wanted.index(max(wanted))]

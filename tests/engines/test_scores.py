@@ -131,6 +131,17 @@ class TestChatModel:
                 assert row["text"] == labels[wanted.index(max(wanted))]
                 assert (row["score"], sum(shares(row))) == (max(shares(row)), pytest.approx(1))
 
+    def test_the_manuals_label_example_takes_probabilities(self, engine, tmp_path):
+        changes = {"request.probabilities": True, "output.path": str(tmp_path / "out")}
+        rows = engine.run(batchgen.load_job(ROOT / "jobs/tickets/plain.yaml", changes))
+        assert [row["status"] for row in rows] == ["ok"] * 30
+
+    def test_a_grammar_is_enforced(self, engine, tmp_path):
+        params = {"structured_outputs": {"grammar": 'root ::= "left" | "right"'}, "max_tokens": 8}
+        job = make_job(tmp_path, [{"prompt": QUERY}], model=CHAT_MODEL, request={"params": params})
+        (row,) = engine.run(job.model_copy(update={"engine": engine.config.engine}))
+        assert row["status"] == "ok" and row["text"] in ("left", "right")
+
     def test_labels_that_it_would_never_write_are_an_error(self, engine, tmp_path):
         request = {"choices": ["zebra", "quartz"], "probabilities": True}
         for (row,) in answers(engine, tmp_path, [{"prompt": "Is ice hot?"}], **request):
