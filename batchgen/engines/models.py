@@ -101,12 +101,17 @@ def look_up(job: Job, revision: str | None = None) -> ModelFacts:
 
 def weights_digest(name: str, job: Job) -> str | None:
     """Tells one model or adapter from another at the same path. On the hub, a commit does."""
+    wanted = (*_WEIGHTS, *(f"/{config}" for config in _CONFIGS))
+    return files_digest(name, job, lambda url: url.endswith(wanted))
+
+
+def files_digest(name: str, job: Job, is_wanted: Callable[[str], bool]) -> str | None:
+    """Jobs store these digests, so the same files must always give the same one."""
     if is_hub_id(name):
         return None
     storage = storage_for(name, job.input.storage_options)
     entries = storage.files(name) or list(filter(None, [file_at(storage, name)]))
-    wanted = (*_WEIGHTS, *(f"/{config}" for config in _CONFIGS))
-    entries = [entry for entry in _without_spares(entries, name) if entry.url.endswith(wanted)]
+    entries = [entry for entry in _without_spares(entries, name) if is_wanted(entry.url)]
     # A trainer goes on writing checkpoints below the model that it has saved.
     entries = [entry for entry in entries if "/checkpoint-" not in entry.url[len(name) :]]
     tags = in_parallel(_sampled_hash if is_local(name) else lambda e: e.content_tag, entries)

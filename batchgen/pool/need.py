@@ -5,10 +5,10 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from batchgen.engines import models
+from batchgen.engines import model_digests
 from batchgen.engines.registry import find_module
 from batchgen.errors import UsageError
 from batchgen.pool.context import Context
@@ -35,6 +35,16 @@ class Need:
     context: Context
     placement: Placement
 
+    def unshared(self) -> "Need":
+        """Undoes what `replicas_per_gpu: auto` chose, so that each replica has a whole GPU."""
+        if self.placement.unshared is None:
+            return self
+        spec = self.context.job.engine
+        args = {name: value for name, value in spec.args.items() if name != "kv_cache_memory_bytes"}
+        alone = spec.model_copy(update={"replicas_per_gpu": 1, "args": args})
+        placement = replace(self.placement.unshared, unfit=self.placement.unfit)
+        return replace(self, context=self.context.with_engine(alone), placement=placement)
+
 
 def engine_key(job: Job) -> str:
     """Returns a digest of all that decides which process is started, but the model's commit.
@@ -44,8 +54,9 @@ def engine_key(job: Job) -> str:
     spec, weights = job.engine, [job.model.name, *job.model.adapters.values()]
     words = list(words_in([spec.args, spec.command]))
     deciding: list[object] = [job.model.model_dump(), spec.model_dump(exclude=_OF_THE_JOB)]
+    deciding.append(model_digests.of_folders(job))
     if spec.type == "vllm":
-        deciding += [job.optimize.direct, *(models.weights_digest(name, job) for name in weights)]
+        deciding.append(job.optimize.direct)
         deciding += [job.input.storage_options] * (not all(map(is_local, weights)))
     if spec.type == "openai":
         deciding.append(job.request.task == "classify")  # for which it looks up the labels

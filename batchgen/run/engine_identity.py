@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import tenacity
 
-from batchgen.engines import models
+from batchgen.engines import model_digests
 from batchgen.engines.base import SlowDown, TryAgain
 from batchgen.errors import BatchgenError, UsageError, listed
 from batchgen.replica import health
@@ -53,7 +53,7 @@ def require_same_model(
     job: Job, now: EngineIdentity, records: list[RunRecord], output: Output, ledger: Ledger
 ) -> None:
     """Earlier engines all served one model, so it is enough to match any of them."""
-    changes = [_changes(record, now) for record in records if record.engine]
+    changes = [_changes(record, now) for record in _best_informed(records)]
     if changes and all(changes):
         raise _refusal(output, changes[-1])
     alike = [record for record in records if record.digests and not _changes(record, now)]
@@ -61,6 +61,23 @@ def require_same_model(
     if job.engine.base_url and now.digests[_ADDRESS] not in (one[_ADDRESS] for one in known):
         is_listed = _LISTED in now.digests and any(_LISTED in one for one in known)
         _compare_replies(job, output, ledger, needs_name=bool(known) and not is_listed)
+
+
+def _best_informed(records: list[RunRecord]) -> list[RunRecord]:
+    """Leaves out a run if another knew more of its engine. What it did not know matches all."""
+    answered = [record for record in records if record.engine]
+    known = [frozenset(EngineIdentity.of_record(record).digests.items()) for record in answered]
+    distinct = set(known)
+    return [
+        record
+        for record, digests in zip(answered, known, strict=True)
+        if not any(_knows_more(other, digests) for other in distinct)
+    ]
+
+
+def _knows_more(one: frozenset[tuple[str, str]], other: frozenset[tuple[str, str]]) -> bool:
+    """A further setting makes it another engine. Anything else was found out about the same one."""
+    return one > other and not any(key.startswith("engine.") for key, _ in one - other)
 
 
 def _changes(record: RunRecord, now: EngineIdentity) -> list[str]:
@@ -118,7 +135,7 @@ def _refusal(output: Output, changed: list[str]) -> UsageError:
 
 
 def _settings(job: Job) -> dict[str, Any]:
-    spec, model = job.engine, job.model
+    spec = job.engine
     found: dict[str, Any] = {
         "engine.type": spec.type,
         "engine.command": spec.command,
@@ -128,9 +145,8 @@ def _settings(job: Job) -> dict[str, Any]:
     if spec.type == "vllm":
         loader = spec.args.get("load_format")
         found["engine.args.load_format"] = loader != "auto" and loader
-        found["the model's files"] = models.weights_digest(model.name, job)
-        for name, path in model.adapters.items():
-            found[f"the files of the adapter {name}"] = models.weights_digest(path, job)
+        found |= model_digests.of_hub_companions(job)
+    found |= model_digests.of_folders(job)
     if spec.base_url:
         from batchgen.engines.served import listed_model
 
