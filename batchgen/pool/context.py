@@ -1,5 +1,6 @@
 """Holds what every Ray worker is told. It travels as an argument, which Ray shows nowhere."""
 
+import copy
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -7,7 +8,7 @@ from contextlib import suppress
 
 from batchgen import secrets
 from batchgen.pool.credentials import expansions_in
-from batchgen.spec.job import Job
+from batchgen.spec.job import EngineSpec, Job
 from batchgen.storage import aws_keys
 
 
@@ -25,6 +26,11 @@ class Context:
         self.job, self._folder, self.is_private = job, folder, folder is not None
         self._environment, self._import_paths = environment or {}, import_paths
         self._expansions = expansions_in(job)
+
+    def with_engine(self, engine: EngineSpec) -> "Context":
+        changed = copy.copy(self)
+        changed.job = self.job.model_copy(update={"engine": engine})
+        return changed
 
     def enter(self) -> Job:
         """A Ray worker that serves only this job, or holds its engine, calls this first."""

@@ -114,6 +114,10 @@ class RayPipeline:
                 update: StatusUpdate = ray.get(self._reading.tell("next_update"))
             except ray.exceptions.RayError as error:
                 raise BatchgenError(f"The Ray cluster was lost. {describe(error)}") from None
+            if update.no_replica_starts and self._pools.stop_sharing(self._pool):
+                update.failure = None
+                yield update
+                return  # the driver makes another pass over what is left
             for execution in self._executions():
                 if execution.error and not update.failure:
                     update.failure = Failure(f"The pipeline failed. {describe(execution.error)}")

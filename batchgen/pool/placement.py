@@ -31,6 +31,7 @@ class Placement:
     room: int | None = None  # the most replicas that the cluster can ever hold, if that is known
     unfit: tuple[str, ...] = ()  # the ids of nodes on which a replica would not start
     awaits_autoscaler: bool = False  # of which it is not known what nodes it can add
+    unshared: "Placement | None" = None  # to fall back on, if `auto` chose to share GPUs
 
     @property
     def spans_nodes(self) -> bool:

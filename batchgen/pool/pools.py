@@ -25,6 +25,7 @@ class Pools:
         self._steps: dict[
             object, list[str]
         ] = {}  # the keys of each chain's steps, from the current
+        self._unshareable: set[str] = set()  # keys whose engines did not start on a shared GPU
         self._lock = threading.RLock()
 
     @property
@@ -42,6 +43,8 @@ class Pools:
     def attach(self, need: Need, most_replicas: int | None = None) -> tuple[Pool, str]:
         """Returns a pool, and the run's name there. `most_replicas` is all that the run can use."""
         with self._lock:
+            if need.key in self._unshareable:
+                need = need.unshared()
             is_kept = self.is_warm or any(need.key in keys[1:] for keys in self._steps.values())
             for pool in self._pools:
                 is_same = (pool.need.key, pool.need.revision) == (need.key, need.revision)
@@ -53,6 +56,15 @@ class Pools:
                 need = replace(need, placement=replace(need.placement, replicas=replicas))
             self._pools.append(pool := Pool(need, is_kept))
             return pool, pool.add_run(need.context.job.name)
+
+    def stop_sharing(self, pool: Pool) -> bool:
+        """Gives the next pool of this key whole GPUs. Returns False if that changes nothing."""
+        if pool.need.placement.unshared is None:
+            return False
+        with self._lock:
+            self._unshareable.add(pool.need.key)
+            pool.is_kept = False
+        return True
 
     def invite(self, pool: Pool, run: str, visit: Any) -> None:
         """Has the pool's replicas work for the run, and starts them if it is the first."""

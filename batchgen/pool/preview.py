@@ -48,6 +48,9 @@ def preview(pools: Pools, need: Need, records: list[Record]) -> Iterator[list[Js
         raise BatchgenError(f"The Ray cluster was lost. {describe(error)}") from None
     finally:
         pools.detach(pool, run, need.context.job.engine.keep_warm_s)
+    if isinstance(rows, Failure) and rows.exit_code == 1 and pools.stop_sharing(pool):
+        yield from preview(pools, need, records)
+        return
     if isinstance(rows, Failure):
         raise rows.error()
     by_place = {(row["source"], row["row"]): row for row in rows}

@@ -96,7 +96,11 @@ class Preflight:
 
         def placed(usable: list[Node]) -> Placement:
             capacity = Capacity([one.resources for one in usable], growth)
-            return place(self.engine, capacity, vllm_is_cpu_build=on_cpu)
+            placement = place(self.engine, capacity, vllm_is_cpu_build=on_cpu)
+            if self.engine.sharers == job.engine.sharers:
+                return placement
+            unshared = place(job.engine, capacity, vllm_is_cpu_build=on_cpu)
+            return replace(placement, unshared=unshared)
 
         if job.engine.type == "vllm":
             if job.engine.device != "cpu" and (host := _host_of(nodes)):

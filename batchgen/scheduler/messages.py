@@ -61,6 +61,7 @@ class StatusUpdate:
     restarts: int = 0
     is_finished: bool = False  # every task has been reported done
     failure: Failure | None = None
+    no_replica_starts: bool = False  # and that is the failure
     waiting_for: str | None = None
     printed: str = ""
     failed_starts: list[tuple[str, Failure]] = field(default_factory=list)  # each with its node

@@ -73,6 +73,7 @@ class Scheduler:
         self._latest: dict[str, str] = {}  # each slot's current replica
         self._deaths_while_loading: Counter[str] = Counter()
         self._deaths_without_answer = 0
+        self._engine_starts = 0
         self._update = StatusUpdate()
         self._driver_heard_at = clock()
         self._is_stopping = False
@@ -116,6 +117,11 @@ class Scheduler:
         pause_s = self._starts.pause_s(slot, report.nodes[0])
         replica.is_parked = pause_s == math.inf
         return pause_s
+
+    async def number_start(self) -> tuple[int, int]:
+        """Returns numbers that no other start of an engine has in this run."""
+        self._engine_starts += 1
+        return self._rules.pass_number, self._engine_starts
 
     async def report(self, report: Report) -> Reply:
         self._hear(report)
@@ -327,6 +333,7 @@ class Scheduler:
             and not self._is_finished()
             and all(replica.slot in self._starts for replica in self._replicas.values())
         ):
+            self._update.no_replica_starts = self._update.failure in (None, verdict)
             self._end_with(verdict)
 
     def _end_with(self, failure: Failure) -> None:

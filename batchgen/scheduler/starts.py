@@ -16,6 +16,7 @@ _LATECOMERS_S = 600.0
 class StartRules:
     timeout_s: float = math.inf
     expected: int | None = None  # how many replicas the cluster may come to hold; None for all
+    pass_number: int = 0  # a run may make several passes, each with engines of its own
 
 
 class FailedStarts:

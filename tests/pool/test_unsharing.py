@@ -1,0 +1,58 @@
+"""If `replicas_per_gpu: auto` shares a GPU and no sharer starts, one replica gets it whole."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from batchgen.pool import pools
+from batchgen.pool.context import Context
+from batchgen.pool.need import Need
+from batchgen.preflight import checks
+from batchgen.preflight.findings import Gpu, NodeFacts
+from batchgen.sources.files import survey_input
+from tests.pool.test_pools import Idle
+from tests.preflight.test_sharing import GIB, SMALL
+from tests.support.jobs import ROOT, assert_each_once, finish, job_file, make_job, prompts
+
+
+def checked_need(folder, monkeypatch, **engine):
+    request = {"params": {"max_tokens": 300}}
+    job = make_job(folder, prompts(12_000), request=request, engine=engine)
+    facts = NodeFacts("h", {"vllm": "0.35.0"}, gpus=[Gpu("H100", 80 * GIB)] * 2)
+    node = checks.Node("n", {"CPU": 32, "GPU": 2}, facts)
+    monkeypatch.setattr(checks, "inspect_nodes", lambda *_: [node])
+    monkeypatch.setattr(checks.models, "look_up", lambda *_: SMALL)
+    monkeypatch.setattr(pools, "Pool", Idle)
+    preflight = checks.Preflight(SimpleNamespace(is_private=True), job)
+    list(preflight.run(survey_input(job.input, job.output).files, None))
+    settled = job.model_copy(update={"engine": preflight.engine})
+    return Need("key", None, Context(settled), preflight.placement)
+
+
+def test_the_next_pool_has_whole_gpus_and_vllms_own_cache(tmp_path, monkeypatch):
+    need = checked_need(tmp_path, monkeypatch, args={"max_model_len": 999})
+    owner = pools.Pools(is_warm=True)
+    shared, _ = owner.attach(need)
+    assert shared.need.placement.gpus == 0.5 and owner.stop_sharing(shared)
+    alone, _ = owner.attach(need)
+    spec, placement = alone.need.context.job.engine, alone.need.placement
+    assert (placement.replicas, placement.gpus) == (2, 1)
+    assert (spec.sharers, spec.args) == (1, {"max_model_len": 999})
+    assert not owner.stop_sharing(alone)
+
+
+def test_a_number_that_the_user_set_is_kept(tmp_path, monkeypatch):
+    owner = pools.Pools()
+    shared, _ = owner.attach(checked_need(tmp_path, monkeypatch, replicas_per_gpu=2))
+    assert not owner.stop_sharing(shared)
+
+
+@pytest.mark.slow
+def test_a_job_on_ray_goes_on_with_one_replica(tmp_path):
+    job = job_file(tmp_path, prompts(20), engine={"type": "tests.support.unshareable:Unshareable"})
+    command = [sys.executable, "-m", "tests.support.unshareable", "submit", str(job)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    assert "too few blocks" in finish(subprocess.Popen(command, cwd=ROOT, **pipes)).stdout
+    assert_each_once(job, prompts(20))

@@ -1,0 +1,33 @@
+"""An engine that needs its GPU to itself. Run as a program, it is batchgen with two sharers."""
+
+from dataclasses import replace
+
+from batchgen.engines import Engine, Misconfigured
+from batchgen.launch.session import Session
+from tests.support.server import answer
+
+_real_need = Session.need
+
+
+class Unshareable(Engine):
+    async def start(self):
+        if self.config.engine.sharers > 1:
+            raise Misconfigured("The cache has too few blocks.")
+
+    async def send(self, request):
+        return answer(request.body)
+
+
+def _shared_need(session, job, revision):
+    """Gives what the checks would on a large GPU."""
+    need = _real_need(session, job, revision)
+    engine = job.engine.model_copy(update={"replicas_per_gpu": 2})
+    placement = replace(need.placement, replicas=2, unshared=need.placement)
+    return replace(need, context=need.context.with_engine(engine), placement=placement)
+
+
+if __name__ == "__main__":
+    from batchgen.cli.main import main
+
+    Session.need = _shared_need
+    main()
