@@ -1,8 +1,9 @@
 """Defines an engine. It takes OpenAI request bodies, and gives responses or typed errors."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from batchgen.engines.seeds import random_seed
 from batchgen.errors import Misconfigured as Misconfigured
 from batchgen.jsontext import JsonObject
 from batchgen.records import ErrorCode, Request
@@ -47,6 +48,7 @@ class EngineConfig:
     job: Job
     model_revision: str | None = None  # the commit that the job is pinned to
     spans_nodes: bool = False
+    seed: int = field(default_factory=random_seed)  # of this start; read it in `start`
 
     @property
     def model(self) -> ModelSpec:
@@ -68,7 +70,7 @@ class Engine(ABC):
         return []
 
     async def start(self) -> None:  # noqa: B027
-        """Load the model or connect."""
+        """Load the model or connect. Raise TryAgain if a later start may pass."""
 
     @abstractmethod
     async def send(self, request: Request) -> JsonObject:

@@ -1,4 +1,4 @@
-"""Waits out the hub's rate limit, which its library does for some calls and not for others."""
+"""Waits out the hub's rate limit and its faults, which its library does only for some calls."""
 
 import logging
 from collections.abc import Callable
@@ -9,7 +9,10 @@ import tenacity
 from batchgen.errors import BatchgenError
 
 _PATIENCE_S = 330  # the hub counts requests in windows of five minutes
-_BUSY = (429, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+# By name, since the hub's library has used several HTTP clients. A connection that cannot be made
+# at all is not here: a machine with no network should say so at once.
+_TRANSIENT_ERRORS = {"ReadTimeout", "ReadError", "RemoteProtocolError", "ChunkedEncodingError"}
 
 Value = TypeVar("Value")
 
@@ -23,7 +26,7 @@ def with_retries(call: Callable[..., Value], name: str, *args: Any, **options: A
         log.warning("The hub is busy. Asking for %s again in %.0f s.", name, state.upcoming_sleep)
 
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_is_busy),
+        retry=tenacity.retry_if_exception(is_transient),
         stop=tenacity.stop_after_delay(_PATIENCE_S),
         wait=tenacity.wait_random_exponential(min=1, max=30),
         before_sleep=announce,
@@ -37,9 +40,11 @@ def with_retries(call: Callable[..., Value], name: str, *args: Any, **options: A
         ) from None
 
 
-def _is_busy(error: BaseException | None) -> bool:
+def is_transient(error: BaseException | None) -> bool:
     """The libraries wrap the reply in errors of their own, such as that a file is not cached."""
     if error is None:
         return False
     status = getattr(getattr(error, "response", None), "status_code", None)
-    return status in _BUSY or _is_busy(error.__cause__)
+    if status in _TRANSIENT_STATUSES or type(error).__name__ in _TRANSIENT_ERRORS:
+        return True
+    return is_transient(error.__cause__)

@@ -4,6 +4,7 @@ import asyncio
 import io
 import mimetypes
 import os
+import random
 import re
 import urllib.request
 from contextlib import suppress
@@ -14,7 +15,7 @@ from urllib.parse import SplitResult, unquote, unquote_plus, urlsplit
 import aiohttp
 
 from batchgen import jsontext, secrets
-from batchgen.engines import models
+from batchgen.engines import models, vllm_command
 from batchgen.engines.base import DEFAULT_REQUEST_TIMEOUT_S, Engine, TryAgain
 from batchgen.engines.logprobs import ServedLogprobs, needs_logprobs
 from batchgen.engines.replies import read_reply
@@ -23,10 +24,13 @@ from batchgen.engines.server import Server
 from batchgen.errors import BatchgenError, UsageError, describe
 from batchgen.jsontext import JsonObject
 from batchgen.records import ErrorCode, Request
+from batchgen.requests.generation import Generation
 from batchgen.requests.kinds import KINDS
 from batchgen.requests.transcription import recording_in
 from batchgen.spec.job import EngineSpec, Job
 
+_LISTING_S = 5
+_REQUEST_SEED_BITS = 62  # vLLM adds each choice's index, and takes 63
 _LOGIN_OR_QUERY = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]+")
 
 
@@ -94,6 +98,7 @@ def _labels_of(job: Job) -> JsonObject:
 class OpenAIEngine(Engine):
     _session: aiohttp.ClientSession | None = None
     _server: Server | None = None
+    _request_seeds: random.Random | None = None  # for a server that was given no seed
 
     async def start(self) -> None:
         spec = self.config.engine
@@ -106,8 +111,10 @@ class OpenAIEngine(Engine):
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
             timeout=aiohttp.ClientTimeout(total=self._timeout_s, sock_connect=15),
         )
-        if spec.command:
-            self._server = Server(spec.command)
+        if command := spec.command:
+            if vllm_command.starts_vllm(command):
+                command = vllm_command.with_seed(command, self.config.seed)
+            self._server = Server(command)
             await self._server.wait_until_ready(self._session, self._headers, spec.start_timeout_s)
         base = urlsplit(self._server.url if self._server else spec.base_url or "")
         _keep_secret(base)
@@ -123,13 +130,15 @@ class OpenAIEngine(Engine):
         self._models_url = base._replace(path=f"{root}/models").geturl()
         self._room = Room(self._ask, self._models_url, tokenize_url)
         self._labels = await asyncio.to_thread(_labels_of, self.config.job)
+        if await self._is_vllm_behind_script():
+            self._request_seeds = random.Random(self.config.seed)
 
     async def send(self, request: Request) -> JsonObject:
         url, body = self._urls[request.kind], KINDS[request.kind].as_sent(request.body)
         try:
             if needs_logprobs(request):
                 return await self._logprobs.answer(request)
-            body = await self._room.fitted(request, body)
+            body = await self._room.fitted(request, self._seeded(request.kind, body))
             form = _form(request.body, body) if request.kind == "transcription" else None
             response = await self._post(url, body, form)
             return response | self._labels if request.kind == "classify" else response
@@ -151,6 +160,22 @@ class OpenAIEngine(Engine):
             await self._session.close()
         if self._server:
             await self._server.stop()
+
+    async def _is_vllm_behind_script(self) -> bool:
+        """Such a server starts from the same seed each time."""
+        command = self.config.engine.command
+        if command and not vllm_command.starts_vllm(command):
+            with suppress(aiohttp.ClientError, TimeoutError):
+                return await asyncio.wait_for(self._room.is_vllm(must_know=False), _LISTING_S)
+        return False
+
+    def _seeded(self, kind_name: str, body: JsonObject) -> JsonObject:
+        if self._request_seeds is None or body.get("seed") is not None:
+            return body
+        kind = KINDS[kind_name]
+        if not isinstance(kind, Generation) or kind.is_deterministic(body):
+            return body
+        return body | {"seed": self._request_seeds.getrandbits(_REQUEST_SEED_BITS)}
 
     async def _post(
         self, url: str, body: JsonObject, form: aiohttp.FormData | None = None

@@ -1,5 +1,6 @@
 """Keeps child processes from outliving this one, and keeps their last lines of output."""
 
+import asyncio
 import os
 import re
 import subprocess
@@ -8,8 +9,11 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import psutil
+
 from batchgen.secrets import redact
 
+_POLL_S = 0.05
 _ERROR_LINE = re.compile(r"\b\w*(Error|Exception): |\berror: |\bFATAL\b")
 _PREFIX = re.compile(r"^(\(.*?pid=\d+\) )*([A-Z]+ [\d: -]+\[.*?\] )?")
 # vLLM's outer errors only point at the one that came first.
@@ -34,6 +38,33 @@ def guard_group(group: int) -> int:
     )
     os.close(reader)
     return writer
+
+
+def members_of(group: int) -> list[psutil.Process]:
+    found = []
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.NoSuchProcess):
+            if os.getpgid(pid) == group:
+                found.append(psutil.Process(pid))
+    return found
+
+
+async def end_processes(processes: list[psutil.Process]) -> None:
+    """Kills them, and returns once they are gone. Until then they hold their GPU's memory."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            process.kill()
+    while any(map(_is_alive, processes)):
+        await asyncio.sleep(_POLL_S)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    """A killed process shows as a zombie while its other threads are still freeing memory."""
+    try:
+        is_over = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+        return bool(process.is_running() and not is_over)
+    except psutil.NoSuchProcess:
+        return False
 
 
 class OutputTail:

@@ -31,7 +31,7 @@ class Room:
         is_open = is_open_ended(request)
         if not (is_open or (request.needs_room and request.kind in ("chat", "completion"))):
             return body
-        if not (await self._can_count(is_open) and (lengths := await self._count(request))):
+        if not (await self.is_vllm(must_know=is_open) and (lengths := await self._count(request))):
             if is_open:
                 raise InvalidRecord(UNKNOWN_ROOM)
             return body
@@ -40,7 +40,7 @@ class Room:
             require_room(prompt, max_tokens(body) or 1, context)
         return body | {"max_tokens": max(1, context - prompt)} if is_open else body
 
-    async def _can_count(self, must_know: bool) -> bool:
+    async def is_vllm(self, *, must_know: bool) -> bool:
         """Truncating does without, where the list of models keeps failing."""
         async with self._asking:
             if self._is_vllm is None and (must_know or not self._has_failed):

@@ -10,9 +10,9 @@ from contextlib import suppress
 
 import aiohttp
 
-from batchgen.engines.base import EngineDied, Misconfigured
-from batchgen.engines.processes import OutputTail, guard_group
-from batchgen.errors import UsageError
+from batchgen.engines.base import EngineDied
+from batchgen.engines.processes import OutputTail, end_processes, guard_group, members_of
+from batchgen.errors import BatchgenError, UsageError
 
 
 class Server:
@@ -55,7 +55,7 @@ class Server:
                         if reply.status != 404:  # it has this page, and says not yet
                             break
             await asyncio.sleep(0.1)
-        raise Misconfigured(
+        raise BatchgenError(
             f"The server was not ready after {timeout_s:g} s (engine.start_timeout_s)."
             + self._output.cause()
         )
@@ -73,4 +73,5 @@ class Server:
                 await asyncio.to_thread(self._process.wait, 2)
         finally:
             os.close(self._guard)
+        await end_processes(members_of(self._process.pid))
         await asyncio.to_thread(self._process.wait)

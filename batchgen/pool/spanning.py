@@ -49,7 +49,7 @@ class _Host:
             self._engine = await asyncio.to_thread(build_engine, config)
             await self._engine.start()
         except Exception as error:
-            return error if type(error) is EngineDied else Failure.of(error).error()
+            return error if type(error) in (EngineDied, TryAgain) else Failure.of(error).error()
         return None
 
     async def send(self, request: Request) -> JsonObject | Exception:

@@ -6,13 +6,17 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from batchgen.engines.base import Engine, EngineDied
+from batchgen.engines.base import Engine, EngineConfig, EngineDied, Misconfigured, TryAgain
+from batchgen.errors import BatchgenError, describe
 from batchgen.jsontext import JsonObject
 from batchgen.records import Request
 from batchgen.replica.turns import Sharer, Turns
 from batchgen.spec.job import Job
 
 _STOPPING_S = 60
+
+# Returns the next start's seed, or None to leave it to chance.
+NextSeed = Callable[[], Awaitable[int | None]]
 
 
 class EngineHost:
@@ -28,12 +32,13 @@ class EngineHost:
         self.is_reserving = False
         self.starting_since: float | None = None
         self.last_death = ""
+        self._has_started = False
 
-    async def running_engine(self) -> Engine:
+    async def running_engine(self, next_seed: NextSeed) -> Engine:
         """Starts one if there is none. Jobs that ask at the same time share one start."""
         while self.engine is None:
             if self._starting is None or self._starting.done():
-                self._starting = asyncio.create_task(self._start())
+                self._starting = asyncio.create_task(self._start(next_seed))
             await asyncio.shield(self._starting)
         return self.engine
 
@@ -51,12 +56,16 @@ class EngineHost:
         if self.engine:
             await _stop(self.engine)
 
-    async def _start(self) -> None:
+    async def _start(self, next_seed: NextSeed) -> None:
         self.starting_since = None
         if self._stopping:
             await asyncio.shield(self._stopping)
+        seed = await next_seed()
         self.starting_since = time.monotonic()
         engine = await asyncio.to_thread(self._build)  # its imports are slow
+        # A user's engine may keep something of its own under that name.
+        if seed is not None and isinstance(getattr(engine, "config", None), EngineConfig):
+            engine.config = replace(engine.config, seed=seed)
         try:
             self.is_reserving, self.starting_since = True, None  # no part of the start
             self.nodes = await engine.reserve()
@@ -64,10 +73,13 @@ class EngineHost:
             await engine.start()
             if self._started:
                 await self._started()
-        except BaseException:
+        except BaseException as error:
             self.is_reserving = False
             await _stop(engine)
+            if self._has_started and _is_unexplained(error):
+                raise TryAgain(describe(error)) from None
             raise
+        self._has_started = True
         self.engine, self.starting_since = engine, None
 
 
@@ -101,6 +113,14 @@ class SharedEngine(Engine):
 
     def queued(self) -> int | None:
         return self.whole.queued()
+
+
+def _is_unexplained(error: BaseException) -> bool:
+    """Judges a failed restart. Settings that have worked before are not what is wrong."""
+    if isinstance(error, Misconfigured):
+        return True
+    is_known = isinstance(error, BatchgenError | EngineDied | TryAgain)
+    return isinstance(error, Exception) and not is_known
 
 
 async def _stop(engine: Engine) -> None:

@@ -5,13 +5,13 @@ import logging
 import math
 import time
 
-from batchgen.engines.base import Engine, EngineDied
+from batchgen.engines.base import Engine, EngineDied, TryAgain
 from batchgen.errors import BatchgenError, Failure, LimitError, UsageError
 from batchgen.replica.attempt import Attempts
 from batchgen.replica.budget import Budget
 from batchgen.replica.health import Health
-from batchgen.replica.host import EngineHost, SharedEngine
-from batchgen.replica.limits import Pacer
+from batchgen.replica.host import EngineHost, NextSeed, SharedEngine
+from batchgen.replica.limits import Pacer, backoff
 from batchgen.replica.meter import Meter
 from batchgen.replica.recent_errors import RecentErrors
 from batchgen.replica.sender import Sender
@@ -20,6 +20,9 @@ from batchgen.spec.job import Job
 # Enough to search the largest batch for a few killers, with no answer in between.
 MOST_RESTARTS_WITHOUT_ANSWER = 20
 MOST_FAILED_STARTS = 3
+# For a start that fails on the network, or on memory that another process has yet to free.
+MAX_START_TRIES = 4
+FIRST_START_BACKOFF_S = 5.0
 WAITING_FOR_GPUS = "waiting for GPUs on several nodes"
 
 log = logging.getLogger(__name__)
@@ -44,7 +47,9 @@ class Supervisor:
         sender: Sender,
         pacer: Pacer,
         budget: Budget,
+        next_seed: NextSeed,
     ) -> None:
+        self._next_seed = next_seed
         self._job, self._host = job, host
         self._sender, self._pacer, self._budget = sender, pacer, budget
         self._has_answered = False
@@ -116,10 +121,21 @@ class Supervisor:
             await health.close()
 
     async def _running_engine(self) -> Engine:
-        self._is_starting = True
-        engine = await self._host.running_engine()
-        self._is_starting = False
-        return engine
+        tries = 0
+        while True:
+            tries += 1
+            self._is_starting = True
+            try:
+                engine = await self._host.running_engine(self._next_seed)
+            except TryAgain as error:
+                self._is_starting = False
+                if tries == MAX_START_TRIES:
+                    raise BatchgenError(f"The engine does not start. {error}") from None
+                log.warning("Starting the engine again in a moment: %s", error)
+                await asyncio.sleep(backoff(tries, FIRST_START_BACKOFF_S))
+            else:
+                self._is_starting = False
+                return engine
 
     def _count(self, death: EngineDied) -> None:
         if self._failed_starts >= (MOST_FAILED_STARTS if self._has_answered else 2):

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from batchgen.engines import seeds
 from batchgen.errors import Failure, StorageError
 from batchgen.records import ErrorCode, Result
 from batchgen.replica.budget import Budget
@@ -55,7 +56,9 @@ class Worker:
         self._budget = Budget(job, identity.gpus, self._report, self._store_spending)
         self._lease_number = 0
         self._sender = Sender(job, host.turns, self._finish, self._publisher.save)
-        self._supervisor = Supervisor(job, host, self._sender, self._pacer, self._budget)
+        self._supervisor = Supervisor(
+            job, host, self._sender, self._pacer, self._budget, self._next_seed
+        )
         self._job = job
         self._programs = None
         if job.request.program:
@@ -143,6 +146,12 @@ class Worker:
         return replace(
             self.report(), printed=self._programs.take_printed() if self._programs else ""
         )
+
+    async def _next_seed(self) -> int | None:
+        if seeds.chosen_seed(self._job) is None:
+            return None
+        start = await self._scheduler.number_start()
+        return seeds.derived_seed(self._job, (self._lease_number, *start))
 
     async def _pinned_job(self) -> Job:
         state = await self._storage.run(self._output.read_job)

@@ -48,8 +48,16 @@ def test_a_core_keeps_to_the_threads_that_vllm_gives_it(monkeypatch):
         ("HfHubHTTPError: Client error '429 Too Many Requests' for url", True),
         ("HfHubHTTPError: Server error '503 Service Unavailable' for url", True),
         ("DistNetworkError: EADDRINUSE, message: address already in use", True),
+        ("HfHubHTTPError: Server error '500 Internal Server Error' for url", True),
+        ("httpx.ReadTimeout: The read operation timed out", True),
+        ("httpx.RemoteProtocolError: peer closed connection", True),
+        ("ValueError: Free memory on device cuda:0 (3/79 GiB) on startup is less than", True),
+        ("ValueError: Available memory on node 0 (1/8 GiB) on startup is less than desired", True),
+        ("AssertionError: Error in memory profiling. Initial free memory 9 GiB", True),
+        ("HfHubHTTPError: Client error '403 Forbidden' for url /a/m-500/config.json", False),
+        ("ValueError: 2 GiB KV cache is needed, which is larger than the available", False),
         ("OutOfMemoryError: Tried to allocate 429 MiB", False),
     ],
 )
 def test_only_a_start_that_may_pass_is_tried_again(error, passes):
-    assert vllm_settings.may_pass(error) == passes
+    assert vllm_settings.is_transient(error) == passes

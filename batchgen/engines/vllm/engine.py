@@ -5,8 +5,10 @@ import asyncio
 import json
 import logging
 import os
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import psutil
 from starlette.datastructures import State
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
@@ -20,9 +22,9 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from batchgen.engines import models
-from batchgen.engines.base import Engine, EngineConfig, EngineDied, Misconfigured
-from batchgen.engines.processes import OutputTail
+from batchgen.engines import hub_retries, models
+from batchgen.engines.base import Engine, EngineConfig, EngineDied, Misconfigured, TryAgain
+from batchgen.engines.processes import OutputTail, end_processes
 from batchgen.engines.vllm import launch as vllm_launch
 from batchgen.engines.vllm import settings as vllm_settings
 from batchgen.engines.vllm.admission import Admission, claim_of
@@ -73,6 +75,7 @@ class VllmEngine(Engine):
         self._output = OutputTail()
         self._direct: DirectPath | None = None
         self._admission: Admission | None = None
+        self._processes: list[psutil.Process] = []
 
     async def start(self) -> None:
         state = State()
@@ -86,7 +89,8 @@ class VllmEngine(Engine):
             cause = f"\n  {describe(error)}"
             if "root cause" in cause:
                 cause = self._output.cause() or cause
-            kind = EngineDied if vllm_settings.may_pass(cause) else Misconfigured
+            is_transient = hub_retries.is_transient(error) or vllm_settings.is_transient(cause)
+            kind = TryAgain if is_transient else Misconfigured
             raise kind(f"vLLM did not start:{cause}\n{vllm_settings.advice(cause)}") from None
         self._batch = int(self._llm.scheduler_config.max_num_seqs)
         self._serving = Serving(state, self._llm.model_config.max_model_len)
@@ -125,8 +129,11 @@ class VllmEngine(Engine):
     async def stop(self) -> None:
         if self._direct:
             self._direct.close()
-        if self._llm:
-            await asyncio.to_thread(self._llm.shutdown, 0)
+        try:
+            if self._llm:
+                await asyncio.to_thread(self._llm.shutdown, 0)
+        finally:
+            await end_processes(self._processes)
 
     def capacity(self) -> int:
         """Allows whatever runs now, and a full batch waiting behind it."""
@@ -179,7 +186,18 @@ class VllmEngine(Engine):
                 stat_loggers=[lambda vllm_config, engine_index: self._ranks[engine_index]],
                 disable_log_stats=True,
             )
+        self._processes = _processes_of(self._llm)
         return args
+
+
+def _processes_of(llm: Any) -> list[psutil.Process]:
+    """Returns vLLM's cores and their workers. Once a core has died, its workers cannot be found."""
+    found = []
+    with suppress(AttributeError, psutil.NoSuchProcess):  # cores that Ray runs are Ray's to end
+        for process in llm.engine_core.resources.engine_manager.processes:
+            core = psutil.Process(process.pid)
+            found += [core, *core.children(recursive=True)]
+    return found
 
 
 def _load_plugins(args: argparse.Namespace) -> None:

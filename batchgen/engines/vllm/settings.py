@@ -18,10 +18,19 @@ _CPU_CACHE_BYTES = 2 << 30
 _SHARED_GPU_MEMORY_UTILIZATION = 0.9
 # The direct path and the quick start reach inside vLLM. These releases are tested with them.
 KNOWN_RELEASES = ("0.32", "0.35")
-# Two replicas on one node picked the same port, or the hub was busy.
-_PASSING = r"address already in use|Too Many Requests|HfHubHTTPError.*\b(429|50[234])\b"
+# vLLM's core is another process, and all that we get of its error is what it printed.
+_TRANSIENT_CAUSES = (
+    r"address already in use",  # two replicas on one node picked the same port
+    r"Too Many Requests|(HTTPError|HTTPStatusError).*\b(408|429|5\d\d) [a-z]",
+    r"\b(Read|Write|Connect|Pool)(Timeout|Error)|\bConnection\w*Error|\bTimeoutError",
+    r"ProtocolError|ChunkedEncodingError|IncompleteRead|CAS (service|Client) error",
+    r"LocalEntryNotFoundError|couldn't connect to",
+    # Another process, such as the engine before this one, holds memory or has just freed some.
+    r"(Free|Available) memory on (device|node) .* is less than|Error in memory profiling",
+)
 _ADVICE = {
     r"Too Many Requests|HfHubHTTPError": "Try again later, and set HF_TOKEN if it is not set.",
+    r"ReadTimeout|ConnectError|couldn't connect to": "Check the network, and try again.",
     r"max(imum)? (seq|model) ?len|max_model_len|KV cache": (
         "Set engine.args.max_model_len to what the prompts need (`batchgen plan` suggests one), "
         "or give the cache more memory."
@@ -78,6 +87,7 @@ def engine_arguments(config: EngineConfig, model: str, on_cpu: bool) -> dict[str
             spare = psutil.virtual_memory().available // 4
             arguments["kv_cache_memory_bytes"] = min(_CPU_CACHE_BYTES, spare)
     arguments |= spec.args
+    arguments["seed"] = config.seed
     if on_cpu and config.model.adapters:
         arguments |= _spare_adapter_slot(arguments, len(config.model.adapters))
     if not on_cpu and spec.sharers > 1:
@@ -98,9 +108,9 @@ def _spare_adapter_slot(arguments: dict[str, Any], adapters: int) -> dict[str, i
     return {"max_loras": slots, "max_cpu_loras": slots}
 
 
-def may_pass(error: str) -> bool:
+def is_transient(error: str) -> bool:
     """Tells whether a start that failed with this is worth another try."""
-    return bool(re.search(_PASSING, error, re.I))
+    return any(re.search(cause, error, re.I) for cause in _TRANSIENT_CAUSES)
 
 
 def advice(error: str) -> str:
