@@ -13,11 +13,18 @@ from batchgen.state.documents import Cursor, InputFile
 
 
 def changed_settings(then: InputSpec, now: InputSpec) -> list[str]:
-    before, after = (
-        {"input.format": spec.format} | {f"input.csv.{key}": value for key, value in spec.csv}
-        for spec in (then, now)
-    )
+    before = _reading_settings(then)
+    after = _reading_settings(now)
     return [key for key in after if before[key] != after[key]]
+
+
+def _reading_settings(spec: InputSpec) -> dict[str, object]:
+    csv = {f"input.csv.{key}": value for key, value in spec.csv}
+    return {
+        "input.format": spec.format,
+        **csv,
+        "input.allow_scanned_pages": spec.allow_scanned_pages,
+    }
 
 
 def reads_alike(job: Job, file: InputFile, then: InputSpec) -> bool:
@@ -29,9 +36,9 @@ def reads_alike(job: Job, file: InputFile, then: InputSpec) -> bool:
     try:
         with explaining_damage():
             sources = source_for(old), source_for(new)
-        if type(sources[0]) is type(sources[1]) and (
-            then.csv == job.input.csv or not _is_text(sources[0], job)
-        ):
+        is_csv_alike = then.csv == job.input.csv or not _is_text(sources[0], job)
+        takes_same_scans = then.allow_scanned_pages == job.input.allow_scanned_pages
+        if type(sources[0]) is type(sources[1]) and is_csv_alike and takes_same_scans:
             return True
         pairs = itertools.zip_longest(read_records(old, Cursor()), read_records(new, Cursor()))
         return all(a and b and (a.fields, a.problem) == (b.fields, b.problem) for a, b in pairs)

@@ -81,6 +81,7 @@ def next_update(
         dropped=files.dropped,
         changes=changes,
         format_version=FORMAT_VERSION,
+        allow_scanned_pages=spec.allow_scanned_pages,
         keeps_answers=drops or (may_be_back and ledger.has_dropped_answers),
     )
     return InputUpdate(snapshot, unfit)
@@ -227,14 +228,18 @@ def _empty_among(urls: list[str], spec: InputSpec) -> list[str]:
 
 
 def _has_other_settings(snapshots: list[Snapshot], spec: InputSpec) -> bool:
-    earlier = (spec.read_as(*reading_of(snapshot, snapshots[-1])) for snapshot in snapshots)
+    earlier = (_as_read(spec, snapshot, snapshots[-1]) for snapshot in snapshots)
     return any(changed_settings(then, spec) for then in earlier)
+
+
+def _as_read(spec: InputSpec, snapshot: Snapshot, latest: Snapshot) -> InputSpec:
+    return spec.read_as(*reading_of(snapshot, latest), latest.allow_scanned_pages)
 
 
 def _other_reading(state: FileState, file: InputFile, job: Job, latest: Snapshot) -> _Change | None:
     if not (state.windows or state.fully_read):
         return None
-    then = job.input.read_as(*reading_of(state.snapshot, latest))
+    then = _as_read(job.input, state.snapshot, latest)
     keys = changed_settings(then, job.input)
     if keys and (state.unreadable or not reads_alike(job, file, then)):
         return _Change(f"read otherwise, since {' and '.join(keys)} changed", is_new_version=True)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Self
 
-from batchgen.errors import BatchgenError
+from batchgen.errors import BatchgenError, JobCancelled
 from batchgen.state import lease
 from batchgen.state.lease import Lease, Standing
 from batchgen.state.output import Output
@@ -42,7 +42,7 @@ class Heartbeat:
         if standing is Standing.SUPERSEDED:
             self._reason = lease.superseded(self._output)
         elif standing is Standing.CANCELLED:
-            self._reason = BatchgenError(
+            self._reason = JobCancelled(
                 f"The {self._what} was cancelled. Submit it again to resume."
             )
         return standing

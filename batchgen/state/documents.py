@@ -129,6 +129,7 @@ class Snapshot:
     # Its files give the records that this format's release made of them, so that rows stay put.
     format_version: int = 2
     keeps_answers: bool = False  # of the rows that it drops, for its own records that ask the same
+    allow_scanned_pages: bool = False  # holds for all the files that the job has then
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,11 +13,12 @@ import pytest
 
 import batchgen
 from batchgen.engines import Engine
-from batchgen.errors import BatchgenError
+from batchgen.errors import BatchgenError, UsageError
 from batchgen.render import windows
 from batchgen.run.clean import clean_job
 from batchgen.state.output import Output
 from tests.support.chains import Script, texts_of
+from tests.support.documents import SCAN, line, write_pdf
 from tests.support.in_process import submit
 from tests.support.jobs import make_job, prompts, rows_of, write_jsonl
 from tests.support.server import WARM_UP, answer, prompt_of
@@ -159,6 +160,19 @@ def test_a_file_that_comes_back_has_its_answers_until_clean(tmp_path, script, is
     file.write_bytes(as_jsonl(RECORDS))
     assert submit(job, script).records.ok == 61
     assert len(script.take()) == (60 if is_cleaned else 0)
+
+
+def test_scanned_pages_that_are_allowed_later_are_run_by_a_sync(tmp_path, script):
+    write_pdf(tmp_path / "in/mixed.pdf", line("Cover"), SCAN)
+    write_pdf(tmp_path / "in/typed.pdf", line("Terms"))
+    source = {"path": "in", "format": "document"}
+    submit(make_job(tmp_path, input=source), script)
+    script.take()
+    job = make_job(tmp_path, input=source | {"allow_scanned_pages": True})
+    with pytest.raises(UsageError, match=r"mixed\.pdf: read otherwise"):
+        submit(job, script)
+    assert submit(job, script, sync_input=True).records.ok == 2
+    assert ["Cover" in prompt for prompt in script.take()] == [True]
 
 
 class Describing(Engine):
