@@ -72,9 +72,8 @@ class Service:
         names = {name for name in state.storage.children(state.url) if name[0] != "."}
         if state.read_job() or ("_state" not in names and names - {"lost+found"}):
             raise UsageError(f"{state.url} holds other files. Give --state a new or empty folder.")
-        Reserve(state).release_spare()  # on a full disk, that makes room for the lease
         try:
-            held = Lease.acquire(state)
+            held = _acquire_lease(state)
         except OutputBusyError as error:
             holder = str(error).partition("\n")[0].replace("Another run", "Another service")
             raise OutputBusyError(f"{holder}\nStop it, or choose another --state.") from None
@@ -98,6 +97,17 @@ def bind(host: str, port: int) -> socket.socket:
             f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --port."
         ) from None
     return listener
+
+
+def _acquire_lease(state: Output) -> Lease:
+    """Makes room for it if the disk is full."""
+    Reserve(state).release_spare()
+    try:
+        return Lease.acquire(state)
+    except NoSpaceError:
+        # A lease is written only once the last holder is gone, so these files are nobody's.
+        state.clear(state.scratch)
+        return Lease.acquire(state)
 
 
 def _keep_up(store: Store, engines: Engines, teams: set[str], ending: threading.Event) -> None:

@@ -104,7 +104,18 @@ def a_batch_with_no_room_waits_while_others_run(folder, disk):
         assert mine.until(large).request_counts.completed == 12
 
 
+def it_restarts_after_a_kill_while_its_own_file_filled_the_disk(folder, disk):
+    with serving(folder, state=str(disk / "state")) as port:
+        file = upload(client(port), 10)
+        wait_for((disk / "state/_state/spare").exists, 60)
+    (disk / "state/_state/spare").unlink()
+    fill(disk / "state/_state/tmp/files")
+    with serving(folder, state=str(disk / "state")) as port:
+        assert client(port).files.delete(file.id).deleted
+
+
 STORIES = [
+    it_restarts_after_a_kill_while_its_own_file_filled_the_disk,
     uploads_stop_at_the_reserve,
     it_lives_and_restarts_on_a_disk_that_something_else_fills,
     a_batch_with_no_room_waits_while_others_run,
