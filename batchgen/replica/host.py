@@ -10,6 +10,7 @@ from batchgen.engines.base import Engine, EngineConfig, EngineDied, Misconfigure
 from batchgen.errors import BatchgenError, describe
 from batchgen.jsontext import JsonObject
 from batchgen.records import Request
+from batchgen.replica.tenant_keys import for_tenant
 from batchgen.replica.turns import Sharer, Turns
 from batchgen.spec.job import Job
 
@@ -88,8 +89,8 @@ class SharedEngine(Engine):
 
     def __init__(self, host: EngineHost, engine: Engine, job: Job, sharer: Sharer) -> None:
         self._host, self.whole, self._sharer = host, engine, sharer
-        salt = job.tenant and job.tenant.cache_salt
-        self._unstored = job.request.credentials | ({"cache_salt": salt} if salt else {})
+        self._job = job
+        self._unstored = job.request.credentials
 
     def require_alive(self) -> None:
         if self._host.engine is not self.whole:
@@ -97,6 +98,9 @@ class SharedEngine(Engine):
 
     async def send(self, request: Request) -> JsonObject:
         self.require_alive()
+        if tenant := self._job.tenant:
+            body = for_tenant(request.body, tenant, self._job.request.params)
+            request = replace(request, body=body)
         if self._unstored:
             request = replace(request, body=request.body | self._unstored)
         try:

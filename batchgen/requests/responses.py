@@ -146,6 +146,7 @@ def from_chat(chat: JsonObject) -> JsonObject:
         {"id": _id("msg"), "type": "message", "status": status} | _turn("assistant", said)
     )
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    reasoned = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
     return {
         "id": _id("resp"),
         "object": "response",
@@ -161,6 +162,7 @@ def from_chat(chat: JsonObject) -> JsonObject:
             "input_tokens": usage["prompt_tokens"],
             "input_tokens_details": {"cached_tokens": cached},
             "output_tokens": usage["completion_tokens"],
+            "output_tokens_details": {"reasoning_tokens": reasoned},
             "total_tokens": usage["total_tokens"],
         },
     }
