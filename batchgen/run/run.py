@@ -136,6 +136,7 @@ class _Run:
         self._progress = Progress(job, earlier, self._account)
         self._is_open = self._is_same_model = False
         self._unfit_files: dict[str, str] = {}
+        self._passes = 0
 
     def to_end(self, options: RunOptions, listing: Listing | None) -> Summary:
         snapshot, self._is_same_model = None, options.same_model
@@ -284,12 +285,18 @@ class _Run:
         return whole
 
     def _one_pass(self, *, reads_only: bool) -> None:
-        ledger, revision = self._ledger, self._state.model_revision
-        tasks = [] if reads_only else list(ledger.pending.values())
-        expects_tasks = not ledger.preparation.is_done
-        number, spent = self._lease.number, self._account.total
+        ledger = self._ledger
+        self._passes += 1
         work = Work(
-            self._job, revision, number, ledger.scope, tasks, expects_tasks, spent, reads_only
+            self._job,
+            self._state.model_revision,
+            self._lease.number,
+            ledger.scope,
+            tasks=[] if reads_only else list(ledger.pending.values()),
+            expects_tasks=not ledger.preparation.is_done,
+            spent=self._account.total,
+            reads_only=reads_only,
+            pass_number=self._passes,
         )
         with (
             SummaryWriter(self._output, self._heartbeat) as writer,

@@ -23,11 +23,12 @@ class Work:
     expects_tasks: bool  # more will come from the input
     spent: Spending = field(default_factory=Spending)  # by the job so far
     reads_only: bool = False  # tasks are made, and none is handed out
+    pass_number: int = 0  # in this run
 
     def start_rules(self, expected: int | None = None) -> StartRules:
         """Replicas that share a GPU load in turn, so the last needs that many times as long."""
         spec = self.job.engine
-        return StartRules(spec.start_timeout_s * spec.sharers, expected)
+        return StartRules(spec.start_timeout_s * spec.sharers, expected, self.pass_number)
 
 
 @dataclass(frozen=True)
