@@ -121,6 +121,7 @@ def export(
     where: str | None = None,
     best: str | None = None,
     per: str | None = None,
+    messages: str | None = None,
     prompt: str | None = None,
     answer: str | None = None,
     system: str | None = None,
@@ -142,7 +143,7 @@ def export(
         format,
         statuses,
         Choice(where, best, per),
-        Options(prompt, answer, system, allow_cut, column_names(columns)),
+        Options(prompt, answer, system, allow_cut, column_names(columns), messages),
         source=source,
         overwrite=overwrite,
         partial=partial,
@@ -169,18 +170,19 @@ def compare(
 
     `answer` is the field of a JSON answer that is scored, in place of the whole text.
     """
+    from batchgen.results.ancestry import open_job
     from batchgen.results.comparing import compare_jobs
     from batchgen.results.scoring import score_jobs
 
-    outputs = [output_of(one) for one in (a, b, *more) if one is not None]
+    jobs = [open_job(*input_and_output_of(one)) for one in (a, b, *more) if one is not None]
     if gold:
-        return score_jobs(outputs, gold, answer)
-    if answer or len(outputs) != 2:
+        return score_jobs(jobs, gold, answer)
+    if answer or len(jobs) != 2:
         raise UsageError(
             "Give compare two jobs, or --gold FIELD, the kept field with each right answer. "
             "--answer needs it too."
         )
-    return compare_jobs(*outputs)
+    return compare_jobs(*jobs)
 
 
 def steps_of(where: JobLike | Sequence[JobLike], overrides: Overrides = ()) -> list[Step]:

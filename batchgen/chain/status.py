@@ -8,12 +8,11 @@ from pydantic import BaseModel, Field
 
 from batchgen.chain.driver import stopped_by_failures
 from batchgen.chain.stored import Ending, StoredChain
-from batchgen.render.condition import takes_failed
 from batchgen.results.status import is_alive, read_status, stored_summary
 from batchgen.results.summary import Summary
 from batchgen.run.cancel import cancel_run
+from batchgen.run.claim import stored_takes_failed
 from batchgen.run.waiting import wait_for_holders
-from batchgen.spec.job import NO_INPUT, InputSpec
 from batchgen.state import lease
 from batchgen.state.output import Output
 
@@ -138,5 +137,4 @@ def _ending_of(steps: Sequence[Step], reached: list[Summary | None]) -> tuple[in
 
 def _takes_failed(step: Step) -> bool:
     state = step.output.read_job()
-    where = state.settings.get("input.where") if state else None
-    return takes_failed(InputSpec(path=[NO_INPUT], where=where))
+    return bool(state and stored_takes_failed(state))

@@ -402,11 +402,16 @@ def cancel(where: tuple[str, ...], overrides: tuple[str, ...]) -> None:
 )
 @click.option("--where", "condition", metavar="EXPR", help="Only rows for which this is true.")
 @click.option("--best", metavar="FIELD", help="Only the row with the highest value of each group.")
-@click.option("--per", metavar="FIELD", help="What makes a group for --best. Default: id.")
+@click.option("--per", metavar="FIELD", help="What makes a group for --best. Default: a record.")
+@click.option(
+    "--messages", metavar="EXPR", help="--format chat: each row's turns, such as input.messages."
+)
 @click.option("--prompt", metavar="TEMPLATE", help="--format chat: in place of the request.")
 @click.option("--answer", metavar="TEMPLATE", help="--format chat: in place of the answer.")
 @click.option("--system", metavar="TEMPLATE", help="--format chat: a system turn.")
-@click.option("--columns", metavar="A,B", help="Only these columns, in this order.")
+@click.option(
+    "--columns", metavar="A,B", help="Only these columns, in this order. NEW=OLD renames one."
+)
 @click.option("--allow-cut", is_flag=True, help="--format chat: keep answers that were cut short.")
 @click.option("--partial", is_flag=True, help="Export the rows that an unfinished job has.")
 @_overwrite
@@ -420,6 +425,7 @@ def export(
     condition: str | None,
     best: str | None,
     per: str | None,
+    messages: str | None,
     prompt: str | None,
     answer: str | None,
     system: str | None,
@@ -442,7 +448,7 @@ def export(
 
     source, output = input_and_output_of(where, overrides)
     choice, tell = Choice(condition, best, per), functools.partial(click.echo, err=True)
-    options = Options(prompt, answer, system, allow_cut, column_names(columns))
+    options = Options(prompt, answer, system, allow_cut, column_names(columns), messages)
     count = write(
         output, dest, format_, statuses, choice, options, source=source, tell=tell, **flags
     )

@@ -51,6 +51,8 @@ def _figures(one: JobScore) -> list[str]:
 
 def _details(one: JobScore) -> list[str]:
     lines = [f"Left out, with no right answer given: {one.unlabelled:,}"] * bool(one.unlabelled)
+    if one.lost:
+        lines.append(f"Lost in an earlier step, and counted as wrong: {one.lost:,}")
     if one.labels:
         rows = [
             [

@@ -1,13 +1,14 @@
 """Picks the rows of an export: those that a condition holds for, and the best of each group."""
 
+import bisect
 import hashlib
 import itertools
 import math
+from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
 
 import pyarrow as pa
 
@@ -18,8 +19,11 @@ from batchgen.exports.moments import parse_time
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord, Status
 from batchgen.render.condition import Condition
+from batchgen.results import first_input
+from batchgen.results.ancestry import StoredJob, splits_records
 from batchgen.results.scratch import scratch_database
 from batchgen.sources.names import lookup
+from batchgen.state import parts
 
 
 @dataclass(frozen=True)
@@ -37,36 +41,56 @@ class Chooser:
     """Is given the rows in batches, and returns those of each that are chosen."""
 
     def __init__(
-        self, choice: Choice, columns: Columns, admits: Callable[[JsonObject], bool] | None = None
+        self,
+        choice: Choice,
+        columns: Columns,
+        job: StoredJob,
+        admits: Callable[[JsonObject], bool] | None = None,
     ) -> None:
         """`admits` is asked once about each row that the condition leaves, before any is ranked."""
         self._admits = admits
-        self._columns, self._best, self._per = columns, choice.best, choice.per or "id"
+        self._columns = columns
+        self._job = job
+        self._best = choice.best
+        self._per = choice.per or "id"
+        # The pieces of two records are two groups, even if those records share an id.
+        has_pieces = any(splits_records(one.state) for one in job.with_earlier())
+        self._is_per_record = has_pieces and not choice.per
         self._where = Condition(choice.where, "--where") if choice.where else None
-        self._winners: Iterator[int] | None = None
-        self._next = self._place = 0
+        self._winners: dict[str, array[int]] = {}  # the rows of each source
         for path in sorted(self._where.paths) if self._where else ():
             require_field(columns, "--where", path)
         if self._best:
             require_field(columns, "--best", tuple(self._best.split(".")))
             require_field(columns, "--per", tuple(self._per.split(".")))
 
-    def rank(self, batches: Callable[[], Iterable[pa.Table]]) -> None:
-        """Reads all the rows once, in the order in which they will be given."""
-        if self._best:
-            self._winners = self._find_winners(batches())
-            self._next = next(self._winners, -1)
+    @property
+    def merges_equal_ids(self) -> bool:
+        return bool(self._best) and self._per == "id" and not self._is_per_record
+
+    def rank(self, prepared: Callable[[pa.Table], pa.Table]) -> None:
+        """Reads all the rows once, if `--best` needs that. `prepared` sees each batch first."""
+        if not self._best:
+            return
+        names = list(self._columns.stored)
+        if self._is_per_record:
+            names.append(first_input.RECORD)
+        batches = first_input.in_order(self._job, names)
+        for source, row in self._find_winners(map(prepared, batches)):
+            self._winners.setdefault(source, array("q")).append(row)
 
     def __call__(self, rows: pa.Table) -> pa.Table:
-        if self._winners is None:
-            if self._where is None and self._admits is None:
-                return rows
-            return rows.filter(pa.array(map(self._holds, self._columns.fields(rows)), pa.bool_()))
-        start, self._place, taken = self._place, self._place + rows.num_rows, []
-        while start <= self._next < self._place:
-            taken.append(self._next - start)
-            self._next = next(self._winners, -1)
-        return rows.take(pa.array(taken, pa.int64()))
+        if self._best:
+            chosen = itertools.starmap(self._has_won, parts.keys_of(rows))
+            return rows.filter(pa.array(chosen, pa.bool_()))
+        if self._where is None and self._admits is None:
+            return rows
+        return rows.filter(pa.array(map(self._holds, self._columns.fields(rows)), pa.bool_()))
+
+    def _has_won(self, source: str, row: int) -> bool:
+        winners = self._winners.get(source, ())
+        place = bisect.bisect_left(winners, row)
+        return place < len(winners) and winners[place] == row
 
     def _holds(self, fields: JsonObject) -> bool:
         try:
@@ -77,29 +101,34 @@ class Chooser:
             ) from None
         return holds and (self._admits is None or self._admits(fields))
 
-    def _find_winners(self, batches: Iterable[pa.Table]) -> Iterator[int]:
-        """Yields their places in order. Of equals, the first wins."""
+    def _find_winners(self, batches: Iterable[pa.Table]) -> Iterator[tuple[str, int]]:
+        """Yields the source and row of each, with rows ascending. Of equals, the first wins."""
         rows = itertools.chain.from_iterable(map(self._columns.fields, batches))
         ranked = (
-            (_group(lookup(fields, self._per)), value, place)
-            for place, fields in enumerate(rows)
+            (self._group_of(fields), value, fields["source"], fields["row"])
+            for fields in rows
             if fields["status"] == Status.OK
             and lookup(fields, self._per) is not None
             and self._holds(fields)
             and (value := self._value(fields)) is not None
         )
         with scratch_database() as database:
-            database.executescript(
-                "CREATE TABLE best (name PRIMARY KEY, value, place) WITHOUT ROWID;"
-                "CREATE TABLE winners (place INTEGER PRIMARY KEY)"
+            database.execute(
+                "CREATE TABLE best (name PRIMARY KEY, value, source, row) WITHOUT ROWID"
             )
             database.executemany(
-                "INSERT INTO best VALUES (?, ?, ?) ON CONFLICT DO UPDATE "
-                "SET value = excluded.value, place = excluded.place WHERE excluded.value > value",
+                "INSERT INTO best VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE "
+                "SET value = excluded.value, source = excluded.source, row = excluded.row "
+                "WHERE excluded.value > value",
                 ranked,
             )
-            database.execute("INSERT INTO winners SELECT place FROM best")
-            yield from (place for (place,) in database.execute("SELECT place FROM winners"))
+            yield from database.execute("SELECT source, row FROM best ORDER BY row")
+
+    def _group_of(self, fields: JsonObject) -> bytes:
+        name = jsontext.as_text(lookup(fields, self._per))
+        if self._is_per_record:
+            name = f"{fields[first_input.RECORD]}:{name}"
+        return hashlib.blake2b(name.encode(), digest_size=16).digest()
 
     def _value(self, fields: JsonObject) -> float | None:
         """A label such as "4" counts as its number, and a later time is higher."""
@@ -131,7 +160,3 @@ def require_field(columns: Columns, option: str, path: tuple[str, ...]) -> None:
             f"{option} uses `{'.'.join([*before, name])}`, which no row has."
             f"{suggest(name, there)}\nThere are: {', '.join(itertools.islice(there, 60))}."
         )
-
-
-def _group(value: Any) -> bytes:
-    return hashlib.blake2b(jsontext.as_text(value).encode(), digest_size=16).digest()

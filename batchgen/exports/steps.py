@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 
 from batchgen.errors import BatchgenError
+from batchgen.results.ancestry import output_of_part
 from batchgen.results.status import stored_summary
 from batchgen.spec.job import OutputSpec
 from batchgen.state.documents import Snapshot
@@ -27,4 +28,4 @@ def earlier_steps(spec: OutputSpec, snapshots: list[Snapshot]) -> list[str]:
 
 def _earlier_output(snapshots: list[Snapshot]) -> str | None:
     files = (file for one in reversed(snapshots) for group in one.groups for file in group)
-    return next((file.url.rpartition("/results/")[0] for file in files if file.origin), None)
+    return next((output_of_part(file.url) for file in files if file.origin), None)

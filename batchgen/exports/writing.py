@@ -18,18 +18,22 @@ from batchgen.exports.formats.jsonl import JsonLines
 from batchgen.exports.formats.openai import BatchLines
 from batchgen.exports.formats.parquet import Parquet
 from batchgen.exports.formats.xlsx import Xlsx
+from batchgen.exports.originals import input_workbooks
 from batchgen.exports.rows import Choice, Chooser
 from batchgen.exports.steps import earlier_steps
 from batchgen.records import Status
-from batchgen.results import reading
+from batchgen.results import first_input, reading
+from batchgen.results.ancestry import open_job
 from batchgen.results.answer_types import answer_properties
-from batchgen.results.destination import Destination
+from batchgen.results.destination import FileDestination, FolderDestination
+from batchgen.results.status import stored_summary
 from batchgen.sources.registry import named_format
 from batchgen.spec.job import InputSpec, OutputSpec
 from batchgen.spec.paths import resolve
 from batchgen.state.documents import JobState
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
+from batchgen.storage.space import explaining_full_scratch
 
 FORMATS: dict[str, type[Format]] = {
     "jsonl": JsonLines,
@@ -59,8 +63,9 @@ def export(
 
     `source` is the job file's input, if that is known. `tell` hears of rows that are left out.
     """
-    output = Output.open(spec)
-    state = output.require_job()
+    job = open_job(source, spec)
+    output = job.output
+    ledger = job.ledger
     url = resolve(destination, Path.cwd())
     is_folder = format_ != "delta" and (destination.endswith("/") or Path(url).is_dir())
     kind = _format_for(
@@ -71,27 +76,31 @@ def export(
     statuses = kind.statuses(statuses, options := options or Options())
     if options.columns and not kind.has_columns:
         raise UsageError(f"--format {format_} has no columns to choose from. Leave --columns out.")
-    ledger = Ledger(output)
     if not (partial or ledger.is_finished()):
         raise UsageError(
             f"The job in {output.url} is not finished, so an export would lack rows.\n"
             "Nothing was written. Submit it again or `batchgen wait` for it, or pass --partial to "
             "export the rows that it has."
         )
-    place = (
-        DeltaDestination(spec, ledger, url, source, overwrite)
-        if format_ == "delta"
-        else Destination(spec, ledger, url, source, is_folder=is_folder, overwrite=overwrite)
-    )
-    written, choice = 0, choice or Choice()
+    place: DeltaDestination | FolderDestination | FileDestination
+    if format_ == "delta":
+        place = DeltaDestination(spec, ledger, url, source, overwrite)
+    elif is_folder:
+        place = FolderDestination(spec, ledger, url, source, overwrite=overwrite)
+    else:
+        place = FileDestination(spec, ledger, url, source, overwrite=overwrite)
+    written = 0
+    choice = choice or Choice()
     if choice == Choice() and not statuses:
         kind.require_room(ledger.tally.records)
-    columns = _columns(spec, state, ledger, kind, choice)
+    columns = _columns(spec, job.state, ledger, kind, choice)
     if options.columns:
         columns.choose(options.columns)
-    writer = kind(state, columns, options)
-    chooser = Chooser(choice, columns, writer.admits if writer.leaves_out else None)
-    in_order = functools.partial(reading.in_input_order, output, ledger, columns.stored)
+    writer = kind(job.state, columns, options)
+    if isinstance(writer, Xlsx):
+        writer.workbooks = input_workbooks(spec, ledger, source)
+    chooser = Chooser(choice, columns, job, writer.admits if writer.leaves_out else None)
+    in_order = functools.partial(first_input.in_order, job, columns.stored)
 
     def with_status(rows: pa.Table) -> pa.Table:
         rows = writer.marked(rows)
@@ -103,24 +112,30 @@ def export(
         written += rows.num_rows
         return rows
 
-    if isinstance(place, DeltaDestination):
-        chooser.rank(lambda: map(with_status, in_order()))
-        place.write(columns.schema, map(columns.table, map(chosen, in_order())))
-        return written
-    if is_folder:
-        chooser.rank(lambda: map(with_status, reading.in_any_order(output, ledger, columns.stored)))
-        for name, rows in reading.by_part(output, ledger, columns.stored):
-            with place.file(place.parts[name]) as file:
-                writer.write(file, map(chosen, rows))
-    else:
-        with place.file(url, sum(part.size for part in ledger.parts.values())) as file:
-            chooser.rank(lambda: map(with_status, in_order()))
-            writer.write(file, map(chosen, in_order(with_requests=writer.needs_requests)))
-            if writer.left_out and not written:
-                raise UsageError(f"No chat is left, so nothing was written.\n{writer.left_out}")
-    place.finish()
+    size = sum(part.size for part in ledger.parts.values())
+    # Rows may be there twice: while they are sorted, and in the export.
+    with explaining_full_scratch(2 * size):
+        chooser.rank(with_status)
+        if isinstance(place, DeltaDestination):
+            place.write(columns.schema, map(columns.table, map(chosen, in_order())))
+        elif isinstance(place, FolderDestination):
+            with place.replacing():
+                for name, rows in reading.by_part(output, ledger, columns.stored):
+                    with place.part(name) as file:
+                        writer.write(file, map(chosen, rows))
+        else:
+            with place.file() as file:
+                writer.write(file, map(chosen, in_order(with_requests=writer.needs_requests)))
+                if writer.left_out and not written:
+                    raise UsageError(f"No chat is left, so nothing was written.\n{writer.left_out}")
     if writer.left_out:
         tell(writer.left_out)
+    summary = stored_summary(output) if chooser.merges_equal_ids else None
+    if summary and summary.records.repeated_ids:
+        tell(
+            f"{summary.records.repeated_ids:,} records repeat another's id, and --best kept one "
+            "row for each id. To keep them apart, give --per a field in which they differ."
+        )
     return written
 
 
@@ -128,7 +143,7 @@ def _columns(
     spec: OutputSpec, state: JobState, ledger: Ledger, kind: type[Format], choice: Choice
 ) -> Columns:
     output, is_typed = Output.open(spec), kind.is_typed
-    seen = ["input", "score"]
+    seen = ["input", "score", "error_code"]
     has_program = "request.program" in state.settings
     seen += ["status", "text"] * bool(
         has_program or (is_typed and answer_properties(state.settings))

@@ -15,14 +15,14 @@ from pydantic import BaseModel, ConfigDict
 from batchgen import jsontext
 from batchgen.jsontext import JsonObject
 from batchgen.records import Status
-from batchgen.results import reading
+from batchgen.render.cells import MADE_FIELDS
+from batchgen.results import first_input
+from batchgen.results.ancestry import StoredJob
 from batchgen.results.scratch import scratch_database
 from batchgen.results.status import read_status
 from batchgen.results.summary import Records, Tokens
-from batchgen.sources.result_fields import Inherited
-from batchgen.spec.job import OutputSpec
-from batchgen.state.ledger import Ledger
-from batchgen.state.output import Output
+from batchgen.sources.names import normal
+from batchgen.state.output import GIVEN_TABLE
 
 _EXAMPLES = 5
 _SHOWN_CHARS = 300
@@ -80,13 +80,12 @@ class _Answer(NamedTuple):
     vector: bytes | None
 
 
-def compare_jobs(a: OutputSpec, b: OutputSpec) -> Comparison:
-    outputs = Output.open(a), Output.open(b)
-    sides = [Side.model_validate(read_status(one), from_attributes=True) for one in outputs]
+def compare_jobs(a: StoredJob, b: StoredJob) -> Comparison:
+    sides = [Side.model_validate(read_status(job.output), from_attributes=True) for job in (a, b)]
     found = Comparison(a=sides[0], b=sides[1])
     with scratch_database() as database:
-        for name, output in zip("ab", outputs, strict=True):
-            _load(database, name, output)
+        _load(database, "a", a)
+        _load(database, "b", b)
         for side, (mine, other) in zip((found.a, found.b), (("a", "b"), ("b", "a")), strict=True):
             alone = f"FROM {mine} LEFT JOIN {other} USING (name, nth) WHERE {other}.name IS NULL"
             (side.only,) = database.execute(f"SELECT count(*) {alone}").fetchone()
@@ -99,10 +98,10 @@ def compare_jobs(a: OutputSpec, b: OutputSpec) -> Comparison:
     return found
 
 
-def _load(database: sqlite3.Connection, table: str, output: Output) -> None:
-    batches = reading.in_input_order(output, Ledger(output), [*_COLUMNS, "source", "row"])
+def _load(database: sqlite3.Connection, table: str, job: StoredJob) -> None:
+    batches = first_input.in_order(job, _COLUMNS)
     rows = (row for rows in batches for row in rows.to_pylist())
-    named = ((name_of(row), *_answer_of(row)) for row in rows)
+    named = ((_name_of(row), *_answer_of(row)) for row in rows)
     load_named(database, table, _Answer._fields, named)
 
 
@@ -112,7 +111,7 @@ def load_named(
     columns: Sequence[str],
     rows: Iterable[Sequence[object]],
 ) -> None:
-    """Takes rows that begin with their `name_of`. Tables then join on `name` and `nth`.
+    """Takes rows that begin with their name. Tables then join on `name` and `nth`.
 
     So records match by id and piece, and several that share both match in their input order.
     """
@@ -125,9 +124,32 @@ def load_named(
     database.executemany(f"INSERT INTO {table} VALUES (?1, {nth}, {others})", rows)
 
 
-def name_of(row: JsonObject) -> bytes:
-    kept = Inherited(jsontext.parse(row["input"]) if "_index" in row["input"] else {})
-    return _digest(jsontext.dumps([row["id"], kept.get("item_index"), kept.get("chunk_index")]))
+def _name_of(row: JsonObject) -> bytes:
+    return _digest(jsontext.dumps([record_of(row), piece_of(row)]))
+
+
+def record_of(row: JsonObject) -> object:
+    """Returns what the row's record is known by in any job, which is usually its id."""
+    made_from, _, number = row["id"].rpartition(":")
+    if not made_from.endswith(f"/{GIVEN_TABLE}"):
+        return row["id"]
+    # An id made for a record of `submit(data=...)` names its own job's copy of the table.
+    kept = jsontext.parse(row["input"])
+    while isinstance(kept.get("input"), dict):
+        kept = kept["input"]
+    names = sorted(kept.keys() - MADE_FIELDS, key=normal)
+    return [number, [kept[name] for name in names]]
+
+
+def piece_of(row: JsonObject) -> list[list[int | None]]:
+    """Returns the row's item and chunk numbers, from each step that split records."""
+    kept = jsontext.parse(row["input"]) if "_index" in row["input"] else None
+    numbers = []
+    while isinstance(kept, dict):
+        if "item_index" in kept or "chunk_index" in kept:
+            numbers.append([kept.get("item_index"), kept.get("chunk_index")])
+        kept = kept.get("input")
+    return numbers
 
 
 def _answer_of(row: JsonObject) -> _Answer:
@@ -139,7 +161,9 @@ def _answer_of(row: JsonObject) -> _Answer:
         return _Answer(id_, True, shown, None, None, np.array(vector, np.float32).tobytes())
     if text is None and score is not None:
         return _Answer(id_, True, f"{score:.6g}", None, score, None)
-    text = _canonical(text) if text else _unwritten(jsontext.parse(row["response"]))
+    written = _canonical(text or "")
+    unwritten = _unwritten(jsontext.parse(row["response"] or "{}"), has_text=bool(text))
+    text = f"{written} {unwritten}".strip()
     return _Answer(id_, True, text[:_SHOWN_CHARS], _digest(text), score, None)
 
 
@@ -151,14 +175,19 @@ def _canonical(text: str) -> str:
     return text.strip()
 
 
-def _unwritten(response: JsonObject) -> str:
+def _unwritten(response: JsonObject, has_text: bool) -> str:
     """Returns an answer that is in no column: calls to tools, or several scores or vectors."""
     messages = (choice.get("message") or {} for choice in response.get("choices", ()))
-    calls = [call.get("function") for one in messages for call in one.get("tool_calls") or ()]
-    calls += [
-        [i.get("name"), i["arguments"]] for i in response.get("output", ()) if "arguments" in i
-    ]
-    return jsontext.dumps(found) if (found := calls or response.get("data")) else ""
+    calls = [call.get("function") or {} for one in messages for call in one.get("tool_calls") or ()]
+    calls += [item for item in response.get("output", ()) if "arguments" in item]
+    if calls:
+        return " ".join(map(_call_text, calls))
+    return jsontext.dumps(response["data"]) if response.get("data") and not has_text else ""
+
+
+def _call_text(call: JsonObject) -> str:
+    arguments = _canonical(jsontext.as_text(call.get("arguments") or {}))
+    return f"{call.get('name')}({arguments})"
 
 
 def _count(found: Comparison, pairs: Iterator[tuple[_Answer, _Answer]]) -> None:

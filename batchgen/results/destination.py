@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import tempfile
+import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedReader
@@ -20,17 +21,19 @@ from batchgen.state.output import Output
 from batchgen.storage.base import Entry, in_parallel
 from batchgen.storage.files import open_file
 from batchgen.storage.opening import storage_for
-from batchgen.storage.space import explaining_full_scratch
 
-_PART = re.compile(r"part-\d{4}-[\dm-]+\.parquet")
+_PART = re.compile(r"part-\d{4}-[\dm-]+(\.[\da-f]{12})?\.parquet")
+_STAGED_PART = re.compile(r"\.part-.*\.[\da-f]{32}\.new")
 
 
-class Destination:
-    """Checks a file or a folder when it is made. Call `finish` after the last file.
+class _Destination:
+    """Checks a file or a folder when it is made.
 
     Each file that is written leaves an empty receipt in the job's `_state/exports/`, named for the
     destination and for the file's size and digest.
     """
+
+    is_folder = False
 
     def __init__(
         self,
@@ -39,56 +42,50 @@ class Destination:
         url: str,
         source: InputSpec | None,
         *,
-        is_folder: bool = False,
         overwrite: bool = False,
     ) -> None:
+        self._url = url
         self._output = output = Output.open(spec)
-        self._storage, self._overwrite = storage_for(url, spec.storage_options), overwrite
-        self.parts = {name: f"{url}/part-{name}.parquet" for name in ledger.parts if is_folder}
+        self._storage = storage_for(url, spec.storage_options)
+        self._overwrite = overwrite
         places.refuse_outputs(output, self._storage, url)
-        earlier = self._parts_in(url) if is_folder else [url]
+        self._earlier = self._earlier_files()
         files = [known.file for known in ledger.files()]
-        places.refuse_input(output, self._storage, {*earlier, *self.parts.values()}, files, source)
-        _check_kind(url, is_folder)
-        folder, key = f"{output.url}/_state/exports", _key_of(url, is_folder)
+        targets = {*self._earlier, *self._planned_files(ledger)}
+        places.refuse_input(output, self._storage, targets, files, source)
+        _check_kind(url, self.is_folder)
+        for earlier in self._earlier:
+            _check_kind(earlier, is_folder=False)
+        folder = f"{output.url}/_state/exports"
+        key = _key_of(url, self.is_folder)
         self._receipt_start = f"{folder}/{key}"
         self._old_receipts = {entry.url for entry in output.storage.files(folder, key)}
         self._new_receipts: set[str] = set()
-        self._stale = set(earlier) - set(self.parts.values()) if is_folder else set()
-        self._checked = set(in_parallel(self._replaceable, earlier))
+        self._checked = set(in_parallel(self._replaceable, self._earlier))
 
-    @contextmanager
-    def file(self, url: str, size: int = 0) -> Iterator[IO[bytes]]:
-        """The file appears whole, or not at all. `size` is that of its rows in memory, if known."""
-        # Rows may be there twice: while they are sorted, and in the file.
-        with (
-            explaining_full_scratch(2 * size),
-            tempfile.TemporaryDirectory(prefix="batchgen-") as folder,
-        ):
-            path = Path(folder) / "export"
-            with gzip.open(path, "wb") if url.endswith(".gz") else path.open("wb") as file:
-                yield cast(IO[bytes], file)
-            self._replaceable(url, self._checked)  # it may have appeared or changed since
-            with path.open("rb") as made:
-                self._new_receipts.add(receipt := self._receipt(made, path.stat().st_size))
-            # It comes first, so that a killed export can be run again. A mere reader leaves none.
-            with suppress(StorageError):
-                self._output.storage.put(receipt, b"")
-            self._storage.upload(path, url)
+    def _earlier_files(self) -> list[str]:
+        """Returns the files that the export would replace."""
+        return [self._url]
 
-    def finish(self) -> None:
-        in_parallel(self._storage.delete, self._stale)
+    def _planned_files(self, ledger: Ledger) -> list[str]:
+        return [self._url]
+
+    def _check_again(self, urls: Collection[str]) -> None:
+        """A file may have appeared or changed while the export was written."""
+        in_parallel(lambda url: self._replaceable(url, self._checked), urls)
+
+    def _leave_receipt(self, path: Path) -> str:
+        """It comes before the file, so that a killed export can be run again."""
+        with path.open("rb") as made:
+            receipt = self._receipt(made, path.stat().st_size)
+        self._new_receipts.add(receipt)
+        with suppress(StorageError):  # a mere reader leaves none
+            self._output.storage.put(receipt, b"")
+        return receipt
+
+    def _remove_old_receipts(self) -> None:
         with suppress(StorageError):
             in_parallel(self._output.storage.delete, self._old_receipts - self._new_receipts)
-
-    def _parts_in(self, folder: str) -> list[str]:
-        names = sorted(name for name in self._storage.children(folder) if not name.startswith("."))
-        if other := next((name for name in names if not _PART.fullmatch(name)), None):
-            raise UsageError(
-                f"{folder} holds other files, such as {other}.\n"
-                "Nothing was written. Choose an empty folder."
-            )
-        return [f"{folder}/{name}" for name in names]
 
     def _replaceable(self, url: str, checked: Collection[Entry | None] = ()) -> Entry | None:
         """Returns the file that is there, if any. Raises UsageError if it must stay."""
@@ -115,6 +112,107 @@ class Destination:
     def _receipt(self, file: IO[bytes], size: int) -> str:
         digest = hashlib.file_digest(cast(BufferedReader, file), "sha256").hexdigest()
         return f"{self._receipt_start}-{size}-{digest[:32]}"
+
+
+class FileDestination(_Destination):
+    @contextmanager
+    def file(self) -> Iterator[IO[bytes]]:
+        """The file appears whole, or not at all."""
+        with tempfile.TemporaryDirectory(prefix="batchgen-") as folder:
+            path = Path(folder) / "export"
+            with gzip.open(path, "wb") if self._url.endswith(".gz") else path.open("wb") as file:
+                yield cast(IO[bytes], file)
+            self._check_again([self._url])
+            self._leave_receipt(path)
+            self._storage.upload(path, self._url)
+        self._remove_old_receipts()
+
+
+class FolderDestination(_Destination):
+    """Writes every new part before it touches an old one.
+
+    On a disk, new parts wait in the folder under hidden names, and are then renamed. A bucket has
+    no renaming, so there they are uploaded beside the old ones, with their digests in their names.
+    """
+
+    is_folder = True
+
+    @contextmanager
+    def replacing(self) -> Iterator[None]:
+        """Write each `part` within this. They replace the old parts only if it ends well."""
+        self._staged: dict[str, str] = {}  # where each new part waits, by its final URL
+        self._remove_leftovers()
+        with tempfile.TemporaryDirectory(prefix="batchgen-") as self._scratch:
+            try:
+                yield
+                self._check_again({*self._earlier, *self._staged})
+                if is_local(self._url):
+                    self._rename_staged()
+                else:
+                    self._upload_staged()
+            finally:
+                for staged in self._staged.values():
+                    Path(staged).unlink(missing_ok=True)
+        in_parallel(self._storage.delete, set(self._earlier) - self._staged.keys())
+        self._remove_old_receipts()
+
+    @contextmanager
+    def part(self, name: str) -> Iterator[IO[bytes]]:
+        path = Path(self._scratch) / name
+        with path.open("wb") as file:
+            yield file
+        receipt = self._leave_receipt(path)
+        if is_local(self._url):
+            hidden = f"{self._url}/.part-{name}.{uuid.uuid4().hex}.new"
+            self._staged[f"{self._url}/part-{name}.parquet"] = hidden
+            self._storage.upload(path, hidden)
+        else:
+            self._staged[f"{self._url}/part-{name}.{receipt[-12:]}.parquet"] = str(path)
+
+    def _rename_staged(self) -> None:
+        for url, hidden in self._staged.items():
+            try:
+                os.replace(hidden, url)
+            except OSError as error:
+                raise StorageError(
+                    f"Cannot replace {url}: {error.strerror}.\n"
+                    "The folder may hold parts of two exports. Mend that, and export again."
+                ) from None
+
+    def _upload_staged(self) -> None:
+        """If one fails, those before it are taken back."""
+        begun: set[str] = set()
+        try:
+            for url, path in self._staged.items():
+                begun.add(url)
+                self._storage.upload(Path(path), url)
+        except BaseException:
+            try:
+                in_parallel(self._storage.delete, begun - set(self._earlier))
+            except StorageError as error:
+                raise StorageError(
+                    f"{error}\nThe export failed. The old parts are whole, but some new ones "
+                    "may lie beside them. Export again before the folder is read."
+                ) from None
+            raise
+
+    def _remove_leftovers(self) -> None:
+        """A killed export leaves its hidden parts behind."""
+        for name in filter(_STAGED_PART.fullmatch, self._storage.children(self._url)):
+            self._storage.delete(f"{self._url}/{name}")
+
+    def _earlier_files(self) -> list[str]:
+        names = sorted(self._storage.children(self._url))
+        names = [name for name in names if not name.startswith(".")]
+        if other := next((name for name in names if not _PART.fullmatch(name)), None):
+            raise UsageError(
+                f"{self._url} holds other files, such as {other}.\n"
+                "Nothing was written. Choose an empty folder."
+            )
+        return [f"{self._url}/{name}" for name in names]
+
+    def _planned_files(self, ledger: Ledger) -> list[str]:
+        return [f"{self._url}/part-{name}.parquet" for name in ledger.parts]
 
 
 def _check_kind(url: str, is_folder: bool) -> None:

@@ -2,17 +2,17 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.dataset as ds
 
 from batchgen.results import sorting
 from batchgen.sources.parquet_batches import BATCH_BYTES, ParquetBatches
 from batchgen.spec.job import OutputSpec
 from batchgen.spec.paths import is_local
-from batchgen.state import dropping, parts, tables
+from batchgen.state import bitmaps, dropping, parts, tables
 from batchgen.state.documents import TaskRef, snapshot_of
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
@@ -20,8 +20,11 @@ from batchgen.storage.base import in_parallel
 from batchgen.storage.opening import bucket_for
 
 REQUEST = "the request"  # a column that is joined on from the tasks
+# These columns may be asked for too. They say how a later step knows a row.
+PART = "the part"
+POSITION = "the position"
+MAX_ROWS_IN_FILE = 1 << 38  # which leaves room for 33 million files in 64 bits
 _ORDER = "order"
-_ROW_BITS = 38  # which leaves room for 33 million files
 
 
 def dataset(spec: OutputSpec) -> ds.Dataset:
@@ -39,7 +42,7 @@ def by_part(
 ) -> Iterator[tuple[str, Iterator[pa.Table]]]:
     """Yields each part's name, and its rows in batches."""
     for name, data in _fetched(output, ledger, sorted(ledger.parts)):
-        yield name, _batches(output, name, data, columns)
+        yield name, _current_rows(output, ledger, name, data, columns)
 
 
 def in_any_order(output: Output, ledger: Ledger, columns: list[str]) -> Iterator[pa.Table]:
@@ -47,27 +50,70 @@ def in_any_order(output: Output, ledger: Ledger, columns: list[str]) -> Iterator
 
 
 def in_input_order(
-    output: Output, ledger: Ledger, columns: list[str], *, with_requests: bool = False
+    output: Output,
+    ledger: Ledger,
+    columns: list[str],
+    *,
+    with_requests: bool = False,
+    order_of: Callable[[pa.Table], pa.Array] | None = None,
 ) -> Iterator[pa.Table]:
-    """Yields batches of bounded size. `columns` must include `source` and `row`."""
-    files = sorted((state.file for state in ledger.files()), key=lambda f: (f.rank, f.url))
-    places = {file.url: place for place, file in enumerate(files)}
+    """Yields batches of bounded size. `columns` must include `source` and `row`.
+
+    The order is that of the job's own files, unless `order_of` gives each row another place.
+    """
+    places = {url: place for place, url in enumerate(sources_in_order(ledger))}
     tasks = {task.name: task for m in ledger.windows() for task in m.tasks} if with_requests else {}
+
+    def file_order(rows: pa.Table) -> pa.Array:
+        firsts = by_source(rows, lambda url: places[url] * MAX_ROWS_IN_FILE)
+        return pa.array(firsts + rows["row"].to_numpy())
 
     def numbered(names: list[str]) -> Iterator[pa.Table]:
         for name, data in _fetched(output, ledger, names):
-            batches = _batches(output, name, data, columns)
+            batches = _current_rows(output, ledger, name, data, columns)
             for rows in _with_requests(output, tasks[name], batches) if tasks else batches:
-                if name in ledger.stale or name in ledger.pending:
-                    rows = rows.filter(dropping.kept(rows, ledger.scope, snapshot_of(name)))
-                sources = rows["source"].combine_chunks().dictionary_encode()
-                firsts = [places[url] << _ROW_BITS for url in sources.dictionary.to_pylist()]
-                order = pc.add(pa.array(firsts, pa.int64()).take(sources.indices), rows["row"])
-                yield rows.append_column(_ORDER, order)
+                yield rows.append_column(_ORDER, (order_of or file_order)(rows))
 
-    for names in _stretches(ledger, places):
+    stretches = list(_stretches(ledger, places))
+    if order_of:
+        stretches = [list(itertools.chain.from_iterable(stretches))]
+    for names in stretches:
         for rows in sorting.sorted_by(numbered(names), _ORDER):
             yield from sorting.in_slices(rows.drop_columns(_ORDER), BATCH_BYTES)
+
+
+def sources_in_order(ledger: Ledger) -> list[str]:
+    files = sorted((state.file for state in ledger.files()), key=lambda f: (f.rank, f.url))
+    return list(dict.fromkeys(file.url for file in files))
+
+
+def by_source(rows: pa.Table, number_of: Callable[[str], int], column: str = "source") -> Any:
+    """Returns a NumPy array with a number for each row, and asks once about each file."""
+    sources = rows[column].combine_chunks().dictionary_encode()
+    numbers = [number_of(url) for url in sources.dictionary.to_pylist()]
+    return pa.array(numbers, pa.int64()).take(sources.indices).to_numpy()
+
+
+def _current_rows(
+    output: Output, ledger: Ledger, name: str, data: bytes, columns: list[str]
+) -> Iterator[pa.Table]:
+    """Leaves out the rows that an unfinished job has dropped, and not yet removed."""
+    part = ledger.parts[name]
+    may_have_dropped = name in ledger.stale or name in ledger.pending
+    stored = [column for column in columns if column not in (PART, POSITION)]
+    if may_have_dropped:
+        stored = list(dict.fromkeys([*stored, "source", "row"]))
+    start = 0
+    for rows in _batches(output, name, data, stored):
+        if POSITION in columns:
+            positions = bitmaps.positions_beside(part.removed, start + rows.num_rows)[start:]
+            rows = rows.append_column(POSITION, pa.array(positions, pa.int64()))
+            start += rows.num_rows
+        if PART in columns:
+            rows = rows.append_column(PART, pa.repeat(output.part_url(name), rows.num_rows))
+        if may_have_dropped:
+            rows = rows.filter(dropping.kept(rows, ledger.scope, snapshot_of(name)))
+        yield rows.select([column for column in rows.column_names if column in columns])
 
 
 def _with_requests(

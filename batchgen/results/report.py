@@ -16,7 +16,7 @@ from batchgen.jsontext import JsonObject
 from batchgen.records import Status
 from batchgen.results import histogram, reading
 from batchgen.results.advice import remedies
-from batchgen.results.destination import Destination
+from batchgen.results.destination import FileDestination
 from batchgen.results.spread import spread_of
 from batchgen.results.status import read_status
 from batchgen.sources.result_fields import Inherited
@@ -25,6 +25,7 @@ from batchgen.spec.paths import resolve
 from batchgen.state import parts
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
+from batchgen.storage.space import explaining_full_scratch
 
 _BARS = 60
 _SAMPLES = 12
@@ -45,7 +46,7 @@ def write_report(
     output = Output.open(spec)
     summary, ledger = read_status(output), Ledger(output)
     url = resolve(destination, Path.cwd())
-    place = Destination(spec, ledger, url, source, overwrite=overwrite)
+    place = FileDestination(spec, ledger, url, source, overwrite=overwrite)
     html = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["number"] = lambda value: (
@@ -63,9 +64,8 @@ def write_report(
         samples=_samples(output, ledger),
         remedies=remedies,
     )
-    with place.file(url) as file:
+    with explaining_full_scratch(), place.file() as file:
         file.write(page.encode())
-    place.finish()
     return url
 
 

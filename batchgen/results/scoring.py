@@ -1,11 +1,11 @@
 """Scores jobs' answers against a kept field that holds the right ones."""
 
+import hashlib
 import itertools
-import re
 import sqlite3
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
@@ -13,21 +13,24 @@ from batchgen import jsontext
 from batchgen.errors import UsageError, suggest
 from batchgen.jsontext import JsonObject
 from batchgen.records import Status
-from batchgen.results import chance, reading
-from batchgen.results.comparing import load_named, name_of
+from batchgen.results import chance, first_input
+from batchgen.results.ancestry import StoredJob
+from batchgen.results.comparing import load_named, piece_of, record_of
+from batchgen.results.losses import LOST, lost_rows
+from batchgen.results.matching import comparable
 from batchgen.results.scratch import scratch_database
 from batchgen.results.status import read_status
 from batchgen.results.summary import Tokens
 from batchgen.sources.names import lookup, normal
 from batchgen.sources.result_fields import fields_of
-from batchgen.spec.job import OutputSpec
-from batchgen.state.ledger import Ledger
-from batchgen.state.output import Output
 
-OTHER, NOT_OK = "(other)", "(not ok)"
-_COLUMNS = ["id", "status", "error_code", "text", "texts", "input", "source", "row"]
-_MISTAKES, _MOST_LABELS, _SHOWN_CHARS = 5, 100, 300
-_WHOLE = re.compile(r"(-?\d+)\.0+")
+OTHER = "(other)"
+NOT_OK = "(not ok)"
+_COLUMNS = ["id", "status", "error_code", "text", "texts", "input"]
+_MAX_MISTAKES = 5
+_MAX_LABELS = 100
+_MAX_NAMES = 200
+_SHOWN_CHARS = 300
 
 
 class _Part(BaseModel):
@@ -64,13 +67,17 @@ class JobScore(_Part):
     output: str
     model: str
     records: int = 0
-    """Those that have a right answer to go by."""
+    """Those that have a right answer to go by, and that every job was given."""
     right: int = 0
     accuracy: float = 0
     low: float = 0
     high: float = 0
     """With `low`, a 95% interval."""
     not_ok: int = 0
+    lost: int = 0
+    """Of `not_ok`, those that an earlier step of its chain did not pass on."""
+    not_shared: int = 0
+    """Labelled records that are left out, because another job was not given them."""
     unlabelled: int = 0
     tokens: Tokens
     gpu_hours: float
@@ -88,63 +95,128 @@ class Scores(_Part):
     warnings: list[str] = []
 
 
-def score_jobs(specs: Sequence[OutputSpec], gold: str, answer: str | None) -> Scores:
+class _Judged(NamedTuple):
+    """Holds one labelled row, in the columns of a job's table."""
+
+    record: bytes
+    is_piece: bool  # an item or a chunk of its record
+    is_lost: bool
+    written: str  # the right answer, as the input has it
+    gold: str
+    said: str | None  # None if the row is not ok
+    mistake: str | None  # as JSON
+
+
+def score_jobs(jobs: Sequence[StoredJob], gold: str, answer: str | None) -> Scores:
+    """Scores all the jobs on the same records: those that every one of them was given."""
     scores = Scores(gold=[])
+    tables = [f"job{number}" for number in range(len(jobs))]
     with scratch_database() as database:
-        for number, output in enumerate(map(Output.open, specs)):
-            summary = read_status(output)
+        for table, job in zip(tables, jobs, strict=True):
+            summary = read_status(job.output)
             about = summary.model_dump(include={"output", "model", "tokens", "gpu_hours", "cost"})
-            scores.gold.append(score := JobScore(job=summary.name, **about))
-            judged = _judged(output, score, gold, answer)
-            load_named(database, f"job{number}", ("written", "gold", "said"), judged)
-            _count(database, f"job{number}", score)
+            score = JobScore(job=summary.name, **about)
+            scores.gold.append(score)
+            load_named(database, table, _Judged._fields, _judged(job, score, gold, answer))
+            database.execute(f"CREATE INDEX {table}_records ON {table} (record, is_piece)")
             if summary.state in ("running", "interrupted"):
-                scores.warnings.append(f"{output.url} is not finished. Only its rows so far count.")
-        best = max(range(len(specs)), key=lambda number: scores.gold[number].accuracy)
+                scores.warnings.append(
+                    f"{score.output} is not finished. Only its rows so far count."
+                )
+        _keep_shared(database, tables)
+        for table, score in zip(tables, scores.gold, strict=True):
+            _count(database, table, score)
+            if score.not_shared:
+                scores.warnings.append(
+                    f"{score.not_shared:,} records of {score.output} are not scored, because "
+                    "another job was not given them, or has another right answer for them."
+                )
+        best = max(range(len(jobs)), key=lambda number: scores.gold[number].accuracy)
         for number, score in enumerate(scores.gold):
             if number != best:
-                score.against_best = found = _difference(database, f"job{best}", f"job{number}")
-                if found.shared < max(score.records, scores.gold[best].records):
-                    scores.warnings.append(
-                        f"{score.output} has only {found.shared:,} records in common with the best "
-                        "job. Their accuracies are over different records."
-                    )
+                score.against_best = _difference(database, tables[best], tables[number])
     return scores
 
 
 def _judged(
-    output: Output, score: JobScore, gold: str, answer: str | None
-) -> Iterator[tuple[bytes, str, str, str | None]]:
-    """Yields each labelled row's name, its label as written and as compared, and its answer."""
-    kept, given, has_answer = dict[str, None](), dict[str, None](), not answer
-    batches = reading.in_input_order(output, Ledger(output), _COLUMNS)
-    for row in (row for rows in batches for row in rows.to_pylist()):
+    job: StoredJob, score: JobScore, gold: str, answer: str | None
+) -> Iterator[tuple[object, ...]]:
+    """Yields each labelled row's name and `_Judged`, and then those that a chain lost."""
+    kept: dict[str, None] = {}
+    given: dict[str, None] = {}
+    has_labels = False
+    has_ok_rows = False
+    has_answer = False
+    own = (row for rows in first_input.in_order(job, _COLUMNS) for row in rows.to_pylist())
+    for row in itertools.chain(own, lost_rows(job)):
         fields = fields_of(row)
-        kept.update(dict.fromkeys(itertools.islice(fields["input"], max(0, 200 - len(kept)))))
-        if not (right := _text(_field(fields["input"], gold, "input."))):
+        _note_names(kept, fields["input"])
+        right = _field(fields["input"], gold, "input.")
+        if not _text(right):
             score.unlabelled += 1
             continue
         said: Any = row["text"]
         if answer:
             found = fields["answer"] if isinstance(fields["answer"], dict) else {}
-            given.update(dict.fromkeys(itertools.islice(found, max(0, 200 - len(given)))))
+            _note_names(given, found)
             said = _field(found, answer, "answer.")
-            has_answer |= said is not None
+        has_labels = True
+        has_answer |= said is not None
         is_ok = row["status"] == Status.OK
-        if not (is_ok and _label(said) == _label(right)) and len(score.mistakes) < _MISTAKES:
+        has_ok_rows |= is_ok
+        right_key = comparable(right)
+        said_key = comparable(said) if is_ok else None
+        mistake = None
+        if said_key != right_key:
             shown = _text(said) if is_ok else f"({row['status']}: {row['error_code']})"
-            score.mistakes.append(_mistake(row["id"], right, shown, fields["input"], gold))
-        score.records += 1
-        score.not_ok += not is_ok
-        yield name_of(row), right[:_SHOWN_CHARS], _label(right), _label(said) if is_ok else None
-    if not score.records:
+            wrong = _mistake(row["id"], _text(right), shown, fields["input"], gold)
+            mistake = wrong.model_dump_json()
+        # Two data sets may use the same ids, so the right answer is part of a record's name.
+        record = [record_of(row), right_key]
+        piece = piece_of(row)
+        judged = _Judged(
+            record=_digest(record),
+            is_piece=bool(piece),
+            is_lost=row["status"] == LOST,
+            written=_text(right)[:_SHOWN_CHARS],
+            gold=right_key,
+            said=said_key,
+            mistake=mistake,
+        )
+        yield _digest([record, piece]), *judged
+    url = job.output.url
+    if not has_labels:
         raise UsageError(
-            f"No row of {output.url} has a value in the field `{gold}`.{suggest(gold, kept)}\n"
+            f"No row of {url} has a value in the field `{gold}`.{suggest(gold, kept)}\n"
             f"Its kept fields are: {', '.join(kept) or 'none'}. input.keep must not leave it out."
         )
-    if answer and not has_answer and score.not_ok < score.records:
+    if answer and has_ok_rows and not has_answer:
         raise UsageError(
-            f"No answer in {output.url} is JSON with the field `{answer}`.{suggest(answer, given)}"
+            f"No answer in {url} is JSON with the field `{answer}`.{suggest(answer, given)}"
+        )
+
+
+def _note_names(names: dict[str, None], fields: JsonObject) -> None:
+    room = max(0, _MAX_NAMES - len(names))
+    names.update(dict.fromkeys(itertools.islice(fields, room)))
+
+
+def _keep_shared(database: sqlite3.Connection, tables: list[str]) -> None:
+    """Makes a table `NAME_shared` for each job, with its rows that all the others were given.
+
+    A whole record, such as one that was lost before it was split, stands for all its pieces.
+    """
+    for table in tables:
+        conditions = [
+            f"(EXISTS (SELECT 1 FROM {other} WHERE name = mine.name AND nth = mine.nth) "
+            f"OR EXISTS (SELECT 1 FROM {other} "
+            "WHERE record = mine.record AND is_piece = 1 - mine.is_piece))"
+            for other in tables
+            if other != table
+        ]
+        database.execute(
+            f"CREATE TABLE {table}_shared AS SELECT gold, written, said, is_lost, rowid AS place "
+            f"FROM {table} AS mine WHERE {' AND '.join(conditions) or 'TRUE'} ORDER BY rowid"
         )
 
 
@@ -160,10 +232,8 @@ def _text(value: Any) -> str:
     return "" if value is None else jsontext.as_text(value).strip()
 
 
-def _label(value: Any) -> str:
-    """A table may hold the label 4 as 4.0."""
-    text = _text(value).casefold()
-    return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
+def _digest(value: object) -> bytes:
+    return hashlib.blake2b(jsontext.encode(value), digest_size=16).digest()
 
 
 def _mistake(id_: str, right: str, said: str, kept: JsonObject, gold: str) -> Mistake:
@@ -175,11 +245,30 @@ def _mistake(id_: str, right: str, said: str, kept: JsonObject, gold: str) -> Mi
 
 
 def _count(database: sqlite3.Connection, table: str, score: JobScore) -> None:
-    (score.right,) = database.execute(f"SELECT count(*) FROM {table} WHERE gold = said").fetchone()
+    (labelled,) = database.execute(f"SELECT count(*) FROM {table}").fetchone()
+    score.records, score.right, score.not_ok, score.lost = database.execute(
+        f"SELECT count(*), sum(gold IS said), sum(said IS NULL), sum(is_lost) FROM {table}_shared"
+    ).fetchone()
+    if not score.records:
+        raise UsageError(
+            "The jobs have no labelled record in common, so they cannot be ranked.\n"
+            "Records match by id and right answer, and those with no id only if they share a "
+            "file. Run the jobs on the same records, or score each one alone."
+        )
+    score.not_shared = labelled - score.records
     score.accuracy = score.right / score.records
     score.low, score.high = chance.interval(score.right, score.records)
-    spelt = f"SELECT gold, min(written) FROM {table} GROUP BY gold LIMIT {_MOST_LABELS + 1}"
-    if len(names := dict(database.execute(spelt))) > _MOST_LABELS:
+    mistakes = database.execute(
+        f"SELECT mistake FROM {table}_shared JOIN {table} ON {table}.rowid = place "
+        f"WHERE mistake IS NOT NULL ORDER BY place LIMIT {_MAX_MISTAKES}"
+    )
+    score.mistakes = [Mistake.model_validate_json(mistake) for (mistake,) in mistakes]
+    _count_labels(database, f"{table}_shared", score)
+
+
+def _count_labels(database: sqlite3.Connection, table: str, score: JobScore) -> None:
+    spelt = f"SELECT gold, min(written) FROM {table} GROUP BY gold LIMIT {_MAX_LABELS + 1}"
+    if len(names := dict(database.execute(spelt))) > _MAX_LABELS:
         return
     pairs = Counter[tuple[str, str]]()
     for gold, said, count in database.execute(

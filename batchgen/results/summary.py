@@ -61,7 +61,10 @@ class Records(_Part):
     without_items: int = 0
     """Input records that have no row, because their `input.each` list is empty."""
     repeated_ids: int = 0
-    """Rows whose id another row has too, less the first of each. Counted when a job ends."""
+    """Records whose id another has too, less the first of each. Counted when a job ends.
+
+    The rows that come from one record of a chain's first input count as one record.
+    """
 
 
 class Cuts(_Part):

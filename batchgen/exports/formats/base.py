@@ -19,6 +19,7 @@ class Options(NamedTuple):
     system: str | None = None
     allow_cut: bool = False
     columns: Sequence[str] = ()
+    messages: str | None = None
 
 
 class Format(ABC):
@@ -35,8 +36,8 @@ class Format(ABC):
     @staticmethod
     def statuses(asked: Collection[str], options: Options) -> Collection[str]:
         """Returns those to write, or none for all. Refuses the options that it cannot follow."""
-        if options.prompt or options.answer or options.system:
-            raise UsageError("--prompt, --answer and --system need --format chat.")
+        if options.prompt or options.answer or options.system or options.messages:
+            raise UsageError("--messages, --prompt, --answer and --system need --format chat.")
         return asked
 
     @classmethod

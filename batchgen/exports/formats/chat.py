@@ -1,7 +1,6 @@
 """Writes rows as chats to train on: each request, and then its answer."""
 
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 
 import msgspec
@@ -9,6 +8,7 @@ import pyarrow as pa
 
 from batchgen import jsontext
 from batchgen.errors import UsageError
+from batchgen.exports import dialogues
 from batchgen.exports.columns import Columns
 from batchgen.exports.formats.base import Options
 from batchgen.exports.formats.jsonl import JsonLines
@@ -26,7 +26,10 @@ from batchgen.state import parts
 from batchgen.state.documents import JobState
 
 _IS_CUT = "is cut"
-_USE_TEMPLATES = "Say what to write with --prompt and --answer, such as '{{ input.question }}'."
+_USE_TEMPLATES = (
+    "Say where its turns are with --messages, or what to write with --prompt and --answer, "
+    "such as '{{ input.question }}'. Or leave such rows out with --where."
+)
 
 
 class Chats(JsonLines):
@@ -35,17 +38,26 @@ class Chats(JsonLines):
 
     def __init__(self, state: JobState, columns: Columns, options: Options) -> None:
         super().__init__(state, columns, options)
-        prompt, answer, system, self._allow_cut, _ = options
-        self._system = Template(system, "--system") if system else None
-        self._has_program = "request.program" in state.settings
-        self.needs_requests = not (prompt or self._has_program)
-        self._cut = self._empty = 0
+        if options.messages and options.prompt:
+            raise UsageError("--messages and --prompt both say what was asked. Leave one out.")
         self._settings = state.settings
-        self._prompt = Template(prompt, "--prompt") if prompt else None
-        self._answer = Template(answer, "--answer") if answer else None
+        self._allow_cut = options.allow_cut
+        self._cut = 0
+        self._empty = 0
+        self._system = Template(options.system, "--system") if options.system else None
+        self._prompt = Template(options.prompt, "--prompt") if options.prompt else None
+        self._answer = Template(options.answer, "--answer") if options.answer else None
         for template in filter(None, [self._prompt, self._answer, self._system]):
             for path in sorted(template.paths):
                 require_field(columns, template.key, path)
+        self._has_program = "request.program" in state.settings
+        # It finds a whole dialogue in a row. With None, a row is one request and its answer.
+        self._dialogue_of: Callable[[JsonObject], JsonObject] | None = None
+        if options.messages:
+            self._dialogue_of = dialogues.FromExpression(options.messages, columns)
+        elif self._has_program:
+            self._dialogue_of = dialogues.of_program
+        self.needs_requests = not (self._prompt or self._dialogue_of)
 
     @staticmethod
     def statuses(asked: Collection[str], options: Options) -> Collection[str]:
@@ -58,15 +70,17 @@ class Chats(JsonLines):
 
     def admits(self, fields: JsonObject) -> bool:
         """Counts and leaves out the answers that would teach a model to break off or be silent."""
-        ends_cut = self._has_program and not self._answer and _conversation(fields).get("cut")
-        if (fields[_IS_CUT] or ends_cut) and not self._allow_cut:
+        try:
+            replies = self._replies(fields)
+        except InvalidRecord:  # `lines` explains it, if the row is chosen
+            replies = None
+        has_cut_turn = self._has_program and dialogues.has_cut_reply(fields, replies or [])
+        if (fields[_IS_CUT] or has_cut_turn) and not self._allow_cut:
             self._cut += 1
             return False
-        with suppress(InvalidRecord):  # `lines` explains it, if the row is chosen
-            reply = self._reply(fields)
-            if not ((reply["content"] or "").strip() or "tool_calls" in reply):
-                self._empty += 1
-                return False
+        if replies is not None and not (replies and all(map(_says_something, replies))):
+            self._empty += 1
+            return False
         return True
 
     @property
@@ -82,8 +96,7 @@ class Chats(JsonLines):
         """The rows are `ok`, and have the `kind` and `body` of their requests if those are kept."""
         for fields in self.columns.fields(rows):
             try:
-                line = self._request(fields)
-                line["messages"].append(self._reply(fields))
+                line = self._chat(fields)
                 if self._system:
                     own = {"role": "system", "content": self._system.render(fields)}
                     others = (
@@ -97,14 +110,22 @@ class Chats(JsonLines):
                 ) from None
             yield line
 
+    def _chat(self, fields: JsonObject) -> JsonObject:
+        if self._dialogue_of and not (self._prompt or self._answer):
+            return self._dialogue_of(fields)
+        line = self._request(fields)
+        line["messages"] += self._replies(fields)[-1:]
+        return line
+
     def _request(self, fields: JsonObject) -> JsonObject:
+        """Returns the chat up to its last answer."""
         if self._prompt:
             return {"messages": [{"role": "user", "content": self._prompt.render(fields)}]}
-        if self._has_program:
-            said = _conversation(fields)
-            return {"messages": said["messages"][:-1]} | {
-                k: said[k] for k in said.keys() & {"tools"}
-            }
+        if self._dialogue_of:
+            line = self._dialogue_of(fields)
+            if line["messages"] and line["messages"][-1]["role"] == "assistant":
+                line["messages"].pop()
+            return line
         if (stored := fields[REQUEST]) and stored["body"]:
             kind, body = stored["kind"], msgspec.json.decode(stored["body"])
         else:
@@ -116,17 +137,20 @@ class Chats(JsonLines):
             return {"messages": [{"role": "user", "content": body["prompt"]}]}
         raise InvalidRecord(f"Its request is for the {kind} task.")
 
-    def _reply(self, fields: JsonObject) -> JsonObject:
+    def _replies(self, fields: JsonObject) -> list[JsonObject]:
+        """Returns the assistant's turns that the row adds."""
         if self._answer:
-            return {"role": "assistant", "content": self._answer.render(fields)}
-        if self._has_program:  # one that made no request has an empty answer
-            return dict([{"content": None}, *_conversation(fields)["messages"]][-1])
+            return [{"role": "assistant", "content": self._answer.render(fields)}]
+        if self._dialogue_of:
+            turns = self._dialogue_of(fields)["messages"]
+            replies = [turn for turn in turns if turn["role"] == "assistant"]
+            return replies[-1:] if self._prompt else replies
         first, *_ = jsontext.parse(fields["response"]).get("choices") or [{}]
         calls = (first.get("message") or {}).get("tool_calls")
         if fields["text"] is None and not first.get("message"):
             raise InvalidRecord("Its answer is not text.")
         reply = {"role": "assistant", "content": fields["text"]}
-        return reply | ({"tool_calls": calls} if calls else {})
+        return [reply | {"tool_calls": calls}] if calls else [reply]
 
     def _rebuilt(self, fields: JsonObject) -> tuple[str, JsonObject]:
         """After `clean`, a request is made again from the kept fields, if they are all it needs."""
@@ -159,6 +183,8 @@ class Chats(JsonLines):
         return Renderer(Job.model_validate(job, context=RESOLVED))
 
 
-def _conversation(fields: JsonObject) -> JsonObject:
-    """Returns the last one that a program had."""
-    return dict(jsontext.parse(fields["response"]))
+def _says_something(reply: JsonObject) -> bool:
+    content = reply["content"]
+    if isinstance(content, str):
+        content = content.strip()
+    return bool(content or reply.get("tool_calls"))
