@@ -222,5 +222,5 @@ def test_the_program_that_asks_again_makes_training_chats(engine, tmp_path):
     passed = [json.loads(row["text"])["tries"] for row in rows if json.loads(row["text"])["passed"]]
     batchgen.export(job, tmp_path / "training.jsonl", format="chat", where="answer.passed")
     chats = [json.loads(line)["messages"] for line in (tmp_path / "training.jsonl").open()]
-    assert passed and [len(chat) for chat in chats] == [2 * tries for tries in passed]
+    assert passed and [len(chat) for chat in chats] == [2] * len(passed)
     assert all(0 < len(chat[-1]["content"].split()) <= 25 for chat in chats)

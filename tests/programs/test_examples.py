@@ -49,8 +49,7 @@ def test_the_tool_loop(tmp_path):
         "re: delivered on Monday",
         "re: held at customs",
     ]
-    batchgen.export(job, tmp_path / "chats.jsonl", format="chat")
-    chat = json.loads((tmp_path / "chats.jsonl").read_text().splitlines()[0])
+    chat = json.loads(rows_of(job)[0]["response"])
     assert [turn["role"] for turn in chat["messages"]] == ["user", "assistant", "tool", "assistant"]
     assert chat["tools"][0]["function"]["name"] == "track"
 

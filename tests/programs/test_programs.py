@@ -49,8 +49,8 @@ def test_a_row_has_what_was_returned_and_the_last_conversation(tmp_path, capfd):
     assert {(body["max_tokens"], body["top_p"]) for body in engines.bodies} == {(7, 0.5), (50, 0.5)}
     assert capfd.readouterr().err.count("finished p") == 40
 
-    batchgen.export(job, tmp_path / "chats.jsonl", format="chat", where="id == 'p3'")
-    assert json.loads((tmp_path / "chats.jsonl").read_text()) == {"messages": turns}
+    with pytest.raises(batchgen.UsageError, match="made 2 requests"):
+        batchgen.export(job, tmp_path / "chats.jsonl", format="chat", where="id == 'p3'")
     batchgen.export(job, tmp_path / "rows.jsonl", where="answer.size == 6")
     assert json.loads((tmp_path / "rows.jsonl").read_text().splitlines()[3])["size"] == 6
     submit(later := step(tmp_path, "later", "out", "{{ answer.said }}!"))
