@@ -43,8 +43,8 @@ def sheet_of(path):
 def test_label_a_table(follow):
     follow("label-a-table.md")
     rows = sheet_of("labels.xlsx")
-    assert [row["id"] for row in rows] == [f"{n:04}" for n in range(1, 31)]
-    assert {row["text"] for row in rows} <= {"billing", "delivery", "account"}
+    assert [row["ID"] for row in rows] == list(range(1, 31))
+    assert {row["topic"] for row in rows} <= {"billing", "delivery", "account"}
 
 
 def test_choose_a_prompt(follow):
