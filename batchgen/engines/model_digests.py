@@ -14,7 +14,7 @@ from batchgen.engines import models
 from batchgen.spec.job import Job
 
 # Beside its weights and config.json, these decide what a model reads and writes.
-_SETTINGS = (
+_SETTINGS: tuple[str, ...] = (
     *("*.jinja", "chat_template*"),
     *("*tokenizer*", "*vocab*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "tekken*.json"),
     *("special_tokens_map.json", "added_tokens.json", "normalizer.json"),
@@ -43,7 +43,7 @@ def of_folders(job: Job) -> dict[str, str | None]:
 def of_hub_companions(job: Job) -> dict[str, str | None]:
     """Covers the adapters and the tokenizer that are on the hub, where no commit pins them."""
     args = job.engine.args
-    found = {}
+    found: dict[str, tuple[str, str | None, tuple[str, ...]]] = {}
     for name, path in job.model.adapters.items():
         found[f"the files of the adapter {name}"] = path, None, _ADAPTER_FILES
     tokenizer = args.get("tokenizer")
@@ -65,8 +65,8 @@ def _of_vllm(job: Job) -> dict[str, str | None]:
     for name, path in model.adapters.items():
         found[f"the files of the adapter {name}"] = models.weights_digest(path, job)
     for argument in _COMPANION_ARGS:
-        if isinstance(name := job.engine.args.get(argument), str):
-            path = os.path.abspath(name) if os.path.isdir(name) else name.rstrip("/")
+        if isinstance(given := job.engine.args.get(argument), str):
+            path = os.path.abspath(given) if os.path.isdir(given) else given.rstrip("/")
             found[f"the files of engine.args.{argument}"] = _settings_digest(path, job)
     return {key: digest for key, digest in found.items() if digest}
 

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 from aiohttp import web
 
-from batchgen.engines import Engine, EngineConfig, EngineDied, openai
+from batchgen.engines import Engine, EngineConfig, EngineDied, Misconfigured, openai
 from batchgen.engines.vllm.settings import engine_arguments
 from batchgen.records import Request
 from tests.support.in_process import retry, submit
@@ -47,6 +47,26 @@ def test_under_a_users_seed_starts_differ_as_a_function_of_it(tmp_path):
     assert len(first) == 5
     assert seeds_of_a_jobs_life(tmp_path / "b", seed=0) == first
     assert seeds_of_a_jobs_life(tmp_path / "c", seed=1).isdisjoint(first)
+
+
+def test_a_run_that_finishes_one_retry_and_begins_another_has_two_seeds(tmp_path):
+    seeds = []
+
+    class Recording(Engine):
+        async def start(self):
+            seeds.append(self.config.seed)
+
+        async def send(self, request):
+            if len(seeds) == 2:
+                raise Misconfigured("The key has expired.")
+            return answer(request.body, finish_reason="length")
+
+    job = make_job(tmp_path, prompts(1), engine={"args": {"seed": 0}})
+    submit(job, Recording)
+    with pytest.raises(Misconfigured):
+        retry(job, Recording, truncated=True)
+    retry(job, Recording, truncated=True, invalid=True)
+    assert len(set(seeds)) == 4
 
 
 def test_an_engine_that_is_left_warm_repeats_no_other_jobs_start(tmp_path):

@@ -8,7 +8,8 @@ from batchgen.errors import UsageError
 from batchgen.records import Request
 from tests.support.in_process import row_of, submit
 from tests.support.jobs import make_job, prompts, rows_of
-from tests.support.server import answer
+from tests.support.server import WARM_UP, answer, prompt_of
+from tests.support.shared_engine import example
 
 CLOCK = {"type": "function", "function": {"name": "clock"}}
 MAP = {"type": "function", "function": {"name": "map"}}
@@ -80,6 +81,19 @@ def test_arguments_are_always_json_text(given, stored):
     result = row(calling("clock", arguments=given), "tool_calls")
     (call,) = json.loads(result.response)["choices"][0]["message"]["tool_calls"]
     assert (result.status, json.loads(call["function"]["arguments"])) == ("ok", stored)
+
+
+def test_the_shipped_tool_loop_takes_a_call_with_empty_arguments(tmp_path, server):
+    def reply(body, tries):
+        if body["messages"][-1]["role"] == "tool" or prompt_of(body) == WARM_UP:
+            return None
+        message = calling("track", arguments="")
+        return {"choices": [{"message": message, "finish_reason": "tool_calls"}]}
+
+    server.script = reply
+    job = example("tool-loop", tmp_path, engine={"type": "openai", "base_url": server.url})
+    submit(job, None)
+    assert {row["text"] for row in rows_of(job)} == {"re: unknown"}
 
 
 def test_a_call_that_was_cut_before_its_arguments_is_not_whole():
