@@ -354,9 +354,9 @@ class _Run:
                 f"Some input could not be read to its end.\n{listed(unreadable)}\n"
                 "All other files are done. Mend or remove these, and submit the job again."
             )
-        # The pieces of a record share its id, in this job and in the jobs that follow it.
-        if self._is_open and not (self._job.input.splits_records or ledger.origins):
-            self._progress.count(repeated_ids=repeated_ids(output, ledger.tally.records))
+        if self._is_open:
+            options = self._job.input.storage_options
+            self._progress.count(repeated_ids=repeated_ids(output, ledger.tally.records, options))
         limit = self._job.output.max_failed_fraction
         share, latest = _share_not_ok(ledger.tally), _share_not_ok(ledger.latest_snapshot_tally())
         if max(share, latest) > limit:
