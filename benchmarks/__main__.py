@@ -121,7 +121,7 @@ def measure_overhead(folder, records, runs):
 @_runs
 @click.pass_obj
 def compare_starts(folder, records, runs):
-    """A small job on a warm engine that answers at once, against a cold start."""
+    """A small job on a warm engine, and one on a server with no Ray, against a cold start."""
     warm.compare(folder, records, runs)
 
 

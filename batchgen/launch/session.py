@@ -1,4 +1,4 @@
-"""Connects a command to an owner of pools, once something needs one: its own Ray, or a warm one."""
+"""Chooses where a command's work runs: in this process, on a Ray of its own, or on a warm one."""
 
 import os
 import socket
@@ -13,13 +13,14 @@ from batchgen.errors import BatchgenError, describe
 from batchgen.jsontext import JsonObject
 from batchgen.launch import signals, warm
 from batchgen.launch.private_ray import private_ray
-from batchgen.pool import credentials
+from batchgen.pool import credentials, in_process
 from batchgen.pool.context import Context
 from batchgen.pool.need import Need, engine_key
 from batchgen.pool.placement import Placement, Resources
-from batchgen.preflight.checks import Preflight
+from batchgen.preflight.checks import Preflight, ThisMachine
 from batchgen.records import Record
 from batchgen.run.runner import Pipeline, Readiness, Work
+from batchgen.sources.files import SMALL_INPUT_BYTES
 from batchgen.spec.job import EngineSpec, Job
 from batchgen.state.documents import InputFile
 from batchgen.storage import aws_keys
@@ -54,7 +55,7 @@ class Owner(Protocol):
 
 
 class Session(ExitStack):
-    """Runs the driver's work on Ray. A process has one, and exits when it is closed."""
+    """Starts Ray only once something needs it. A process has one, and exits when it is closed."""
 
     def __init__(
         self, address: str | None, command: str = "submit", keeps_warm: bool = False
@@ -72,13 +73,12 @@ class Session(ExitStack):
         return self._address is None
 
     def connect(self) -> Owner:
-        if self._owner is None and self.is_private and self._command in _RUN_ENGINES:
-            self._owner = warm.connect(may_start=self._keeps_warm)
+        self._find_warm_owner()
         if self._owner is None:
             self._start_ray()
-            from batchgen.pool.owner import LocalOwner
+            from batchgen.pool.owner import RayOwner
 
-            self._owner = LocalOwner()
+            self._owner = RayOwner()
         return self._owner
 
     def context(self, job: Job) -> Context:
@@ -92,7 +92,7 @@ class Session(ExitStack):
         return Context(job, variables | own | {"HOME": str(Path.home())}, paths, os.getcwd())
 
     def check(self, job: Job, files: list[InputFile], model_revision: str | None) -> Readiness:
-        preflight = Preflight(self, job)
+        preflight = Preflight(ThisMachine() if self._can_run_in_process(job) else self, job)
         findings = []
         for finding in preflight.run(files, model_revision):
             if finding.level == "error":
@@ -109,11 +109,17 @@ class Session(ExitStack):
             self._owner.expect(list(map(engine_key, self._steps)))
 
     def start(self, work: Work) -> AbstractContextManager[Pipeline]:
+        if self._can_run_in_process(work.job) and work.input_bytes <= SMALL_INPUT_BYTES:
+            return in_process.start(work)
         need = self.need(work.job, work.model_revision)
         return self.connect().start(need, replace(work, job=need.context.job))
 
     def preview(self, job: Job, revision: str | None, records: list[Record]) -> list[JsonObject]:
-        for rows in self.connect().preview(self.need(job, revision), records):
+        if self._can_run_in_process(job):
+            waiting = in_process.preview(job, revision, records)
+        else:
+            waiting = self.connect().preview(self.need(job, revision), records)
+        for rows in waiting:
             signals.check()
             if rows is not None:
                 return rows
@@ -126,6 +132,17 @@ class Session(ExitStack):
             warm.free_devices(but=self._owner)
         settled = job.model_copy(update={"engine": self._engine or job.engine})
         return Need(engine_key(job), revision, self.context(settled), self._placement)
+
+    def _can_run_in_process(self, job: Job) -> bool:
+        """A warm owner goes first, so that the job shares its engines with the others there."""
+        if not (self.is_private and job.engine.is_one_client):
+            return False
+        self._find_warm_owner()
+        return not isinstance(self._owner, warm.WarmOwner)
+
+    def _find_warm_owner(self) -> None:
+        if self._owner is None and self.is_private and self._command in _RUN_ENGINES:
+            self._owner = warm.connect(may_start=self._keeps_warm)
 
     def _start_ray(self) -> None:
         os.environ.update(RAY_ENVIRONMENT)

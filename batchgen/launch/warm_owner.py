@@ -36,9 +36,9 @@ class _Service:
     """Answers one command's calls."""
 
     def __init__(self, pools: "Pools", log: Path, others: set["_Service"]) -> None:
-        from batchgen.pool.owner import LocalOwner
+        from batchgen.pool.owner import RayOwner
 
-        self._pools, self._others, self._owner = pools, others, LocalOwner(pools)
+        self._pools, self._others, self._owner = pools, others, RayOwner(pools)
         self.live_nodes, self.expect = self._owner.live_nodes, self._owner.expect
         self._log = log.open(errors="replace")
         self._pids: set[int] | None = None

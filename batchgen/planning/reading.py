@@ -18,7 +18,7 @@ from batchgen.prepare.arrangement import choose_order
 from batchgen.prepare.pieces import count_piece, split_groups
 from batchgen.prepare.snapshots import group_files
 from batchgen.render.windows import read_windows
-from batchgen.sources.files import weight
+from batchgen.sources.files import SMALL_INPUT_BYTES, weight
 from batchgen.sources.look import Look
 from batchgen.spec.job import Job
 from batchgen.state.documents import Cursor, InputFile, Piece, Snapshot
@@ -27,9 +27,6 @@ from batchgen.state.preparation import piece_starts
 from batchgen.storage.space import explaining_full_scratch
 
 Found = TypeVar("Found")
-
-# One process reads this much in about the time that Ray takes to start.
-SMALL_INPUT_BYTES = 16 << 20
 
 
 def plan_input(

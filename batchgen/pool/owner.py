@@ -13,7 +13,7 @@ from batchgen.records import Record
 from batchgen.run.runner import Work
 
 
-class LocalOwner:
+class RayOwner:
     def __init__(self, pools: Pools | None = None) -> None:
         self._pools = pools or Pools()
 

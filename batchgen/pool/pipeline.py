@@ -19,16 +19,13 @@ from batchgen.pool.need import Need
 from batchgen.pool.node_watch import NodeWatch
 from batchgen.pool.pools import Pools
 from batchgen.prepare.steps import run_step
-from batchgen.run.runner import Work
+from batchgen.run.runner import SAVE_S, Work
 from batchgen.scheduler.messages import StatusUpdate
 from batchgen.spec.job import Job
 from batchgen.state.documents import Scope
 from batchgen.state.output import Output
 from batchgen.state.preparation import Step
 from batchgen.state.spending import Spending
-
-# Ray Jobs allows 3 s between SIGTERM and SIGKILL.
-_SAVE_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -128,7 +125,7 @@ class RayPipeline:
     def stop(self) -> Spending | None:
         spent: Spending | None = None
         with suppress(ray.exceptions.RayError):
-            spent = ray.get(self._reading.tell("stop", _SAVE_S), timeout=_SAVE_S + 0.2)
+            spent = ray.get(self._reading.tell("stop", SAVE_S), timeout=SAVE_S + 0.2)
         return spent
 
     def _executions(self) -> list[Execution]:

@@ -1,5 +1,6 @@
 """Makes the checks that run before every job, and that `doctor` shows. It fetches no weights."""
 
+import os
 import shutil
 import tempfile
 import uuid
@@ -38,6 +39,18 @@ class Link(Protocol):
     def is_private(self) -> bool: ...
 
     def connect(self) -> Cluster: ...
+
+
+class ThisMachine:
+    """Stands for the cluster in the checks of a job that may need no Ray."""
+
+    is_private = True
+
+    def connect(self) -> Cluster:
+        return self
+
+    def live_nodes(self) -> dict[str, Resources]:
+        return {"this": {"CPU": os.cpu_count() or 1}}
 
 
 class Node(NamedTuple):

@@ -297,6 +297,7 @@ class _Run:
             spent=self._account.total,
             reads_only=reads_only,
             pass_number=self._passes,
+            input_bytes=ledger.bytes_left(),
         )
         with (
             SummaryWriter(self._output, self._heartbeat) as writer,

@@ -1,4 +1,4 @@
-"""Defines what the driver needs of whatever runs the work. Ray Data provides it."""
+"""Defines what the driver needs of whatever runs the work. Ray Data provides it, or threads do."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -12,6 +12,9 @@ from batchgen.state.documents import InputFile, Scope, TaskRef
 from batchgen.state.preparation import Step
 from batchgen.state.spending import Spending
 
+# How long replicas get to save their results. Ray Jobs allows 3 s between SIGTERM and SIGKILL.
+SAVE_S = 2.0
+
 
 @dataclass(frozen=True)
 class Work:
@@ -24,6 +27,7 @@ class Work:
     spent: Spending = field(default_factory=Spending)  # by the job so far
     reads_only: bool = False  # tasks are made, and none is handed out
     pass_number: int = 0  # in this run
+    input_bytes: float = 0  # about how much of the input the pass has to read or to answer
 
     def start_rules(self, expected: int | None = None) -> StartRules:
         """Replicas that share a GPU load in turn, so the last needs that many times as long."""

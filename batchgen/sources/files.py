@@ -21,6 +21,8 @@ from batchgen.state.output import GIVEN_TABLE, Output
 
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|parquet|pq)$", re.I)
 _USUAL_COMPRESSION = 4
+# One process reads this much, by `weight`, in about the time that Ray takes to start.
+SMALL_INPUT_BYTES = 16 << 20
 
 
 class Listing(NamedTuple):

@@ -525,6 +525,13 @@ class EngineSpec(Section):
         return self.type not in BUILT_IN_ENGINES
 
     @property
+    def is_one_client(self) -> bool:
+        """Tells whether it is a single replica that only calls a server, and reserves nothing."""
+        is_client = self.type == "sagemaker" or (self.type == "openai" and bool(self.base_url))
+        is_single = self.replicas is None or self.replicas.max == 1
+        return is_client and is_single and not (self.resources or self.accelerator_type)
+
+    @property
     def has_price(self) -> bool:
         return self.price_per_gpu_hour is not None or self.price_per_million_tokens is not None
 

@@ -141,6 +141,17 @@ class Ledger:
         selected = self.scope.round.tasks if self.scope.round else {}
         return sum(selected[name] for name in selected.keys() & self.pending.keys())
 
+    def bytes_left(self) -> float:
+        """Estimates how much of the input has yet to be read or answered."""
+        unread = self.preparation.unfinished()
+        size: float = sum(snapshot.bytes for snapshot in unread)
+        unread_numbers = {snapshot.number for snapshot in unread}
+        for task in self.pending.values():
+            if task.snapshot not in unread_numbers:
+                share = task.records / max(task.records, self._records[task.snapshot])
+                size += share * self.snapshots[task.snapshot - 1].bytes
+        return size
+
     @property
     def has_work(self) -> bool:
         return bool(self.pending) or not self.preparation.is_done

@@ -14,6 +14,8 @@ import yaml
 import batchgen
 
 ROOT = Path(__file__).parents[2]
+# A replica that reserves anything runs on Ray, however small its job.
+ON_RAY = {"resources": {"CPU": 0.01}}
 started = []  # so that a test which fails leaves no run behind
 
 

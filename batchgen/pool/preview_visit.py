@@ -1,0 +1,78 @@
+"""Runs a few records on a replica, into a folder that is then thrown away."""
+
+import asyncio
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from batchgen.errors import Failure
+from batchgen.jsontext import JsonObject
+from batchgen.records import Record
+from batchgen.replica.replica import Replica
+from batchgen.scheduler.messages import StatusUpdate
+from batchgen.scheduler.scheduler import Scheduler
+from batchgen.scheduler.starts import StartRules
+from batchgen.spec.job import Job, OutputSpec
+from batchgen.state import parts, tables
+from batchgen.state.documents import Scope, TaskRef
+from batchgen.state.output import Output
+from batchgen.storage.space import explaining_full_scratch
+
+WAIT_S = 0.25
+_SHOWN = ["id", "source", "row", "status", "text", "reasoning", "finish_reason", "embedding",
+          "error_code", "error_message", "prompt_tokens", "completion_tokens",
+          "response", "score", "probabilities"]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class PreviewVisit:
+    """Keeps its task and its part on the replica's own node, since others may share no disk."""
+
+    load_job: Callable[[], Job]  # is called on the replica
+    records: list[Record]
+
+    async def __call__(self, replica: Replica, run: str) -> None:
+        outcome: Failure | list[JsonObject] = Failure("The replica died. See the log.")
+        if (earlier := await replica.dispatcher.claim(run, replica.slot)) is None:
+            try:
+                with explaining_full_scratch(), tempfile.TemporaryDirectory() as folder:
+                    outcome = await self._rows(replica, Output.open(OutputSpec(path=folder)))
+            except Exception as error:
+                outcome = Failure.of(error)
+        if earlier in (None, replica.slot):
+            await replica.dispatcher.deliver(run, outcome)
+
+    async def _rows(self, replica: Replica, output: Output) -> list[JsonObject]:
+        job, task = self.load_job(), TaskRef("0001-preview", "only", len(self.records))
+        table = tables.task_table([[record] for record in self.records])
+        output.storage.put(output.task_url(task), tables.to_bytes(table))
+        stall_s, rules = job.retry.stall_timeout_s, StartRules(job.engine.start_timeout_s)
+        scheduler = Scheduler([task], False, 1, stall_s, lambda _: None, rules=rules)
+        worker = replica.worker(job, output, Scope(1, {}), scheduler)
+        working = asyncio.create_task(worker.run("preview", None, 0))
+        try:
+            update = StatusUpdate()
+            while not (update.parts or update.failure):
+                sys.stderr.write((update := await scheduler.next_update()).printed)
+            await scheduler.stop(0)
+        finally:
+            working.cancel()
+            await asyncio.wait([working])
+        if update.failure:
+            raise update.failure.error()
+        return list(parts.read_rows(output, task.name, _SHOWN).to_pylist())
+
+
+def shown_rows(outcome: Failure | list[JsonObject], records: list[Record]) -> list[JsonObject]:
+    """Returns each record's row with its request as it was sent, or raises the failure."""
+    if isinstance(outcome, Failure):
+        raise outcome.error()
+    by_place = {(row["source"], row["row"]): row for row in outcome}
+    rows = []
+    for record in records:
+        request = msgspec.json.decode(record.body or b"null")
+        rows.append(by_place[record.source, record.row] | {"request": request})
+    return rows

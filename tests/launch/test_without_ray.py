@@ -1,0 +1,124 @@
+"""A small job on one server runs in the command's own process."""
+
+import asyncio
+import json
+import os
+import signal
+
+import pytest
+
+import batchgen
+from batchgen.launch import session
+from batchgen.launch.session import Session
+from batchgen.run.run import RunOptions, run_job
+from batchgen.state.output import Output
+from tests.support.chains import step_file
+from tests.support.jobs import (
+    ON_RAY,
+    assert_each_once,
+    cli,
+    finish,
+    job_file,
+    make_job,
+    prompts,
+    rows_of,
+    start_cli,
+    wait_for,
+    write_jsonl,
+)
+from tests.support.server import WARM_UP, error, prompt_of
+
+
+def client_of(server, **settings):
+    return {"type": "openai", "base_url": server.url} | settings
+
+
+class RayStarted(Exception):
+    pass
+
+
+def needs_ray(job, monkeypatch, address=None):
+    def start_ray(self):
+        raise RayStarted
+
+    monkeypatch.setattr(Session, "_start_ray", start_ray)
+    try:
+        run_job(job, RunOptions(), Output.open(job.output), Session(address), lambda summary: None)
+    except RayStarted:
+        return True
+    return False
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, False),
+        ({"replicas": 1}, False),
+        ({"replicas": 2}, True),
+        (ON_RAY, True),
+        ({"type": "tests.support.engines:Repeating"}, True),
+        ({"base_url": None, "command": ["true"]}, True),
+    ],
+)
+def test_only_one_client_of_a_server_needs_no_ray(
+    tmp_path, server, monkeypatch, settings, expected
+):
+    job = make_job(tmp_path, prompts(3), engine=client_of(server, **settings))
+    assert needs_ray(job, monkeypatch) == expected
+
+
+def test_a_cluster_and_a_large_input_get_ray_and_a_small_addition_does_not(
+    tmp_path, server, monkeypatch
+):
+    job = make_job(tmp_path, prompts(50), engine=client_of(server))
+    assert needs_ray(job, monkeypatch, address="auto")
+    with monkeypatch.context() as smaller:
+        smaller.setattr(session, "SMALL_INPUT_BYTES", 500)
+        assert needs_ray(job, smaller)
+    assert not needs_ray(job, monkeypatch)
+    monkeypatch.setattr(session, "SMALL_INPUT_BYTES", 500)
+    write_jsonl(tmp_path / "in/b.jsonl", added := prompts(3, "new"))
+    assert not needs_ray(job, monkeypatch)
+    assert_each_once(job, prompts(50) + added)
+
+
+@pytest.mark.slow
+def test_a_preview_a_chain_and_a_retry_import_no_ray(tmp_path, server):
+    (tmp_path / "ray.py").write_text("raise SystemExit('Ray was imported')")
+    paths = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    options = {"env": os.environ | {"PYTHONPATH": paths}}
+    write_jsonl(tmp_path / "in/a.jsonl", prompts(3))
+    first = step_file(tmp_path, "write", "in", "{{ prompt }}", engine=client_of(server))
+    second = step_file(tmp_path, "judge", "write", "J {{ text }}", engine=client_of(server))
+    assert "re: p2" in cli("preview", first, **options).stdout
+
+    server.script = lambda body, tries: prompt_of(body) == "J re: p1" and error(500, "not now")
+    cli("submit", first, second, **options)
+    assert [row["status"] for row in rows_of(second)] == ["ok", "failed", "ok"]
+    server.script = lambda body, tries: None
+    cli("retry", second, **options)
+    assert [row["text"] for row in rows_of(second)] == [f"re: J re: p{n}" for n in range(3)]
+
+
+@pytest.mark.slow
+def test_a_job_goes_from_one_runner_to_the_other_and_back(tmp_path, server):
+    answerable = 0
+
+    async def hold_the_rest(body, tries):
+        if prompt_of(body) != WARM_UP and len(server.seen) > answerable:
+            await asyncio.Future()
+
+    server.script = hold_the_rest
+    for answerable, settings in ((10, {}), (20, ON_RAY)):
+        job = job_file(
+            tmp_path, prompts(30), engine=client_of(server, max_concurrency=1) | settings
+        )
+        running = start_cli("submit", job)
+        wait_for(lambda count=answerable: len(server.seen) > count)
+        running.send_signal(signal.SIGTERM)
+        finish(running, 143)
+    answerable = 30
+    job = job_file(tmp_path, engine=client_of(server))
+    assert json.loads(cli("submit", job, "--json").stdout)["state"] == "succeeded"
+    assert_each_once(batchgen.load_job(job), prompts(30))
+    assert server.seen.total() == 30 + 2  # each stop cut off one request
