@@ -174,15 +174,16 @@ def compare(
     from batchgen.results.comparing import compare_jobs
     from batchgen.results.scoring import score_jobs
 
-    jobs = [open_job(*input_and_output_of(one)) for one in (a, b, *more) if one is not None]
+    jobs = [input_and_output_of(one) for one in (a, b, *more) if one is not None]
     if gold:
-        return score_jobs(jobs, gold, answer)
+        return score_jobs([open_job(source, output) for source, output in jobs], gold, answer)
     if answer or len(jobs) != 2:
         raise UsageError(
             "Give compare two jobs, or --gold FIELD, the kept field with each right answer. "
             "--answer needs it too."
         )
-    return compare_jobs(*jobs)
+    (source_a, output_a), (source_b, output_b) = jobs
+    return compare_jobs(output_a, output_b, (source_a, source_b))
 
 
 def steps_of(where: JobLike | Sequence[JobLike], overrides: Overrides = ()) -> list[Step]:

@@ -17,11 +17,12 @@ from batchgen.jsontext import JsonObject
 from batchgen.records import Status
 from batchgen.render.cells import MADE_FIELDS
 from batchgen.results import first_input
-from batchgen.results.ancestry import StoredJob
+from batchgen.results.ancestry import StoredJob, open_job
 from batchgen.results.scratch import scratch_database
 from batchgen.results.status import read_status
 from batchgen.results.summary import Records, Tokens
 from batchgen.sources.names import normal
+from batchgen.spec.job import InputSpec, OutputSpec
 from batchgen.state.output import GIVEN_TABLE
 
 _EXAMPLES = 5
@@ -80,12 +81,16 @@ class _Answer(NamedTuple):
     vector: bytes | None
 
 
-def compare_jobs(a: StoredJob, b: StoredJob) -> Comparison:
-    sides = [Side.model_validate(read_status(job.output), from_attributes=True) for job in (a, b)]
+def compare_jobs(
+    a: OutputSpec, b: OutputSpec, sources: Sequence[InputSpec | None] = (None, None)
+) -> Comparison:
+    """`sources` are the job files' inputs, where those are known."""
+    jobs = [open_job(source, spec) for source, spec in zip(sources, (a, b), strict=True)]
+    sides = [Side.model_validate(read_status(job.output), from_attributes=True) for job in jobs]
     found = Comparison(a=sides[0], b=sides[1])
     with scratch_database() as database:
-        _load(database, "a", a)
-        _load(database, "b", b)
+        _load(database, "a", jobs[0])
+        _load(database, "b", jobs[1])
         for side, (mine, other) in zip((found.a, found.b), (("a", "b"), ("b", "a")), strict=True):
             alone = f"FROM {mine} LEFT JOIN {other} USING (name, nth) WHERE {other}.name IS NULL"
             (side.only,) = database.execute(f"SELECT count(*) {alone}").fetchone()
