@@ -54,7 +54,7 @@ class UnreadableFileError(BatchgenError):
 
 
 class DoubtfulFileError(UnreadableFileError):
-    """A file could be read in several ways. A job of format 1 or 2 took the `likely` one."""
+    """A file could be read in several ways. A guess would take the `likely` one."""
 
     def __init__(self, message: str, **likely: object) -> None:
         super().__init__(message)

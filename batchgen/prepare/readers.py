@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from batchgen.errors import UsageError
 from batchgen.order import segments
 from batchgen.order.tasks import store_tasks
 from batchgen.prepare.pieces import count_piece
@@ -12,6 +13,7 @@ from batchgen.render.renderer import Renderer
 from batchgen.render.selection import with_fraction
 from batchgen.render.windows import Window, read_windows
 from batchgen.spec.job import Job
+from batchgen.state import upgrade
 from batchgen.state.documents import COUNTING, Cursor, Manifest, Scope
 from batchgen.state.output import Output, window_name
 from batchgen.state.preparation import OpenGroup
@@ -33,12 +35,25 @@ def read_group(
             group.snapshot, group.group, 0, [], {}, None, stage=COUNTING, counted=counted
         )
         return
+    _refuse_lost_place(group, dropped)
     renderer = Renderer(job, group.alias)
     windows = read_windows(
-        job, group.files, group.cursor, dropped, group.piece, renderer, group.format_version
+        job, group.files, group.cursor, dropped, group.piece, renderer, group.rules
     )
     for number in itertools.count(group.window):
         yield _store(job, output, group, number, next(windows), replicas)
+
+
+def _refuse_lost_place(group: OpenGroup, dropped: frozenset[str]) -> None:
+    """A submit drops such a file and adds it anew. A retry lists no input, and so cannot."""
+    if not group.cursor.pieces:
+        return
+    file = group.files[group.cursor.file]
+    if file.url not in dropped and upgrade.is_place_lost(file, group.cursor):
+        raise UsageError(
+            f"{file.url} is half read, and its text now comes out differently.\n"
+            "Finished records are saved. Run `batchgen submit`, which reads all of it again."
+        )
 
 
 def _store(

@@ -1,7 +1,6 @@
 """Compares the input as it is now with the files that the job already holds."""
 
 import itertools
-import os
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,11 +13,11 @@ from batchgen.render.windows import digest
 from batchgen.sources.files import weight
 from batchgen.sources.listing import is_side_file
 from batchgen.spec.job import InputSpec, Job
-from batchgen.spec.paths import is_local
 from batchgen.state.bitmaps import unpacked
-from batchgen.state.documents import FORMAT_VERSION, InputFile, Origin, Snapshot, reading_of
+from batchgen.state.documents import InputFile, Origin, Snapshot, reading_of
 from batchgen.state.ledger import FileState, Ledger
 from batchgen.state.output import Output
+from batchgen.state.upgrade import listed_url
 from batchgen.storage.base import in_parallel
 from batchgen.storage.opening import storage_for
 
@@ -37,6 +36,7 @@ class _Comparison:
 
     kept: set[str] = field(default_factory=set)
     dropped: list[str] = field(default_factory=list)
+    restarted: list[str] = field(default_factory=list)  # unchanged, but to be read anew
     conflicts: list[str] = field(default_factory=list)
     advanced: list[InputFile] = field(default_factory=list)  # parts of a job that has gone on
 
@@ -59,6 +59,7 @@ def next_update(
     spec = job.input
     files = _compare(ledger, found, job, sync, outdated)
     unfit = _hold_back(files, ledger, found, job)
+    files.dropped += files.restarted  # never held back: their rows could not be completed
     has_other_settings = _has_other_settings(ledger.snapshots, spec)
     if unfit and has_other_settings:  # a snapshot's settings hold for all of the job's files
         return InputUpdate(None, unfit)
@@ -80,7 +81,6 @@ def next_update(
         csv=spec.csv.model_dump(),
         dropped=files.dropped,
         changes=changes,
-        format_version=FORMAT_VERSION,
         allow_scanned_pages=spec.allow_scanned_pages,
         keeps_answers=drops or (may_be_back and ledger.has_dropped_answers),
     )
@@ -124,7 +124,7 @@ def _compare(
         states.setdefault(state.file.url, []).append(state)
     files = _Comparison()
     for url, known in states.items():
-        file = now.get(_as_listed(url))
+        file = now.get(listed_url(url))
         then = ledger.origins.get(url)
         if file and url in outdated:
             files.dropped.append(url)
@@ -177,8 +177,10 @@ def _compare_file(
         files.dropped.append(url)
     elif change:
         files.add_change(url, change.cause, sync)
+    elif state.is_place_lost:
+        files.restarted.append(url)
     else:
-        files.kept.add(_as_listed(url))
+        files.kept.add(listed_url(url))
 
 
 def _hold_back(
@@ -191,7 +193,7 @@ def _hold_back(
     states = list(ledger.files())
     # An earlier job's parts are written whole, and may rightly lose all their rows.
     with_rows = {state.file.url for state in states if state.windows and not state.file.origin}
-    at_risk = [_as_listed(url) for url in files.dropped if url in with_rows]
+    at_risk = [listed_url(url) for url in files.dropped if url in with_rows]
     absent = [url for url in at_risk if url not in now]
     # A table's files are written whole too.
     changed = [now[url] for url in at_risk if url in now and not now[url].view]
@@ -202,14 +204,14 @@ def _hold_back(
 
     # The records of a file that is gone may have moved to the new ones.
     gone = [url for url in absent if url not in unfit]
-    known = {_as_listed(state.file.url) for state in states}
+    known = {listed_url(state.file.url) for state in states}
     added = [file for file in found if file.url not in known]
     has_one_record_each = job.input.format == "document"
     if gone and not has_one_record_each and (cut := unfit_files(job, added, needs_records=False)):
         unfit |= cut
         held.update(gone, (file.url for file in added))
 
-    files.dropped = [url for url in files.dropped if _as_listed(url) not in held]
+    files.dropped = [url for url in files.dropped if listed_url(url) not in held]
     files.kept |= held
     return unfit
 
@@ -244,11 +246,6 @@ def _other_reading(state: FileState, file: InputFile, job: Job, latest: Snapshot
     if keys and (state.unreadable or not reads_alike(job, file, then)):
         return _Change(f"read otherwise, since {' and '.join(keys)} changed", is_new_version=True)
     return None
-
-
-def _as_listed(url: str) -> str:
-    """Format 1 stored a Python job's paths as they were written, relative ones too."""
-    return os.path.abspath(url) if is_local(url) else url
 
 
 def _change(state: FileState, now: InputFile | None, spec: InputSpec) -> _Change | None:

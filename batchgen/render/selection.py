@@ -17,7 +17,7 @@ from batchgen.sources.base import OpenFile, RawRecord
 from batchgen.sources.look import Look
 from batchgen.sources.reading import read_records
 from batchgen.spec.job import InputSpec, Job, SampleSpec
-from batchgen.state.documents import FORMAT_VERSION, Cursor, InputFile
+from batchgen.state.documents import DEFAULT_RULES, Cursor, InputFile, ReadingRules
 
 # This many rows are set aside for the items and chunks of each row of an earlier job.
 _STRIDE = 1_000_000
@@ -37,14 +37,14 @@ class Selector:
         renderer: Renderer,
         file: InputFile,
         extra_rows: int = 0,
-        format_version: int = FORMAT_VERSION,
+        rules: ReadingRules = DEFAULT_RULES,
     ) -> None:
         self._spec, self._renderer, self._file = job.input, renderer, file
         self._tokenizer = chunking.tokenizer_of(job) if job.input.chunk else None
         self.extra_rows = extra_rows
         spec = job.input
-        self._drops_blanks = format_version > 2
-        self.shares_ids = spec.splits_records and format_version > 2
+        self._keeps_blank_chunks = rules.keeps_blank_chunks
+        self.shares_ids = spec.splits_records and not rules.gives_pieces_own_ids
         self.had_no_items = False  # the latest record's list was empty
         self.is_idle = not (spec.where or spec.splits_records or spec.sample or file.origin)
         # The sample must not change when the input is moved as a whole.
@@ -98,7 +98,7 @@ class Selector:
             return [raw]
         text = jsontext.as_text(text)
         pieces = list(chunking.chunks(text, self._tokenizer, spec.tokens, spec.overlap))
-        if self._drops_blanks:
+        if not self._keeps_blank_chunks:
             pieces = chunking.without_blanks(pieces)
         return [
             raw._replace(fields=raw.fields | {"chunk": piece, "chunk_index": n, "chunk_start": at})

@@ -14,7 +14,7 @@ from batchgen.sources.base import OpenFile
 from batchgen.sources.reading import read_records
 from batchgen.spec.job import InputSpec, Job
 from batchgen.spec.paths import HUB, is_local
-from batchgen.state.documents import FORMAT_VERSION, Cursor, InputFile, Piece
+from batchgen.state.documents import DEFAULT_RULES, Cursor, InputFile, Piece, ReadingRules
 from batchgen.storage.base import in_parallel
 from batchgen.storage.opening import bucket_for, storage_for
 
@@ -55,7 +55,7 @@ def read_windows(
     skip: frozenset[str] = frozenset(),
     piece: Piece | None = None,
     renderer: Renderer | None = None,
-    format_version: int = FORMAT_VERSION,
+    rules: ReadingRules = DEFAULT_RULES,
 ) -> Iterator[Window]:
     renderer = renderer or Renderer(job)
     window, count, size = Window(), 0, 0
@@ -71,7 +71,7 @@ def read_windows(
     ) -> Iterator[tuple[Record, int, int, Cursor | None]]:
         """Yields each record with its line and row, and a cursor if more are made of that row."""
         source, taken = file.file.url, cursor.pieces
-        selector = Selector(job, renderer, file.file, cursor.extra_rows, format_version)
+        selector = Selector(job, renderer, file.file, cursor.extra_rows, rules)
         for row, raw in enumerate(read_records(file, cursor), cursor.row):
             window.input_bytes += raw.size
             if selector.is_idle:
@@ -108,11 +108,8 @@ def read_windows(
                     lines = window.lines[index] = []
         except UnreadableFileError as error:
             # Giving up on a file that was begun by a guess would cost the answers that it has.
-            if (
-                isinstance(error, DoubtfulFileError)
-                and format_version < 3
-                and (cursor.row or piece)
-            ):
+            is_begun = bool(cursor.row or piece)
+            if isinstance(error, DoubtfulFileError) and rules.may_have_guessed and is_begun:
                 raise UsageError(
                     f"{file.file.url}: {error}.\nFinished records are saved. With the setting "
                     "that it was read by so far, the job goes on at the same record."

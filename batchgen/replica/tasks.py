@@ -11,7 +11,7 @@ from batchgen import jsontext
 from batchgen.errors import StorageError
 from batchgen.records import PROGRAM, ErrorCode, Result, Status, overlay
 from batchgen.requests.kinds import KINDS
-from batchgen.state import dropping, media_versions, parts, tables
+from batchgen.state import dropping, media_versions, parts, tables, upgrade
 from batchgen.state.documents import Scope, Selection, TaskRef
 from batchgen.state.journal import Calls, Journal, Notes
 from batchgen.state.media_versions import Files, TaskFiles
@@ -57,7 +57,7 @@ class OpenTask:
         self._files = self._journal.files
         self._unsaved_files: TaskFiles = {}
         self._saved_notes = self.notes
-        records = _read_records(output, ref)
+        records = upgrade.task_records(_read_records(output, ref))
         wanted = dropping.kept(records, scope, ref.snapshot)
         self._params: jsontext.JsonObject = {}
         if old and scope.round:
@@ -162,8 +162,7 @@ class OpenTask:
                 continue
             if codes[at]:
                 self._results[at] = Result.error(ErrorCode(codes[at]), messages[at])
-            # Format 2 gave equal bodies of different kinds one number.
-            elif numbers[at] == joinable and kinds[at] == requests[-1].kind:
+            elif numbers[at] == joinable:
                 requests[-1].positions.append(at)
             else:
                 body, joinable = bodies[at], numbers[at]

@@ -86,7 +86,7 @@ def _first_read(urls: Collection[str], path: str, format_: str) -> str | None:
 
 
 def _likely_folders(storage: Storage, files: list[InputFile], targets: set[str]) -> Iterator[str]:
-    """Format 2 stored only the files. Several of one path, or one alone, suggest their folder."""
+    """Goes by the files alone. Several of one path, or one alone, suggest their folder."""
     by_path = defaultdict(set)
     for file in files:
         by_path[file.rank].add(file.url)

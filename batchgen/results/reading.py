@@ -12,7 +12,7 @@ from batchgen.results import sorting
 from batchgen.sources.parquet_batches import BATCH_BYTES, ParquetBatches
 from batchgen.spec.job import OutputSpec
 from batchgen.spec.paths import is_local
-from batchgen.state import bitmaps, dropping, parts, tables
+from batchgen.state import bitmaps, dropping, parts, tables, upgrade
 from batchgen.state.documents import TaskRef, snapshot_of
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
@@ -168,4 +168,4 @@ def _batches(output: Output, name: str, data: bytes, columns: list[str]) -> Iter
         for group in range(part.metadata.num_row_groups):
             for batch in part.read(group, stored):
                 rows = pa.Table.from_batches([batch]).replace_schema_metadata()
-                yield tables.with_every_column(rows, columns)
+                yield upgrade.result_rows(rows, columns)

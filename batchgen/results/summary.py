@@ -68,7 +68,7 @@ class Records(_Part):
 
 
 class Cuts(_Part):
-    """Says what cut answers short. Parts of format 1 are not counted."""
+    """Says what cut answers short. A part that has no such counts is left out."""
 
     by_context: int = 0
     """Of `records.truncated`, those that a larger `max_tokens` would not help."""

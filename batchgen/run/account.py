@@ -44,7 +44,7 @@ class Account:
 
     def engines(self) -> list[dict[str, str]]:
         """Returns the engines that have answered, in the order in which they first did."""
-        used = [EngineIdentity.of_record(record).shown for record in self.records if record.engine]
+        used = [record.engine for record in self.records if record.engine]
         used += [self.engine.shown] if self.engine and self._has_answered else []
         return [engine for at, engine in enumerate(used) if engine not in used[:at]]
 

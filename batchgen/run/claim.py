@@ -2,18 +2,14 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from batchgen.errors import UsageError, listed
 from batchgen.render.condition import takes_failed
-from batchgen.secrets import is_credential
 from batchgen.spec.fingerprint import PROGRAM_KEYS, as_written, difference, digest_of, fingerprint
 from batchgen.spec.job import NO_INPUT, InputSpec, Job
-from batchgen.spec.paths import resolve_model
-from batchgen.state import lease
+from batchgen.state import lease, upgrade
 from batchgen.state.documents import FORMAT_VERSION, JobState
 from batchgen.state.output import Output
 from batchgen.storage.base import file_at
@@ -41,15 +37,23 @@ def existing_job(job: Job, output: Output, *, takes_program: bool = False) -> Jo
     raise _other_settings(output, state, job, changed)
 
 
-def adopt_program(job: Job, output: Output) -> None:
-    """Makes the program that a retry runs the job's own, so that later commands go on with it."""
-    if job.request.program and (state := output.read_job()):
-        now = {key: value for key, value in fingerprint(job).items() if key in PROGRAM_KEYS}
-        others = {key: value for key, value in state.settings.items() if key not in PROGRAM_KEYS}
-        if others | now != state.settings:
-            output.storage.put(
-                output.job, msgspec.json.encode(replace(state, settings=others | now))
-            )
+def adopt_settings(job: Job, output: Output) -> None:
+    """Stores the job's settings where the folder has none, and the program that a retry runs.
+
+    Later commands are held to them. The job is in today's format from here on, so no release
+    that would misread this run's work takes it up.
+    """
+    state = output.require_job()
+    now = _new_state(job, state.model_revision)
+    keys = set(state.unrecorded)
+    if job.request.program:
+        keys.update(PROGRAM_KEYS)
+    settings = state.settings | {key: now.settings[key] for key in keys & now.settings.keys()}
+    digests = state.digests | {key: now.digests[key] for key in keys & now.digests.keys()}
+    output.update_job(replace(state, settings=settings, digests=digests, unrecorded=[]))
+
+
+adopt_program = adopt_settings
 
 
 def has_no_results(output: Output) -> bool:
@@ -91,7 +95,7 @@ def require_conditional_writes(job: Job, held: lease.Lease) -> None:
 
 def stored_takes_failed(state: JobState) -> bool:
     """Tells whether the stored job is shown an earlier job's failed rows."""
-    if state.takes_failed is not None:
+    if "input.where" in state.digests:
         return state.takes_failed
     return takes_failed(InputSpec(path=[NO_INPUT], where=state.settings.get("input.where")))
 
@@ -104,16 +108,15 @@ def _new_state(job: Job, revision: str | None) -> JobState:
         written,
         revision,
         created_at=datetime.now(UTC).isoformat(),
-        is_first_release=False,
         digests={key: digest_of(value) for key, value in settings.items() if written[key] != value},
         takes_failed=takes_failed(job.input),
     )
 
 
 def _changed_keys(state: JobState, job: Job) -> set[str]:
-    then = _as_resolved(state.settings, job)
+    then = upgrade.resolved_settings(state, job)
     now = fingerprint(job)
-    changed = then.keys() ^ now.keys()
+    changed = (then.keys() ^ now.keys()) - set(state.unrecorded)
     for key in then.keys() & now.keys():
         if key in state.digests:
             is_same = state.digests[key] == digest_of(now[key])
@@ -134,23 +137,6 @@ def _other_settings(output: Output, state: JobState, job: Job, keys: set[str]) -
         f"{output.url} holds results made with other settings.\n{listed(changes)}\n"
         f"Nothing was changed. {advice}"
     )
-
-
-def _as_resolved(settings: dict[str, Any], job: Job) -> dict[str, Any]:
-    """Format 1 stored a Python job's paths as they were written, relative ones too."""
-    now = fingerprint(job)
-    given = {f"request.params.{name}": value for name, value in job.request.params.items()}
-    # Formats 1 and 2 also stored the parameters that are credentials.
-    settings = {
-        key: now[key] if key in now and given.get(key) == then else then
-        for key, then in settings.items()
-        if not (key.startswith("request.params.") and is_credential(key.split(".", 2)[2]))
-    }
-    return settings | {
-        key: now[key]
-        for key, then in settings.items()
-        if key.startswith("model.") and now.get(key) == resolve_model(str(then), Path.cwd())
-    }
 
 
 def _refuse_others_files(output: Output) -> None:

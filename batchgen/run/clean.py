@@ -29,7 +29,6 @@ def clean_job(output: Output) -> Cleaned:
             )
         folders = output.tasks, output.segments, output.journal, output.dropped, output.media
         copies = [entry for folder in folders for entry in output.storage.files(folder)]
-        # Format 2 marked the snapshots whose tasks it removed whole. No retry runs those.
         given_up = output.cleaned_snapshots()
         retryable = {name: part.tally.selected_by(ANY_RETRY) for name, part in ledger.parts.items()}
         needed = {

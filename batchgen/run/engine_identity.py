@@ -1,7 +1,6 @@
 """Refuses an engine that may serve another model than the one which gave the job's answers."""
 
 import asyncio
-import hashlib
 import json
 import shlex
 from dataclasses import dataclass
@@ -14,8 +13,8 @@ from batchgen.engines import model_digests
 from batchgen.engines.base import SlowDown, TryAgain
 from batchgen.errors import BatchgenError, UsageError, listed
 from batchgen.replica import health
-from batchgen.secrets import as_written, redact, without_secrets
-from batchgen.spec.fingerprint import differences
+from batchgen.secrets import as_written, without_secrets
+from batchgen.spec.fingerprint import differences, digest_of_text
 from batchgen.spec.job import Job
 from batchgen.state import journal, parts
 from batchgen.state.documents import RunRecord
@@ -23,8 +22,6 @@ from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 
 _ADDRESS, _LISTED = "engine.base_url", "the server's model"
-# A run of format 2 recorded only these.
-_ALWAYS_RECORDED = ("engine.type", "engine.command", "engine.endpoint_name", "engine.args")
 _MOST_PARTS = 8
 
 
@@ -38,15 +35,8 @@ class EngineIdentity:
         settings = {key: value for key, value in _settings(job).items() if value}
         return cls(
             {key: _text(without_secrets(as_written(value))) for key, value in settings.items()},
-            {key: _digest(_text(value)) for key, value in settings.items()},
+            {key: digest_of_text(_text(value)) for key, value in settings.items()},
         )
-
-    @classmethod
-    def of_record(cls, record: RunRecord) -> "EngineIdentity":
-        """Format 2 stored the settings as they were expanded."""
-        stored = record.engine or {}
-        digests = record.digests or {key: _digest(text) for key, text in stored.items()}
-        return cls(stored if record.digests else without_secrets(as_written(stored)), digests)
 
 
 def require_same_model(
@@ -56,8 +46,8 @@ def require_same_model(
     changes = [_changes(record, now) for record in _best_informed(records)]
     if changes and all(changes):
         raise _refusal(output, changes[-1])
-    alike = [record for record in records if record.digests and not _changes(record, now)]
-    known = [record.digests or {} for record in alike]
+    complete = [record for record in records if record.engine and record.only_keys is None]
+    known = [record.digests or {} for record in complete if not _changes(record, now)]
     if job.engine.base_url and now.digests[_ADDRESS] not in (one[_ADDRESS] for one in known):
         is_listed = _LISTED in now.digests and any(_LISTED in one for one in known)
         _compare_replies(job, output, ledger, needs_name=bool(known) and not is_listed)
@@ -66,7 +56,7 @@ def require_same_model(
 def _best_informed(records: list[RunRecord]) -> list[RunRecord]:
     """Leaves out a run if another knew more of its engine. What it did not know matches all."""
     answered = [record for record in records if record.engine]
-    known = [frozenset(EngineIdentity.of_record(record).digests.items()) for record in answered]
+    known = [frozenset((record.digests or {}).items()) for record in answered]
     distinct = set(known)
     return [
         record
@@ -81,12 +71,12 @@ def _knows_more(one: frozenset[tuple[str, str]], other: frozenset[tuple[str, str
 
 
 def _changes(record: RunRecord, now: EngineIdentity) -> list[str]:
-    then = EngineIdentity.of_record(record)
+    then = EngineIdentity(record.engine or {}, record.digests or {})
     settings = {key for key in then.digests | now.digests if key.startswith("engine.")}
     # The rest was found out, and counts only where it could be both times.
     keys = (settings | (then.digests.keys() & now.digests.keys())) - {_ADDRESS}
-    if not record.digests:
-        keys &= set(_ALWAYS_RECORDED)
+    if record.only_keys is not None:
+        keys &= set(record.only_keys)
     lines = []
     for key in sorted(key for key in keys if then.digests.get(key) != now.digests.get(key)):
         sides = ({key: side.shown[key]} if key in side.shown else {} for side in (then, now))
@@ -161,7 +151,3 @@ def _text(value: Any) -> str:
     if isinstance(value, dict):
         return json.dumps(value, sort_keys=True)
     return shlex.join(value) if isinstance(value, list) else str(value)
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(redact(text).encode(errors="replace")).hexdigest()[:16]

@@ -57,7 +57,7 @@ def match(storage: Storage, path: str, not_data: re.Pattern[str] = _NOT_DATA) ->
 
 
 def is_side_file(url: str) -> bool:
-    """Tells a name that is skipped now, and may have been read by an earlier release."""
+    """Tells a name that a folder's listing skips. A job may hold such a file all the same."""
     return bool(_NOT_DATA.search(url)) or url.endswith("/state.json")
 
 

@@ -7,27 +7,49 @@ from typing import Any
 from batchgen import secrets
 from batchgen.spec.job import Job, RequestSpec
 
-# Every other engine argument is taken to be about capacity.
-_DECIDING_ARGS = (
+# Every other engine argument is taken to be about capacity. No stored job has recorded one that is
+# added here, so `state/upgrade.py` must name it too.
+DECIDING_ARGS = (
     "chat_template",
     "chat_template_content_format",
     "code_revision",
+    "cohere_format",
+    "cohere_is_reasoning_model",
+    "config_format",
     "convert",
     "default_chat_template_kwargs",
+    "default_mm_loras",
+    "diffusion_config",
     "dtype",
     "enable_auto_tool_choice",
+    "enable_tower_connector_lora",
+    "exclude_tools_when_tool_choice_none",
     "generation_config",
     "hf_config_path",
     "hf_overrides",
+    "interleave_mm_strings",
+    "io_processor_plugin",
     "kv_cache_dtype",
+    "kv_cache_dtype_skip_layers",
     "logits_processors",
     "logprobs_mode",
+    "lora_dtype",
+    "lora_target_modules",
+    "mamba_cache_dtype",
+    "mamba_ssm_cache_dtype",
+    "media_io_kwargs",
+    "mm_encoder_attn_dtype",
     "mm_processor_kwargs",
+    "model_class_overrides",
+    "model_weights",
     "override_generation_config",
     "pooler_config",
     "quantization",
     "quantization_config",
+    "reasoning_config",
     "reasoning_parser",
+    "response_role",
+    "return_tokens_as_token_ids",
     "runner",
     "seed",
     "structured_outputs_config",
@@ -35,6 +57,9 @@ _DECIDING_ARGS = (
     "tokenizer_mode",
     "tokenizer_revision",
     "tool_call_parser",
+    "tool_strict_level",
+    "video_pruning_method",
+    "video_pruning_rate",
     "watermark_config",
 )
 _NOT_AS_THEY_ARE = ("params", "program_source", "program_timeout_s", "program_max_requests")
@@ -68,7 +93,7 @@ def fingerprint(job: Job) -> dict[str, Any]:
     if job.input.keep is not None:
         settings["input.keep"] = sorted(job.input.keep)
     args = job.engine.args
-    settings |= {f"engine.args.{key}": args[key] for key in _DECIDING_ARGS if key in args}
+    settings |= {f"engine.args.{key}": args[key] for key in DECIDING_ARGS if key in args}
     return dict(json.loads(json.dumps(settings)))
 
 
@@ -82,6 +107,11 @@ def as_written(settings: dict[str, Any]) -> dict[str, Any]:
 
 def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def digest_of_text(text: str) -> str:
+    """Leaves credentials out, so that one may be renewed."""
+    return hashlib.sha256(secrets.redact(text).encode(errors="replace")).hexdigest()[:16]
 
 
 def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:

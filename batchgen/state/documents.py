@@ -1,4 +1,7 @@
-"""Defines the documents under `_state/`. They are the stored format: only add, with defaults."""
+"""Defines the documents under `_state/`. They are the stored format: only add, with defaults.
+
+`upgrade.py` turns what other releases stored into these.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -8,7 +11,7 @@ from msgspec import Struct
 
 from batchgen.state.spending import Spending
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # These are the first stages of a snapshot. Its exchanges, if it has any, count on from 1.
 COUNTING, READING = -1, 0
 
@@ -17,21 +20,20 @@ Order = Literal["job", "window", "none"]
 
 @dataclass(frozen=True)
 class JobState:
-    """The first run writes this, once."""
+    """The first run writes this. A later one may add what it lacks."""
 
     format_version: int
     settings: dict[str, Any]
     model_revision: str | None
     created_at: str
-    # A job of format 1 has no score columns, and reads another job's output as Parquet.
-    is_first_release: bool = True
     # Of the values of those settings that are stored with `${NAME}` in them.
     digests: dict[str, str] = field(default_factory=dict)
-    takes_failed: bool | None = None  # its `input.where` asks for an earlier job's failed rows
-
-    @property
-    def follows_jobs(self) -> bool:
-        return not self.is_first_release
+    # Its `input.where` asks for an earlier job's failed rows. With `${NAME}`, it cannot be parsed.
+    takes_failed: bool = False
+    has_scores: bool = True  # its parts have the score columns
+    follows_jobs: bool = True  # or else it reads another job's output as plain Parquet files
+    has_unresolved_settings: bool = False  # paths and parameters may be as they were written
+    unrecorded: list[str] = field(default_factory=list)  # settings whose values are not known
 
 
 class Column(Struct, frozen=True, array_like=True):
@@ -107,13 +109,25 @@ class Piece:
 
 
 @dataclass(frozen=True)
+class ReadingRules:
+    """Fixes which records a snapshot's files give, so that its rows stay put."""
+
+    keeps_blank_chunks: bool = False
+    gives_pieces_own_ids: bool = False  # to the items and chunks of a record that has no id
+    may_have_guessed: bool = False  # the encoding or the header of a file that it has begun
+
+
+DEFAULT_RULES = ReadingRules()
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """Lists the files that one run added to the job, and those it took out."""
 
     number: int
     groups: list[list[InputFile]]
     bytes: int  # of all its files once inflated, roughly; sets the size of its tasks
-    # How to read its files. From format 3 on, that holds for all the files that the job has then.
+    # How to read its files.
     format: str
     csv: dict[str, Any]
     # Rows of these files that came from earlier snapshots no longer count.
@@ -126,10 +140,11 @@ class Snapshot:
     sample_fraction: float | None = None  # that draws `input.sample.count` records
     changes: dict[str, Change] = field(default_factory=dict)
     alias: str | None = None  # the one other name by which records may call the job's model
-    # Its files give the records that this format's release made of them, so that rows stay put.
-    format_version: int = 2
     keeps_answers: bool = False  # of the rows that it drops, for its own records that ask the same
     allow_scanned_pages: bool = False  # holds for all the files that the job has then
+    sets_reading_for_all: bool = True  # `format` and `csv` do so too
+    rules: ReadingRules = DEFAULT_RULES
+    format_version: int = FORMAT_VERSION
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +158,7 @@ class Cursor:
     key: bytes = b""
     extra_rows: int = 0  # that items and chunks have added in this file so far
     pieces: int = 0  # items or chunks of the record at `row` that have been taken
+    has_other_converter: bool = False  # made their text, if the file is one that is converted
 
 
 class TaskRef(Struct, frozen=True):
@@ -163,7 +179,7 @@ def snapshot_of(task: str) -> int:
 
 def reading_of(snapshot: Snapshot, latest: Snapshot) -> tuple[str, dict[str, Any]]:
     """Returns the `input.format` and `input.csv` by which a snapshot's files are read now."""
-    deciding = latest if latest.format_version > 2 else snapshot
+    deciding = latest if latest.sets_reading_for_all else snapshot
     return deciding.format, deciding.csv
 
 
@@ -220,6 +236,7 @@ class Manifest(Struct, frozen=True):
     share_read: float = 0  # of the group, with this window
     new_bytes: int = 0  # of its requests in key order, less what repeats the request before
     without_items: dict[int, int] = msgspec.field(default_factory=dict)  # empty lists under `each`
+    format_version: int = FORMAT_VERSION
 
     @property
     def stored_records(self) -> int:
@@ -249,6 +266,7 @@ class RunRecord(Struct, frozen=True):
     spent: Spending
     engine: dict[str, str] | None = None  # once it has answered
     digests: dict[str, str] | None = None  # of those settings, as they were expanded
+    only_keys: list[str] | None = None  # if set, the run did not look at any other setting
 
 
 @dataclass(frozen=True)

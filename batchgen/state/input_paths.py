@@ -22,5 +22,5 @@ def remember_input(output: Output, spec: InputSpec) -> None:
 
 
 def stored_input(output: Output) -> InputPaths | None:
-    """Returns the latest submit's, or None if that was by a release that stored none."""
+    """Returns the latest submit's, or None if none are stored."""
     return output.read(f"{output.url}/{_DOCUMENT}", InputPaths)

@@ -7,7 +7,7 @@ import msgspec
 import pyarrow as pa
 
 from batchgen.records import Result
-from batchgen.state import tables
+from batchgen.state import tables, upgrade
 from batchgen.state.documents import TaskRef
 from batchgen.state.media_versions import TaskFiles
 from batchgen.state.output import Output
@@ -40,7 +40,8 @@ class Journal:
         storage = self._output.storage
         self._entries = [entry.url for entry in storage.files(self._output.journal, self._prefix)]
         found = in_parallel(storage.read, self._entries)
-        return [tables.from_bytes(data) for data in found if data is not None]  # or swept meanwhile
+        stored = [data for data in found if data is not None]  # the others were swept meanwhile
+        return [upgrade.result_rows(tables.from_bytes(data)) for data in stored]
 
     def replay(self) -> tuple[dict[int, Result], Notes]:
         results: dict[int, Result] = {}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import msgspec
 
 from batchgen.records import Status
-from batchgen.state import dropped_answers, parts
+from batchgen.state import dropped_answers, parts, upgrade
 from batchgen.state.documents import (
     READING,
     Change,
@@ -41,6 +41,7 @@ class FileState:
     fully_read: bool
     unreadable: str | None
     digests: list[str]  # one for each piece, if it has been read to its end
+    is_place_lost: bool = False  # it is half read, and reading cannot go on where it stopped
 
 
 class Ledger:
@@ -201,7 +202,10 @@ class Ledger:
         for n, file in enumerate(snapshot.groups[group]):
             holding = [manifest for manifest in windows if n in manifest.records]
             read = (cursor is None or n < cursor.file) and n not in unreadable
-            yield FileState(file, snapshot, holding, read, unreadable.get(n), digests.get(n, []))
+            is_lost = bool(cursor and cursor.file == n and upgrade.is_place_lost(file, cursor))
+            yield FileState(
+                file, snapshot, holding, read, unreadable.get(n), digests.get(n, []), is_lost
+            )
 
     def _recount(self) -> None:
         """No manifest knows how many records a change has dropped. The rewritten parts do."""
@@ -242,7 +246,7 @@ def _scope(snapshots: list[Snapshot], rounds: list[Round], state: JobState | Non
         for url, change in snapshot.changes.items():
             if change.dropped:
                 changes.setdefault(url, {})[snapshot.number] = change
-    has_scores = not (state and state.is_first_release)
+    has_scores = state is None or state.has_scores
     return Scope(len(snapshots), dropped, rounds[-1] if rounds else None, changes, has_scores)
 
 
@@ -265,6 +269,7 @@ def _joined(pieces: list[FileState]) -> FileState:
         all(piece.fully_read for piece in pieces),
         next((piece.unreadable for piece in pieces if piece.unreadable), None),
         digests if len(digests) == len(pieces) and all(digests) else [],
+        any(piece.is_place_lost for piece in pieces),
     )
 
 

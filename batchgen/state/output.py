@@ -1,16 +1,17 @@
 """Knows the layout of an output folder, and reads and writes its small documents."""
 
-from dataclasses import replace
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
 
 import msgspec
 
 from batchgen.errors import StorageError, UsageError
 from batchgen.spec.job import OutputSpec
 from batchgen.spec.paths import is_local
+from batchgen.state import upgrade
 from batchgen.state.documents import (
     COUNTING,
-    FORMAT_VERSION,
     READING,
     Exchange,
     JobState,
@@ -86,13 +87,9 @@ class Output:
         data = self.storage.read(self.job)
         if data is None:
             return None
-        version = _decode(self.job, data, dict[str, Any]).get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise UsageError(
-                f"{self.url} was written by a newer batchgen (format version {version}; this one "
-                f"knows {FORMAT_VERSION}).\nNothing was changed. Upgrade batchgen."
-            )
-        return _decode(self.job, data, JobState)
+        with _explaining_damage(self.job):
+            upgrade.refuse_newer(self.url, data)
+            return upgrade.decode(data, JobState)
 
     def require_job(self) -> JobState:
         if (state := self.read_job()) is None:
@@ -101,12 +98,15 @@ class Output:
             )
         return state
 
+    def update_job(self, state: JobState) -> None:
+        """Stores it in today's format, unless that is how it is stored already."""
+        entry = self.storage.stat(self.job)
+        data = msgspec.json.encode(state)
+        if entry and self.storage.read(self.job) != data:
+            self.storage.replace(self.job, data, entry.version)
+
     def raise_format(self) -> None:
-        """Marks an earlier release's job as this one's, so that the earlier release refuses it."""
-        entry, state = self.storage.stat(self.job), self.require_job()
-        if entry and state.format_version < FORMAT_VERSION:
-            raised = msgspec.json.encode(replace(state, format_version=FORMAT_VERSION))
-            self.storage.replace(self.job, raised, entry.version)
+        self.update_job(self.require_job())
 
     def add_snapshot(self, snapshot: Snapshot) -> Snapshot:
         return self.create_once(f"{self.snapshots}/{snapshot.number:06}.json", snapshot)
@@ -135,7 +135,10 @@ class Output:
 
     def read(self, url: str, kind: type[Document]) -> Document | None:
         data = self.storage.read(url)
-        return None if data is None else _decode(url, data, kind)
+        if data is None:
+            return None
+        with _explaining_damage(url):
+            return upgrade.decode(data, kind)
 
     def read_all(self, folder: str, kind: type[Document]) -> list[Document]:
         entries = self.storage.files(folder)
@@ -143,9 +146,8 @@ class Output:
         return [document for document in documents if document is not None]
 
     def cleaned_snapshots(self) -> int:
-        """Returns the number of the latest snapshot whose tasks `clean` has begun to remove."""
-        names = (entry.url.rpartition("/")[2] for entry in self.storage.files(self.cleanings))
-        return max(map(int, filter(str.isdigit, names)), default=0)
+        """Returns the number up to which snapshots have lost their tasks, and allow no retry."""
+        return upgrade.last_snapshot_without_tasks(self.storage, self.url)
 
     def clear(self, folder: str, prefix: str = "") -> None:
         entries = self.storage.files(folder, prefix)
@@ -161,9 +163,10 @@ def _scratch(url: str) -> str:
     return f"{url}/_state/tmp"
 
 
-def _decode(url: str, data: bytes, kind: type[Document]) -> Document:
+@contextmanager
+def _explaining_damage(url: str) -> Iterator[None]:
     try:
-        return msgspec.json.decode(data, type=kind)
+        yield
     except msgspec.DecodeError as error:
         raise StorageError(
             f"{url} is damaged ({error}). Restore it, or choose a new output.path."

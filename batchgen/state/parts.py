@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from batchgen.errors import StorageError
 from batchgen.records import CUT_BY_CONTEXT, Status
-from batchgen.state import tables
+from batchgen.state import tables, upgrade
 from batchgen.state.documents import Scope
 from batchgen.state.output import Output
 from batchgen.state.tally import Example, PartInfo, Tally
@@ -53,12 +53,12 @@ def read_rows(output: Output, task: str, columns: list[str] | None = None) -> pa
     with explaining_damage(url):
         file = pq.ParquetFile(pa.BufferReader(output.storage.read(url) or b""))
         rows = file.read(columns, use_threads=False).replace_schema_metadata()
-    return tables.with_every_column(rows, columns or tables.RESULT_SCHEMA.names)
+    return upgrade.result_rows(rows, columns or tables.RESULT_SCHEMA.names)
 
 
 def stored_schema(output: Output) -> pa.Schema:
     """Returns the columns that the job's parts have, as any other program sees them."""
-    return tables.result_schema(not output.require_job().is_first_release)
+    return tables.result_schema(output.require_job().has_scores)
 
 
 def at_once(infos: Iterable[PartInfo]) -> int:

@@ -17,6 +17,7 @@ from batchgen.state.documents import (
     InputFile,
     Manifest,
     Piece,
+    ReadingRules,
     Snapshot,
     reading_of,
 )
@@ -51,7 +52,7 @@ class OpenGroup(Step):
     orders_job: bool
     sample_fraction: float | None
     alias: str | None
-    format_version: int
+    rules: ReadingRules
 
 
 class Preparation:
@@ -179,7 +180,7 @@ class Preparation:
                     *reading,
                     snapshot.sample_fraction,
                     snapshot.alias,
-                    snapshot.format_version,
+                    snapshot.rules,
                 )
 
     def _begin(self, snapshot: int, stage: int, groups: Iterable[int]) -> None:

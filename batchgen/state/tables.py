@@ -51,14 +51,6 @@ def result_schema(has_scores: bool) -> pa.Schema:
     return RESULT_SCHEMA if has_scores else _WITHOUT_SCORES
 
 
-def with_every_column(rows: pa.Table, columns: Sequence[str]) -> pa.Table:
-    """Format 1's parts and journals have no scores, which read as nulls."""
-    for field in (RESULT_SCHEMA.field(name) for name in SCORE_COLUMNS if name in columns):
-        if field.name not in rows.column_names:
-            rows = rows.append_column(field, pa.nulls(rows.num_rows, field.type))
-    return rows.select(columns)
-
-
 def task_table(requests: Sequence[Sequence[Record]]) -> pa.Table:
     """Lists a task's records in sending order. Identical requests share a `unit` number."""
     table = _table([record for records in requests for record in records], _RECORD)
@@ -71,8 +63,6 @@ def results_table(results: Sequence[Result]) -> pa.Table:
 
 
 def results_of(table: pa.Table) -> list[Result]:
-    table = with_every_column(table, _RESULT.names)
-
     def values(name: str) -> Sequence[Any]:
         if name == "embedding":  # as lists, vectors would take eight times the memory
             return list(table[name].to_numpy())

@@ -84,7 +84,7 @@ class PartInfo(msgspec.Struct, frozen=True):
     snapshot: int = msgspec.field(name="plan")  # the latest whose dropped files it leaves out
     round: int  # the latest round applied to it
     tally: Tally
-    size: int = 0  # of its rows in memory; format 1 leaves it out
+    size: int = 0  # of its rows in memory, or 0 if that is not known
     lineage: str = ""  # drawn when it is first written, and kept when it is rewritten
     removed: bytes = b""  # a bitmap of the rows that it has lost since, by their first positions
     version: str = ""  # of the stored file; filled in on reading

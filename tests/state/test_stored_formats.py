@@ -16,7 +16,6 @@ from batchgen.sources import base, look
 from batchgen.spec.job import Job
 from batchgen.state import lease
 from batchgen.state.documents import FORMAT_VERSION
-from batchgen.state.output import Output
 from batchgen.storage.disk import Disk
 from tests.support.faults import Memory
 from tests.support.in_process import Echo, retry, submit
@@ -102,10 +101,10 @@ def test_new_files_are_ordered_as_a_whole_and_the_format_is_raised_first(tmp_pat
         monkeypatch.setattr(
             module, "storage_for", lambda url, _: stored_input() if url == SOURCE else Disk()
         )
-    output = Output.open(job.output)
-    assert output.require_job().format_version == 1
+    stored = tmp_path / "out/_state/job.json"
+    assert json.loads(stored.read_text())["format_version"] == 1
     assert submit(job).ordering.mode == "job"
-    assert output.require_job().format_version == FORMAT_VERSION
+    assert json.loads(stored.read_text())["format_version"] == FORMAT_VERSION
     assert_each_once(job, RECORDS + added)
     export(job.output, str(tmp_path / "e.jsonl"))
     lines = (tmp_path / "e.jsonl").read_text().splitlines()
