@@ -13,18 +13,19 @@ from batchgen.launch import signals
 from batchgen.launch.commands import Command, Outcome
 from batchgen.launch.notify import notify, webhook_of
 from batchgen.launch.session import Session
-from batchgen.look.fields import check_fields, first_records
 from batchgen.planning.reading import plan_input
 from batchgen.planning.tokens import as_pinned, find_tokenizer
 from batchgen.preflight.doctor import examine
 from batchgen.preflight.findings import Finding
-from batchgen.render.selection import fraction_for_count, with_fraction
+from batchgen.render.selection import with_fraction
 from batchgen.results.summary import Summary
 from batchgen.run.run import run_job
-from batchgen.sources.files import survey_input
 from batchgen.spec.job import Job
 from batchgen.state.output import Output
 from batchgen.storage import aws_keys
+from batchgen.survey.fields import check_fields
+from batchgen.survey.sampling import first_records, fraction_for_count
+from batchgen.survey.survey import survey_input
 
 
 def execute(
@@ -118,16 +119,16 @@ def _execute(
     if command.name in ("submit", "retry"):
         summary = run_job(job, command.options, Output.open(job.output), session, show, log)
         return Outcome(exit_code=summary.exit_code or 0, result=summary.model_dump(mode="json"))
-    job = as_pinned(job)
-    listing = survey_input(job.input, job.output)
-    check_fields(job, files := listing.files)
-    job = with_fraction(job, fraction_for_count(job, files))
+    survey = survey_input(as_pinned(job))
+    check_fields(survey)
+    fraction = fraction_for_count(survey)
+    job = with_fraction(survey.job, fraction)
     if command.name == "plan":
-        report = plan_input(job, files, find_tokenizer(job), session.context)
-        report.warnings += listing.notes
+        report = plan_input(job, survey, find_tokenizer(job), session.context)
+        report.warnings += survey.listing_notes
         return Outcome(
             exit_code=int(bool(report.unreadable)), result=report.model_dump(mode="json")
         )
-    records = first_records(job, files, command.count)
-    revision = session.check(job, files, None).model_revision
+    records = first_records(survey, command.count, fraction)
+    revision = session.check(job, survey, None).model_revision
     return Outcome(result={"records": session.preview(job, revision, records)})

@@ -16,22 +16,20 @@ from batchgen.render import windows
 from batchgen.render.renderer import Renderer
 from batchgen.sources.base import Quota
 from batchgen.sources.files import weight
-from batchgen.sources.look import Look
-from batchgen.sources.reading import explaining_damage, read_records, source_for
-from batchgen.sources.streams import HEAD_BYTES
-from batchgen.spec.job import Job
-from batchgen.state.documents import Cursor, InputFile
+from batchgen.sources.reading import explaining_damage, source_for
+from batchgen.state.documents import InputFile
 from batchgen.storage.base import in_parallel
+from batchgen.survey.survey import Survey
 
 # Of N records, this many times the root of N hold about 50 pairs if every record has a twin.
 _TIMES_ROOT = 10
 # These keep the sample to a second or two, whatever the job's size.
-_MOST_BYTES = 128 << 20
-_MOST_SCANNED_RECORDS = 100_000
-_MOST_FILES = 1024
+_MAX_BYTES = 128 << 20
+_MAX_SCANNED_RECORDS = 100_000
+_MAX_FILES = 1024
 _PLACES = 1024
 _PILOT_FILES, _PILOT_RECORDS, _PILOT_BYTES = 8, 64, 1 << 20
-_MOST_BYTES_AT_ONCE = 64 << 20
+_MAX_BYTES_AT_ONCE = 64 << 20
 
 
 class Drawn(NamedTuple):
@@ -57,10 +55,11 @@ class _Sizes:
     weight: float  # of the file that each record takes up
 
 
-def draw_sample(job: Job, groups: list[list[InputFile]], look: Look) -> Sample | None:
+def draw_sample(survey: Survey, groups: list[list[InputFile]]) -> Sample | None:
     """Returns None if the input is one window, or has no record to go by."""
-    files = look.only(file for group in groups for file in group)
-    if (means := _sizes_of(job, files)) is None:
+    job = survey.job
+    files = [file for group in groups for file in group]
+    if (means := _sizes_of(survey.only(files))) is None:
         return None
     in_window = min(windows.WINDOW_RECORDS, math.ceil(windows.WINDOW_BYTES / means.rendered_bytes))
     span = in_window * means.weight
@@ -69,7 +68,7 @@ def draw_sample(job: Job, groups: list[list[InputFile]], look: Look) -> Sample |
         return None
     records = sum(map(weight, files)) / means.weight
     largest = max(means.raw_bytes, means.rendered_bytes)
-    wanted = min(_TIMES_ROOT * math.sqrt(records), _MOST_BYTES / largest)
+    wanted = min(_TIMES_ROOT * math.sqrt(records), _MAX_BYTES / largest)
     starts = [
         (number, before)
         for number, group in enumerate(groups)
@@ -84,11 +83,12 @@ def draw_sample(job: Job, groups: list[list[InputFile]], look: Look) -> Sample |
             weight(stored) / means.weight,
             means.raw_bytes,
             math.ceil(_PLACES * share),
-            min(_MOST_BYTES, _MOST_SCANNED_RECORDS * means.raw_bytes) * share,
+            min(_MAX_BYTES, _MAX_SCANNED_RECORDS * means.raw_bytes) * share,
             random.Random(index),
         )
-        renderer, drawn = Renderer(job), []
-        file = look.open(stored, renderer, HEAD_BYTES)
+        renderer = Renderer(job)  # the survey's own may not be shared between threads
+        file = survey.open(stored)
+        drawn = []
         with suppress(UnreadableFileError), explaining_damage():  # its reader reports that
             for position, raw in source_for(file).sample(file, quota):
                 if (
@@ -104,41 +104,40 @@ def draw_sample(job: Job, groups: list[list[InputFile]], look: Look) -> Sample |
                     )
         return drawn
 
-    at_once = max(1, min(16, int(_MOST_BYTES_AT_ONCE / largest / 4)))
+    at_once = max(1, min(16, int(_MAX_BYTES_AT_ONCE / largest / 4)))
     drawn = list(itertools.chain.from_iterable(in_parallel(draw, shares, at_once)))
     return Sample(drawn, max(records, len(drawn)), window_count) if drawn else None
 
 
-def estimate_records(job: Job, look: Look) -> float:
-    means = _sizes_of(job, look)
-    return sum(map(weight, look)) / means.weight if means else 0
+def estimate_records(survey: Survey) -> float:
+    means = _sizes_of(survey)
+    return sum(map(weight, survey.files)) / means.weight if means else 0
 
 
 def _shares_of_files(files: list[InputFile]) -> dict[int, float]:
     """Picks files by their size, and returns each one's share of the sample by its index."""
-    count = min(_MOST_FILES, max(64, int(6 * math.sqrt(len(files)))))
+    count = min(_MAX_FILES, max(64, int(6 * math.sqrt(len(files)))))
     ends, dice = list(itertools.accumulate(map(weight, files))), random.Random(0)
     points = ((n + dice.random()) * ends[-1] / count for n in range(count))
     hits = Counter(bisect.bisect_left(ends, point) for point in points)
     return {index: times / count for index, times in hits.items()}
 
 
-def _sizes_of(job: Job, files: Look) -> _Sizes | None:
-    renderer = Renderer(job)
+def _sizes_of(survey: Survey) -> _Sizes | None:
     raw_sizes: list[int] = []
     rendered = records = weights = 0.0
-    shares = _shares_of_files(files)
+    shares = _shares_of_files(survey.files)
     for index in list(shares)[:: math.ceil(len(shares) / _PILOT_FILES)]:
-        file, sizes = files.open(files[index], renderer, HEAD_BYTES), []
-        with suppress(UnreadableFileError), explaining_damage():
-            for raw in itertools.islice(read_records(file, Cursor()), _PILOT_RECORDS):
-                sizes.append(max(1, raw.size))
-                rendered += renderer.render(raw, file.file.url, 0).size
-                if sum(sizes) > _PILOT_BYTES:
-                    break
-            if sizes:
-                records += source_for(file).estimate_records(file, sum(sizes) / len(sizes))
-                weights += weight(file.file)
+        file = survey.files[index]
+        head = survey.head(file, _PILOT_RECORDS, _PILOT_BYTES)
+        if not head:
+            continue
+        sizes = [max(1, record.raw.size) for record in head]
         raw_sizes += sizes
+        rendered += sum(record.rendered.size for record in head)
+        with suppress(UnreadableFileError), explaining_damage():
+            opened = survey.open(file)
+            records += source_for(opened).estimate_records(opened, sum(sizes) / len(sizes))
+            weights += weight(file)
     count = len(raw_sizes)
     return _Sizes(sum(raw_sizes) / count, rendered / count, weights / records) if records else None

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 from batchgen.errors import BatchgenError
-from batchgen.look.aliases import first_alias
 from batchgen.planning.counting import Counts, count_window
 from batchgen.planning.distinct import hash_of
 from batchgen.planning.field_order import NotingRenderer
@@ -19,20 +18,22 @@ from batchgen.prepare.pieces import count_piece, split_groups
 from batchgen.prepare.snapshots import group_files
 from batchgen.render.windows import read_windows
 from batchgen.sources.files import SMALL_INPUT_BYTES, weight
-from batchgen.sources.look import Look
 from batchgen.spec.job import Job
 from batchgen.state.documents import Cursor, InputFile, Piece, Snapshot
 from batchgen.state.output import Output
 from batchgen.state.preparation import piece_starts
 from batchgen.storage.space import explaining_full_scratch
+from batchgen.survey.aliases import first_alias
+from batchgen.survey.survey import Survey
 
 Found = TypeVar("Found")
 
 
 def plan_input(
-    job: Job, files: list[InputFile], source: TokenizerSource, connect: Callable[[Job], Context]
+    job: Job, survey: Survey, source: TokenizerSource, connect: Callable[[Job], Context]
 ) -> PlanReport:
-    """Only a large input makes it `connect` to Ray."""
+    """Only a large input makes it `connect` to Ray. `job` has its sample as a fraction."""
+    files = survey.files
     run_each: Callable[[Any, list[Any]], Iterator[Any]] = partial(_here, job)
     if sum(map(weight, files)) > SMALL_INPUT_BYTES:
         context = connect(job)
@@ -40,10 +41,10 @@ def plan_input(
 
         run_each = partial(mapping.flat_map, context)
     whole = group_files(files)
-    look = Look(job.input, files)
-    alias = _stored_alias(job) or first_alias(job, look)
-    order, estimate = choose_order(job, whole, look)
-    groups, pieces = split_groups(job, whole)
+    alias = _stored_alias(job) or first_alias(survey)
+    order, estimate = choose_order(survey, whole)
+    groups, pieces = split_groups(survey, whole)
+    survey.release()
     uncounted = [(n, groups[n][0], piece) for n, piece in pieces.items() if piece.needs_count]
     starts = piece_starts(pieces, dict(run_each(_count_piece, uncounted)))
     numbers = {file.url: number for number, file in enumerate(files)}

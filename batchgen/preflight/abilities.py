@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from batchgen.engines.models import ModelFacts, labels_in
 from batchgen.errors import UsageError
-from batchgen.look.fields import first_records
 from batchgen.requests.kinds import KINDS
-from batchgen.spec.job import Job
-from batchgen.state.documents import InputFile
+from batchgen.survey.sampling import first_records
+from batchgen.survey.survey import Survey
 
 _SAMPLE_RECORDS = 1000
 _SCORES = {"score", "rerank"}
@@ -22,12 +21,13 @@ class _Ability(NamedTuple):
     advice: str
 
 
-def check_task(job: Job, model: ModelFacts, files: list[InputFile]) -> None:
+def check_task(survey: Survey, model: ModelFacts) -> None:
+    job = survey.job
     ability = None if job.engine.args.keys() & _CONVERTING else _ability(model)
     if ability is None or job.request.kind in ability.kinds:
         return
     # Batch lines name their own task.
-    kinds = {record.kind for record in first_records(job, files, _SAMPLE_RECORDS) if record.body}
+    kinds = {record.kind for record in first_records(survey, _SAMPLE_RECORDS) if record.body}
     has_own = not job.request.makes_requests and job.request.task == "chat"
     if not kinds & ability.kinds and (kinds or not has_own):
         asked = job.request.task if job.request.kind in kinds or not kinds else min(kinds)

@@ -20,12 +20,12 @@ from batchgen.preflight import findings, node, sharing
 from batchgen.preflight.abilities import check_task
 from batchgen.preflight.findings import Finding, NodeFacts
 from batchgen.render.chunking import commit_to_pin
-from batchgen.sources.look import Look
 from batchgen.spec.job import Job
 from batchgen.spec.paths import is_local
 from batchgen.state.documents import InputFile
 from batchgen.state.output import Output
 from batchgen.storage import aws_keys
+from batchgen.survey.survey import Survey
 
 _NODE_TIMEOUT_S = 180
 
@@ -67,7 +67,7 @@ class Preflight:
         self.engine = job.engine  # with what the checks have settled
         self.versions = node.versions()
 
-    def run(self, files: list[InputFile], model_revision: str | None) -> Iterator[Finding]:
+    def run(self, survey: Survey, model_revision: str | None) -> Iterator[Finding]:
         """The quickest checks come first, and Ray is started last."""
         job, is_vllm = self._job, self._job.engine.type == "vllm"
         try:
@@ -75,7 +75,7 @@ class Preflight:
             if is_vllm:
                 self.model = models.look_up(job, model_revision)
                 yield from findings.check_model(job, self.model)
-                check_task(job, self.model, files)
+                check_task(survey, self.model)
                 if self._link.is_private:
                     _check_audio(job)
             else:
@@ -86,14 +86,14 @@ class Preflight:
             yield from findings.check_vllm_node(job.engine, node.inspect_node([]), self.model, 0)
             return
         try:
-            yield from self._check_cluster(files)
+            yield from self._check_cluster(survey)
         except BatchgenError as error:
             yield Finding.of("cluster", error)
 
-    def _check_cluster(self, files: list[InputFile]) -> Iterator[Finding]:
+    def _check_cluster(self, survey: Survey) -> Iterator[Finding]:
         job = self._job
         with ExitStack() as cleanup:
-            shared = [] if self._link.is_private else _local_paths(job, files, cleanup)
+            shared = [] if self._link.is_private else _local_paths(job, survey.files, cleanup)
             nodes = inspect_nodes(self._link, shared, _uses_session_keys(job))
         yield from findings.check_aws_keys([one.facts for one in nodes])
         with_vllm = [one.facts for one in nodes if "vllm" in one.facts.versions]
@@ -117,7 +117,7 @@ class Preflight:
 
         if job.engine.type == "vllm":
             if job.engine.device != "cpu" and (host := _host_of(nodes)):
-                load = partial(sharing.load_of, job, Look(job.input, files))
+                load = partial(sharing.load_of, survey)
                 self.engine = sharing.settled(job.engine, self.model, host, load)
             yield from self._check_vllm_nodes(nodes, placed)
         else:

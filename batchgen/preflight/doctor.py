@@ -4,15 +4,14 @@ from collections.abc import Iterator
 
 from batchgen.engines.models import ModelFacts
 from batchgen.errors import BatchgenError
-from batchgen.look.fields import check_fields
 from batchgen.preflight import findings, node
 from batchgen.preflight.checks import Link, Preflight, check_writable, inspect_nodes
 from batchgen.preflight.findings import Finding, NodeFacts
 from batchgen.run.claim import existing_job
-from batchgen.sources.files import list_input
 from batchgen.spec.job import EngineSpec, Job
-from batchgen.state.documents import InputFile
 from batchgen.state.output import Output
+from batchgen.survey.fields import check_fields
+from batchgen.survey.survey import Survey, survey_input
 
 
 def examine(job: Job | None, session: Link, client_versions: dict[str, str]) -> Iterator[Finding]:
@@ -25,13 +24,13 @@ def examine(job: Job | None, session: Link, client_versions: dict[str, str]) -> 
             yield from findings.check_versions(facts, own.versions)
             yield from _examine_machine(facts)
         return
-    files: list[InputFile] = []
+    survey = Survey(job, [])
     state = None
     try:
-        files = list_input(job.input, job.output)
-        check_fields(job, files)
-        size = sum(file.size for file in files)
-        yield Finding("ok", "input", f"Files: {len(files):,}, with {size:,} bytes")
+        survey = survey_input(job)
+        check_fields(survey)
+        size = sum(file.size for file in survey.files)
+        yield Finding("ok", "input", f"Files: {len(survey.files):,}, with {size:,} bytes")
     except BatchgenError as error:
         yield Finding.of("input", error)
     try:
@@ -41,7 +40,7 @@ def examine(job: Job | None, session: Link, client_versions: dict[str, str]) -> 
         yield Finding("ok", "output", f"{output.url} can be written")
     except BatchgenError as error:
         yield Finding.of("output", error)
-    yield from Preflight(session, job).run(files, state.model_revision if state else None)
+    yield from Preflight(session, job).run(survey, state.model_revision if state else None)
 
 
 def _examine_machine(facts: NodeFacts) -> Iterator[Finding]:

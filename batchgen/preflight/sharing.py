@@ -10,25 +10,28 @@ from batchgen import jsontext
 from batchgen.engines.models import ModelFacts
 from batchgen.engines.vllm.settings import gpu_memory_share
 from batchgen.order.draws import estimate_records
-from batchgen.render.renderer import Renderer
 from batchgen.requests.kinds import KINDS
-from batchgen.sources.look import Look
-from batchgen.spec.job import EngineSpec, Job
+from batchgen.spec.job import EngineSpec
+from batchgen.survey.survey import Survey
 
-_MOST_SHARERS = 4
+_MAX_SHARERS = 4
 # Each replica reads its own weights at every step, so larger ones fill the GPU's time.
 _SMALL_WEIGHTS = 0.05
 # A replica's CUDA context, graphs, activations and logits.
 _RUNTIME_BYTES = 6 << 30
-_LEAST_CACHE_BYTES = 1 << 30
+_MIN_CACHE_BYTES = 1 << 30
 _OWN_MEMORY_ARGS = {"kv_cache_memory_bytes", "num_gpu_blocks_override", "speculative_config"}
 # The core's time for a request, and for each token of its answer.
 _REQUEST_S, _TOKEN_S = 0.0004, 0.00005
-_USUAL_MOST_TOKENS = 512
+_USUAL_MAX_TOKENS = 512
 # With shorter answers than this, a replica's own process needs a core beside vLLM's.
 _LONG_ANSWER_TOKENS = 64
 # Each further replica must have this much work to take over.
 _START_S = 60.0
+# The load is judged by the start of a few files.
+_LOAD_FILES = 4
+_LOAD_RECORDS = 32
+_LOAD_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -46,20 +49,21 @@ class Load:
     answer_tokens: float  # the mean
 
 
-def load_of(job: Job, look: Look) -> Load:
+def load_of(survey: Survey) -> Load:
     """Goes by the files' sizes and their first records."""
-    renderer, limits = Renderer(job), []
-    for file in look.spread(4):
-        for raw in look.start(file, renderer, 32, 1 << 20):
-            if (record := renderer.render(raw, file.url, 0)).body:
+    limits = []
+    for file in survey.spread(_LOAD_FILES):
+        for surveyed in survey.head(file, _LOAD_RECORDS, _LOAD_BYTES):
+            record = surveyed.rendered
+            if record.body:
                 limit = None
                 if kind := KINDS.get(record.kind):  # a program's requests are not known
                     limit = kind.answer_tokens(jsontext.parse(record.body.decode()))
-                limits.append(_USUAL_MOST_TOKENS // 2 if limit is None else limit)
-    records = estimate_records(job, look) if limits else 0
-    if sample := job.input.sample:
+                limits.append(_USUAL_MAX_TOKENS // 2 if limit is None else limit)
+    records = estimate_records(survey) if limits else 0
+    if sample := survey.job.input.sample:
         records = min(records, sample.count or records * (sample.fraction or 1))
-    return Load(records, sum(min(n, _USUAL_MOST_TOKENS) for n in limits) / max(1, len(limits)))
+    return Load(records, sum(min(n, _USUAL_MAX_TOKENS) for n in limits) / max(1, len(limits)))
 
 
 def settled(
@@ -73,7 +77,7 @@ def settled(
         return spec
     if spec.replicas_per_gpu == "auto" and _may_share(spec, model, host):
         spec = _among(spec, _sharers(spec, model, host, load()))
-    if spec.sharers == 1 or (cache := _cache_bytes(spec, model, host)) < _LEAST_CACHE_BYTES:
+    if spec.sharers == 1 or (cache := _cache_bytes(spec, model, host)) < _MIN_CACHE_BYTES:
         return spec
     return spec.model_copy(update={"args": spec.args | {"kv_cache_memory_bytes": cache}})
 
@@ -89,8 +93,8 @@ def _may_share(spec: EngineSpec, model: ModelFacts, host: Host) -> bool:
 def _sharers(spec: EngineSpec, model: ModelFacts, host: Host, load: Load) -> int:
     cores_each = 1 if load.answer_tokens >= _LONG_ANSWER_TOKENS else 2
     work_s = load.records * (_REQUEST_S + load.answer_tokens * _TOKEN_S) / host.gpus
-    most = int(min(_MOST_SHARERS, host.cores_per_gpu / cores_each, 1 + work_s / _START_S))
-    needed = max(_LEAST_CACHE_BYTES, _context_bytes(spec, model))
+    most = int(min(_MAX_SHARERS, host.cores_per_gpu / cores_each, 1 + work_s / _START_S))
+    needed = max(_MIN_CACHE_BYTES, _context_bytes(spec, model))
     fitting = (n for n in range(most, 1, -1) if _cache_bytes(_among(spec, n), model, host) > needed)
     return next(fitting, 1)
 

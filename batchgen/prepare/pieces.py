@@ -12,20 +12,20 @@ from batchgen.spec.job import Job
 from batchgen.state.documents import Cursor, InputFile, Piece
 from batchgen.storage.base import in_parallel
 from batchgen.storage.opening import storage_for
+from batchgen.survey.survey import Survey
 
 
 def split_groups(
-    job: Job, groups: list[list[InputFile]]
+    survey: Survey, groups: list[list[InputFile]]
 ) -> tuple[list[list[InputFile]], dict[int, Piece]]:
     """Returns the groups with one for each piece, and the pieces by the number of their group."""
-    renderer = Renderer(job)
 
     def pieces_of(group: list[InputFile]) -> list[Piece]:
         count = math.ceil(weight(group[0]) / snapshots.GROUP_BYTES)
         # With items or chunks, a piece's first row is known only once all before it are read.
-        if len(group) > 1 or count < 2 or job.input.splits_records:
+        if len(group) > 1 or count < 2 or survey.job.input.splits_records:
             return []
-        file = OpenFile(group[0], job.input, renderer)
+        file = OpenFile(group[0], survey.job.input, survey.renderer)
         try:
             with explaining_damage():
                 return source_for(file).split(file, count)

@@ -1,6 +1,7 @@
 """Turns a record's fields into its id, its kept fields and its request."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from batchgen import jsontext
@@ -29,7 +30,7 @@ from batchgen.spec.job import Job
 from batchgen.spec.literal import without_marks
 
 _ID_FIELDS = ("custom_id", "id")
-_MOST_NOTES = 50
+MAX_NOTES = 50
 
 
 class Renderer:
@@ -48,7 +49,7 @@ class Renderer:
         self._tests_values = bool(self.where) or not all(t.is_plain for t in self.prompts.templates)
         self.made_fields = MADE_FIELDS[:2] * bool(spec.each) + MADE_FIELDS[2:] * bool(spec.chunk)
         self._system = request.system and without_marks(request.system)
-        self._undecided: InvalidRecord | None = None
+        self.undecided: InvalidRecord | None = None  # why `keeps` could not judge its record
         self._task, self._keep, self._each = request.task, spec.keep, spec.each
         self._model_name, self._weighs_labels = job.model.name, request.kind != request.task
         self._id_fields = (spec.id_column,) if spec.id_column else _ID_FIELDS
@@ -61,6 +62,7 @@ class Renderer:
             self._check_schema(self._params)
         except InvalidRecord as error:
             raise UsageError(f"{error}\nFix the schema under `request` in the job.") from None
+        self.job_notes = dict(self.notes)
         named = [*self.prompts.fields, request.image_field, *sorted(self._wholes)]
         named += [name.partition(".")[0] for name in named if name and "." in name]
         named += [*(spec.keep or ()), *sorted(self.where.fields if self.where else ())]
@@ -101,16 +103,27 @@ class Renderer:
 
     def keeps(self, raw: RawRecord, source: str) -> bool:
         """Ask this before `render`. A record that cannot be judged is kept, as an invalid one."""
-        self._undecided = None
+        self.undecided = None
         if self.where and not raw.problem:
             try:
                 return self.where.holds(self.fields(raw, source))
             except InvalidRecord as error:
-                self._undecided = error
+                self.undecided = error
         return True
 
     def render(self, raw: RawRecord, source: str, row: int, whole_row: int | None = None) -> Record:
         """The pieces of a record with no id share one, which is made from its `whole_row`."""
+        return self.render_with_error(raw, source, row, whole_row, self.undecided)[0]
+
+    def render_with_error(
+        self,
+        raw: RawRecord,
+        source: str,
+        row: int,
+        whole_row: int | None = None,
+        undecided: InvalidRecord | None = None,
+    ) -> tuple[Record, InvalidRecord | None]:
+        """Also returns what kept a parsed record from becoming a request."""
         kind = self._task
         if raw.problem:
             # A line that cannot be parsed may hold the very fields that `keep` leaves out.
@@ -121,22 +134,22 @@ class Renderer:
             else:
                 text = jsontext.dumps(self._kept(known, False) if is_document else {})
             id_ = (is_document and self._id(known)) or f"{source}:{row}"
-            return Record(
-                id_, source, row, text, kind, b"", ErrorCode.PARSE_ERROR.value, raw.problem
-            )
+            code = ErrorCode.PARSE_ERROR.value
+            return Record(id_, source, row, text, kind, b"", code, raw.problem), None
         fields = self.fields(raw, source)
         id_ = self._id(fields) or f"{source}:{row if whole_row is None else whole_row}"
         is_whole = self._keep is None and not self._wholes and not raw.is_result
         kept = jsontext.dumps(fields if is_whole else self._kept(fields, raw.is_result))
         try:
-            if self._undecided:
-                raise self._undecided
+            if undecided:
+                raise undecided
             kind, body = self.request(fields, source, raw.is_result)
         except InvalidRecord as error:
+            shown = error
             if raw.has_cells and isinstance(error, MissingField):
-                error = self.prompts.about_cells(error, fields)
-            return Record(id_, source, row, kept, kind, b"", error.code.value, str(error))
-        return Record(id_, source, row, kept, kind, jsontext.encode(body))
+                shown = self.prompts.about_cells(error, fields)
+            return Record(id_, source, row, kept, kind, b"", shown.code.value, str(shown)), error
+        return Record(id_, source, row, kept, kind, jsontext.encode(body)), None
 
     def request(
         self, fields: JsonObject, source: str, is_result: bool = False
@@ -179,8 +192,18 @@ class Renderer:
 
     def note(self, kind: str, text: str) -> None:
         """Keeps the first of each kind of thing that was skipped, ignored or assumed."""
-        if len(self.notes) < _MOST_NOTES:
+        if len(self.notes) < MAX_NOTES:
             self.notes.setdefault(kind, text)
+
+    @contextmanager
+    def separate_notes(self) -> Iterator[dict[str, str]]:
+        """Gives the notes that are made meanwhile, and leaves them out of `notes`."""
+        earlier = self.notes
+        self.notes = {}
+        try:
+            yield self.notes
+        finally:
+            self.notes = earlier
 
     def _kept(self, fields: JsonObject, is_result: bool) -> JsonObject:
         names: Any = self._keep

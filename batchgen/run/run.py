@@ -1,7 +1,7 @@
 """Runs a job once: it checks, takes the lease, lists the input, works and concludes."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -17,7 +17,6 @@ from batchgen.errors import (
     UsageError,
     listed,
 )
-from batchgen.look.fields import check_fields, first_notes
 from batchgen.prepare.arrangement import arranged
 from batchgen.prepare.snapshots import next_update, refuse_changes
 from batchgen.programs.link import check_program
@@ -38,7 +37,6 @@ from batchgen.run.stages import Stages
 from batchgen.run.summary_writer import SummaryWriter, store_summary
 from batchgen.run.sweep import leftovers
 from batchgen.scheduler.messages import StatusUpdate
-from batchgen.sources.files import Listing, survey_input
 from batchgen.spec.job import Job
 from batchgen.state import parts
 from batchgen.state.documents import (
@@ -57,6 +55,9 @@ from batchgen.state.output import Output
 from batchgen.state.spending import enforce_limits
 from batchgen.state.tally import Tally
 from batchgen.storage.base import in_parallel
+from batchgen.survey.fields import check_fields
+from batchgen.survey.notes import first_notes
+from batchgen.survey.survey import Survey, survey_input
 
 
 @dataclass(frozen=True)
@@ -86,18 +87,17 @@ def run_job(
         output.require_job()
     is_retry = not options.add_input
     state = claim.existing_job(job, output, takes_program=is_retry)
-    listing = None
+    survey = readiness = None
     if options.add_input:
+        pinned = job.at_commit(state.model_revision if state else None)
         chains = state is None or state.follows_jobs
-        listing = survey_input(job.input, job.output, sync=options.sync_input, chains=chains)
-    files = listing.files if listing else []
-    readiness = None
-    if state is None:
-        if files or not job.input.allow_removed:
-            check_fields(job, files)
-        readiness = runner.check(job, files, None)
-    elif options.add_input and not options.sync_input:
-        refuse_changes(output, files, job)
+        survey = survey_input(pinned, sync=options.sync_input, chains=chains)
+        if state is None:
+            if survey.files or not job.input.allow_removed:
+                check_fields(survey)
+            readiness = runner.check(job, survey, None)
+        elif not options.sync_input:
+            refuse_changes(output, survey.files, job)
     held = Lease.acquire(output)
     with (
         Heartbeat(output, held) as heartbeat,
@@ -110,7 +110,7 @@ def run_job(
             state = claim.existing_job(job, output, takes_program=is_retry)
         assert state
         run = _Run(job, output, state, held, heartbeat, runner, show, readiness, log_copy)
-        return run.to_end(options, listing)
+        return run.to_end(options, survey)
 
 
 class _Run:
@@ -138,21 +138,20 @@ class _Run:
         self._unfit_files: dict[str, str] = {}
         self._passes = 0
 
-    def to_end(self, options: RunOptions, listing: Listing | None) -> Summary:
+    def to_end(self, options: RunOptions, survey: Survey | None) -> Summary:
         snapshot, self._is_same_model = None, options.same_model
-        if listing:
-            snapshot = self._next_snapshot(listing.files, options.sync_input)
+        if survey:
+            snapshot = self._next_snapshot(survey.files, options.sync_input)
             remember_input(self._output, self._job.input)
-            self._progress.count(skipped_files=listing.skipped)
+            self._progress.count(skipped_files=survey.skipped)
         try:
-            if listing and snapshot:
+            if survey and snapshot:
                 if snapshot.groups:
-                    new = listing.files.only(file for group in snapshot.groups for file in group)
+                    new = survey.only(file for group in snapshot.groups for file in group)
                     self._get_ready(new)
-                    self._progress.learn(listing.notes + first_notes(self._job, new))
-                    pinned = self._job.at_commit(self._state.model_revision)
-                    snapshot = arranged(pinned, snapshot, self._ledger.snapshots, new)
-                    new.forget()
+                    self._progress.learn(new.listing_notes + first_notes(new))
+                    snapshot = arranged(new, snapshot, self._ledger.snapshots)
+                survey.release()
                 self._reopen()
                 self._output.raise_format()
                 if self._output.add_snapshot(snapshot) != snapshot:
@@ -179,7 +178,7 @@ class _Run:
         self._unfit_files = update.unfit
         return update.snapshot
 
-    def _get_ready(self, new_files: Sequence[InputFile] = ()) -> None:
+    def _get_ready(self, new: Survey | None = None) -> None:
         """Comes before any change, so that a mistake leaves the job as it was."""
         enforce_limits(self._job, self._account.total)
         check_program(self._job)
@@ -191,7 +190,9 @@ class _Run:
         if self._readiness is None:
             unread = [s.file for s in self._ledger.files() if not (s.fully_read or s.unreadable)]
             revision = self._state.model_revision
-            self._readiness = self._runner.check(self._job, [*new_files, *unread], revision)
+            new = new or Survey(self._job.at_commit(revision), [])
+            survey = new.only([*new.files, *unread])
+            self._readiness = self._runner.check(self._job, survey, revision)
         self._progress.learn(self._readiness.warnings, self._readiness.versions)
 
     def _reopen(self) -> None:

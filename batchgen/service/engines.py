@@ -10,7 +10,7 @@ from batchgen.pool.placement import fit_together
 from batchgen.run.runner import Pipeline, Readiness, Runner, Work
 from batchgen.service.models import Models
 from batchgen.spec.job import Job
-from batchgen.state.documents import InputFile
+from batchgen.survey.survey import Survey
 
 if TYPE_CHECKING:
     from batchgen.pool.pools import Pools
@@ -33,7 +33,7 @@ class RayEngines:
         self._session = session
         self._checked: dict[str, tuple[Readiness, Need]] = {}
         for name, job in models.jobs.items():
-            readiness = session.check(job, [], None)
+            readiness = session.check(job, Survey(job, []), None)
             self._checked[name] = readiness, session.need(job, readiness.model_revision)
         from batchgen.pool.pools import Pools
 
@@ -65,7 +65,7 @@ class _Runner:
     need: Need
     is_small: bool
 
-    def check(self, job: Job, files: list[InputFile], model_revision: str | None) -> Readiness:
+    def check(self, job: Job, survey: Survey, model_revision: str | None) -> Readiness:
         return self.readiness
 
     def start(self, work: Work) -> AbstractContextManager[Pipeline]:

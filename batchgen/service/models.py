@@ -7,12 +7,12 @@ from secrets import token_hex
 
 from batchgen.engines.models import is_hub_id
 from batchgen.errors import UsageError
-from batchgen.render import slips
 from batchgen.render.renderer import Renderer
 from batchgen.service.documents import Batch
 from batchgen.spec import yamltext
 from batchgen.spec.job import InputSpec, Job, OutputSpec, Tenant
 from batchgen.spec.loading import load_job, parse_pairs
+from batchgen.survey import slips
 
 _KEEP_WARM_S = 600
 _ALLOWED = {

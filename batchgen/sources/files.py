@@ -11,7 +11,6 @@ from batchgen.jsontext import JsonObject
 from batchgen.sources import job_results
 from batchgen.sources.documents import is_document
 from batchgen.sources.listing import is_hidden
-from batchgen.sources.look import Look
 from batchgen.sources.registry import source_named
 from batchgen.sources.tables.finding import with_live_files
 from batchgen.spec.job import InputSpec, OutputSpec
@@ -26,16 +25,16 @@ SMALL_INPUT_BYTES = 16 << 20
 
 
 class Listing(NamedTuple):
-    files: Look  # in input order: by entry of `input.path`, then by name
+    files: list[InputFile]  # in input order: by entry of `input.path`, then by name
     notes: list[str]  # on what was skipped
     skipped: int  # files that are hidden or not data
 
 
 def list_input(spec: InputSpec, output: OutputSpec) -> list[InputFile]:
-    return survey_input(spec, output).files
+    return find_input(spec, output).files
 
 
-def survey_input(
+def find_input(
     spec: InputSpec,
     output: OutputSpec,
     *,
@@ -82,7 +81,7 @@ def survey_input(
     note = f"Files skipped as hidden or not data: {len(left):,}\n{listed(left, 3)}"
     files = list(found.values())
     files = job_results.with_origins(files, spec) if chains else files
-    return Listing(Look(spec, files), [note] * bool(left), len(left))
+    return Listing(files, [note] * bool(left), len(left))
 
 
 def _newest_files_first(output: Output) -> list[InputFile]:

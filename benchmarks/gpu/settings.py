@@ -7,8 +7,8 @@ from typing import Any
 
 from batchgen.engines.models import ModelFacts
 from batchgen.preflight import sharing
-from batchgen.sources.files import survey_input
 from batchgen.spec.job import EngineSpec, Job
+from batchgen.survey.survey import survey_input
 
 # What an H100 sustains in bfloat16, and what a step costs it however small.
 _FLOPS, _BYTES_PER_S, _STEP_S = 550e12, 2.7e12, 0.0005
@@ -64,7 +64,7 @@ def with_sharing(job: Job, model: str) -> dict[str, Any]:
         EngineSpec(),
         ModelFacts(None, config, int(size.weight_bytes)),
         sharing.Host(1, _GPU_BYTES, os.cpu_count() or 1),
-        lambda: sharing.load_of(job, survey_input(job.input, job.output).files),
+        lambda: sharing.load_of(survey_input(job)),
     )
     if spec.sharers > 1 and size.cache_tokens:
         tokens = spec.args["kv_cache_memory_bytes"] // size.cache_bytes_per_token

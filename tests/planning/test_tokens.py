@@ -20,6 +20,7 @@ from batchgen.render import chunking
 from batchgen.spec.fingerprint import fingerprint
 from batchgen.state.documents import FORMAT_VERSION, JobState
 from batchgen.state.output import Output
+from batchgen.survey.survey import Survey
 from tests.support.jobs import make_job
 from tests.support.offline import CHAT_MODEL
 
@@ -70,8 +71,9 @@ def test_a_begun_job_counts_and_cuts_at_its_own_commit(tmp_path, downloads, args
 def test_a_servers_model_is_pinned_if_its_tokenizer_cuts(tmp_path, downloads, stored, pinned):
     engine = {"type": "openai", "base_url": "http://127.0.0.1:9/v1"}
     no_ray = mock.Mock(is_private=True, **{"connect.side_effect": BatchgenError("no Ray")})
-    checks = Preflight(no_ray, make_job(tmp_path, model="a/m", engine=engine, input=CHUNKED))
-    list(checks.run([], stored))
+    job = make_job(tmp_path, model="a/m", engine=engine, input=CHUNKED)
+    checks = Preflight(no_ray, job)
+    list(checks.run(Survey(job, []), stored))
     assert checks.model.revision == pinned
 
 

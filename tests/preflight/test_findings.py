@@ -13,8 +13,8 @@ from batchgen.preflight import checks as preflight
 from batchgen.preflight import findings
 from batchgen.preflight.checks import Node, Preflight
 from batchgen.preflight.findings import Gpu, NodeFacts
-from batchgen.sources.files import list_input
 from batchgen.spec.job import EngineSpec, Job
+from batchgen.survey.survey import Survey, survey_input
 from tests.support.jobs import make_job
 
 VERSIONS = {"batchgen": "0.1.0", "python": "3.12.3", "ray": "2.61.0", "vllm": "0.35.0"}
@@ -119,7 +119,7 @@ def test_an_encoder_that_is_asked_for_text_is_refused(tmp_path, task, record, is
     (tmp_path / "bert" / "config.json").write_text('{"model_type": "bert"}')
     job = make_job(tmp_path, [record], model="./bert", request={"task": task})
     no_ray = mock.Mock(is_private=True, **{"connect.side_effect": BatchgenError("no Ray")})
-    found = Preflight(no_ray, job).run(list_input(job.input, job.output), None)
+    found = Preflight(no_ray, job).run(survey_input(job), None)
     assert any("request.task: embedding" in finding.message for finding in found) == is_refused
 
 
@@ -129,10 +129,9 @@ def test_a_small_node_refuses_a_job_only_if_there_is_no_other(tmp_path, monkeypa
     nodes = [Node("s", {"GPU": 4}, small), Node("l", {"GPU": 8}, HEALTHY)][: 1 + has_large]
     monkeypatch.setattr(preflight, "inspect_nodes", lambda *_: nodes)
     monkeypatch.setattr(preflight.models, "look_up", lambda *_: LLAMA_70B)
-    checks = Preflight(
-        mock.Mock(is_private=True), make_job(tmp_path, engine={"tensor_parallel_size": 4})
-    )
-    levels = [f.level for f in checks.run([], None) if f.check == "gpu memory"]
+    job = make_job(tmp_path, engine={"tensor_parallel_size": 4})
+    checks = Preflight(mock.Mock(is_private=True), job)
+    levels = [f.level for f in checks.run(Survey(job, []), None) if f.check == "gpu memory"]
     assert levels == ["warning" if has_large else "error"]
     if has_large:
         assert (checks.placement.replicas, checks.placement.unfit) == (2, ("s",))

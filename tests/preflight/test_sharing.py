@@ -8,8 +8,8 @@ from batchgen.errors import UsageError
 from batchgen.preflight import checks, sharing
 from batchgen.preflight.findings import Gpu, NodeFacts
 from batchgen.preflight.sharing import Host, Load
-from batchgen.sources.files import survey_input
 from batchgen.spec.job import EngineSpec
+from batchgen.survey.survey import survey_input
 from tests.support.jobs import make_job, prompts
 
 GIB = 1 << 30
@@ -58,7 +58,7 @@ def test_a_run_is_placed_by_what_was_settled(tmp_path, monkeypatch):
     node = checks.Node("n", {"CPU": 32, "GPU": 2}, facts)
     monkeypatch.setattr(checks.models, "look_up", lambda *_: SMALL)
     preflight = checks.Preflight(SimpleNamespace(is_private=True), job)
-    list(preflight.run(survey_input(job.input, job.output).files, None))
+    list(preflight.run(survey_input(job), None))
     assert (preflight.placement.replicas, preflight.placement.gpus) == (4, 0.5)
     assert preflight.engine.args["kv_cache_memory_bytes"] > 20 * GIB
 

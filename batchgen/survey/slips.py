@@ -4,7 +4,7 @@ A job that has begun is not asked: its settings may not change, and it must stil
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from batchgen.errors import UsageError
@@ -14,7 +14,11 @@ from batchgen.sources.names import normal
 from batchgen.spec.job import Job
 from batchgen.spec.literal import unmarked
 from batchgen.spec.loading import VARIABLE
+from batchgen.survey.survey import Survey
 
+_MAX_FILES = 16
+_MAX_RECORDS = 1000
+_MAX_BYTES = 1 << 20
 _TEMPLATES = ("prompt", "query", "continuation")
 _JINJA = re.compile(r"\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}", re.DOTALL)
 # A field as `str.format`, an f-string or a shell takes one.
@@ -54,13 +58,10 @@ def check_settings(job: Job) -> None:
             )
 
 
-def braces_in(job: Job) -> list[Braces]:
-    """Returns the places where braces would be sent as they stand, around what may be a field."""
-    return list(_braces(job))
-
-
-def check_braces(found: list[Braces], fields: Mapping[str, str]) -> None:
-    """`fields` has the normal form of each field's name, with the way that a template writes it."""
+def check_braces(survey: Survey) -> None:
+    """Refuses braces that would be sent as they stand, around the name of a field."""
+    found = list(_braces(survey.job))
+    fields = _spellings(survey) if found else {}
     for one in found:
         if (spelling := fields.get(normal(one.name))) is None:
             continue
@@ -75,7 +76,27 @@ def check_braces(found: list[Braces], fields: Mapping[str, str]) -> None:
         )
 
 
-def spelling_of(name: str) -> str:
+def _spellings(survey: Survey) -> dict[str, str]:
+    """Returns the normal form of each field's name, with the way that a template writes it."""
+    found = {name: name for name in survey.renderer.made_fields}
+    for file in survey.spread(_MAX_FILES):
+        names: set[str] = set()
+        kept: set[str] = set()  # by an earlier job, under `input`
+        for record in survey.head(file, _MAX_RECORDS, _MAX_BYTES):
+            if record.raw.problem:
+                continue
+            fields = record.fields
+            if record.raw.is_result:
+                names.update(name for name in fields if fields[name] is not None)
+                kept.update(fields["input"])
+            else:
+                names.update(fields)
+        found = {normal(name): f"input.{name}" for name in kept} | found
+        found |= {normal(name): _spelling_of(name) for name in names}
+    return found
+
+
+def _spelling_of(name: str) -> str:
     if name.isidentifier():
         return name
     return normal(name) if normal(name).isidentifier() else f"record[{name!r}]"

@@ -10,24 +10,23 @@ from batchgen.errors import UnreadableFileError, UsageError, suggest
 from batchgen.render.cells import MADE_FIELDS
 from batchgen.render.condition import takes_failed
 from batchgen.render.renderer import Renderer, carried_by
-from batchgen.render.selection import selected, with_fraction
 from batchgen.requests import answer_schema
 from batchgen.sources.job_results import open_output
-from batchgen.sources.look import Look
 from batchgen.sources.parquet_batches import ParquetBatches
 from batchgen.sources.result_fields import Inherited
 from batchgen.spec.job import Job
 from batchgen.state import parts
-from batchgen.state.documents import InputFile
 from batchgen.state.output import Output
 from batchgen.state.tables import RESULT_SCHEMA
 from batchgen.storage.files import open_file
+from batchgen.survey.survey import Survey
 
 # The fields of an object, each with its own tree. With None, anything may be there.
 FieldTree = dict[str, "FieldTree"] | None
 
 # A field that the first few records lack may be in later ones.
-LOOKS = (100, 200_000)
+SCAN_SIZES = (100, 200_000)
+_MAX_FILES = 200
 _ITEMS = "[]"
 _WRITTEN = ("text", "texts", "reasoning", "finish_reason")
 _ANSWER_COLUMNS = {
@@ -62,24 +61,25 @@ def produced(settings: dict[str, Any], kept: FieldTree, is_open: bool) -> dict[s
     return tree
 
 
-def first_step(job: Job, files: list[InputFile], count: int) -> tuple[dict[str, FieldTree], bool]:
+def first_step(survey: Survey, count: int) -> tuple[dict[str, FieldTree], bool]:
     """Returns what a job keeps of the records of ordinary files, and whether they are requests."""
-    job = with_fraction(job, 1)
-    renderer, kept, is_open = Renderer(job), dict[str, FieldTree](), False
-    look, spread = Look(job.input, files), files[:: max(1, len(files) // 200)]
-    for file in spread:
+    has_template = survey.job.request.makes_requests
+    kept: dict[str, FieldTree] = {}
+    is_open = False
+    files = survey.files[:: max(1, len(survey.files) // _MAX_FILES)]
+    for file in files:
         with suppress(UnreadableFileError):  # its reader reports that
-            for row, raw in itertools.islice(
-                selected(job, renderer, file, look), count // len(spread) + 1
-            ):
-                kept |= dict.fromkeys(jsontext.parse(renderer.render(raw, file.url, row).input))
-                is_open = is_open or _brings_requests(job.request.makes_requests, raw.fields)
+            for record in itertools.islice(survey.selected(file), count // len(files) + 1):
+                kept |= dict.fromkeys(jsontext.parse(record.rendered.input))
+                is_open = is_open or _brings_requests(has_template, record.raw.fields)
     return kept, is_open
 
 
-def later_step(job: Job, given: dict[str, FieldTree], earlier: str) -> dict[str, FieldTree]:
+def later_step(survey: Survey, given: dict[str, FieldTree], earlier: str) -> dict[str, FieldTree]:
     """Raises NotProduced unless the job can do with these fields. Returns what it keeps of them."""
-    spec, renderer = job.input, Renderer(job)
+    job = survey.job
+    spec = job.input
+    renderer = survey.renderer
 
     def require(fields: dict[str, FieldTree], key: str, path: tuple[str, ...]) -> FieldTree:
         tree: FieldTree = fields
@@ -127,8 +127,10 @@ def kept_in(output: Output, count: int) -> tuple[dict[str, FieldTree], bool]:
     return kept, ("input.keep" in settings and not template) or _brings_requests(template, kept)
 
 
-def check_against_input(job: Job, files: list[InputFile]) -> None:
+def check_against_input(survey: Survey) -> None:
     """Covers a job whose input is all the results of others."""
+    job = survey.job
+    files = survey.files
     if not (files and all(file.origin for file in files)):
         return
     origins = [file.origin for file in files if file.origin]
@@ -140,13 +142,13 @@ def check_against_input(job: Job, files: list[InputFile]) -> None:
         )
     roots = {file.url.rpartition("/results/")[0] for file in files}
     outputs = [open_output(root, job.input) for root in sorted(roots)]
-    for count in LOOKS:
+    for count in SCAN_SIZES:
         trees = (produced(one.require_job().settings, *kept_in(one, count)) for one in outputs)
         try:
-            later_step(job, merged(*trees), "the earlier job")
+            later_step(survey, merged(*trees), "the earlier job")
             return
         except NotProduced:
-            if count == LOOKS[-1]:
+            if count == SCAN_SIZES[-1]:
                 raise
 
 

@@ -1,1 +1,0 @@
-"""Looks at the start of the input, for mistakes that would spoil every record."""
