@@ -8,10 +8,10 @@ from batchgen.cli.text import result_text
 from batchgen.planning.distinct import DistinctSum
 from batchgen.prepare import snapshots
 from batchgen.render import windows
-from tests.support.documents import questions_by_file, save_files, text
 from tests.support.jobs import ROOT, make_job, prompts
 from tests.support.offline import CHAT_MODEL, SPEECH_MODEL
 from tests.support.planning import plan
+from tests.support.questions import questions_by_file, save_files, text
 
 pytestmark = pytest.mark.slow  # it needs a model's tokenizer
 
