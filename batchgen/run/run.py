@@ -153,7 +153,6 @@ class _Run:
                     snapshot = arranged(new, snapshot, self._ledger.snapshots)
                 survey.release()
                 self._reopen()
-                self._output.raise_format()
                 if self._output.add_snapshot(snapshot) != snapshot:
                     raise superseded(self._output)
                 self._reload()
@@ -199,7 +198,7 @@ class _Run:
         if not self._is_open:
             self._is_open = True
             self._log_copy.begin()
-            claim.adopt_program(self._job, self._output)
+            claim.adopt_settings(self._job, self._output)
             self._output.storage.delete(self._output.success)
             self._write(self._progress.running(self._ledger, StatusUpdate(waiting_for="starting")))
 

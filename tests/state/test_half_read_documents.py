@@ -8,7 +8,7 @@ import pytest
 from batchgen.errors import BatchgenError, UsageError
 from batchgen.prepare import readers
 from batchgen.render import windows
-from batchgen.sources import base, documents, look
+from batchgen.sources import base, documents
 from batchgen.spec.job import Job
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
@@ -31,7 +31,7 @@ def store(monkeypatch):
         f"{FOLDER}/c.txt": (b"A last note.", "v1"),
     }
     store = Memory(files)
-    for module in (base, documents, look, windows):
+    for module in (base, documents, windows):
         monkeypatch.setattr(module, "storage_for", lambda *_: store)
     return store
 

@@ -12,7 +12,7 @@ from batchgen.exports.writing import export
 from batchgen.render import windows
 from batchgen.results.comparing import compare_jobs
 from batchgen.results.report import write_report
-from batchgen.sources import base, look
+from batchgen.sources import base
 from batchgen.spec.job import Job
 from batchgen.state import lease
 from batchgen.state.documents import FORMAT_VERSION
@@ -37,7 +37,7 @@ def job_at(output):
 
 @pytest.fixture(autouse=True)
 def input_in_a_bucket(monkeypatch):
-    for module in (base, look, windows):
+    for module in (base, windows):
         monkeypatch.setattr(module, "storage_for", lambda *_: stored_input())
 
 
@@ -97,7 +97,7 @@ def test_new_files_are_ordered_as_a_whole_and_the_format_is_raised_first(tmp_pat
     job, added = copy_of("half-finished", tmp_path), prompts(20, "new")
     write_jsonl(path := tmp_path / "added.jsonl", added)
     job = Job(input=[SOURCE, str(path)], model="m", output=job.output, optimize={"order": "job"})
-    for module in (base, look, windows):
+    for module in (base, windows):
         monkeypatch.setattr(
             module, "storage_for", lambda url, _: stored_input() if url == SOURCE else Disk()
         )
@@ -114,7 +114,7 @@ def test_new_files_are_ordered_as_a_whole_and_the_format_is_raised_first(tmp_pat
 def format_2(name, tmp_path, monkeypatch, url, data):
     """Its run was killed with two windows read: 16 rows in a part, and 4 in the journal."""
     store = Memory({url: (data, "v1")})
-    for module in (base, look, windows):
+    for module in (base, windows):
         monkeypatch.setattr(module, "storage_for", lambda *_: store)
     monkeypatch.setattr(lease, "SILENCE_S", 0)
     return str(shutil.copytree(ROOT / "tests/fixtures/format-2" / name, tmp_path / "out"))
