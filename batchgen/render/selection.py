@@ -1,23 +1,16 @@
 """Applies `input.where`, `each`, `chunk` and `sample`, in that order, to each record."""
 
 import hashlib
-import heapq
-import math
 import re
-from collections.abc import Iterator
-from contextlib import suppress
 
 from batchgen import jsontext
-from batchgen.errors import UnreadableFileError
 from batchgen.records import InvalidRecord
 from batchgen.render import chunking
 from batchgen.render.prompts import items_in, reach
 from batchgen.render.renderer import Renderer
-from batchgen.sources.base import OpenFile, RawRecord
-from batchgen.sources.look import Look
-from batchgen.sources.reading import read_records
+from batchgen.sources.base import RawRecord
 from batchgen.spec.job import InputSpec, Job, SampleSpec
-from batchgen.state.documents import DEFAULT_RULES, Cursor, InputFile, ReadingRules
+from batchgen.state.documents import DEFAULT_RULES, InputFile, ReadingRules
 
 # This many rows are set aside for the items and chunks of each row of an earlier job.
 _STRIDE = 1_000_000
@@ -104,32 +97,6 @@ class Selector:
             raw._replace(fields=raw.fields | {"chunk": piece, "chunk_index": n, "chunk_start": at})
             for n, (at, piece) in enumerate(pieces)
         ]
-
-
-def selected(
-    job: Job, renderer: Renderer, file: InputFile, look: Look | None = None
-) -> Iterator[tuple[int, RawRecord]]:
-    """Yields a whole file's records, with their rows."""
-    selector = Selector(job, renderer, file)
-    opened = OpenFile(file, job.input, renderer) if look is None else look.open(file, renderer)
-    for row, raw in enumerate(read_records(opened, Cursor())):
-        yield from selector.select(raw, row)
-
-
-def fraction_for_count(job: Job, files: list[InputFile]) -> float | None:
-    """Reads all the input, if the sample is by count, to find the lot that lets so many in."""
-    if not (job.input.sample and (count := job.input.sample.count)):
-        return None
-    renderer, look = Renderer(job), Look(job.input, files)
-
-    def lots() -> Iterator[float]:
-        for file in files:
-            draw = Selector(job, renderer, file).draw
-            with suppress(UnreadableFileError):  # its reader reports that
-                yield from (draw(row) for row, _ in selected(job, renderer, file, look))
-
-    lowest = heapq.nsmallest(count, lots())
-    return math.nextafter(lowest[-1], 1) if len(lowest) == count else 1.0
 
 
 def with_fraction(job: Job, fraction: float | None) -> Job:

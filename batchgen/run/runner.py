@@ -8,9 +8,10 @@ from typing import Protocol
 from batchgen.scheduler.messages import StatusUpdate
 from batchgen.scheduler.starts import StartRules
 from batchgen.spec.job import Job
-from batchgen.state.documents import InputFile, Scope, TaskRef
+from batchgen.state.documents import Scope, TaskRef
 from batchgen.state.preparation import Step
 from batchgen.state.spending import Spending
+from batchgen.survey.survey import Survey
 
 # How long replicas get to save their results. Ray Jobs allows 3 s between SIGTERM and SIGKILL.
 SAVE_S = 2.0
@@ -60,7 +61,7 @@ class Pipeline(Protocol):
 
 
 class Runner(Protocol):
-    def check(self, job: Job, files: list[InputFile], model_revision: str | None) -> Readiness:
+    def check(self, job: Job, survey: Survey, model_revision: str | None) -> Readiness:
         """Raises if the job cannot run here. Fetches no weights."""
 
     def start(self, work: Work) -> AbstractContextManager[Pipeline]:
