@@ -53,9 +53,6 @@ def adopt_settings(job: Job, output: Output) -> None:
     output.update_job(replace(state, settings=settings, digests=digests, unrecorded=[]))
 
 
-adopt_program = adopt_settings
-
-
 def has_no_results(output: Output) -> bool:
     """A job with no result, as after a misspelt model, may be replaced by its correction."""
     return not output.storage.children(output.results) and not output.storage.children(

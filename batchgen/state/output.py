@@ -105,9 +105,6 @@ class Output:
         if entry and self.storage.read(self.job) != data:
             self.storage.replace(self.job, data, entry.version)
 
-    def raise_format(self) -> None:
-        self.update_job(self.require_job())
-
     def add_snapshot(self, snapshot: Snapshot) -> Snapshot:
         return self.create_once(f"{self.snapshots}/{snapshot.number:06}.json", snapshot)
 
