@@ -14,6 +14,7 @@ async def attempt(record: dict, model: batchgen.Model):
         reply = await model.chat(messages)
         problem = await model.run(problem_with, reply.text, 25)
         if problem is None and reply.finish_reason == "stop":
-            return {"passed": True, "tries": tries}
+            # The chat to train on has only the answer that passed.
+            return {"passed": True, "tries": tries, "messages": [messages[0], reply.message]}
         messages += [reply.message, {"role": "user", "content": problem or "Be shorter."}]
     return {"passed": False, "tries": 3}

@@ -12,6 +12,7 @@ from tests.support.chains import step
 from tests.support.in_process import submit, typed
 from tests.support.jobs import make_job, prompts
 from tests.support.server import answer, prompt_of
+from tests.support.shared_engine import example
 
 JUDGED = """
 async def main(record, model):
@@ -97,3 +98,14 @@ def test_turns_may_be_a_field_and_mistakes_are_named(tmp_path):
     ):
         with pytest.raises(UsageError, match=says):
             batchgen.export(job, tmp_path / "b.jsonl", **options)
+
+
+def test_the_example_that_asks_again_exports_only_the_answer_that_passed(tmp_path):
+    def wordy_at_first(body):
+        return answer(body, "Short." if len(body["messages"]) > 1 else "word " * 30)
+
+    submit(job := example("ask-again", tmp_path), Engines(wordy_at_first))
+    lines = exported(job, tmp_path, format="chat", where="answer.passed")
+    assert {tuple(turn["content"] for turn in line["messages"][1:]) for line in lines} == {
+        ("Short.",)
+    }
