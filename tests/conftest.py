@@ -29,7 +29,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-_held = {}  # what the tests of one group share. An idle Ray takes a tenth of a core for each node.
+_held = {}  # what the tests of one group share; it ends with the group, since an idle Ray costs CPU
+# These start first, so that no process is left waiting for one of them at the end.
+_LONG_GROUPS = ["vllm", "cluster", "test_autoscaling", "warm", "TestOneOwner"]
 
 
 def group_of(item):
@@ -39,7 +41,17 @@ def group_of(item):
         return "warm"
     if item.get_closest_marker("vllm") and item.path.parent.name == "engines":
         return "vllm"
-    return f"{item.path.stem}-{getattr(item.cls, '__name__', '')}"
+    return item.cls.__name__ if item.cls else item.path.stem
+
+
+def order_of(item):
+    """Long groups, then files with slow tests, then the quick files, which fill the gaps."""
+    group = group_of(item)
+    if group in _LONG_GROUPS:
+        ends_the_warm_owner = group == "warm" and item.path.stem == "test_warm"
+        return _LONG_GROUPS.index(group), ends_the_warm_owner
+    is_quick = not item.get_closest_marker("slow")
+    return len(_LONG_GROUPS), is_quick
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -47,9 +59,7 @@ def pytest_collection_modifyitems(items):
     """Keeps the users of a Ray in one process, and vLLM's, so that each starts once."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
-    # The long groups go first, so that no process is left waiting for one at the end.
-    first = {"vllm": 0, "cluster": 1, "warm": 2, "test_crash_points-": 2}
-    items.sort(key=lambda item: (first.get(group_of(item), 3), not item.get_closest_marker("slow")))
+    items.sort(key=order_of)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -136,17 +146,21 @@ def private_folder(tmp_path_factory):
 
 @pytest.fixture
 def cluster(private_folder):
-    """A head, and one node with two GPUs."""
+    """A head, and one node with six GPUs. Nodes that a test adds leave when it ends."""
     if Cluster not in _held:
         _held[Cluster] = Cluster()
-        _held[Cluster].add_node(2, hiding=private_folder)
-    yield _held[Cluster]
-    _held[Cluster].shrink_to(2)
+        _held[Cluster].add_node(6, hiding=private_folder)
+    shared = _held[Cluster]
+    yield shared
+    for node in shared.workers[1:]:
+        shared.retire_node(node)
 
 
 @pytest.fixture
 def shared_ray(monkeypatch):
     """The test's commands start no Ray of their own, unless it changes their environment."""
+    if WarmRay in _held and not _held[WarmRay].is_alive:
+        _held.pop(WarmRay).close()
     if WarmRay not in _held:
         _held[WarmRay] = WarmRay()
     monkeypatch.setenv("BATCHGEN_RUN_DIR", _held[WarmRay].folder)

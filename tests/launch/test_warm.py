@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import tempfile
+import time
 from unittest import mock
 
 import psutil
@@ -65,6 +66,11 @@ def engines():
     return json.loads(cli("engines", "--json").stdout)
 
 
+def running_jobs():
+    time.sleep(0.25)
+    return warm.list_engines()[0].jobs
+
+
 def test_a_folder_that_others_can_open_is_not_used(tmp_path, monkeypatch):
     (folder := tmp_path / "run").mkdir()
     (folder / "a.sock").touch()
@@ -97,7 +103,7 @@ def first(folder):
 
 @pytest.mark.slow
 class TestOneOwner:
-    """These go on from one another, since each start of Ray takes long."""
+    """These go on from one another, from the command that starts the owner to its stop."""
 
     def test_the_next_command_meets_the_same_engine(self, folder, first):
         cli("submit", second := job(folder, "second", request={"params": {"temperature": 0}}))
@@ -106,19 +112,23 @@ class TestOneOwner:
         assert (engine["model"], engine["gpus"], engine["jobs"]) == ("m", 1, [])
         assert engine["until"]
 
-    @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-    def test_a_command_that_is_stopped_stops_only_its_own_job(self, folder, first, number):
+    def test_a_command_that_is_stopped_stops_only_its_own_job(self, folder, first):
         (folder / "gate").touch()
-        paths = [job(folder, f"{name}{number}", prompts(2, "held")) for name in ("ends", "lives")]
-        ends, lives = (start_cli("submit", path) for path in paths)
-        wait_for(lambda: len(warm.list_engines()[0].jobs) == 2)
-        ends.send_signal(number)
-        finish(ends, 130 if number == signal.SIGINT else -number)
-        wait_for(lambda: warm.list_engines()[0].jobs == [paths[1].stem])
+        names = ("interrupted", "killed", "lives")
+        paths = [job(folder, name, prompts(2, "held")) for name in names]
+        interrupted, killed, lives = (start_cli("submit", path) for path in paths)
+        wait_for(lambda: len(running_jobs()) == 3)
+        interrupted.send_signal(signal.SIGINT)
+        finish(interrupted, 130)
+        wait_for(lambda: sorted(running_jobs()) == ["killed", "lives"])
+        killed.kill()
+        finish(killed, -signal.SIGKILL)
+        wait_for(lambda: running_jobs() == ["lives"])
         (folder / "gate").unlink()
         finish(lives)
-        assert answer_of(paths[1]) == first
-        assert (batchgen.status(paths[0]).state, rows_of(paths[0])) == ("interrupted", [])
+        assert answer_of(paths[2]) == first
+        for path in paths[:2]:
+            assert (batchgen.status(path).state, rows_of(path)) == ("interrupted", [])
 
     def test_each_job_has_its_own_aws_keys(self, folder, first, minio, bucket):
         storage_for(bucket, minio).put(f"{bucket}/in.jsonl", b'{"prompt": "a"}')
@@ -143,32 +153,26 @@ class TestOneOwner:
         version, pid = answer_of(path)
         assert version == "second" and (folder / "stopped").read_text() == str(first[1])
         assert f"Loading {pid}" in cli("logs", path).stdout
-        assert len(engines()) == 1
+        assert len(warm.list_engines()) == 1
 
     def test_stopping_leaves_nothing(self, folder, first):
-        owner = psutil.Process(engines()[0]["owner_pid"])
+        owner = psutil.Process(warm.list_engines()[0].owner_pid)
         family = [owner, *owner.children(recursive=True)]
         cli("engines", "--stop")
-        assert not any(map(is_alive, family)) and engines() == []
+        assert not any(map(is_alive, family)) and warm.list_engines() == []
 
 
 @pytest.mark.slow
-def test_a_killed_owner_leaves_nothing_and_its_command_says_so(tmp_path, monkeypatch):
-    monkeypatch.setenv("BATCHGEN_RUN_DIR", sockets := tempfile.mkdtemp(dir="/tmp"))
+def test_a_killed_owner_leaves_nothing_and_its_command_says_so(tmp_path, shared_ray):
     (tmp_path / "noting.py").write_text(ENGINE)
     (tmp_path / "gate").touch()
     path = job(tmp_path, "held", prompts(2, "held"), engine={"type": "noting:Noting"})
-    command = start_cli("submit", path, "--keep-warm", 900)
-    wait_for(
-        lambda: (
-            (tmp_path / "held/summary.json").exists()
-            and any(one.in_flight for one in batchgen.status(path).replicas)
-        )
-    )
+    command = start_cli("submit", path)
+    wait_for((tmp_path / "held/summary.json").exists)
+    wait_for(lambda: time.sleep(0.25) or any(r.in_flight for r in batchgen.status(path).replicas))
     owner = psutil.Process(warm.list_engines()[0].owner_pid)
     family = owner.children(recursive=True)
     owner.kill()
     assert "keeps the engines warm has ended" in finish(command, 1).stderr
     wait_for(lambda: not any(map(is_alive, family)), 60)
     assert warm.list_engines() == []
-    shutil.rmtree(sockets)

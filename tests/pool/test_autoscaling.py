@@ -1,7 +1,5 @@
 """Ray's own autoscaler, over nodes that are processes with made-up GPUs."""
 
-import subprocess
-import sys
 import time
 from contextlib import closing, suppress
 
@@ -9,7 +7,7 @@ import pytest
 
 import batchgen
 from tests.support.cluster import Cluster
-from tests.support.jobs import ROOT, assert_each_once, finish, job_file, prompts, started, wait_for
+from tests.support.jobs import assert_each_once, finish, job_file, prompts, rows_of, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -28,23 +26,18 @@ main()
 
 
 def submit_as_on_kuberay(cluster, job, *options):
-    command = [sys.executable, "-c", AS_ON_KUBERAY, "submit", job, "--address", cluster.address]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    started.append(
-        subprocess.Popen([*command, *options], env=cluster.environment, cwd=ROOT, **pipes)
-    )
-    return started[-1]
+    return cluster.submit(job, *options, program=("-c", AS_ON_KUBERAY))
 
 
 def working(job):
-    time.sleep(0.25)
+    time.sleep(0.5)
     with suppress(batchgen.UsageError):
         return {replica.id for replica in batchgen.status(job).replicas if replica.records}
     return set()
 
 
 def test_a_job_grows_from_no_gpu_to_its_replicas_and_leaves_none_asked_for(tmp_path, server):
-    server.delay, records = 0.5, prompts(3000)
+    server.delay, records = 1, prompts(2000)
     engine = {"type": "openai", "base_url": server.url, "max_concurrency": 4, "replicas": 2}
     job = job_file(
         tmp_path, records, engine=engine | {"resources": {"GPU": 2}, "accelerator_type": "H100"}
@@ -59,8 +52,9 @@ def test_a_job_grows_from_no_gpu_to_its_replicas_and_leaves_none_asked_for(tmp_p
         driver = submit_as_on_kuberay(cluster, job)
         first = wait_for(lambda: len(found := working(job)) == 2 and found)
         # Ray Data has had the ten seconds that it leaves between two requests to the autoscaler.
-        wait_for(lambda: time.time() - server.answered[0][0] > 12)
-        assert len(cluster.raylets()) == 2
+        wait_for(lambda: time.time() - server.answered[0][0] > 15)
+        assert cluster.load()["requestDemand"] == []
+        assert (len(cluster.raylets()), cluster.gpus_in_use()) == (2, 4)
         cluster.raylets()[0].kill()
         wait_for(lambda: len(found := working(job)) == 2 and found != first)
         assert cluster.live_nodes() == 3
@@ -68,4 +62,5 @@ def test_a_job_grows_from_no_gpu_to_its_replicas_and_leaves_none_asked_for(tmp_p
         said = finish(driver).stderr
         assert "waiting for a replica to start with 2 GPU and a GPU of type H100" in said
         assert_each_once(job, records)
-        wait_for(lambda: time.sleep(0.5) or cluster.live_nodes() == 1)
+        assert {row["attempts"] for row in rows_of(job)} == {1}
+        cluster.wait_for_nodes(1)

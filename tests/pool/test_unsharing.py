@@ -1,10 +1,6 @@
 """If `replicas_per_gpu: auto` shares a GPU and no sharer starts, one replica gets it whole."""
 
-import subprocess
-import sys
 from types import SimpleNamespace
-
-import pytest
 
 from batchgen.pool import pools
 from batchgen.pool.context import Context
@@ -14,7 +10,7 @@ from batchgen.preflight.findings import Gpu, NodeFacts
 from batchgen.sources.files import survey_input
 from tests.pool.test_pools import Idle
 from tests.preflight.test_sharing import GIB, SMALL
-from tests.support.jobs import ROOT, assert_each_once, finish, job_file, make_job, prompts
+from tests.support.jobs import make_job, prompts
 
 
 def checked_need(folder, monkeypatch, **engine):
@@ -47,12 +43,3 @@ def test_a_number_that_the_user_set_is_kept(tmp_path, monkeypatch):
     owner = pools.Pools()
     shared, _ = owner.attach(checked_need(tmp_path, monkeypatch, replicas_per_gpu=2))
     assert not owner.stop_sharing(shared)
-
-
-@pytest.mark.slow
-def test_a_job_on_ray_goes_on_with_one_replica(tmp_path):
-    job = job_file(tmp_path, prompts(20), engine={"type": "tests.support.unshareable:Unshareable"})
-    command = [sys.executable, "-m", "tests.support.unshareable", "submit", str(job)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    assert "too few blocks" in finish(subprocess.Popen(command, cwd=ROOT, **pipes)).stdout
-    assert_each_once(job, prompts(20))

@@ -10,11 +10,12 @@ import tempfile
 import time
 import urllib.request
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from tests.support.jobs import ROOT, free_port, start_cli, wait_for
+from tests.support.jobs import ROOT, free_port, started, wait_for
 
 # The setting that keeps Ray on loopback also makes its command line refuse a second node.
 _RAY_ON_LOOPBACK = """
@@ -24,20 +25,57 @@ settings = vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True}
 scripts.ray_constants = types.SimpleNamespace(**settings)
 scripts.main()
 """
+# Ray's defaults spend CPU on workers that no test uses, and on reports that none reads.
+_THRIFTY = {
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "250",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+    "EVENT_AGENT_REPORT_INTERVAL_SECONDS": "5",
+    "SCAN_EVENT_DIR_INTERVAL_SECONDS": "60",
+}
+_POLL_S = 0.5
+
+
+@dataclass(frozen=True)
+class Node:
+    process: subprocess.Popen
+    metrics_port: int
+    cache: Path  # its own XDG_CACHE_HOME, as another machine would have
+
+    @property
+    def pid(self):
+        return self.process.pid
 
 
 class Cluster:
     def __init__(self, worker_types=None):
-        """With `worker_types`, Ray's autoscaler adds nodes of them."""
+        """The head starts as in a pod: with an empty home folder, and KubeRay's two variables.
+
+        With `worker_types`, Ray's autoscaler adds nodes of them.
+        """
         self._folder = tempfile.mkdtemp(prefix="bgt", dir="/tmp")
         self._nodes = []
+        self.home = Path(self._folder, "home")
+        self.home.mkdir()
+        # Without this file, Ray would ask the cloud metadata addresses for its provider.
+        shutil.copy(Path.home() / "ray_bootstrap_config.yaml", self.home)
+        inherited = {
+            name: value for name, value in os.environ.items() if not name.startswith("RAY_AUTH")
+        }
         programs = Path(sys.executable).parent
-        self.environment = os.environ | {
+        self.environment = {
+            **inherited,
+            **_THRIFTY,
+            "HOME": str(self.home),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "PATH": f"{programs}:{os.environ['PATH']}",
             "RAY_worker_niceness": "0",
-            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # as in `shared_engine.LIGHT`
+            "RAY_health_check_period_ms": "1000",  # a lost node is missed in 5 s, not 15
+            "VLLM_CACHE_ROOT": f"{os.environ['XDG_CACHE_HOME']}/vllm",
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # vLLM's core then starts no worker beside it
             "OMP_WAIT_POLICY": "PASSIVE",
         }
         port, dashboard = free_port(), free_port()
@@ -49,47 +87,53 @@ class Cluster:
             f"--port={port}",
             f"--dashboard-port={dashboard}",
             f"--temp-dir={self._folder}",
-            f"--ray-client-server-port={free_port()}",
+            "--ray-client-server-port=0",
             "--num-cpus=2",
         )
 
-    def add_node(self, gpus, *, hiding=None, expecting=None):
+    @property
+    def workers(self):
+        """The nodes that were added, oldest first."""
+        return self._nodes[1:]
+
+    def add_node(self, gpus, *, hiding=None):
         """With `hiding`, the node has its own empty folder there, as another machine would."""
         mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(hiding)]
-        options = (f"--address={self.address}", "--num-cpus=0", f"--num-gpus={gpus}")
-        return self._start(*options, prefix=mount if hiding else [], expecting=expecting)
+        options = [f"--address={self.address}", "--num-cpus=0", f"--num-gpus={gpus}"]
+        options.append("--include-log-monitor=false")  # the head's reads the logs of all nodes
+        return self._start(*options, prefix=mount if hiding else [])
 
     def remove_node(self, node):
+        """Kills it, as when its machine is lost."""
         with suppress(psutil.NoSuchProcess):
-            for process in [
-                psutil.Process(node.pid),
-                *psutil.Process(node.pid).children(recursive=True),
-            ]:
+            parent = psutil.Process(node.pid)
+            for process in [parent, *parent.children(recursive=True)]:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
-        node.wait()
+        node.process.wait()
         self._nodes.remove(node)
 
-    def shrink_to(self, nodes):
-        leaving = self._nodes[nodes:]
-        for node in leaving:  # Ray takes ten seconds to miss a node that does not say it is going
-            with suppress(psutil.Error):
-                for child in psutil.Process(node.pid).children():
-                    if child.name() == "raylet":
-                        child.terminate()
+    def retire_node(self, node):
+        """Has it say that it is going, so that Ray knows at once."""
+        with suppress(psutil.Error):
+            for child in psutil.Process(node.pid).children():
+                if child.name() == "raylet":
+                    child.terminate()
         try:
-            wait_for(lambda: self.live_nodes() == nodes)
+            self.wait_for_nodes(len(self._nodes) - 1)
         finally:
-            for node in leaving:
-                self.remove_node(node)
+            self.remove_node(node)
+
+    def wait_for_nodes(self, count):
+        wait_for(lambda: time.sleep(_POLL_S) or self.live_nodes() == count)
 
     def get(self, path):
         return json.loads(self._read(self.url + path))
 
-    def metrics(self):
-        """Of the newest node."""
+    def metrics(self, node):
+        time.sleep(_POLL_S)
         with suppress(OSError):
-            return self._read(f"http://127.0.0.1:{self.metrics_port}/metrics")
+            return self._read(f"http://127.0.0.1:{node.metrics_port}/metrics")
         return ""
 
     def _read(self, url):
@@ -124,14 +168,20 @@ class Cluster:
         return self.get("/api/cluster_status")["data"]["clusterStatus"]["loadMetricsReport"]
 
     def gpus_in_use(self):
-        time.sleep(0.2)
+        time.sleep(_POLL_S)
         return self.load()["usage"]["GPU"][0]
 
-    def submit(self, job, *options, command="submit"):
+    def submit(self, job, *options, program=("-m", "batchgen")):
         """Starts the command, as a driver on this cluster."""
-        return start_cli(
-            command, job, "--address", self.address, *options, env=self.environment, cwd=ROOT
-        )
+        command = [sys.executable, *program, "submit", job, "--address", self.address, *options]
+        return self.run(*command)
+
+    def run(self, *command):
+        """Starts any program with this cluster's token."""
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        process = subprocess.Popen(command, env=self.environment, cwd=ROOT, **pipes)
+        started.append(process)
+        return process
 
     def close(self):
         for node in reversed(self._nodes):
@@ -186,22 +236,24 @@ class Cluster:
         }
         return [f"--autoscaling-config={self._folder}/scaling.yaml"]
 
-    def _start(self, *options, prefix=(), expecting=None):
+    def _start(self, *options, prefix=()):
         """Another process can take a port before Ray binds it, so a node gets three tries."""
         log = Path(self._folder, "start.log")
         for _ in range(3):
             with log.open("a") as output:
-                self._nodes.append(node := self._spawn(options, prefix, output))
+                node = self._spawn(options, prefix, output)
+            self._nodes.append(node)
             deadline = time.monotonic() + 120
-            while node.poll() is None and time.monotonic() < deadline:
-                time.sleep(0.2)
-                if self.live_nodes() == (expecting or len(self._nodes)):
+            while node.process.poll() is None and time.monotonic() < deadline:
+                time.sleep(_POLL_S)
+                if self.live_nodes() == len(self._nodes):
                     return node
             self.remove_node(node)
         raise AssertionError(f"A node did not join:\n{log.read_text()[-4000:]}")
 
     def _spawn(self, options, prefix, output):
-        self.metrics_port = free_port()
+        metrics_port = free_port()
+        cache = Path(tempfile.mkdtemp(prefix="cache", dir=self._folder))
         command = [
             *prefix,
             *(sys.executable, "-c", _RAY_ON_LOOPBACK, "start", "--block", "--disable-usage-stats"),
@@ -209,7 +261,9 @@ class Cluster:
             "--min-worker-port=0",
             "--max-worker-port=0",
             f"--dashboard-agent-listen-port={free_port()}",
-            f"--metrics-export-port={self.metrics_port}",
+            f"--metrics-export-port={metrics_port}",
             *options,
         ]
-        return subprocess.Popen(command, env=self.environment, stdout=output, stderr=output)
+        environment = self.environment | {"XDG_CACHE_HOME": str(cache)}
+        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+        return Node(process, metrics_port, cache)

@@ -57,9 +57,13 @@ class Unreliable(Engine):
         return answer(request.body)
 
 
-class Environment(Engine):
+class SlowAtFirst(Unreliable):
+    """Hurries once `args.folder` has a file `hurry`."""
+
     async def send(self, request):
-        return answer(request.body, os.environ.get(prompt_of(request.body), "unset"))
+        if not Path(self.config.engine.args["folder"], "hurry").exists():
+            await asyncio.sleep(0.5)
+        return answer(request.body)
 
 
 class Repeating(Engine):

@@ -1,28 +1,34 @@
 """An engine that needs its GPU to itself. Run as a program, it is batchgen with two sharers."""
 
+import os
 from dataclasses import replace
 
-from batchgen.engines import Engine, Misconfigured
+from batchgen.engines import Misconfigured
 from batchgen.launch.session import Session
-from tests.support.server import answer
+from tests.support.engines import Segfaulting
+from tests.support.server import answer, prompt_of
 
 _real_need = Session.need
 
 
-class Unshareable(Engine):
+class Unshareable(Segfaulting):
+    """Answers with the variable of its environment that the prompt names."""
+
     async def start(self):
         if self.config.engine.sharers > 1:
             raise Misconfigured("The cache has too few blocks.")
 
     async def send(self, request):
-        return answer(request.body)
+        await super().send(request)
+        return answer(request.body, os.environ.get(prompt_of(request.body), "unset"))
 
 
 def _shared_need(session, job, revision):
     """Gives what the checks would on a large GPU."""
     need = _real_need(session, job, revision)
     engine = job.engine.model_copy(update={"replicas_per_gpu": 2})
-    placement = replace(need.placement, replicas=2, unshared=need.placement)
+    half = {"GPU": need.placement.gpus / 2}
+    placement = replace(need.placement, replicas=2, room=2, resources=half, unshared=need.placement)
     return replace(need, context=need.context.with_engine(engine), placement=placement)
 
 

@@ -8,6 +8,7 @@ from unittest import mock
 import psutil
 
 from batchgen.launch import warm
+from tests.support.jobs import is_alive
 
 
 class WarmRay:
@@ -19,6 +20,10 @@ class WarmRay:
         with mock.patch.dict(os.environ, BATCHGEN_RUN_DIR=self.folder):
             self._owner = warm.connect(may_start=True)
         (self._process,) = set(psutil.Process().children()) - before
+
+    @property
+    def is_alive(self):
+        return is_alive(self._process)
 
     def kill_with_replicas(self, command):
         """Nothing of the run gets to save its work, as when its machine is lost."""
