@@ -22,8 +22,8 @@ from batchgen.records import Record
 from batchgen.run.runner import Pipeline, Readiness, Work
 from batchgen.sources.files import SMALL_INPUT_BYTES
 from batchgen.spec.job import EngineSpec, Job
-from batchgen.state.documents import InputFile
 from batchgen.storage import aws_keys
+from batchgen.survey.survey import Survey
 
 # Ray reads these when it is imported.
 RAY_ENVIRONMENT = {
@@ -91,10 +91,10 @@ class Session(ExitStack):
         own = {name: os.environ[name] for name in aws_keys.NAMES if name in os.environ}
         return Context(job, variables | own | {"HOME": str(Path.home())}, paths, os.getcwd())
 
-    def check(self, job: Job, files: list[InputFile], model_revision: str | None) -> Readiness:
+    def check(self, job: Job, survey: Survey, model_revision: str | None) -> Readiness:
         preflight = Preflight(ThisMachine() if self._can_run_in_process(job) else self, job)
         findings = []
-        for finding in preflight.run(files, model_revision):
+        for finding in preflight.run(survey, model_revision):
             if finding.level == "error":
                 raise finding.error_type(finding.message)
             findings.append(finding)

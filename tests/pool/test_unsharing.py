@@ -7,7 +7,7 @@ from batchgen.pool.context import Context
 from batchgen.pool.need import Need
 from batchgen.preflight import checks
 from batchgen.preflight.findings import Gpu, NodeFacts
-from batchgen.sources.files import survey_input
+from batchgen.survey.survey import survey_input
 from tests.pool.test_pools import Idle
 from tests.preflight.test_sharing import GIB, SMALL
 from tests.support.jobs import make_job, prompts
@@ -22,7 +22,7 @@ def checked_need(folder, monkeypatch, **engine):
     monkeypatch.setattr(checks.models, "look_up", lambda *_: SMALL)
     monkeypatch.setattr(pools, "Pool", Idle)
     preflight = checks.Preflight(SimpleNamespace(is_private=True), job)
-    list(preflight.run(survey_input(job.input, job.output).files, None))
+    list(preflight.run(survey_input(job), None))
     settled = job.model_copy(update={"engine": preflight.engine})
     return Need("key", None, Context(settled), preflight.placement)
 
