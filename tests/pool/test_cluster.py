@@ -21,7 +21,6 @@ from batchgen.storage.opening import storage_for
 from tests.support import simulated
 from tests.support.faults import Proxy
 from tests.support.jobs import (
-    ROOT,
     assert_each_once,
     cli,
     finish,
@@ -63,7 +62,7 @@ def test_the_head_starts_in_an_empty_home_with_what_kuberay_sets_for_a_token(clu
 def test_in_a_plain_ray_job_replicas_hold_disjoint_gpus_export_metrics_and_free_them(
     tmp_path, cluster
 ):
-    program = ["env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "tests.support.gpu_server"]
+    program = [sys.executable, "-m", "tests.support.gpu_server"]
     engine = {
         "type": "openai",
         "command": [*program, "{port}", str(tmp_path)],

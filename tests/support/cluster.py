@@ -18,11 +18,13 @@ import psutil
 from tests.support.jobs import ROOT, free_port, started, wait_for
 
 # The setting that keeps Ray on loopback also makes its command line refuse a second node.
+# No option keeps a head from starting Ray Client's server, which no test uses.
 _RAY_ON_LOOPBACK = """
 import types
 from ray.scripts import scripts
 settings = vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True}
 scripts.ray_constants = types.SimpleNamespace(**settings)
+scripts.get_ray_client_dependency_error = lambda: ImportError()
 scripts.main()
 """
 # Ray's defaults spend CPU on workers that no test uses, and on reports that none reads.
@@ -72,6 +74,7 @@ class Cluster:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "PATH": f"{programs}:{os.environ['PATH']}",
+            "PYTHONPATH": str(ROOT),  # for the test doubles
             "RAY_worker_niceness": "0",
             "RAY_health_check_period_ms": "1000",  # a lost node is missed in 5 s, not 15
             "VLLM_CACHE_ROOT": f"{os.environ['XDG_CACHE_HOME']}/vllm",
@@ -87,7 +90,6 @@ class Cluster:
             f"--port={port}",
             f"--dashboard-port={dashboard}",
             f"--temp-dir={self._folder}",
-            "--ray-client-server-port=0",
             "--num-cpus=2",
         )
 
