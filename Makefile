@@ -10,6 +10,8 @@ ifeq ($(UV_DEFAULT_INDEX),)
 unexport UV_DEFAULT_INDEX
 endif
 export UV_COMPILE_BYTECODE = 1
+# Hundreds of the tests' processes would each compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 export UV_HTTP_TIMEOUT ?= 300
 
 # The CPU build of torch comes from pip's local wheels if one fits, else from PyTorch's own index.

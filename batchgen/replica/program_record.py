@@ -160,7 +160,7 @@ class ProgramRecord:
         result.prompt_tokens, result.completion_tokens, result.cached_tokens = self._tokens
         result.prompt_truncated = self._prompt_truncated
         if text is not None:
-            result.finish_reason = "length" if _is_in(self._cut_texts, text) else "stop"
+            result.finish_reason = "length" if _holds_any(text, self._cut_texts) else "stop"
         if last := self._requests.last:
             outcome = _decode_outcome(self._journal[last.key])
             body = msgspec.json.decode(last.body)
@@ -236,6 +236,17 @@ class ProgramRecord:
         return outcome
 
 
-def _is_in(cut_texts: list[str], text: str) -> bool:
-    """Tells whether the program returned, as its text, a reply that was cut short."""
-    return bool(text.strip()) and text.strip() in map(str.strip, cut_texts)
+def _holds_any(returned: str, cut_texts: list[str]) -> bool:
+    """Tells whether the program returned a reply that was cut short, as its text or as a turn."""
+    cut = {text.strip() for text in cut_texts} - {""}
+    return bool(cut) and any(text.strip() in cut for text in (returned, *_replies_in(returned)))
+
+
+def _replies_in(returned: str) -> list[str]:
+    """Returns what the assistant says in the turns that a program has returned."""
+    try:
+        value = msgspec.json.decode(returned)
+        turns = value if isinstance(value, list) else value["messages"]
+        return [str(turn.get("content")) for turn in turns if turn.get("role") == "assistant"]
+    except (msgspec.DecodeError, LookupError, TypeError, AttributeError):
+        return []

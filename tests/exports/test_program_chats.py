@@ -49,6 +49,12 @@ def test_the_returned_turns_are_written_and_not_the_judges(tmp_path, returned, o
     assert exported(job, tmp_path, format="chat", **options) == [chat("p0"), chat("p1")]
 
 
+@pytest.mark.parametrize("returned", ['{"messages": turns}', "turns"])
+def test_a_dialogue_with_an_earlier_turn_that_was_cut_is_left_out(tmp_path, returned):
+    cutting = Engines(lambda body: prompt_of(body) == "p1" and answer(body, None, "length"))
+    assert exported(judged(tmp_path, returned, cutting), tmp_path, format="chat") == [chat("p0")]
+
+
 def test_with_no_turns_and_several_requests_nothing_is_guessed(tmp_path):
     job = judged(tmp_path, '{"messages": turns} if record["id"] == "p0" else {"passed": False}')
     for options in ([], ["--answer", "yes"], ["--prompt", "why"]):
