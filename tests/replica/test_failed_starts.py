@@ -11,15 +11,13 @@ from huggingface_hub import errors
 from batchgen.engines import Engine, EngineDied, Misconfigured, TryAgain, hub_retries
 from batchgen.engines.server import Server
 from batchgen.errors import BatchgenError
-from batchgen.replica import supervisor
 from tests.support.in_process import submit
 from tests.support.jobs import assert_each_once, is_alive, make_job, prompts, wait_for
 from tests.support.server import WARM_UP, answer, prompt_of
 
+pytest_plugins = ["tests.support.clock"]
 
-@pytest.fixture(autouse=True)
-def no_pause(monkeypatch):
-    monkeypatch.setattr(supervisor, "FIRST_START_BACKOFF_S", 0)
+START_TRIES = 4
 
 
 def starting(outcomes):
@@ -39,6 +37,7 @@ def starting(outcomes):
     return Scripted
 
 
+@pytest.mark.usefixtures("virtual_clock")
 @pytest.mark.parametrize(
     "outcomes",
     [
@@ -51,12 +50,13 @@ def test_a_network_fault_or_a_failed_restart_is_tried_again(tmp_path, outcomes):
     assert_each_once(job, prompts(1))
 
 
+@pytest.mark.usefixtures("virtual_clock")
 @pytest.mark.parametrize(
     ("outcomes", "kind"),
     [
         ([Misconfigured("the cause")], Misconfigured),
-        ([TryAgain("the cause")] * supervisor.MAX_START_TRIES, BatchgenError),
-        (["dies", *[Misconfigured("the cause")] * supervisor.MAX_START_TRIES], BatchgenError),
+        ([TryAgain("the cause")] * START_TRIES, BatchgenError),
+        (["dies", *[Misconfigured("the cause")] * START_TRIES], BatchgenError),
     ],
 )
 def test_only_settings_that_have_never_worked_are_misconfigured(tmp_path, outcomes, kind):

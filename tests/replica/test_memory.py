@@ -2,28 +2,40 @@
 
 import asyncio
 import gc
-import weakref
+import tracemalloc
+
+import pyarrow as pa
 
 from batchgen.records import Request, Result
 from batchgen.replica import publisher
-from batchgen.replica.tasks import OpenTask
 from batchgen.state import tables
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 from tests.support.in_process import Echo, row_of, submit
 from tests.support.jobs import assert_each_once, make_job, prompts, rows_of
 
+pytest_plugins = ["tests.support.clock"]
 
-def test_a_published_task_is_freed_without_a_garbage_collection(tmp_path, monkeypatch):
-    published, publish = weakref.WeakSet(), OpenTask.publish
-    monkeypatch.setattr(OpenTask, "publish", lambda task: published.add(task) or publish(task))
+
+def held_bytes():
+    return tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes()
+
+
+def test_a_published_task_is_freed_without_a_garbage_collection(tmp_path):
+    submit(make_job(tmp_path, prompts(1), output="loads-what-every-job-needs"))
+    records = [record | {"prompt": record["prompt"] + "x" * 20_000} for record in prompts(400)]
+    job = make_job(tmp_path, records)
     gc.disable()
+    tracemalloc.start()
     try:
-        submit(make_job(tmp_path, prompts(900)))
-        assert len(list((tmp_path / "out" / "results").iterdir())) > 20
-        assert len(published) < 5  # the worker's loops still name their latest
+        before = held_bytes()
+        submit(job)
+        held = held_bytes() - before
     finally:
+        tracemalloc.stop()
         gc.enable()
+    assert len(list((tmp_path / "out" / "results").iterdir())) > 10
+    assert held < 400 * 20_000  # with its answer, a record takes four times its prompt
 
 
 def test_an_embedding_is_held_as_packed_numbers():
@@ -53,7 +65,7 @@ def test_a_second_ledger_shares_unchanged_parts_and_misses_no_loss(tmp_path):
     assert list(second.pending) == [lost]
 
 
-def test_a_replica_starts_tasks_only_within_a_bound(tmp_path, monkeypatch):
+def test_a_replica_starts_tasks_only_within_a_bound(tmp_path, monkeypatch, virtual_clock):
     monkeypatch.setattr(publisher, "MOST_RUNNING_BYTES", 500_000)
     records = [record | {"prompt": record["prompt"] + "x" * 5000} for record in prompts(400)]
     in_flight, most = set(), 0

@@ -12,6 +12,9 @@ from tests.support.in_process import SharedPool, submit
 from tests.support.jobs import assert_each_once, make_job, prompts, rows_of, wait_for
 from tests.support.server import WARM_UP, answer, prompt_of
 
+pytest_plugins = ["tests.support.clock"]
+pytestmark = pytest.mark.usefixtures("virtual_clock")
+
 
 class Lab:
     """Is called in place of an engine's class. Its requests wait until it is open."""

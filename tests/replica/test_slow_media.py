@@ -1,5 +1,6 @@
 """Image hosts that hang or trickle. Only their own records may wait for them."""
 
+import asyncio
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -8,12 +9,14 @@ import pytest
 
 from batchgen.engines import EngineDied
 from batchgen.errors import Stopped
-from batchgen.replica import attempt, fetcher, sender
 from batchgen.sources import media
 from batchgen.storage.disk import Disk
-from tests.support.in_process import Echo, submit
+from tests.support.in_process import Echo, SharedPool, submit
 from tests.support.jobs import make_job, rows_of
 from tests.support.server import answer
+
+pytest_plugins = ["tests.support.clock"]
+pytestmark = pytest.mark.usefixtures("virtual_clock")
 
 PNG = b"\x89PNG a cat"
 
@@ -24,10 +27,10 @@ class Pictures(BaseHTTPRequestHandler):
         with suppress(OSError):
             if name == "hangs":
                 host.is_asked.set()
-                host.gave_up |= not host.release.wait(20)
+                host.gave_up |= not host.release.wait(50)
             rest = b"Padding: " if name == "trickles-headers" else b"\r\n" + PNG
             self.wfile.write(b"HTTP/1.0 200 OK\r\n" + rest)
-            while name.startswith("trickles") and not host.release.wait(0.02):
+            while name.startswith("trickles") and not host.release.wait(0.5):
                 self.wfile.write(b"a")
 
 
@@ -41,7 +44,7 @@ def host():
     with Host(("127.0.0.1", 0), Pictures) as server:
         server.release, server.is_asked = threading.Event(), threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield server
         server.release.set()
         server.shutdown()
@@ -53,33 +56,29 @@ def job_of(folder, place, names, **sections):
     return make_job(folder, records, input=source, request=request, **sections)
 
 
-def test_other_records_pass_those_that_hang_and_the_engine_is_left_alone(
-    tmp_path, host, monkeypatch
-):
-    monkeypatch.setattr(fetcher, "_SLOW_S", 0.1)
+def test_other_records_pass_those_that_hang_and_the_engine_is_left_alone(tmp_path, host):
+    stall_s = 4
 
     class Counting(Echo):
-        images = looks = 0
+        images = 0
 
         async def send(self, request):
             self.images += media.has_media(request.body)
+            if self.images == 5:
+                asyncio.get_running_loop().call_later(3 * stall_s, host.release.set)
             return answer(request.body, "a cat")
 
         def progress(self):
-            self.looks += self.images == 5
-            if self.looks > 60:  # the watchdog has looked through several stall timeouts
-                host.release.set()
             return self.images
 
-    sections = {"engine": {"max_concurrency": 2}, "retry": {"stall_timeout_s": 0.2}}
+    sections = {"engine": {"max_concurrency": 2}, "retry": {"stall_timeout_s": stall_s}}
     job = job_of(tmp_path, host.url, ["hangs"] * 40 + ["cat"] * 5, **sections)
     assert submit(job, Counting).engine_restarts == 0 and not host.gave_up
     assert [(row["status"], row["attempts"]) for row in rows_of(job)] == [("ok", 1)] * 45
 
 
 def test_a_host_that_never_finishes_fails_its_own_records(tmp_path, host, monkeypatch):
-    monkeypatch.setattr(media, "PATIENCE_S", 0.2)
-    monkeypatch.setattr(attempt, "FIRST_BACKOFF_S", 0.01)
+    monkeypatch.setattr(media, "PATIENCE_S", 5)
     submit(job := job_of(tmp_path, host.url, ["hangs", "trickles", "trickles-headers"]))
     for row in rows_of(job):
         assert (row["status"], row["attempts"]) == ("failed", 3)
@@ -109,22 +108,27 @@ def test_a_stop_does_not_wait_for_a_file(tmp_path, host, monkeypatch, on_disk):
     assert not host.gave_up
 
 
-@pytest.mark.parametrize("suspicious_deaths", [0, 2])
-def test_a_record_with_an_image_that_kills_its_engine_is_found(
-    tmp_path, monkeypatch, suspicious_deaths
-):
-    """With 0, every request starts in a batch, as after the deaths of replicas."""
-    monkeypatch.setattr(sender, "SUSPICIOUS_DEATHS", suspicious_deaths)
+@pytest.mark.parametrize("replica_deaths", [0, 2])
+def test_a_record_with_an_image_that_kills_its_engine_is_found(tmp_path, replica_deaths):
+    """After the deaths of replicas, all of the task's records are suspects from the start."""
+    deaths_left = [True] * replica_deaths
 
     class Fragile(Echo):
         async def send(self, request):
             assert not media.has_references(request.body)
             if "'p3'" in str(request.body):
+                if deaths_left:
+                    deaths_left.pop()
+                    pool.kill_replica()
+                    await asyncio.Future()
                 raise EngineDied("CUDA error")
             return answer(request.body, "a cat")
 
     for name in "abcde":
         (tmp_path / name).write_bytes(PNG)
-    submit(job := job_of(tmp_path, str(tmp_path), "abcdef"), Fragile)
+    job = job_of(tmp_path, str(tmp_path), "abcdef")
+    with SharedPool(job, Fragile) as pool:
+        submit(job, pool=pool)
+    assert not deaths_left
     codes = [row["error_code"] for row in rows_of(job)]
     assert codes == [None, None, None, "engine_crash", None, "bad_request"]

@@ -8,11 +8,14 @@ import pytest
 
 from batchgen.cli.text import progress_line
 from batchgen.order import ordering
-from batchgen.replica import publisher, read_ahead, storage_threads
+from batchgen.replica import publisher, read_ahead
 from batchgen.state.output import Output
 from batchgen.storage.disk import Disk
 from tests.support.in_process import Echo, submit
 from tests.support.jobs import assert_each_once, make_job, prompts, wait_for
+
+pytest_plugins = ["tests.support.clock"]
+pytestmark = pytest.mark.usefixtures("virtual_clock")
 
 TASK = 40
 
@@ -63,13 +66,14 @@ def run_with_trouble(job, store, on_send, trouble):
 def settled(counter, least):
     """Returns its length once it has passed `least` and stopped growing."""
     wait_for(lambda: len(counter) >= least, 30)
-    while (count := len(counter)) != (time.sleep(0.5) or len(counter)):
-        pass
+    count = 0
+    while count < len(counter):
+        count = len(counter)
+        time.sleep(1)
     return count
 
 
-def test_it_works_on_through_an_outage_and_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage_threads, "OUTAGE_S", 0.2)
+def test_it_works_on_through_an_outage_and_says_so(tmp_path):
     job = make_job(tmp_path, prompts(1000), engine={"max_concurrency": 4})
     store, sent = Store(job), []
 
@@ -115,7 +119,7 @@ def test_it_reads_ahead_only_within_a_bound(tmp_path, monkeypatch, most_bytes, a
 
     async def on_send():
         while not store.is_back.is_set():
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(0.25)
 
     read = run_with_trouble(job, store, on_send, lambda _: settled(store.task_reads, 2))
     assert read == 1 + ahead  # a task takes a little over 400 KB

@@ -14,7 +14,6 @@ import pytest
 import batchgen
 from batchgen.engines import Engine, EngineDied
 from batchgen.errors import BatchgenError, StorageError, UsageError
-from batchgen.replica import attempt, health, publisher
 from batchgen.state import tables
 from batchgen.state.output import Output
 from batchgen.storage.disk import Disk
@@ -23,11 +22,8 @@ from tests.support.in_process import submit
 from tests.support.jobs import assert_each_once, free_port, make_job, prompts, rows_of
 from tests.support.server import answer, error, prompt_of
 
-
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr(attempt, "FIRST_BACKOFF_S", 0.01)
-    monkeypatch.setattr(health, "FIRST_CONTACT_S", 0.3)
+pytest_plugins = ["tests.support.clock"]
+pytestmark = pytest.mark.usefixtures("virtual_clock")
 
 
 def fragile(is_fatal, hangs=False):
@@ -77,7 +73,7 @@ def test_killers_are_quarantined_and_no_neighbour_is_charged(tmp_path, killers):
 
 
 def test_a_record_that_hangs_the_engine_is_found_too(tmp_path):
-    job = make_job(tmp_path, prompts(8), retry={"stall_timeout_s": 0.15})
+    job = make_job(tmp_path, prompts(8), retry={"stall_timeout_s": 2})
     submit(job, fragile(lambda prompt, _: prompt == "p5", hangs=True))
     assert outcomes(job) == {("ok", None, 1): 7, ("failed", "engine_crash", 2): 1}
 
@@ -108,15 +104,15 @@ def test_an_engine_that_always_dies_ends_the_job_with_its_own_error(tmp_path, sp
 def test_one_long_generation_is_no_stall(tmp_path, server):
     class Slow(Engine):
         async def send(self, request):
-            await asyncio.sleep(0.5 * (prompt_of(request.body) == "p0"))
+            await asyncio.sleep(10 * (prompt_of(request.body) == "p0"))
             return answer(request.body)
 
         def progress(self):
-            return time.monotonic_ns()
+            return int(1000 * time.monotonic())
 
-    server.script = lambda body, _: asyncio.sleep(0.6 * (prompt_of(body) == "p0"))
+    server.script = lambda body, _: asyncio.sleep(10 * (prompt_of(body) == "p0"))
     for output, engine in (("tokens-seen", Slow), ("tokens-unseen", None)):
-        job = served(tmp_path, server, prompts(1), retry={"stall_timeout_s": 0.2}, output=output)
+        job = served(tmp_path, server, prompts(1), retry={"stall_timeout_s": 2}, output=output)
         assert submit(job, engine).engine_restarts == 0
         assert outcomes(job) == {("ok", None, 1): 1}
 
@@ -184,7 +180,7 @@ def test_a_request_that_never_returns_times_out_alone(tmp_path, server):
 @pytest.mark.parametrize("after", [0, 100])
 def test_trouble_that_is_not_a_records_leaves_records_pending(tmp_path, server, status, after):
     server.script = lambda *_: error(status, "the cause") if len(server.answered) >= after else None
-    job = served(tmp_path, server, prompts(300), retry={"stall_timeout_s": 0.2})
+    job = served(tmp_path, server, prompts(300), retry={"stall_timeout_s": 2})
     with pytest.raises(BatchgenError, match="the cause") as raised:
         submit(job, None)
     assert raised.value.exit_code == 1
@@ -196,7 +192,7 @@ def test_trouble_that_is_not_a_records_leaves_records_pending(tmp_path, server, 
 def test_a_server_that_goes_away_is_waited_for(tmp_path, server):
     def outage():
         server.stop()
-        time.sleep(1.5)
+        time.sleep(10)
         server.start()
 
     def script(body, tries):
@@ -280,14 +276,13 @@ def test_a_key_is_sent_and_never_stored(tmp_path, server, monkeypatch):
     assert not any("very-secret" in text for text in written)
 
 
-def test_a_full_disk_stops_the_job_and_the_journal_spares_the_work(tmp_path, server, monkeypatch):
+def test_a_full_disk_stops_the_job_and_the_journal_spares_the_work(tmp_path, server):
     class Full(Disk):
         def create(self, url, data):
             if "/results/" in url:
                 raise StorageError("No space left on device")
             return super().create(url, data)
 
-    monkeypatch.setattr(publisher, "JOURNAL_INTERVAL_S", 0.01)
     job = served(tmp_path, server, prompts(10))
     with pytest.raises(BatchgenError, match="No space left"):
         submit(job, None, Output(job.output.path, Full()))

@@ -9,7 +9,6 @@ import pytest
 import batchgen
 from batchgen.errors import BatchgenError, LimitError, UsageError
 from batchgen.order import ordering
-from batchgen.replica import attempt
 from batchgen.run.account import Account
 from batchgen.state.output import Output
 from batchgen.state.spending import Spending
@@ -28,13 +27,11 @@ from tests.support.jobs import (
 from tests.support.planning import plan
 from tests.support.server import WARM_UP, answer, error, prompt_of
 
+pytest_plugins = ["tests.support.clock"]
+pytestmark = pytest.mark.usefixtures("virtual_clock")
+
 IN_FLIGHT, TOKENS = 4, 5  # the test server bills 3 and 2 for each answer
 PRICES = {"prompt": 1e6, "completion": 2e6}  # so an answer costs 7
-
-
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr(attempt, "FIRST_BACKOFF_S", 0.001)
 
 
 def served(server, **engine):
@@ -67,7 +64,7 @@ def test_a_job_stops_at_its_limit_and_goes_on_only_once_that_is_raised(tmp_path,
 
 def test_replicas_share_one_limit(tmp_path, server):
     server.delay, engine = 0.02, served(server, replicas=4)
-    job = make_job(tmp_path, prompts(4000), engine=engine, limits={"max_tokens": 600 * TOKENS})
+    job = make_job(tmp_path, prompts(2000), engine=engine, limits={"max_tokens": 600 * TOKENS})
     with pytest.raises(LimitError):
         submit(job, None)
     reached_at, last_at = server.answered[599][0], server.answered[-1][0]

@@ -53,6 +53,25 @@ class Memory:
             self.objects.pop(url, None)
 
 
+class Recording(Memory):
+    """Keeps a copy of its objects after each write that changes them."""
+
+    def __init__(self, objects=None):
+        super().__init__(objects)
+        self.states = []
+
+    def put(self, url, data):
+        with self._lock:
+            super().put(url, data)
+            self.states.append(dict(self.objects))
+            return True
+
+    def delete(self, url):
+        with self._lock:
+            if self.objects.pop(url, None):
+                self.states.append(dict(self.objects))
+
+
 class Faulty:
     """Counts operations. From operation `at` on, its process is as good as dead.
 

@@ -1,5 +1,7 @@
 """Runs any job on the product's in-process pool, with an engine and a store of the test's own."""
 
+import functools
+import importlib.metadata
 import sys
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -11,14 +13,17 @@ from batchgen.cli.main import main
 from batchgen.engines import Engine, EngineConfig
 from batchgen.engines.registry import build_engine
 from batchgen.launch.execute import execute
+from batchgen.launch.session import Session
 from batchgen.pool.in_process import InProcessPipeline, InProcessPool
 from batchgen.replica.answers import read_answer
 from batchgen.requests.base import tokens_used
 from batchgen.run.run import RunOptions, run_job
-from batchgen.run.runner import Readiness
 from batchgen.state.documents import Selection
 from batchgen.state.output import Output
 from tests.support.server import answer
+
+# The checks of each job ask which releases are installed, which costs as much as a small job does.
+importlib.metadata.version = functools.cache(importlib.metadata.version)
 
 
 class Echo(Engine):
@@ -33,6 +38,10 @@ class SharedPool(InProcessPool):
         size = job.engine.replicas.max if job.engine.replicas else 1
         super().__init__(EngineConfig(job), engine, size, is_kept=is_kept)
 
+    def kill_replica(self, slot="0"):
+        """Starts another in its place, as Ray does. Call it from an engine."""
+        self._restart(slot)
+
 
 class LocalPool:
     """Runs a job's readers, and its tasks on a `shared` pool or on one of its own."""
@@ -40,8 +49,8 @@ class LocalPool:
     def __init__(self, output, engine=build_engine, shared=None):
         self.output, self.engine, self._shared = output, engine, shared
 
-    def check(self, job, files, model_revision):
-        return Readiness()
+    def check(self, job, *arguments):
+        return LocalSession(self.engine).check(job, *arguments)
 
     @contextmanager
     def start(self, work):
@@ -65,32 +74,36 @@ def row_of(request, response):
     return read_answer(request, response, tokens_used(response), 1, False)
 
 
-class Session:
-    """Stands where a command's Ray does. `engine` is as for `submit`."""
+class LocalSession(Session):
+    """The product's session, which here runs every job in this process."""
 
-    is_private = True
-
-    def __init__(self, engine=build_engine):
+    def __init__(self, engine=build_engine, command="submit"):
+        super().__init__(None, command)
         self.engine = engine
 
-    def begin_step(self, job, later):
-        pass
-
-    def context(self, job):
+    def connect(self):
         raise AssertionError("This command needs Ray.")
 
-    def check(self, job, files, revision):
-        return Readiness()
+    def check(self, job, *arguments):
+        """Where a test's engine stands in for vLLM, there is no model or GPU to check."""
+        if job.engine.type == "vllm":
+            stand_in = job.engine.model_copy(update={"type": f"{__name__}:Echo"})
+            job = job.model_copy(update={"engine": stand_in})
+        return super().check(job, *arguments)
 
     def start(self, work):
         return LocalPool(Output.open(work.job.output), self.engine).start(work)
+
+    def _can_run_in_process(self, job):
+        return True
 
 
 def typed(*words, engine=build_engine, code=0):
     """Runs a command line in this process, and returns what it printed."""
 
     def run(command, show):
-        outcome = execute(command, Session(engine), lambda summary: None, None)
+        with LocalSession(engine, command.name) as session:
+            outcome = execute(command, session, lambda summary: None, None)
         show(outcome, sys.stdout, sys.stderr)
         sys.exit(outcome.exit_code)
 
