@@ -14,6 +14,7 @@ from batchgen.planning.tokens import find_tokenizer
 from batchgen.preflight.checks import Preflight
 from batchgen.storage.base import Entry
 from batchgen.storage.opening import storage_for
+from batchgen.survey.survey import Survey
 from tests.support.jobs import make_job
 from tests.support.offline import CHAT_MODEL, COMPLETION_MODEL, EMBEDDING_MODEL
 
@@ -29,7 +30,7 @@ def test_a_cross_encoder_is_refused_before_it_loads(tmp_path):
     (tmp_path / "ranker/config.json").write_text(json.dumps(config))
     job = make_job(tmp_path, model="./ranker", request={"task": "embedding"})
     no_ray = mock.Mock(is_private=True, **{"connect.side_effect": BatchgenError("no Ray")})
-    first = next(f for f in Preflight(no_ray, job).run([], None) if f.level == "error")
+    first = next(f for f in Preflight(no_ray, job).run(Survey(job, []), None) if f.level == "error")
     assert first.exit_code == 2 and "is a reranker" in first.message
 
 

@@ -8,10 +8,10 @@ from batchgen.errors import UsageError
 from batchgen.prepare.arrangement import choose_order
 from batchgen.prepare.snapshots import group_files
 from batchgen.render import windows
-from batchgen.sources.files import list_input
 from batchgen.storage.disk import Disk
-from tests.support.documents import questions_by_file, save_files, text
+from batchgen.survey.survey import survey_input
 from tests.support.jobs import make_job, prompts
+from tests.support.questions import questions_by_file, save_files, text
 
 FORMATS = ["jsonl", "jsonl.gz", "csv", "parquet"]
 GREEDY = {"params": {"temperature": 0}}
@@ -25,8 +25,8 @@ def small_windows(monkeypatch):
 def chosen(folder, files, suffix="jsonl", **sections):
     save_files(folder / "in", files, suffix)
     job = make_job(folder, **sections)
-    files = list_input(job.input, job.output)
-    return choose_order(job, group_files(files), files)
+    survey = survey_input(job)
+    return choose_order(survey, group_files(survey.files))
 
 
 def joined(files):

@@ -5,8 +5,8 @@ import json
 import pytest
 
 import batchgen
-from batchgen.look.aliases import first_alias
-from batchgen.sources.files import list_input
+from batchgen.survey.aliases import first_alias
+from batchgen.survey.survey import survey_input
 from tests.programs.support import Engines
 from tests.support.in_process import submit, typed
 from tests.support.jobs import make_job, rows_of, write_jsonl
@@ -51,7 +51,7 @@ def test_a_folder_does_not_use_up_the_models_other_name(tmp_path):
     write_jsonl(tmp_path / "in/model=a/a.jsonl", [{"prompt": "hi"}])
     write_jsonl(tmp_path / "in/model=b/a.jsonl", [{"prompt": "hi", "model": "gpt"}])
     job = make_job(tmp_path)
-    assert first_alias(job, list_input(job.input, job.output)) == "gpt"
+    assert first_alias(survey_input(job)) == "gpt"
 
 
 def test_a_request_that_is_rebuilt_after_clean_is_the_one_that_was_sent(tmp_path):

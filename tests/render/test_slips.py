@@ -7,15 +7,16 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchgen.errors import UsageError
-from batchgen.look import aliases
-from batchgen.look.fields import check_fields, first_records
 from batchgen.records import InvalidRecord
 from batchgen.render.condition import Condition
 from batchgen.render.renderer import Renderer
 from batchgen.render.template import Template
 from batchgen.sources.base import RawRecord
-from batchgen.sources.files import list_input
 from batchgen.spec.params import round_params
+from batchgen.survey import aliases
+from batchgen.survey.fields import check_fields
+from batchgen.survey.sampling import first_records
+from batchgen.survey.survey import survey_input
 from tests.render.test_rendering import CHAT, body, printed, rendered
 from tests.sources.test_formats import save
 from tests.support.in_process import submit
@@ -28,8 +29,8 @@ SERVER = {"type": "openai", "base_url": "http://127.0.0.1:9/v1"}
 
 def checked(job):
     """Returns the records of a job that is not refused."""
-    check_fields(job, files := list_input(job.input, job.output))
-    return first_records(job, files, 100)
+    check_fields(survey := survey_input(job))
+    return first_records(survey, 100)
 
 
 @pytest.mark.parametrize(
@@ -141,14 +142,14 @@ def test_a_chat_in_another_layout_is_not_sent_as_json():
 def test_one_other_model_is_an_alias_and_a_second_is_invalid(tmp_path, monkeypatch):
     lines = [{"body": {"model": name, "messages": CHAT}} for name in ("m", "big", "small", "big")]
     job = make_job(tmp_path, lines)
-    files = list_input(job.input, job.output)
-    assert aliases.first_alias(job, files) == "big"
+    survey = survey_input(job)
+    assert aliases.first_alias(survey) == "big"
     for alias, valid in {None: "1101", "small": "1010", "": "1000"}.items():
         renderer = Renderer(job, alias=alias)
         records = [renderer.render(RawRecord(line, None, 1, 1), "/a", 0) for line in lines]
         assert "".join(str(int(not one.error_code)) for one in records) == valid
-    monkeypatch.setattr(aliases, "_MOST_BYTES", 1)
-    assert aliases.first_alias(job, files) == ""
+    monkeypatch.setattr(aliases, "_MAX_BYTES", 1)
+    assert aliases.first_alias(survey) == ""
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@
 import pytest
 
 from batchgen.errors import UsageError
-from batchgen.look.fields import first_records
 from batchgen.render import windows
-from batchgen.sources.files import list_input
+from batchgen.survey.sampling import first_records
+from batchgen.survey.survey import survey_input
 from tests.sources.test_formats import WRITERS, save
 from tests.support.in_process import submit
 from tests.support.jobs import make_job, rows_of
@@ -43,9 +43,7 @@ def test_the_same_records_are_kept_in_any_format_under_their_own_rows(
     assert [(row["row"], row["text"]) for row in rows_of(job)] == [
         (n, f"re: {'abcde'[n]}") for n in kept
     ]
-    assert [
-        record.row for record in first_records(job, list_input(job.input, job.output), 9)
-    ] == kept
+    assert [record.row for record in first_records(survey_input(job), 9)] == kept
 
 
 @pytest.mark.parametrize(

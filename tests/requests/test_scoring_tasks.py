@@ -7,8 +7,8 @@ import pytest
 from batchgen.engines import Engine, models
 from batchgen.errors import UsageError
 from batchgen.preflight.abilities import check_task
-from batchgen.sources.files import list_input
 from batchgen.state.tables import SCORE_COLUMNS
+from batchgen.survey.survey import Survey, survey_input
 from tests.support.in_process import retry, submit
 from tests.support.jobs import make_job, rows_of
 from tests.support.offline import CHAT_MODEL, EMBEDDING_MODEL, RERANKER, SPEECH_MODEL
@@ -26,15 +26,13 @@ ABLE = {
 def test_a_model_that_cannot_do_the_task_is_refused(tmp_path, model):
     for task in set().union(*ABLE.values()):
         job = make_job(tmp_path, [RECORD], model=model, request={"task": task})
-        for files in (
-            list_input(job.input, job.output),
-            [],
-        ):  # a later step of a chain has none yet
+        # A later step of a chain has no files yet.
+        for survey in (survey_input(job), Survey(job, [])):
             if task in ABLE[model]:
-                check_task(job, models.look_up(job), files)
-            elif files or task != "chat":
+                check_task(survey, models.look_up(job))
+            elif survey.files or task != "chat":
                 with pytest.raises(UsageError, match=f"cannot do the {task} task"):
-                    check_task(job, models.look_up(job), files)
+                    check_task(survey, models.look_up(job))
 
 
 @pytest.mark.parametrize(

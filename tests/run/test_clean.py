@@ -86,7 +86,7 @@ def test_a_deleted_part_is_not_made_again_from_what_was_kept(tmp_path):
 def test_a_folder_that_format_2_cleaned_says_what_cannot_be_retried(tmp_path):
     submit(job := job_with_failures(tmp_path), FailingOnOnes)
     output = Output.open(job.output)
-    output.storage.put(f"{output.cleanings}/000001", b"{}")
+    output.storage.put(f"{output.url}/_state/cleanings/000001", b"{}")
     output.clear(output.tasks)
     assert clean_job(output).kept_requests == 0
     with pytest.raises(UsageError, match="4 rows cannot be retried"):

@@ -3,7 +3,7 @@
 import pytest
 
 from batchgen.errors import UsageError
-from batchgen.sources.files import list_input, survey_input
+from batchgen.sources.files import find_input, list_input
 from tests.support.in_process import submit
 from tests.support.jobs import assert_each_once, make_job, prompts
 
@@ -72,7 +72,7 @@ def test_skipped_files_are_counted(tmp_path):
     source = {"path": "in", "format": "document"}
     assert listed(tmp_path, ["a.md", ".b.md", "~$c.docx"], source) == ["a.md"]
     job = make_job(tmp_path, input=source)
-    assert survey_input(job.input, job.output).skipped == 2
+    assert find_input(job.input, job.output).skipped == 2
 
 
 def test_outputs_inside_the_input_folder_are_never_read(tmp_path):
