@@ -115,10 +115,11 @@ def test_troubleshooting_quotes_real_messages():
 
 
 @pytest.mark.slow
-def test_the_python_in_the_docs_runs(tmp_path, server, monkeypatch, shared_ray):
-    monkeypatch.setenv("RAY_ADDRESS", "local")
+def test_the_python_in_the_docs_runs(tmp_path, server, cluster):
     job_file(tmp_path, prompts(3), engine={"type": "openai", "base_url": server.url})
     examples = blocks("python", [ROOT / "docs/python.md", ROOT / "docs/results.md"])
     assert all(any(word in text for text in examples) for word in ("pandas", "duckdb", "ray.data"))
-    for text in examples:
-        subprocess.run([sys.executable, "-c", text], cwd=tmp_path, check=True)
+    each_on_its_own = "import sys\nfor text in sys.argv[1:]: exec(text, {})"
+    environment = cluster.environment | {"RAY_ADDRESS": cluster.address}
+    command = [sys.executable, "-c", each_on_its_own, *examples]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True)

@@ -1,6 +1,7 @@
 """Defines the commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
 import functools
+import gc
 import json
 import sys
 import warnings
@@ -75,6 +76,8 @@ def main() -> None:
       batchgen submit job.yaml
       batchgen export job.yaml answers.csv
     """
+    # Imports and records are many objects and few cycles, so frequent sweeps only cost time.
+    gc.set_threshold(50_000)
 
 
 @main.command()

@@ -1,4 +1,4 @@
-"""Runs a command that needs Ray, prints its outcome, and ends the process."""
+"""Runs a command that may need Ray, prints its outcome, and ends the process."""
 
 import json
 import os

@@ -5,6 +5,7 @@ The dispatcher, the scheduler and the replicas are those that Ray runs. They sha
 
 import asyncio
 import os
+import resource
 import socket
 import threading
 import uuid
@@ -37,6 +38,8 @@ BuildEngine = Callable[[EngineConfig], Engine]
 
 # A thread that hangs on storage cannot be ended, and must not keep the command from ending.
 _ENDING_S = 3.0
+# Each request in flight holds a socket, and many systems begin a process with 256 or 1,024 files.
+_OPEN_FILES = 65_536
 
 
 class InProcessPool:
@@ -63,6 +66,7 @@ class InProcessPool:
         self._thread = threading.Thread(target=self._run_loop, name="replicas", daemon=True)
 
     def __enter__(self) -> Self:
+        _raise_open_file_limit()
         self._thread.start()
         return self
 
@@ -74,7 +78,7 @@ class InProcessPool:
     def is_running(self) -> bool:
         return not all(replica.done() for replica in list(self._replicas.values()))
 
-    def call(self, coroutine: Coroutine[Any, Any, Value]) -> Value:
+    def call(self, coroutine: Coroutine[Any, Any, Value], timeout_s: float | None = None) -> Value:
         """Runs it on the pool's loop, from another thread. Raises RunClosed once the pool ends."""
         try:
             running = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
@@ -82,11 +86,15 @@ class InProcessPool:
             coroutine.close()
             raise RunClosed from None
         try:
-            return running.result()
+            return running.result(timeout_s)
         except CancelledError:
             raise RunClosed from None
         finally:
             running.cancel()  # a signal may have ended the wait
+
+    def close_run(self, run: str) -> None:
+        """Does not wait, so that a loop which is blocked cannot keep the command from ending."""
+        asyncio.run_coroutine_threadsafe(self.dispatcher.close(run), self._loop)
 
     async def invite(self, run: str, visit: Visit) -> None:
         """Has the replicas work for the run, and starts them if it is the first."""
@@ -120,6 +128,14 @@ class InProcessPool:
         await asyncio.gather(*self._replicas.values(), return_exceptions=True)
 
 
+def _raise_open_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(OSError, ValueError):  # the system allows fewer than it says
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
 class InProcessPipeline:
     """Runs one pass of a job."""
 
@@ -146,7 +162,7 @@ class InProcessPipeline:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pool.call(self._pool.dispatcher.close(self._run))
+        self._pool.close_run(self._run)
 
     def start_replicas(self) -> None:
         self._pool.call(self._pool.invite(self._run, self._visit))
@@ -170,7 +186,10 @@ class InProcessPipeline:
             yield update
 
     def stop(self) -> Spending | None:
-        return self._pool.call(self._scheduler.stop(SAVE_S))
+        try:
+            return self._pool.call(self._scheduler.stop(SAVE_S), SAVE_S + _ENDING_S)
+        except TimeoutError:
+            return None
 
     async def _visit(self, replica: Replica, run: str) -> None:
         worker = replica.worker(self._work.job, self._output, self._work.scope, self._scheduler)
@@ -215,5 +234,5 @@ def preview(
                     raise BatchgenError(f"The replica failed. {describe(pool.error)}")
                 yield None
         finally:
-            pool.call(pool.dispatcher.close(run))
+            pool.close_run(run)
     yield shown_rows(outcome, records)

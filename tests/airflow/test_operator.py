@@ -3,29 +3,24 @@
 import asyncio
 import json
 import os
-import shutil
 import subprocess
-import tempfile
-import urllib.request
-from contextlib import suppress
+from contextlib import closing
+from types import SimpleNamespace
 
-import psutil
 import pytest
 
 import batchgen
 from tests.support.jobs import (
     ROOT,
     assert_each_once,
-    free_port,
     job_file,
     prompts,
     wait_for,
     write_jsonl,
 )
-from tests.support.server import prompt_of
+from tests.support.server import Server, prompt_of
 
 BIN = ROOT / ".venv-airflow" / "bin"
-TOKEN = "a-token-for-tests"
 
 pytestmark = [
     pytest.mark.slow,
@@ -46,17 +41,19 @@ class Airflow:
             "AIRFLOW__TRACES__OTEL_ON": "false",
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
         }
+        self.finish(self.start("-m", "airflow", "db", "migrate"))
 
-    def write_dag(self, **tasks):
-        """A DAG called `test`. Each task is given as the source of its arguments."""
+    def write_dag(self, dag_id, **tasks):
+        """Each task is given as the source of its arguments."""
         lines = [
             "from datetime import timedelta",
             "from airflow.sdk import DAG",
             "from batchgen.airflow import BatchgenOperator",
-            "with DAG('test', default_args={'retries': 1, 'retry_delay': timedelta(0)}):",
+            "retrying = {'retries': 1, 'retry_delay': timedelta(0)}",
+            f"with DAG({dag_id!r}, default_args=retrying):",
             *(f"    BatchgenOperator(task_id={name!r}, {text})" for name, text in tasks.items()),
         ]
-        (self.dags / "test.py").write_text("\n".join(lines))
+        (self.dags / f"{dag_id}.py").write_text("\n".join(lines))
 
     def start(self, *arguments, **variables):
         with (self.home / "log").open("a") as log:
@@ -69,9 +66,9 @@ class Airflow:
         self.processes.append(process)
         return process
 
-    def start_dag(self, dag_id="test", **variables):
+    def start_dags(self, *dag_ids, **variables):
         script = ROOT / "tests/support/airflow_run.py"
-        return self.start(script, dag_id, self.home / "tasks.json", **variables)
+        return self.start(script, self.home / "tasks.json", *dag_ids, **variables)
 
     def wait_until(self, condition):
         wait_for(lambda: self.processes[-1].poll() is not None or condition())
@@ -84,60 +81,20 @@ class Airflow:
         self.finish(process)
         return json.loads((self.home / "tasks.json").read_text())
 
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+
     @property
     def log(self):
         return (self.home / "log").read_text()
 
 
-@pytest.fixture(scope="module")
-def database(tmp_path_factory):
-    airflow = Airflow(tmp_path_factory.mktemp("airflow"))
-    airflow.finish(airflow.start("-m", "airflow", "db", "migrate"))
-    return airflow.home
-
-
 @pytest.fixture
-def airflow(database, tmp_path):
-    airflow = Airflow(tmp_path / "airflow")
-    for file in database.glob("airflow.db*"):
-        shutil.copy(file, airflow.home)
-    yield airflow
-    for process in airflow.processes:
-        process.kill()
-        process.wait()
-
-
-def ask_ray(address, path):
-    request = urllib.request.Request(address + path, headers={"Authorization": f"Bearer {TOKEN}"})
-    with urllib.request.urlopen(request, timeout=30) as response:
-        return json.load(response)
-
-
-@pytest.fixture
-def ray_address(airflow):
-    """A cluster that demands a token, which Airflow has."""
-    airflow.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": TOKEN}
-    port, folder = free_port(), tempfile.mkdtemp(prefix="ray-")
-    options = {
-        "node-ip-address": "127.0.0.1",
-        "port": free_port(),
-        "dashboard-port": port,
-        "dashboard-agent-listen-port": free_port(),
-        "ray-client-server-port": free_port(),
-        "min-worker-port": 0,
-        "max-worker-port": 0,
-        "num-cpus": 4,
-        "object-store-memory": 200 << 20,
-        "temp-dir": folder,
-    }
-    words = [f"--{name}={value}" for name, value in options.items()]
-    head = airflow.start(BIN / "ray", "start", "--head", "--block", *words)
-    airflow.wait_until(lambda: "Ray runtime started" in airflow.log)
-    yield f"http://127.0.0.1:{port}"
-    for process in psutil.Process(head.pid).children(recursive=True):
-        with suppress(psutil.Error):
-            process.kill()
-    shutil.rmtree(folder, ignore_errors=True)
+def airflow(tmp_path):
+    with closing(Airflow(tmp_path / "airflow")) as airflow:
+        yield airflow
 
 
 def engine(server):
@@ -151,57 +108,76 @@ def hold(server, is_held):
     )
 
 
-def test_example_dag_resumes_after_a_failed_try(airflow, server, tmp_path):
+def write_example(airflow, server, folder):
     example = (ROOT / "deploy/airflow/tickets.py").read_text()
     (airflow.dags / "tickets.py").write_text(example.replace("minutes=5", "seconds=0"))
     job_file(airflow.dags, engine=engine(server)).rename(airflow.dags / "tickets.yaml")
-    records, output = prompts(20), tmp_path / "summaries/2026-03-04"
-    write_jsonl(tmp_path / "tickets/2026-03-04/a.jsonl", records)
-    write_jsonl(tmp_path / "tickets/2026-03-05/a.jsonl", prompts(3, "tomorrow"))
-    hold(server, lambda prompt: server.seen.total() == 11)
-
-    run = airflow.start_dag("tickets", AIRFLOW_VAR_TICKETS_ROOT=str(tmp_path))
-    airflow.wait_until(lambda: server.seen.total() == 11)
-    assert batchgen.cancel(output)
-    tasks = airflow.tasks_after(run)
-
-    assert (tasks["summarise"]["state"], tasks["summarise"]["tries"]) == ("success", 2)
-    assert tasks["announce"]["return_value"] == f"20 summaries are in {output}"
-    assert_each_once(output, records)
-    assert server.seen.total() == 21  # only the request that was cut off went twice
+    write_jsonl(folder / "tickets/2026-03-04/a.jsonl", prompts(20))
+    write_jsonl(folder / "tickets/2026-03-05/a.jsonl", prompts(3, "tomorrow"))
 
 
-def test_no_retry_when_it_would_end_the_same_way(airflow, server, tmp_path):
-    job = str(job_file(tmp_path, [{"id": "a", "prompt": ""}], engine=engine(server)))
+def write_mistakes(airflow, server, folder):
+    job = str(job_file(folder, [{"id": "a", "prompt": ""}], engine=engine(server)))
     airflow.write_dag(
+        "mistakes",
         bad_key=f"job={job!r}, overrides={{'engine.replicaz': 2}}",
-        no_input=f"job={job!r}, overrides={{'input': {str(tmp_path / 'none')!r}}}",
+        no_input=f"job={job!r}, overrides={{'input': {str(folder / 'none')!r}}}",
         no_address=f"job={job!r}, deferrable=True",
         bad_records=f"job={job!r}",
     )
-    tasks = airflow.tasks_after(airflow.start_dag())
-
-    assert [(task["state"], task["tries"]) for task in tasks.values()] == [("failed", 1)] * 4
-    assert tasks["bad_records"]["summary"]["exit_code"] == 3
-    assert "Did you mean `replicas`?" in airflow.log
-    assert "deferrable=True needs the address" in airflow.log
 
 
-def test_killing_the_task_stops_the_job(airflow, server, tmp_path):
-    job = job_file(tmp_path, prompts(5), engine=engine(server))
-    airflow.write_dag(killed=f"job={str(job)!r}, retries=0")
-    hold(server, lambda prompt: server.seen.total() == 3)
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory):
+    """Airflow is slow to start, so one process runs three DAGs. Two of them are interrupted."""
+    folder, server = tmp_path_factory.mktemp("dags"), Server()
+    with closing(Airflow(folder / "airflow")) as airflow:
+        write_example(airflow, server, folder)
+        write_mistakes(airflow, server, folder / "mistakes")
+        endless = job_file(folder / "endless", prompts(1, "held"), engine=engine(server))
+        airflow.write_dag("endless", killed=f"job={str(endless)!r}, retries=0")
+        hold(server, lambda prompt: prompt in ("p10", "held0"))
 
-    run = airflow.start_dag()
-    airflow.wait_until(lambda: server.seen.total() == 3)
-    run.terminate()
+        dag_ids = "tickets", "mistakes", "endless"
+        run = airflow.start_dags(*dag_ids, AIRFLOW_VAR_TICKETS_ROOT=str(folder))
+        airflow.wait_until(lambda: server.seen["p10"])
+        assert batchgen.cancel(folder / "summaries/2026-03-04")
+        airflow.wait_until(lambda: server.seen["held0"])
+        run.terminate()
+        tasks = airflow.tasks_after(run)
+    server.stop()
+    return SimpleNamespace(folder=folder, tasks=tasks, log=airflow.log, seen=server.seen)
 
-    assert airflow.tasks_after(run)["killed"]["state"] == "failed"
-    summary = batchgen.status(job)
+
+def test_example_dag_resumes_after_a_failed_try(ran):
+    output = ran.folder / "summaries/2026-03-04"
+    assert (ran.tasks["summarise"]["state"], ran.tasks["summarise"]["tries"]) == ("success", 2)
+    assert ran.tasks["announce"]["return_value"] == f"20 summaries are in {output}"
+    assert_each_once(output, prompts(20))
+    assert [prompt for prompt, count in ran.seen.items() if count > 1] == ["p10"]
+
+
+def test_no_retry_when_it_would_end_the_same_way(ran):
+    for name in ("bad_key", "no_input", "no_address", "bad_records"):
+        assert (ran.tasks[name]["state"], ran.tasks[name]["tries"]) == ("failed", 1)
+    assert ran.tasks["bad_records"]["summary"]["exit_code"] == 3
+    assert "Did you mean `replicas`?" in ran.log
+    assert "deferrable=True needs the address" in ran.log
+
+
+def test_killing_the_task_stops_the_job(ran):
+    assert ran.tasks["killed"]["state"] == "failed"
+    summary = batchgen.status(ran.folder / "endless/out")
     assert (summary.state, summary.exit_code) == ("interrupted", 143)
 
 
-def test_deferred_tasks_end_as_their_ray_jobs_do(airflow, ray_address, server, tmp_path):
+def test_deferred_tasks_end_as_their_ray_jobs_do(airflow, cluster, server, tmp_path):
+    def ray_jobs():
+        return [found for found in cluster.get("/api/jobs/") if found["submission_id"] not in old]
+
+    old = {None} | {found["submission_id"] for found in cluster.get("/api/jobs/")}
+    for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN"):
+        airflow.environment[name] = cluster.environment[name]
     records = prompts(5)
     job = str(job_file(tmp_path, records, engine=engine(server)))
     reading = {"input": str(tmp_path / "out"), "request": {"prompt": "and {{ text }}"}}
@@ -209,21 +185,22 @@ def test_deferred_tasks_end_as_their_ray_jobs_do(airflow, ray_address, server, t
     second = str(job_file(tmp_path / "second", engine=engine(server), **reading))
     endless = job_file(tmp_path / "endless", prompts(1, "held"), engine=engine(server))
     missing = {"input": str(tmp_path / "none"), "output": str(tmp_path / "other")}
-    deferred = f"address={ray_address!r}, deferrable=True, poll_interval=0.2"
+    deferred = f"address={cluster.url!r}, deferrable=True, poll_interval=0.2"
     airflow.write_dag(
+        "deferred",
         killed=f"job={[job, second]!r}, {deferred}",
         no_input=f"job={job!r}, overrides={missing}, {deferred}",
         late=f"job={str(endless)!r}, retries=0, execution_timeout=timedelta(seconds=9), {deferred}",
     )
     hold(server, lambda prompt: prompt in ("p2", "held0"))
 
-    run = airflow.start_dag()
+    run = airflow.start_dags("deferred")
     airflow.wait_until(lambda: server.seen["p2"])
     # `dag.test()` has no triggerer to clear a task in, so this makes the triggerer's call.
-    (live,) = [found for found in ask_ray(ray_address, "/api/jobs/") if not found["end_time"]]
+    (live,) = [found for found in ray_jobs() if not found["end_time"]]
     kill = (
         "import asyncio; from batchgen.airflow.trigger import RayJobTrigger; "
-        f"asyncio.run(RayJobTrigger({ray_address!r}, {live['submission_id']!r}, 1).on_kill())"
+        f"asyncio.run(RayJobTrigger({cluster.url!r}, {live['submission_id']!r}, 1).on_kill())"
     )
     airflow.finish(airflow.start("-c", kill))
     tasks = airflow.tasks_after(run)
@@ -236,5 +213,5 @@ def test_deferred_tasks_end_as_their_ray_jobs_do(airflow, ray_address, server, t
     assert [step["records"]["ok"] for step in tasks["killed"]["return_value"]["steps"]] == [5, 5]
     assert_each_once(job, records)
     assert "ran past execution_timeout" in airflow.log
-    ends = sorted(found["status"] for found in ask_ray(ray_address, "/api/jobs/"))
+    ends = sorted(found["status"] for found in ray_jobs())
     assert ends == ["FAILED", "STOPPED", "STOPPED", "SUCCEEDED"]

@@ -16,7 +16,16 @@ from batchgen.errors import UsageError
 from batchgen.replica import attempt
 from batchgen.spec.job import InputSpec, Job, OutputSpec
 from tests.support.in_process import submit
-from tests.support.jobs import cli, job_file, make_job, on_small_disk, prompts, rows_of, write_jsonl
+from tests.support.jobs import (
+    ON_RAY,
+    cli,
+    job_file,
+    make_job,
+    on_small_disk,
+    prompts,
+    rows_of,
+    write_jsonl,
+)
 from tests.support.server import WARM_UP, answer, error, prompt_of
 
 
@@ -106,7 +115,9 @@ def test_files_that_were_skipped_are_named(tmp_path, path):
 
 @pytest.mark.slow
 def test_a_full_temporary_folder_is_named(tmp_path, server):
-    job = job_file(tmp_path, prompts(1), engine={"type": "openai", "base_url": server.url})
+    """It is named before Ray starts, which would hang."""
+    engine = {"type": "openai", "base_url": server.url} | ON_RAY
+    job = job_file(tmp_path, prompts(1), engine=engine)
     folder = Path(f"/tmp/small{os.getpid()}")
     try:
         options = {

@@ -6,8 +6,11 @@ import pytest
 from click.testing import CliRunner
 
 import batchgen
+from batchgen.api import command_for
 from batchgen.cli.main import main
-from tests.support.in_process import submit
+from batchgen.launch.execute import execute
+from batchgen.preflight.checks import ThisMachine
+from tests.support.in_process import submit, typed
 from tests.support.jobs import cli, job_file, make_job, prompts, write_jsonl
 from tests.support.offline import CHAT_MODEL
 
@@ -27,10 +30,11 @@ def test_every_help_has_an_example(name):
 
 def test_version_and_shell_completion():
     assert CliRunner().invoke(main, ["--version"]).output == f"batchgen {batchgen.__version__}\n"
-    typed = {"_BATCHGEN_COMPLETE": "bash_complete", "COMP_WORDS": "batchgen su", "COMP_CWORD": "1"}
-    assert "submit" in CliRunner().invoke(main, env=typed, prog_name="batchgen").output
+    keys = {"_BATCHGEN_COMPLETE": "bash_complete", "COMP_WORDS": "batchgen su", "COMP_CWORD": "1"}
+    assert "submit" in CliRunner().invoke(main, env=keys, prog_name="batchgen").output
 
 
+@pytest.mark.slow
 def test_help_imports_nothing_heavy_and_status_no_ray(tmp_path):
     assert not imported_by("--help") & {"pydantic", "pyarrow", "ray", "rich"}
     submit(make_job(tmp_path, prompts(1)))
@@ -53,14 +57,23 @@ def test_status_explains_errors_and_disarms_escapes(tmp_path):
         ("engine.replica=2", "Did you mean `replicas`?"),
         ("input=nowhere", "No input files at"),
         ("request.prompt={{ promt }}", "Their fields are: id, prompt."),
-        ("model=./no-model", "There is no model at"),
     ],
 )
-def test_a_mistake_is_one_message_and_changes_nothing(tmp_path, change, says):
-    done = cli(
-        "submit", job_file(tmp_path, prompts(2)), "--set", change, "--json", code=2, cwd=tmp_path
-    )
-    assert says in done.stderr
+def test_a_mistake_is_one_message_and_changes_nothing(tmp_path, monkeypatch, change, says):
+    monkeypatch.chdir(tmp_path)
+    shown = typed("submit", job_file(tmp_path, prompts(2)), "--set", change, "--json", code=2)
+    printed, _, message = shown.partition("}\nError: ")
+    assert says in message
+    assert len(message.splitlines()) <= 2
+    assert json.loads(printed + "}")["exit_code"] == 2
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_the_real_command_adds_nothing_to_the_message(tmp_path):
+    job = job_file(tmp_path, prompts(2), model="./no-model")
+    done = cli("submit", job, "--json", code=2)
+    assert "There is no model at" in done.stderr
     assert len(done.stderr.splitlines()) <= 2
     assert json.loads(done.stdout)["exit_code"] == 2
     assert not (tmp_path / "out").exists()
@@ -68,9 +81,9 @@ def test_a_mistake_is_one_message_and_changes_nothing(tmp_path, change, says):
 
 def test_a_key_that_looks_like_a_variables_name_is_not_echoed(tmp_path):
     engine = {"type": "openai", "base_url": "http://127.0.0.1:9/v1", "api_key_env": "hf_hush"}
-    done = cli("submit", job_file(tmp_path, prompts(1), engine=engine), code=2)
-    assert "engine.api_key_env names is not set" in done.stderr
-    assert "hush" not in done.stderr
+    shown = typed("submit", job_file(tmp_path, prompts(1), engine=engine), code=2)
+    assert "engine.api_key_env names is not set" in shown
+    assert "hush" not in shown
 
 
 def test_a_retry_with_a_senseless_parameter_opens_no_round(tmp_path):
@@ -84,6 +97,7 @@ def test_a_retry_with_a_senseless_parameter_opens_no_round(tmp_path):
     assert batchgen.status(job).rounds == []
 
 
+@pytest.mark.slow
 def test_python_functions_raise_what_the_command_would_print(tmp_path):
     with pytest.raises(batchgen.UsageError, match="No input files"):
         batchgen.submit(job_file(tmp_path))
@@ -135,14 +149,13 @@ def test_plan_counts_tokens_and_points_at_problems(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.slow
-def test_preview_shows_prompts_and_answers_and_writes_nothing(tmp_path, server, shared_ray):
+def test_preview_shows_prompts_and_answers_and_writes_nothing(tmp_path, server):
     engine = {"type": "openai", "base_url": server.url}
     job = job_file(
         tmp_path, engine=engine, request={"system": "Be brief.", "prompt": "Say {{ word }}"}
     )
     write_jsonl(tmp_path / "in" / "a.jsonl", [{"word": word} for word in ("one", None, "three")])
-    shown = cli("preview", job, "-n", "2").stdout
+    shown = typed("preview", job, "-n", "2")
     assert "[system]\nBe brief.\n[user]\nSay one\n" in shown
     assert "re: Say one" in shown
     assert "missing_field" in shown
@@ -155,6 +168,8 @@ def test_doctor_reports_every_problem(tmp_path):
     job = job_file(
         tmp_path, model=CHAT_MODEL, engine={"tensor_parallel_size": 2}, output="/proc/out"
     )
-    findings = json.loads(cli("doctor", job, "--json", code=2).stdout)["findings"]
+    outcome = execute(command_for("doctor", job, None), ThisMachine(), print, None)
+    findings = outcome.result["findings"]
+    assert outcome.exit_code == 2
     assert {f["check"] for f in findings if f["level"] == "error"} == {"input", "output", "model"}
     assert "machine" in cli("doctor").stdout

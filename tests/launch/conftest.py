@@ -23,6 +23,6 @@ def webhook():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hook:
         hook.posts, hook.status, hook.delay = [], 200, 0
         hook.url = f"http://127.0.0.1:{hook.server_port}{PATH}"
-        threading.Thread(target=hook.serve_forever, daemon=True).start()
+        threading.Thread(target=hook.serve_forever, args=(0.02,), daemon=True).start()
         yield hook
         hook.shutdown()

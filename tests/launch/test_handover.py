@@ -83,6 +83,7 @@ def test_workers_are_not_given_the_webhook():
     assert credentials.for_workers(job, "submit") == {KEY: "hush-KEY"}
 
 
+@pytest.mark.slow
 def test_ray_data_cannot_export_what_workers_are_told():
     from ray.data._internal.metadata_exporter import sanitize_for_struct
 
@@ -101,9 +102,9 @@ def test_other_processes_learn_what_this_jobs_variables_stood_for_and_no_others(
         assert secrets.expansions() == {"MINE": "hush-mine"}
 
 
+@pytest.mark.slow
 def test_a_job_too_large_for_a_variable_reaches_its_process(tmp_path):
     sections = {"engine": SERVER, "request": {"system": token_hex(400_000)}}
     submit(job := make_job(tmp_path, prompts(1), **sections))
-    # It is finished, so no Ray starts.
     assert batchgen.submit(job).records.ok == 1
     assert "1 of 1 ok" in cli("submit", job_file(tmp_path, **sections), "--detach").stdout

@@ -1,151 +1,248 @@
-"""The real command on its private Ray, with real signals."""
+"""The manual's guarantees, for the real command on the runner without Ray."""
 
-import json
+import asyncio
 import os
 import signal
-import sys
-import time
+import threading
 
 import psutil
 import pytest
 
 import batchgen
-from tests.support import server as server_program
+from batchgen.state.output import Output
+from tests.programs.support import program_job
+from tests.support import dialects
+from tests.support.allowance import IN_FLIGHT, Allowance, client_of, journalled, while_running
+from tests.support.gate import gate
+from tests.support.in_process import typed
 from tests.support.jobs import (
     assert_each_once,
+    assert_gone,
     cli,
     finish,
-    is_alive,
     job_file,
     prompts,
+    rows_of,
     start_cli,
     wait_for,
 )
+from tests.support.server import WARM_UP, prompt_of
 
 pytestmark = pytest.mark.slow
 
-RECORDS = prompts(2500)
-IN_FLIGHT = 16
+RECORDS = prompts(120)
+ANSWERS = 20  # that a run gets before it is stopped
 
 
-def slow_job(tmp_path, server, output="out", records=RECORDS):
-    server.delay = 0.25
-    engine = {"type": "openai", "base_url": server.url, "max_concurrency": IN_FLIGHT}
-    return job_file(tmp_path, records, engine=engine, output=output)
+def terminate(driver, job):
+    driver.terminate()
+    return 143
 
 
-def until_more_answers(server, count=60):
-    goal = len(server.answered) + count
-    wait_for(lambda: len(server.answered) >= goal)
+def press_ctrl_c(driver, job):
+    os.killpg(driver.pid, signal.SIGINT)
+    return 130
 
 
-def replica_of(job):
-    return wait_for(
-        lambda: (
-            time.sleep(0.25)
-            or [r for r in batchgen.status(job).replicas if r.records and psutil.pid_exists(r.pid)]
-        )
-    )[0]
+def cancel(driver, job):
+    assert "Cancelled" in typed("cancel", job)
+    return 1
 
 
-def assert_gone(processes):
-    wait_for(lambda: not any(map(is_alive, processes)), 30)
+def output_of(job):
+    return Output.open(batchgen.load_job(job).output)
 
 
-def test_killing_the_driver_and_then_an_actor_repeats_only_seconds_of_work(
-    tmp_path, server, minio, bucket
-):
-    records, output = RECORDS, {"path": f"{bucket}/out", "storage_options": minio}
-    job, kills = slow_job(tmp_path, server, output, records), []
-    driver = start_cli("submit", job)
-    until_more_answers(server, 450)
-    family = psutil.Process(driver.pid).children(recursive=True)
-    kills.append(time.time())
-    driver.kill()
-    driver.wait()
-    assert_gone(family)
-    assert batchgen.status(job).state == "interrupted"
-
-    driver = start_cli("submit", job, "--json")
-    until_more_answers(server)
-    os.kill(replica_of(job).pid, signal.SIGKILL)
-    kills.append(time.time())
-    server.delay = 0
-    summary = json.loads(finish(driver).stdout)
-    assert (summary["state"], summary["engine_restarts"]) == ("succeeded", 1)
-    assert_each_once(job, records)
-    recent = {prompt for at, prompt in server.answered if any(-1 < kill - at < 5 for kill in kills)}
-    repeated = {prompt for prompt, count in server.seen.items() if count > 1}
-    assert len(repeated - recent) <= IN_FLIGHT * len(kills)
-
-    sent = len(server.answered)
-    cli("submit", job)
-    assert len(server.answered) == sent
+def until_saved(driver, job, answers):
+    output = output_of(job)
+    while_running(driver, lambda: journalled(output).count(b"re: p") >= answers)
 
 
-def test_signals_and_cancel_save_what_is_finished(tmp_path, server):
-    job = slow_job(tmp_path, server)
-    stops = [(signal.SIGTERM, 143), (signal.SIGINT, 130), (None, 1)]
-    for number, code in stops:
+@pytest.mark.parametrize(
+    ("kind", "stops"),
+    [("openai", [terminate, press_ctrl_c, cancel]), ("sagemaker", [terminate])],
+    ids=["openai", "sagemaker"],
+)
+def test_a_stop_repeats_only_the_requests_in_flight(tmp_path, server, monkeypatch, kind, stops):
+    engine = client_of(server)
+    if kind == "sagemaker":
+        engine = dialects.engine_for(dialects.SageMaker(), server, monkeypatch)
+        engine["max_concurrency"] = IN_FLIGHT
+    job = job_file(tmp_path, RECORDS, engine=engine)
+    allowance = Allowance(server)
+    for stop in stops:
+        allowance.grant(ANSWERS)
         driver = start_cli("submit", job, start_new_session=True)
-        until_more_answers(server)
-        family = psutil.Process(driver.pid).children(recursive=True)
-        if number == signal.SIGINT:
-            os.killpg(driver.pid, number)  # as a terminal sends it
-        elif number:
-            driver.send_signal(number)
-        else:
-            assert "Cancelled" in cli("cancel", tmp_path / "out").stdout
+        allowance.until_spent(driver)
+        code = stop(driver, job)
         assert "Traceback" not in finish(driver, code).stderr
-        assert_gone(family)
-        assert (batchgen.status(job).state, batchgen.status(job).exit_code) == ("interrupted", code)
-    server.delay = 0
+        summary = batchgen.status(job)
+        assert (summary.state, summary.exit_code) == ("interrupted", code)
+    allowance.grant()
     assert batchgen.submit(job).records.ok == len(RECORDS)
     assert_each_once(job, RECORDS)
-    assert server.seen.total() - len(RECORDS) <= IN_FLIGHT * len(stops)
+    assert server.seen.total() == len(RECORDS) + IN_FLIGHT * len(stops)
+
+
+def test_a_kill_repeats_nothing_that_the_journal_has(tmp_path, server, minio, bucket):
+    output = {"path": f"{bucket}/out", "storage_options": minio}
+    job = job_file(tmp_path, RECORDS, engine=client_of(server), output=output)
+    allowance = Allowance(server)
+    allowance.grant(ANSWERS)
+    driver = start_cli("submit", job)
+    allowance.until_spent(driver)
+    until_saved(driver, job, ANSWERS)
+    driver.kill()
+    driver.wait()
+    assert batchgen.status(job).state == "interrupted"
+
+    allowance.grant()
+    cli("submit", job)
+    typed("submit", job)
+    assert_each_once(job, RECORDS)
+    assert server.seen.total() == len(RECORDS) + IN_FLIGHT
 
 
 def test_of_two_submits_one_runs_and_a_frozen_one_gives_way(tmp_path, server):
-    job = slow_job(tmp_path, server)
+    job = job_file(tmp_path, RECORDS, engine=client_of(server))
+    allowance = Allowance(server)
+    allowance.grant(ANSWERS)
     both = [start_cli("submit", job) for _ in range(2)]
     loser = wait_for(lambda: [driver for driver in both if driver.poll() is not None])[0]
     assert "Another run holds" in finish(loser, 4).stderr
     (frozen,) = set(both) - {loser}
-    until_more_answers(server)
-    replica = psutil.Process(replica_of(job).pid)
+    allowance.until_spent(frozen)
     frozen.send_signal(signal.SIGSTOP)
-    try:
-        successor = start_cli("submit", job)
-        assert_gone([replica])
-    finally:
-        frozen.send_signal(signal.SIGCONT)
+    allowance.grant()
+    cli("submit", job)
+    rows = rows_of(job)
+
+    allowance.release()
+    frozen.send_signal(signal.SIGCONT)
     assert "newer run" in finish(frozen, 4).stderr
-    server.delay = 0
-    finish(successor)
     assert_each_once(job, RECORDS)
+    assert rows_of(job) == rows
     assert batchgen.status(job).state == "succeeded"
+    assert (tmp_path / "out/_SUCCESS").exists()
 
 
-def test_the_private_ray_listens_on_loopback_and_no_server_outlives_it(tmp_path):
-    command = [sys.executable, server_program.__file__, "--port", "{port}", "--delay", "0.5"]
-    job = job_file(tmp_path, RECORDS, engine={"type": "openai", "command": command})
-    environment = os.environ | {"RAY_ADDRESS": "127.0.0.1:9"}
-    del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
-    started = json.loads(cli("submit", job, "--detach", "--json", env=environment).stdout)
-    replica_of(job)
-    family = [driver := psutil.Process(started["pid"]), *driver.children(recursive=True)]
-    try:
-        assert any(server_program.__file__ in process.cmdline() for process in family)
-        sockets = [s for process in family for s in process.net_connections()]
-        assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} <= {"127.0.0.1", "::1"}
-        # What keeps Ray from asking the cloud metadata addresses.
-        raylet = next(process for process in family if process.name() == "raylet")
-        assert raylet.environ()["HOME"] != os.environ["HOME"]
-        assert os.path.exists(raylet.environ()["HOME"] + "/ray_bootstrap_config.yaml")
-        commands = " ".join(word for process in family for word in process.cmdline()[:3])
-        assert "ray::Dispatcher" in commands
-        for spared in ("/monitor.py", "/dashboard.py", "StatsActor", "AutoscalingCoordinator"):
-            assert spared not in commands
-    finally:
+def test_a_limit_holds_through_kills(tmp_path, server):
+    limit, tokens_of_an_answer, kills = 300, 5, 3
+    limits = {"max_tokens": limit * tokens_of_an_answer}
+    job = job_file(tmp_path, prompts(600), engine=client_of(server), limits=limits)
+    allowance = Allowance(server)
+    for kill in range(1, kills + 1):
+        allowance.grant(90)
+        driver = start_cli("submit", job)
+        allowance.until_spent(driver)
+        until_saved(driver, job, 90 * kill)
         driver.kill()
-    assert_gone(family)
+        driver.wait()
+    allowance.grant()
+    server.delay = 0.2  # so 5 s hold at most 100 answers
+    assert "limits.max_tokens is 1,500" in cli("submit", job, code=1).stderr
+    hidden = kills * (0.02 * limit + IN_FLIGHT)
+    sent = server.seen.total()
+    assert limit - hidden <= sent <= limit + hidden + 100 + IN_FLIGHT
+
+    typed("submit", job, code=1)
+    assert server.seen.total() == sent
+    server.delay = 0
+    typed("submit", job, "--set", "limits.max_tokens=1000000")
+    assert_each_once(job, prompts(600))
+
+
+PROGRAM = """
+    def note_process(folder):
+        with open(f"{folder}/pids", "a") as file:
+            print(os.getpid(), file=file)
+
+    async def main(record, model):
+        print("began", record["id"], "with", os.environ["KEY"])
+        first = await model.chat(record["prompt"])
+        await model.run(note_process, os.path.dirname(__file__))
+        return (await model.chat(f"then {first.text}")).text
+"""
+
+
+def test_a_programs_process_ends_with_the_command_and_the_log_has_its_prints(
+    tmp_path, server, monkeypatch
+):
+    monkeypatch.setenv("KEY", "sk-hush-hush")
+    job, pids = tmp_path / "job.yaml", tmp_path / "pids"
+    program_job(tmp_path, PROGRAM, prompts(3), engine=client_of(server, api_key_env="KEY"))
+
+    def hold_second_turns(body, tries):
+        is_held = prompt_of(body).startswith("then") and tries == 1
+        return asyncio.sleep(600) if is_held else None
+
+    server.script = hold_second_turns
+    driver = start_cli("submit", job)
+    while_running(driver, lambda: server.seen.total() == 6)
+    until_saved(driver, job, 3)
+    noted = pids.read_text().split()
+    processes = [psutil.Process(int(pid)) for pid in noted]
+    for process in processes:
+        process.suspend()  # as a busy one would, it misses the end of its connection
+    driver.kill()
+    driver.wait()
+    assert_gone(processes)
+
+    cli("submit", job)
+    assert [row["text"] for row in rows_of(job)] == [f"re: then re: p{n}" for n in range(3)]
+    assert [server.seen[f"p{n}"] for n in range(3)] == [1, 1, 1]
+    assert "began p2 with ***" in typed("logs", job)
+
+
+def test_a_server_that_hangs_ends_the_command_and_records_stay_pending(tmp_path, server):
+    def hang_once_work_begins(body, tries):
+        is_first_greeting = prompt_of(body) == WARM_UP and not server.seen
+        return None if is_first_greeting else asyncio.sleep(600)
+
+    server.script = hang_once_work_begins
+    job = job_file(tmp_path, RECORDS, engine=client_of(server), retry={"stall_timeout_s": 2})
+    assert "Traceback" not in cli("submit", job, code=1).stderr
+    assert batchgen.status(job).state == "interrupted"
+    server.script = lambda body, tries: None
+    typed("submit", job)
+    assert_each_once(job, RECORDS)
+
+
+def test_while_the_store_hangs_work_goes_on_and_ctrl_c_still_ends_it(
+    tmp_path, server, minio, bucket
+):
+    is_up, hung = threading.Event(), []
+
+    def hang_unless_up(request):
+        if not is_up.is_set():
+            hung.append(request.path)
+            is_up.wait()
+
+    is_up.set()
+    allowance = Allowance(server)
+    with gate(minio["endpoint_url"], hang_unless_up) as url:
+        output = {"path": f"{bucket}/out", "storage_options": minio | {"endpoint_url": url}}
+        job = job_file(tmp_path, RECORDS, engine=client_of(server), output=output)
+        driver = start_cli("submit", job)
+        allowance.until_spent(driver)
+        try:
+            is_up.clear()
+            while_running(driver, lambda: hung)
+            allowance.release()
+            while_running(driver, lambda: len(server.seen) == len(RECORDS))
+            wait_for(lambda: driver.send_signal(signal.SIGINT) or driver.poll() is not None)
+            finish(driver, 130)
+        finally:
+            is_up.set()
+        typed("submit", job)
+        assert_each_once(job, RECORDS)
+
+
+def test_requests_in_flight_may_outnumber_the_files_that_a_process_begins_with(tmp_path, server):
+    job = job_file(tmp_path, RECORDS, engine=client_of(server, max_concurrency=100))
+    allowance = Allowance(server)
+    driver = start_cli("submit", job, prefix=["sh", "-c", 'ulimit -Sn 64 && exec "$@"', "sh"])
+    allowance.until_spent(driver, in_flight=100)
+    allowance.release()
+    finish(driver)
+    assert_each_once(job, RECORDS)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import time
 
 import pytest
@@ -16,8 +15,9 @@ from batchgen.run import log_copy
 from batchgen.state import lease
 from batchgen.state.output import Output
 from tests.launch.conftest import PATH
-from tests.support.in_process import submit
-from tests.support.jobs import cli, free_port, job_file, make_job, prompts
+from tests.support.allowance import Allowance
+from tests.support.in_process import submit, typed
+from tests.support.jobs import cli, free_port, job_file, make_job, prompts, wait_for
 from tests.support.server import WARM_UP, error, prompt_of
 
 
@@ -35,20 +35,24 @@ def test_a_detached_job_is_seen_waited_for_logged_and_told_of(
     assert batchgen.cancel(out)
     with pytest.raises(batchgen.BatchgenError, match="cancelled"):
         batchgen.wait(out)
+    wait_for(lambda: webhook.posts)
 
     server.script = lambda body, _: (
         error(400, "not sk-hush-hush") if prompt_of(body) == "p1" else None
     )
+    allowance = Allowance(server)
     started = cli("submit", job, "--detach", "--set", "retry.max_attempts=2").stdout
     assert f"batchgen wait {job} --set retry.max_attempts=2" in started
-    assert "2 of 3 ok" in cli("wait", out, code=3).stdout
-    latest, both = cli("logs", out).stdout, cli("logs", out, "--all").stdout
+    allowance.release()
+    assert "2 of 3 ok" in typed("wait", out, code=3)
+    wait_for(lambda: len(webhook.posts) == 2)  # the run's last act
+    latest, both = typed("logs", out), typed("logs", out, "--all")
     assert "records, starting" in latest and "cancelled" not in latest and "cancelled" in both
 
     webhook.status = 500
     done = cli("submit", job, code=3)
     assert "The webhook was not notified. It answered HTTP 500." in done.stderr
-    assert cli("logs", out).stdout == latest
+    assert typed("logs", out) == latest
     assert [post["exit_code"] for post in webhook.posts] == [1, 3, 3]
     assert "&lt;!channel&gt;: completed with errors" in webhook.posts[1]["text"]
     stored = "".join(f.read_text(errors="replace") for f in out.rglob("*") if f.is_file())
@@ -57,11 +61,12 @@ def test_a_detached_job_is_seen_waited_for_logged_and_told_of(
 
 
 def test_a_webhook_that_is_not_set_is_a_mistake_and_one_is_told_of_other_mistakes(
-    tmp_path, webhook
+    tmp_path, webhook, monkeypatch
 ):
     job = job_file(tmp_path, notify={"url_env": "HOOK"})
-    assert "notify.url_env names is not set" in cli("submit", job, code=2).stderr
-    cli("submit", job, code=2, env=os.environ | {"HOOK": webhook.url})
+    assert "notify.url_env names is not set" in typed("submit", job, code=2)
+    monkeypatch.setenv("HOOK", webhook.url)
+    typed("submit", job, code=2)
     assert "No input files" in webhook.posts[0]["text"]
 
 

@@ -1,36 +1,30 @@
 """A small job on one server runs in the command's own process."""
 
-import asyncio
-import json
 import os
 import signal
+import threading
 
 import pytest
 
 import batchgen
+from batchgen.errors import Stopped
 from batchgen.launch import session
 from batchgen.launch.session import Session
 from batchgen.run.run import RunOptions, run_job
 from batchgen.state.output import Output
+from tests.support.allowance import client_of
 from tests.support.chains import step_file
+from tests.support.in_process import Echo, submit
 from tests.support.jobs import (
     ON_RAY,
     assert_each_once,
     cli,
-    finish,
-    job_file,
     make_job,
     prompts,
     rows_of,
-    start_cli,
-    wait_for,
     write_jsonl,
 )
-from tests.support.server import WARM_UP, error, prompt_of
-
-
-def client_of(server, **settings):
-    return {"type": "openai", "base_url": server.url} | settings
+from tests.support.server import error, prompt_of
 
 
 class RayStarted(Exception):
@@ -101,24 +95,27 @@ def test_a_preview_a_chain_and_a_retry_import_no_ray(tmp_path, server):
 
 
 @pytest.mark.slow
-def test_a_job_goes_from_one_runner_to_the_other_and_back(tmp_path, server):
-    answerable = 0
+def test_a_signal_ends_a_run_whose_event_loop_is_blocked(tmp_path):
+    unblocked, has_ended = threading.Event(), threading.Event()
 
-    async def hold_the_rest(body, tries):
-        if prompt_of(body) != WARM_UP and len(server.seen) > answerable:
-            await asyncio.Future()
+    class Blocking(Echo):
+        async def send(self, request):
+            if prompt_of(request.body) == "p0":
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+                unblocked.wait(120)
+                has_ended.set()
+            return await super().send(request)
 
-    server.script = hold_the_rest
-    for answerable, settings in ((10, {}), (20, ON_RAY)):
-        job = job_file(
-            tmp_path, prompts(30), engine=client_of(server, max_concurrency=1) | settings
-        )
-        running = start_cli("submit", job)
-        wait_for(lambda count=answerable: len(server.seen) > count)
-        running.send_signal(signal.SIGTERM)
-        finish(running, 143)
-    answerable = 30
-    job = job_file(tmp_path, engine=client_of(server))
-    assert json.loads(cli("submit", job, "--json").stdout)["state"] == "succeeded"
-    assert_each_once(batchgen.load_job(job), prompts(30))
-    assert server.seen.total() == 30 + 2  # each stop cut off one request
+    def stop(number, frame):
+        raise Stopped(signal.SIGTERM)
+
+    job = make_job(tmp_path, prompts(1))
+    usual = signal.signal(signal.SIGUSR1, stop)
+    try:
+        with pytest.raises(Stopped):
+            submit(job, Blocking)
+        assert not has_ended.is_set()
+    finally:
+        unblocked.set()
+        signal.signal(signal.SIGUSR1, usual)
+    assert batchgen.status(job).exit_code == 143

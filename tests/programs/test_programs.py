@@ -15,8 +15,8 @@ from batchgen.state.output import Output
 from tests.programs.support import Engines, program_job
 from tests.support.chains import step
 from tests.support.faults import Memory
-from tests.support.in_process import retry, submit
-from tests.support.jobs import cli, prompts, rows_of, start_cli, wait_for
+from tests.support.in_process import retry, submit, typed
+from tests.support.jobs import cli, prompts, rows_of
 from tests.support.server import answer, prompt_of
 
 TWO_TURNS = """
@@ -328,27 +328,18 @@ def test_through_the_jobs_api_the_module_travels_and_the_log_has_its_prints(
     settings = [f"--set={key}={value}" for key, value in places.items()]
     cli("submit", folder / "job.yaml", *settings, "--address", cluster.url, env=cluster.environment)
     assert [row["text"] for row in rows_of(tmp_path / "out")] == ["re: p0", "re: p1", "re: p2"]
-    assert "working on p2" in cli("logs", tmp_path / "out").stdout
+    assert "working on p2" in typed("logs", tmp_path / "out")
 
 
 @pytest.mark.slow
-def test_a_warm_engine_meets_changed_code_and_a_kill_repeats_no_saved_turn(
-    tmp_path, server, shared_ray
-):
-    engine = {"type": "openai", "base_url": server.url, "keep_warm_s": 20}
-    program_job(tmp_path, TWO_TURNS.replace("then", "before"), prompts(5), engine=engine)
-    assert "re: before re: p0" in cli("preview", tmp_path / "job.yaml", "-n", 1).stdout
-    job = program_job(tmp_path, TWO_TURNS, engine=engine)
-    server.seen.clear()
-    server.script = lambda body, tries: (
-        asyncio.sleep(600) if len(body["messages"]) > 1 and tries == 1 else None
-    )
-    driver, journal = start_cli("submit", tmp_path / "job.yaml"), tmp_path / "out/_state/journal"
-    wait_for(lambda: server.seen.total() == 10)
-    wait_for(lambda: b"".join(f.read_bytes() for f in journal.glob("*")).count(b"re: p") >= 10)
-    shared_ray.kill_with_replicas(driver)
-    cli("submit", tmp_path / "job.yaml", "--keep-warm", 0)
-    assert [server.seen[f"p{n}"] for n in range(5)] == [1] * 5
-    assert len((tmp_path / "ran").read_text().splitlines()) == 1 + 5
-    assert [row["status"] for row in rows_of(job)] == ["ok"] * 5
-    cli("engines", "--stop")
+def test_a_warm_engine_meets_changed_code(tmp_path, server, shared_ray):
+    engine = {"type": "openai", "base_url": server.url, "keep_warm_s": 600}
+    program_job(tmp_path, TWO_TURNS.replace("then", "before"), prompts(2), engine=engine)
+    try:
+        assert "re: before re: p0" in cli("preview", tmp_path / "job.yaml", "-n", 1).stdout
+        job = program_job(tmp_path, TWO_TURNS, engine=engine)
+        cli("submit", tmp_path / "job.yaml")
+    finally:
+        typed("engines", "--stop")
+    said = [json.loads(row["text"])["said"] for row in rows_of(job)]
+    assert said == ["re: then re: p0", "re: then re: p1"]

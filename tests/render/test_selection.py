@@ -18,8 +18,8 @@ from batchgen.spec.job import Job
 from batchgen.state.output import Output
 from batchgen.storage.disk import Disk
 from tests.sources.test_formats import WRITERS, save
-from tests.support.in_process import submit
-from tests.support.jobs import cli, job_file, make_job, prompts, rows_of, write_jsonl
+from tests.support.in_process import submit, typed
+from tests.support.jobs import job_file, make_job, prompts, rows_of, write_jsonl
 from tests.support.offline import CHAT_MODEL, EMBEDDING_MODEL, SENTENCEPIECE_MODEL
 from tests.support.planning import plan
 
@@ -125,10 +125,10 @@ def test_a_mistake_is_found_before_an_engine_starts(tmp_path, source, model, say
         submit(job, lambda config: pytest.fail("an engine was started"))
 
 
-@pytest.mark.slow
-def test_a_trial_runs_elsewhere_and_plan_follows_the_sample(tmp_path, server, shared_ray):
+def test_a_trial_runs_elsewhere_and_plan_follows_the_sample(tmp_path, server, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     job = job_file(tmp_path, prompts(200), engine={"type": "openai", "base_url": server.url})
-    assert "--output" in cli("submit", job, "--sample", 7, code=2).stderr
-    cli("submit", job, "--sample", 7, "--output", "a trial", cwd=tmp_path)
+    assert "--output" in typed("submit", job, "--sample", 7, code=2)
+    typed("submit", job, "--sample", 7, "--output", "a trial")
     assert len(rows_of(tmp_path / "a trial")) == 7 and not (tmp_path / "out").exists()
     assert plan(batchgen.load_job(job, {"input.sample.count": 7})).records == 7

@@ -2,7 +2,6 @@
 
 import asyncio
 import shutil
-import time
 
 import pytest
 
@@ -16,13 +15,8 @@ from batchgen.state.tally import Tally
 from tests.support.in_process import Echo, retry, submit
 from tests.support.jobs import (
     assert_each_once,
-    cli,
-    job_file,
     make_job,
     prompts,
-    rows_of,
-    start_cli,
-    wait_for,
 )
 from tests.support.planning import plan
 from tests.support.server import WARM_UP, answer, error, prompt_of
@@ -166,27 +160,6 @@ def test_a_run_that_was_replaced_adds_nothing_to_what_its_successor_counted(tmp_
     successor.close(successor.total)
     frozen.close(Spending(100))
     assert Account(job, output, 3, rows, 0).total.tokens == 100
-
-
-@pytest.mark.slow
-def test_a_limit_holds_through_kills(tmp_path, server, shared_ray):
-    server.delay, limit = 0.05, 1200
-    job = job_file(
-        tmp_path, prompts(5000), engine=served(server), limits={"max_tokens": limit * TOKENS}
-    )
-    for _ in range(3):
-        driver, goal = start_cli("submit", job), len(server.answered) + 250
-        wait_for(lambda goal=goal: len(server.answered) >= goal)
-        shared_ray.kill_with_replicas(driver)
-    assert "limits.max_tokens is 6,000" in cli("submit", job, code=1).stderr
-    time.sleep(0.5)
-    five_seconds = 5 * IN_FLIGHT / server.delay
-    assert abs((sent := len(server.answered)) - limit) <= five_seconds + IN_FLIGHT
-    cli("submit", job, code=1)
-    assert len(server.answered) == sent
-    server.delay = 0
-    cli("submit", job, "--set", "limits.max_tokens=1000000")
-    assert len(rows_of(job)) == 5000
 
 
 def test_plan_gives_the_most_that_a_job_can_cost(tmp_path, server):

@@ -244,7 +244,9 @@ def test_a_disk_that_is_too_small_is_named_with_the_size_and_nothing_is_lost(tmp
 
 
 @pytest.mark.slow
-def test_on_ray_and_a_bucket_a_kill_during_the_ordering_repeats_none_of_it(tmp_path, minio, bucket):
+def test_on_ray_and_a_bucket_a_kill_during_the_ordering_repeats_none_of_it(
+    tmp_path, minio, bucket, shared_ray
+):
     """Its windows are of the real size, and 2,000 files make a group."""
     records = save_files(tmp_path / "in", [[r] for f in questions_by_file(1100, 4) for r in f])
     spec = {"path": f"{bucket}/out", "storage_options": minio}
@@ -253,8 +255,7 @@ def test_on_ray_and_a_bucket_a_kill_during_the_ordering_repeats_none_of_it(tmp_p
     output = Output.open(OutputSpec(**spec))
     first = start_cli("submit", job, cwd=ROOT)
     wait_for(lambda: output.storage.files(output.manifests))
-    first.kill()
-    first.wait()
+    shared_ray.kill_with_replicas(first)
     ordered = output.storage.files(output.manifests)
     assert not output.storage.files(output.results)
     assert "across the whole job" in finish(start_cli("submit", job, cwd=ROOT)).stdout

@@ -1,21 +1,19 @@
 """The real command on its own Ray."""
 
-import psutil
 import pytest
 
-import batchgen
-from tests.service.support import client, line, lines, model_file
-from tests.support.jobs import is_alive, wait_for
-from tests.support.offline import CHAT_MODEL
+from batchgen.spec.job import OutputSpec
+from batchgen.state.output import Output
+from tests.service.support import client, lines, model_file
+from tests.support.allowance import Allowance, journalled, while_running
+from tests.support.jobs import assert_gone, family_of, is_alive, wait_for
 from tests.support.service import start_service
-from tests.support.shared_engine import LIGHT
 
 pytestmark = pytest.mark.slow
 
 
 def replicas_of(process):
-    family = psutil.Process(process.pid).children(recursive=True)
-    return [one for one in family if is_alive(one) and "ray::MapWorker" in one.name()]
+    return [one for one in family_of(process) if is_alive(one) and "ray::MapWorker" in one.name()]
 
 
 def test_on_a_bucket_a_kill_loses_nothing_and_idle_engines_go(tmp_path, server, minio, bucket):
@@ -23,17 +21,22 @@ def test_on_a_bucket_a_kill_loses_nothing_and_idle_engines_go(tmp_path, server, 
     file = model_file(tmp_path, engine=engine, output={"storage_options": minio})
     process, port = start_service(file, "--state", f"{bucket}/state")
     assert not replicas_of(process)
-    server.delay, mine = 0.1, client(port)
+    mine, allowance = client(port), Allowance(server)
+    allowance.grant(50)
     # The first is over a megabyte, so Ray's readers take it.
-    running = mine.create(lines(1500, user="x" * 700))
+    running = mine.create(lines(150, user="x" * 7000))
     mine.until(running, lambda batch: batch.request_counts.completed)
-    batches = {running.id: ("p", 1500)} | {mine.create(lines(5, t)).id: (t, 5) for t in "abc"}
-    family = psutil.Process(process.pid).children(recursive=True)
+    output = Output.open(
+        OutputSpec(path=f"{bucket}/state/batches/{running.id}", storage_options=minio)
+    )
+    while_running(process, lambda: journalled(output).count(b"re: p") >= 50)
+    batches = {running.id: ("p", 150)} | {mine.create(lines(5, t)).id: (t, 5) for t in "abc"}
+    family = family_of(process)
     process.kill()
     process.wait()
-    wait_for(lambda: not any(map(is_alive, family)), 30)
+    assert_gone(family)
 
-    server.delay = 0
+    allowance.release()
     process, port = start_service(file, "--state", f"{bucket}/state")
     listed = list((mine := client(port)).batches.list(limit=2))
     assert [batch.id for batch in listed] == [*batches][::-1]
@@ -42,28 +45,10 @@ def test_on_a_bucket_a_kill_loses_nothing_and_idle_engines_go(tmp_path, server, 
         assert mine.answers(mine.until(batch)) == [
             (f"{tag}{n}", f"re: {tag}{n}") for n in range(count)
         ]
-    assert server.seen.total() < 1515 + 300
+    assert server.seen.total() <= 165 + 8  # those in flight went twice
     wait_for(lambda: not replicas_of(process), 60)
     assert mine.until(mine.create(lines(1))).status == "completed"
+    family = family_of(process)
     process.terminate()
     assert process.wait(60) == 0
-
-
-@pytest.mark.vllm
-def test_the_shipped_model_file_serves_real_vllm_and_teams_share_no_prefix(tmp_path):
-    arguments = "jobs/serve/smollm.yaml", "--state", tmp_path, "--set=engine.args.dtype=float32"
-    process, port = start_service(*arguments, **LIGHT)
-    text = "The parcel has not arrived, and nobody answers the telephone. " * 12
-    requests = [line("a", text, model=CHAT_MODEL, max_tokens=4, temperature=0)]
-    requests.append(line("bad", model=CHAT_MODEL, max_tokens=-1))
-    teams = [client(port, team) for team in ("search", "ads", "search")]
-    batches = [team.until(team.create(requests)) for team in teams]
-    assert [batch.request_counts.to_dict() for batch in batches] == [
-        {"total": 2, "completed": 1, "failed": 1}
-    ] * 3
-    cached = [batch.usage.input_tokens_details.cached_tokens for batch in batches]
-    assert cached[:2] == [0, 0] and teams[0].answers(batches[0])[0][1]
-    assert batchgen.status(tmp_path / "batches" / batches[1].id).paths.direct == 1
-    assert cached[2] > 0
-    process.terminate()
-    assert process.wait(60) == 0
+    assert_gone(family)

@@ -1,4 +1,4 @@
-"""The service on a small disk. Each story runs in a process that alone sees that disk."""
+"""The service on a small disk. The stories run in a process that alone sees their disks."""
 
 import logging
 import os
@@ -122,14 +122,18 @@ STORIES = [
 ]
 
 
-@pytest.mark.parametrize("story", STORIES)
-def test_on_a_small_disk(tmp_path, story):
-    prefix = on_small_disk(tmp_path / "disk", DISK_BYTES)
-    command = [*prefix, sys.executable, "-m", __name__, story.__name__, str(tmp_path)]
+@pytest.mark.slow
+def test_on_small_disks(tmp_path):
+    prefix = []
+    for story in STORIES:
+        (tmp_path / story.__name__).mkdir()
+        prefix += on_small_disk(tmp_path / story.__name__ / "disk", DISK_BYTES)
+    command = [*prefix, sys.executable, "-m", __name__, str(tmp_path)]
     finish(subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True))
 
 
 if __name__ == "__main__":
     shorten_pauses(pytest.MonkeyPatch())
-    name, folder = sys.argv[1:]
-    globals()[name](Path(folder), Path(folder, "disk"))
+    for story in STORIES:
+        folder = Path(sys.argv[1], story.__name__)
+        story(folder, folder / "disk")

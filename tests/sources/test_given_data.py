@@ -34,7 +34,7 @@ TABLES = {
 ON_RAY = """
 import sys, ray, batchgen
 from tests.support.jobs import prompts
-ray.init(address="local", include_dashboard=False, object_store_memory=10**8)
+ray.init(address=sys.argv[2])
 data = ray.data.from_items(prompts(300), override_num_blocks=7).map(lambda row: row)
 assert batchgen.submit(sys.argv[1], data=data).records.ok == 300
 """
@@ -92,15 +92,14 @@ def test_clean_removes_the_table_and_the_job_is_the_same_without_it(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_ray_dataset_runs_from_a_job_file_with_no_input(
-    tmp_path, server, minio, bucket, shared_ray
-):
+def test_a_ray_dataset_runs_from_a_job_file_with_no_input(tmp_path, server, minio, bucket, cluster):
     engine = {"type": "openai", "base_url": server.url}
     output = {"path": f"{bucket}/out", "storage_options": minio}
     (job := tmp_path / "job.yaml").write_text(
         json.dumps({"model": "m", "engine": engine, "output": output})
     )
-    subprocess.run([sys.executable, "-c", ON_RAY, job], cwd=ROOT, check=True)
+    command = [sys.executable, "-c", ON_RAY, job, cluster.address]
+    subprocess.run(command, cwd=ROOT, env=cluster.environment, check=True)
     assert [row["id"] for row in rows_of(job)] == [record["id"] for record in RECORDS]
     assert batchgen.submit(job, data=pd.DataFrame(RECORDS)).exit_code == 0
     assert server.seen.total() == 300

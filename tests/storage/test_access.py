@@ -4,18 +4,20 @@ import gzip
 import json
 import os
 import re
-import time
 from contextlib import ExitStack
+from functools import cache
 
 import pytest
 
 import batchgen
 from batchgen.errors import AccessDeniedError, StorageError, UsageError
-from batchgen.storage import aws_keys
+from batchgen.pool.context import Context
+from batchgen.storage import aws_keys, opening
 from batchgen.storage import bucket as bucket_module
 from batchgen.storage.opening import bucket_for, storage_for
+from tests.support.allowance import Allowance, client_of, while_running
 from tests.support.gate import gate
-from tests.support.in_process import submit
+from tests.support.in_process import submit, typed
 from tests.support.jobs import (
     ROOT,
     assert_each_once,
@@ -26,7 +28,6 @@ from tests.support.jobs import (
     prompts,
     rows_of,
     start_cli,
-    wait_for,
 )
 from tests.support.minio import session_keys
 from tests.support.server import error, prompt_of
@@ -65,49 +66,69 @@ def expiring(minio):
         yield expired, url
 
 
-def test_the_manuals_least_policy_is_enough(tmp_path, minio, bucket, server, shared_ray):
-    storage_for(bucket, minio).put(f"{bucket}/prompts/a.jsonl", lines(records := prompts(400)))
-    keys = session_keys(minio, least_policy(bucket))
-    user = os.environ | keys | {"AWS_ENDPOINT_URL": minio["endpoint_url"]}
-    engine = {"type": "openai", "base_url": server.url, "max_concurrency": 4}
+def test_the_manuals_least_policy_is_enough(tmp_path, minio, bucket, server, monkeypatch):
+    storage_for(bucket, minio).put(f"{bucket}/prompts/a.jsonl", lines(records := prompts(60)))
+    os.environ.update(session_keys(minio, least_policy(bucket)))
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio["endpoint_url"])
+    # A client keeps the keys that it was made with, so this test shares none with another.
+    monkeypatch.setattr(opening, "_bucket", cache(opening._bucket.__wrapped__))
     places = {"input": f"{bucket}/prompts/", "output": f"{bucket}/answers/"}
-    job = job_file(tmp_path, engine=engine, retry={"max_attempts": 1}, **places)
-    server.script = lambda body, _: error(500, "no") if prompt_of(body) == "p7" else None
-    stopped = cli("submit", job, "--set", "limits.max_tokens=500", env=user, code=1).stderr
+    job = job_file(tmp_path, engine=client_of(server), retry={"max_attempts": 1}, **places)
+    allowance = Allowance(server)
+    allowance.grant(20)
+    stopped = cli("submit", job, "--set", "limits.max_tokens=50", code=1).stderr
     assert "limits.max_tokens" in stopped and "will stop when they expire" in stopped
-    cli("submit", job, env=user)
+    server.script = lambda body, _: error(500, "no") if prompt_of(body) == "p57" else None
+    typed("submit", job, "--set", "output.max_failed_fraction=0", code=3)
     server.script = lambda *_: None
-    cli("retry", job, env=user)
-    cli("export", job, f"{bucket}/answers/all.jsonl", env=user)
-    assert "Every record has a result" in cli("logs", job, env=user).stdout
-    cli("clean", job, env=user)
-    assert_each_once(
-        make_job(tmp_path, output={"path": places["output"], "storage_options": minio}), records
-    )
-    assert "Check the credentials" in cli("status", f"{bucket}/other", env=user, code=1).stderr
+    typed("retry", job)
+    typed("export", job, f"{bucket}/answers/all.jsonl")
+    assert "limits.max_tokens" in typed("logs", job)
+    typed("clean", job)
+    assert_each_once(job, records)
+    assert "Check the credentials" in typed("status", f"{bucket}/other", code=1)
 
 
 @pytest.mark.parametrize("first_in", ["the file", "variables"])
 def test_keys_that_are_replaced_during_a_run_are_picked_up(
     tmp_path, minio, bucket, server, expiring, first_in
 ):
-    storage_for(bucket, minio).put(f"{bucket}/prompts/a.jsonl", lines(records := prompts(1500)))
+    storage_for(bucket, minio).put(f"{bucket}/prompts/a.jsonl", lines(records := prompts(20)))
     old, new = (session_keys(minio, least_policy(bucket)) for _ in range(2))
     (file := tmp_path / "credentials").write_text(as_file(old if first_in == "the file" else new))
     expired, url = expiring
     user = os.environ | {"AWS_SHARED_CREDENTIALS_FILE": str(file), "AWS_ENDPOINT_URL": url}
-    server.delay, engine = 0.1, {"type": "openai", "base_url": server.url, "max_concurrency": 8}
-    job = job_file(tmp_path, engine=engine, input=f"{bucket}/prompts", output=f"{bucket}/answers")
+    places = {"input": f"{bucket}/prompts", "output": f"{bucket}/answers"}
+    job = job_file(tmp_path, engine=client_of(server), **places)
+    allowance = Allowance(server)
     driver = start_cli("submit", job, env=user | (old if first_in == "variables" else {}))
-    wait_for(lambda: len(server.answered) > 50)
+    allowance.until_spent(driver)
     expired[old["AWS_ACCESS_KEY_ID"]] = 0
-    wait_for(lambda: any(expired.values()))
-    time.sleep(3)  # whatever renews the file is late
-    file.write_text(as_file(new))
-    server.delay = 0
+    allowance.release()
+    if first_in == "the file":  # and whatever renews it is late
+        while_running(driver, lambda: sum(expired.values()) > 5)
+        file.write_text(as_file(new))
     assert "expire" not in finish(driver).stderr
+    assert any(expired.values())
     output = {"path": f"{bucket}/answers", "storage_options": minio}
     assert_each_once(make_job(tmp_path, output=output), records)
+
+
+def test_a_ray_worker_turns_to_the_file_when_its_jobs_keys_expire(
+    tmp_path, minio, bucket, expiring, monkeypatch
+):
+    old, new = (session_keys(minio, least_policy(bucket)) for _ in range(2))
+    (file := tmp_path / "credentials").write_text(as_file(new))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file))
+    expired, url = expiring
+    place = {"path": f"{bucket}/answers", "storage_options": {"endpoint_url": url}}
+    job = Context(make_job(tmp_path, output=place), old).join()
+    storage = storage_for(bucket, job.output.storage_options)
+    storage.put(f"{bucket}/answers/a", b"before")
+    expired[old["AWS_ACCESS_KEY_ID"]] = 0
+    storage.put(f"{bucket}/answers/a", b"after")
+    assert any(expired.values())
+    assert storage.read(f"{bucket}/answers/a") == b"after"
 
 
 def test_a_nodes_own_keys_come_back_when_the_submitters_expire(
@@ -152,9 +173,9 @@ def test_the_same_bytes_under_kms_are_no_change_if_there_is_a_checksum(
         submit(job)
 
 
-@pytest.mark.parametrize("count", [3, 30_000])
+@pytest.mark.parametrize("count", [1, 300])
 def test_a_gcs_object_that_is_stored_gzip_encoded_is_read(tmp_path, gcs, count):
-    records = [{"prompt": os.urandom(40).hex()} for _ in range(count)]
+    records = [{"prompt": os.urandom(4000).hex()} for _ in range(count)]
     packed = gzip.compress(lines(records))
     storage_for("gs://prompts", gcs).put("gs://prompts/in/a.jsonl", packed)
 

@@ -79,12 +79,12 @@ def cli(*arguments, code=0, **options):
     return finish(start_cli(*arguments, **options), code)
 
 
-def wait_for(condition, timeout=400):
+def wait_for(condition, timeout=400, pause_s=0.05):
     """The timeout only ends a hang: on two busy cores, a job can take minutes to start."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
+        time.sleep(pause_s)
     return value
 
 
@@ -92,6 +92,14 @@ def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def family_of(process):
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+def assert_gone(processes):
+    wait_for(lambda: not any(map(is_alive, processes)), 120)
 
 
 def free_port():
