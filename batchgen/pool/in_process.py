@@ -12,12 +12,14 @@ import uuid
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 import uvloop
 
 from batchgen.engines.base import Engine, EngineConfig
 from batchgen.engines.registry import build_engine
+from batchgen.engines.seeds import random_seed
 from batchgen.errors import BatchgenError, Failure, describe
 from batchgen.jsontext import JsonObject
 from batchgen.pool.preview_visit import WAIT_S, PreviewVisit, shown_rows
@@ -57,7 +59,7 @@ class InProcessPool:
         self.size = size
         self.dispatcher = Dispatcher(self._restart)
         self.error: BaseException | None = None  # that ended a replica
-        self._build = lambda: build(config)
+        self._build = lambda: build(replace(config, seed=random_seed()))
         self._is_kept = is_kept
         self._replicas: dict[str, asyncio.Task[None]] = {}  # by slot
         self._ended = asyncio.Event()

@@ -98,9 +98,11 @@ def test_a_retry_with_a_senseless_parameter_opens_no_round(tmp_path):
 
 
 @pytest.mark.slow
-def test_python_functions_raise_what_the_command_would_print(tmp_path):
+def test_python_functions_return_or_raise_what_the_command_would_print(tmp_path):
     with pytest.raises(batchgen.UsageError, match="No input files"):
         batchgen.submit(job_file(tmp_path))
+    engine = {"type": "openai", "base_url": "http://127.0.0.1:9/v1"}
+    assert batchgen.plan(job_file(tmp_path, prompts(2), engine=engine)).records == 2
 
 
 @pytest.mark.slow
@@ -121,7 +123,7 @@ def test_plan_counts_tokens_and_points_at_problems(tmp_path):
     )
     job = job_file(tmp_path, records, model=CHAT_MODEL, request=request, engine=engine)
     (tmp_path / "in" / "b.jsonl").write_text("\n{broken\n")
-    survey = batchgen.plan(job)
+    survey = batchgen.PlanReport.model_validate_json(typed("plan", job, "--json"))
     template = AutoTokenizer.from_pretrained(CHAT_MODEL).apply_chat_template
     lengths = [
         len(template([{"role": "user", "content": t}], add_generation_prompt=True)["input_ids"])

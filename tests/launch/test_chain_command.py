@@ -2,14 +2,12 @@
 
 import json
 import shlex
-from functools import partial
 
 import pytest
 import yaml
 
 import batchgen
-from batchgen.state.output import Output
-from tests.support.allowance import Allowance, journalled, while_running
+from tests.support.allowance import Allowance, until_saved, while_running
 from tests.support.chains import VERDICT, reply, step_file, texts_of
 from tests.support.in_process import typed
 from tests.support.jobs import cli, rows_of, start_cli, write_jsonl
@@ -53,11 +51,10 @@ def test_killed_in_each_step_and_between_steps_it_ends_with_each_record_once(
     webhook.delay = 60
     allowance = Allowance(server)
     for file in files:
-        output = Output.open(batchgen.load_job(file).output)
         allowance.grant(COUNT // 2)
         process = start_cli("submit", *files)
         allowance.until_spent(process, IN_FLIGHT)
-        while_running(process, partial(journalled, output))
+        until_saved(process, file, 1)
         kill(process)
         allowance.grant()
         if file != files[-1]:

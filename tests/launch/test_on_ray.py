@@ -10,9 +10,8 @@ import pytest
 
 import batchgen
 from batchgen.state import lease
-from batchgen.state.output import Output
 from tests.support import server as server_program
-from tests.support.allowance import IN_FLIGHT, Allowance, client_of, journalled, while_running
+from tests.support.allowance import IN_FLIGHT, Allowance, client_of, until_saved
 from tests.support.in_process import typed
 from tests.support.jobs import (
     ON_RAY,
@@ -100,20 +99,16 @@ def test_a_killed_actor_is_restarted_and_that_of_a_frozen_driver_ends_itself(
     tmp_path, server, cluster, monkeypatch
 ):
     job = job_file(tmp_path, RECORDS, engine=client_of(server))
-    output = Output.open(batchgen.load_job(job).output)
     allowance = Allowance(server)
-
-    def until_saved(answers):
-        allowance.until_spent(driver)
-        while_running(driver, lambda: journalled(output).count(b"re: p") >= answers)
-
     allowance.grant(ANSWERS)
     driver = cluster.submit(job)
-    until_saved(ANSWERS)
+    allowance.until_spent(driver)
+    until_saved(driver, job, ANSWERS)
     killed = replica_of(job)
     allowance.grant(ANSWERS)
     killed.kill()
-    until_saved(2 * ANSWERS)
+    allowance.until_spent(driver)
+    until_saved(driver, job, 2 * ANSWERS)
     assert_gone([killed])
     wait_for(lambda: batchgen.status(job).engine_restarts == 1, pause_s=0.5)
 

@@ -12,7 +12,14 @@ import batchgen
 from batchgen.state.output import Output
 from tests.programs.support import program_job
 from tests.support import dialects
-from tests.support.allowance import IN_FLIGHT, Allowance, client_of, journalled, while_running
+from tests.support.allowance import (
+    IN_FLIGHT,
+    Allowance,
+    client_of,
+    replayed_journals,
+    until_saved,
+    while_running,
+)
 from tests.support.gate import gate
 from tests.support.in_process import typed
 from tests.support.jobs import (
@@ -47,15 +54,6 @@ def press_ctrl_c(driver, job):
 def cancel(driver, job):
     assert "Cancelled" in typed("cancel", job)
     return 1
-
-
-def output_of(job):
-    return Output.open(batchgen.load_job(job).output)
-
-
-def until_saved(driver, job, answers):
-    output = output_of(job)
-    while_running(driver, lambda: journalled(output).count(b"re: p") >= answers)
 
 
 @pytest.mark.parametrize(
@@ -176,10 +174,14 @@ def test_a_programs_process_ends_with_the_command_and_the_log_has_its_prints(
         is_held = prompt_of(body).startswith("then") and tries == 1
         return asyncio.sleep(600) if is_held else None
 
+    def saved_calls():
+        journals = replayed_journals(Output.open(batchgen.load_job(job).output))
+        return sum(len(calls) for journal, _ in journals for calls in journal.calls.values())
+
     server.script = hold_second_turns
     driver = start_cli("submit", job)
     while_running(driver, lambda: server.seen.total() == 6)
-    until_saved(driver, job, 3)
+    while_running(driver, lambda: saved_calls() == 6, pause_s=0.5)
     noted = pids.read_text().split()
     processes = [psutil.Process(int(pid)) for pid in noted]
     for process in processes:
@@ -191,6 +193,7 @@ def test_a_programs_process_ends_with_the_command_and_the_log_has_its_prints(
     cli("submit", job)
     assert [row["text"] for row in rows_of(job)] == [f"re: then re: p{n}" for n in range(3)]
     assert [server.seen[f"p{n}"] for n in range(3)] == [1, 1, 1]
+    assert pids.read_text().split() == noted
     assert "began p2 with ***" in typed("logs", job)
 
 
@@ -229,7 +232,7 @@ def test_while_the_store_hangs_work_goes_on_and_ctrl_c_still_ends_it(
             is_up.clear()
             while_running(driver, lambda: hung)
             allowance.release()
-            while_running(driver, lambda: len(server.seen) == len(RECORDS))
+            while_running(driver, lambda: len(server.seen) > 2 * IN_FLIGHT)
             wait_for(lambda: driver.send_signal(signal.SIGINT) or driver.poll() is not None)
             finish(driver, 130)
         finally:

@@ -11,12 +11,11 @@ from hypothesis import strategies as st
 import batchgen
 from batchgen.errors import StorageError, UsageError
 from batchgen.render import chunking, windows
-from batchgen.render.renderer import Renderer
-from batchgen.render.selection import fraction_for_count, selected, with_fraction
-from batchgen.sources.files import list_input
 from batchgen.spec.job import Job
 from batchgen.state.output import Output
 from batchgen.storage.disk import Disk
+from batchgen.survey.sampling import first_records, fraction_for_count
+from batchgen.survey.survey import survey_input
 from tests.sources.test_formats import WRITERS, save
 from tests.support.in_process import submit, typed
 from tests.support.jobs import job_file, make_job, prompts, rows_of, write_jsonl
@@ -85,9 +84,8 @@ def test_a_kill_changes_neither_the_chunks_nor_the_sample(tmp_path, monkeypatch,
 
 def drawn(folder, **sample):
     job = Job(input={"path": folder, "sample": sample}, model="m", output="out")
-    files = list_input(job.input, job.output)
-    job = with_fraction(job, fraction_for_count(job, files))
-    return [raw.fields["id"] for file in files for _, raw in selected(job, Renderer(job), file)]
+    survey = survey_input(job)
+    return [record.id for record in first_records(survey, 1000, fraction_for_count(survey))]
 
 
 def test_a_sample_is_uniform_and_repeatable(tmp_path):

@@ -18,7 +18,6 @@ from batchgen.render import windows
 from batchgen.run import stages
 from batchgen.spec.job import OutputSpec
 from batchgen.state.output import Output
-from tests.support.documents import questions_by_file, save_files, text, times_computed
 from tests.support.faults import Faulty
 from tests.support.in_process import Echo, retry, submit
 from tests.support.jobs import (
@@ -33,6 +32,7 @@ from tests.support.jobs import (
     start_cli,
     wait_for,
 )
+from tests.support.questions import questions_by_file, save_files, text, times_computed
 from tests.support.server import answer, prompt_of
 
 JOB, GREEDY = {"order": "job"}, {"params": {"temperature": 0}}

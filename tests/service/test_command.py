@@ -2,11 +2,9 @@
 
 import pytest
 
-from batchgen.spec.job import OutputSpec
-from batchgen.state.output import Output
 from tests.service.support import client, lines, model_file
-from tests.support.allowance import Allowance, journalled, while_running
-from tests.support.jobs import assert_gone, family_of, is_alive, wait_for
+from tests.support.allowance import Allowance, until_saved
+from tests.support.jobs import assert_gone, family_of, is_alive, make_job, wait_for
 from tests.support.service import start_service
 
 pytestmark = pytest.mark.slow
@@ -26,10 +24,8 @@ def test_on_a_bucket_a_kill_loses_nothing_and_idle_engines_go(tmp_path, server, 
     # The first is over a megabyte, so Ray's readers take it.
     running = mine.create(lines(150, user="x" * 7000))
     mine.until(running, lambda batch: batch.request_counts.completed)
-    output = Output.open(
-        OutputSpec(path=f"{bucket}/state/batches/{running.id}", storage_options=minio)
-    )
-    while_running(process, lambda: journalled(output).count(b"re: p") >= 50)
+    output = {"path": f"{bucket}/state/batches/{running.id}", "storage_options": minio}
+    until_saved(process, make_job(tmp_path, output=output), 50)
     batches = {running.id: ("p", 150)} | {mine.create(lines(5, t)).id: (t, 5) for t in "abc"}
     family = family_of(process)
     process.kill()

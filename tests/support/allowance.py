@@ -3,7 +3,10 @@
 import asyncio
 import math
 
-from tests.support.jobs import wait_for
+from batchgen.api import output_of
+from batchgen.state import journal
+from batchgen.state.output import Output
+from tests.support.jobs import rows_of, wait_for
 from tests.support.server import WARM_UP, prompt_of
 
 IN_FLIGHT = 4
@@ -14,16 +17,29 @@ def client_of(server, **settings):
     return {"type": "openai", "base_url": server.url, "max_concurrency": IN_FLIGHT} | settings
 
 
-def while_running(process, condition):
+def while_running(process, condition, pause_s=0.05):
     """Waits for the condition, and fails at once if the process ends first."""
-    wait_for(lambda: process.poll() is not None or condition())
+    wait_for(lambda: process.poll() is not None or condition(), pause_s=pause_s)
     assert process.poll() is None, process.communicate()
 
 
-def journalled(output):
-    """Returns the bytes of the journal, in which each saved answer can be seen."""
-    entries = output.storage.files(output.journal)
-    return b"".join(output.storage.read(entry.url) or b"" for entry in entries)
+def replayed_journals(output):
+    """Yields each task's journal with its results."""
+    for task in journal.tasks_in(output):
+        of_task = journal.Journal(output, task, 0)
+        results, _ = of_task.replay()
+        yield of_task, results
+
+
+def until_saved(process, where, count):
+    """Waits until storage has that many answers, which must all differ. A kill loses none then."""
+    output = Output.open(output_of(where))
+
+    def has_enough():
+        texts = {one.text for _, results in replayed_journals(output) for one in results.values()}
+        return len(texts | {row["text"] for row in rows_of(where)}) >= count
+
+    while_running(process, has_enough, pause_s=0.5)
 
 
 class Allowance:

@@ -2,7 +2,7 @@
 
 import http.client
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -29,9 +29,13 @@ def gate(url, decide):
             with behind.getresponse() as reply:
                 return reply.status, dict(reply.getheaders()), reply.read()
 
+        def handle(self):
+            with suppress(ConnectionError):  # the client has gone
+                super().handle()
+
         protocol_version = "HTTP/1.1"
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
