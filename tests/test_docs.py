@@ -48,12 +48,12 @@ def test_a_summary_meets_its_schema(tmp_path):
 def test_example_jobs_meet_the_schema_and_a_misspelt_key_does_not():
     paths = [path for path in ROOT.glob("jobs/**/*.yaml") if path.parent.name != "serve"]
     assert len(paths) > 10
+    jsonschema.Draft202012Validator.check_schema(schema("job.json"))
+    validator = jsonschema.Draft202012Validator(schema("job.json"))
     for path in paths:
-        jsonschema.validate(yaml.safe_load(path.read_text()), schema("job.json"))
+        validator.validate(yaml.safe_load(path.read_text()))
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(
-            {"input": "a", "model": "b", "output": {"paht": "c"}}, schema("job.json")
-        )
+        validator.validate({"input": "a", "model": "b", "output": {"paht": "c"}})
 
 
 def test_the_job_files_in_the_docs_load(tmp_path, monkeypatch):

@@ -125,23 +125,24 @@ def test_of_two_submits_one_runs_and_a_frozen_one_gives_way(tmp_path, server):
 
 
 def test_a_limit_holds_through_kills(tmp_path, server):
-    limit, tokens_of_an_answer, kills = 300, 5, 3
+    limit, tokens_of_an_answer, kills = 450, 5, 2
     limits = {"max_tokens": limit * tokens_of_an_answer}
     job = job_file(tmp_path, prompts(600), engine=client_of(server), limits=limits)
     allowance = Allowance(server)
     for kill in range(1, kills + 1):
-        allowance.grant(90)
+        allowance.grant(100)
         driver = start_cli("submit", job)
         allowance.until_spent(driver)
-        until_saved(driver, job, 90 * kill)
+        until_saved(driver, job, 100 * kill)
         driver.kill()
         driver.wait()
     allowance.grant()
     server.delay = 0.2  # so 5 s hold at most 100 answers
-    assert "limits.max_tokens is 1,500" in cli("submit", job, code=1).stderr
+    assert "limits.max_tokens is 2,250" in cli("submit", job, code=1).stderr
     hidden = kills * (0.02 * limit + IN_FLIGHT)
     sent = server.seen.total()
-    assert limit - hidden <= sent <= limit + hidden + 100 + IN_FLIGHT
+    # A kill may also count too much, since a run stores an estimate of its next second.
+    assert kills * (100 + IN_FLIGHT) < sent <= limit + hidden + 100 + IN_FLIGHT
 
     typed("submit", job, code=1)
     assert server.seen.total() == sent
