@@ -1,21 +1,24 @@
 """The `openai` engine against servers that follow other stacks' documented behaviour."""
 
 import asyncio
+import itertools
 import json
 import sys
-import time
 
 import pytest
 from aiohttp import web
 
 from batchgen.engines import InvalidRecord, Misconfigured, SlowDown, TryAgain
 from batchgen.engines.replies import read_reply
+from batchgen.engines.server import Server
 from batchgen.errors import BatchgenError, UsageError
 from tests.support import dialects
 from tests.support.in_process import submit
 from tests.support.jobs import ROOT, assert_each_once, is_listening, make_job, prompts, rows_of
 from tests.support.server import answer, error, prompt_of
 from tests.support.shared_engine import example, running
+
+pytest_plugins = ["tests.support.clock"]
 
 TEST_SERVER = [sys.executable, str(ROOT / "tests" / "support" / "server.py"), "--port", "{port}"]
 
@@ -48,7 +51,7 @@ def test_an_error_is_understood(status, body, kind):
         read_reply(status, json.dumps(body).encode())
 
 
-def test_replies_that_hold_no_answer_are_errors(tmp_path, server):
+def test_replies_that_hold_no_answer_are_errors(tmp_path, virtual_clock, server):
     bodies = {
         "html": "<html><body>Sign in to continue</body></html>",
         "cut": '{"choices": [{"message": {"content": "Hal',
@@ -68,7 +71,7 @@ def test_replies_that_hold_no_answer_are_errors(tmp_path, server):
     assert "Sign in to continue" in bad[0]["error_message"] and good["status"] == "ok"
 
 
-def test_a_slow_reply_is_a_timeout(tmp_path, server):
+def test_a_slow_reply_is_a_timeout(tmp_path, virtual_clock, server):
     server.script = lambda body, tries: asyncio.sleep(5) if prompt_of(body) == "p0" else None
     rows = run(tmp_path, server, prompts(2), retry={"max_attempts": 1}, request_timeout_s=0.5)
     assert [row["error_code"] for row in rows] == ["timeout", None]
@@ -86,18 +89,23 @@ def test_a_fixed_batch_size_of_four_fails_no_record(tmp_path, server, monkeypatc
     assert dialect.refused == 0 if most else 0 < dialect.refused < 500
 
 
-def test_requests_a_minute(tmp_path, server):
-    began = time.monotonic()
-    run(tmp_path, server, prompts(10), requests_per_minute=1200)
-    assert time.monotonic() - began >= 10 / 20
+def gaps_between_answers(server):
+    """On the virtual clock, time passes only while something holds the requests back."""
+    times = [at for at, _ in server.answered]
+    return [later - earlier for earlier, later in itertools.pairwise(times)]
 
 
-def test_tokens_a_minute_go_by_the_usage_that_is_reported(tmp_path, server):
+def test_requests_a_minute(tmp_path, virtual_clock, server):
+    run(tmp_path, server, prompts(10), requests_per_minute=120)
+    assert gaps_between_answers(server) == pytest.approx([0.5] * 10, abs=0.01)
+
+
+def test_tokens_a_minute_go_by_the_usage_that_is_reported(tmp_path, virtual_clock, server):
     usage = {"usage": {"prompt_tokens": 100, "completion_tokens": 200}}
     server.script = lambda body, tries: answer(body) | usage
-    began = time.monotonic()
-    run(tmp_path, server, prompts(7), tokens_per_minute=60_000, max_concurrency=1)
-    assert time.monotonic() - began >= 6 * 0.3 - 1  # a second's worth may go at once
+    run(tmp_path, server, prompts(7), tokens_per_minute=9000, max_concurrency=1)
+    # A second's worth may go at once. After that, 300 tokens take two seconds.
+    assert gaps_between_answers(server)[-5:] == pytest.approx([2] * 5, abs=0.01)
 
 
 def test_the_key_is_sent_and_never_shown(tmp_path, server, monkeypatch):
@@ -138,7 +146,7 @@ def test_a_commands_server_ends_with_its_engine(tmp_path):
     [
         (["sh", "-c", "echo OSError: no weights; exit 9", "{port}"], BatchgenError, "no weights"),
         (["sh", "-c", "sleep 60", "{port}"], BatchgenError, "start_timeout_s"),
-        (["no-such-server", "{port}"], UsageError, "cannot run no-such-server"),
+        (["no-such-server", "{port}"], UsageError, "no-such-server, which cannot be found"),
         (["sh"], UsageError, "its port"),
     ],
 )
@@ -146,6 +154,11 @@ def test_a_command_that_does_not_start_says_why(tmp_path, command, kind, said):
     section = {"type": "openai", "command": command, "start_timeout_s": 0.4}
     with pytest.raises(kind, match=said):
         submit(make_job(tmp_path, prompts(1), engine=section), engine=None)
+
+
+def test_a_command_that_is_gone_after_the_checks_is_a_mistake_too():
+    with pytest.raises(UsageError, match="cannot run no-such-server"):
+        Server(["no-such-server", "{port}"])
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,7 @@ def run_capped(folder, cases):
     return list(map(json.loads, lines))
 
 
+@pytest.mark.slow
 def test_a_template_that_runs_away_spoils_only_its_record(tmp_path):
     records = [{"t": "xxxxxxxx", "n": n} for n in (1, 100_000, 2)]
     found = run_capped(tmp_path, [(records, {"prompt": template}) for template in TEMPLATES])
@@ -95,6 +96,7 @@ def test_the_clock_stops_a_template_that_is_within_the_counted_limits(monkeypatc
     assert template.render({"n": 100_000}) == "done", "the next record has its own time"
 
 
+@pytest.mark.slow
 def test_a_schema_that_runs_away_spoils_only_its_record(tmp_path):
     cases = [
         (

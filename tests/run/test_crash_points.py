@@ -1,9 +1,8 @@
-"""Stops a run at every storage operation, and starts it again."""
+"""Resumes from each prefix of a run's writes, which is all that a kill can leave behind."""
 
 import asyncio
 import contextlib
 import io
-import itertools
 import json
 import threading
 
@@ -20,7 +19,7 @@ from batchgen.render import windows
 from batchgen.replica import publisher
 from batchgen.state import lease
 from batchgen.state.output import Output
-from tests.support.faults import Faulty, Memory
+from tests.support.faults import Faulty, Memory, Recording
 from tests.support.in_process import retry, submit
 from tests.support.jobs import make_job, prompts, write_jsonl
 from tests.support.server import answer, prompt_of
@@ -32,9 +31,16 @@ class Cutting(Engine):
     """Cuts every third answer, unless it is given more tokens."""
 
     async def send(self, request):
-        await asyncio.sleep(0.001)
         cut = prompt_of(request.body)[-1] in "036" and "max_tokens" not in request.body
         return answer(request.body, finish_reason="length" if cut else "stop")
+
+
+class SlowCutting(Cutting):
+    """Takes long enough for each answer to reach the journal before its part is written."""
+
+    async def send(self, request):
+        await asyncio.sleep(0.003)
+        return await super().send(request)
 
 
 @pytest.fixture(autouse=True)
@@ -64,25 +70,19 @@ def visible(store):
     return {row["id"]: row for row in rows}
 
 
-def run(job, storage, command="submit"):
+def run(job, storage, command="submit", engine=Cutting):
     output = Output(job.output.path, storage)
     if command == "retry":
-        return retry(job, Cutting, output, truncated=True, params={"max_tokens": 9})
-    return submit(job, Cutting, output, sync_input=command == "sync")
+        return retry(job, engine, output, truncated=True, params={"max_tokens": 9})
+    return submit(job, engine, output, sync_input=command == "sync")
 
 
 def crashes(job, start, command):
-    """A copy of `start` after a crash at each operation in turn, before it and after it."""
-    for at in itertools.count():
-        for lands in (False, True):
-            store = Memory(start.objects)
-            faulty = Faulty(store, at, lands)
-            with contextlib.suppress(BatchgenError):
-                run(job, faulty, command)
-            if not faulty.struck.is_set():
-                assert at > 20
-                return
-            yield store
+    """Returns a copy of `start` as it was after each write of one run."""
+    store = Recording(start.objects)
+    run(job, store, command, SlowCutting)
+    assert len(store.states) > 10
+    return [Memory(objects) for objects in store.states]
 
 
 def assert_finishes(job, store, records, command="submit"):
@@ -103,7 +103,9 @@ def assert_finishes(job, store, records, command="submit"):
 
 def test_a_first_run(tmp_path, order):
     job = new_job(tmp_path, order)
-    for store in crashes(job, Memory(), "submit"):
+    stores = crashes(job, Memory(), "submit")
+    assert any("/journal/" in url for store in stores for url in store.objects)
+    for store in stores:
         assert_finishes(job, store, FIRST)
 
 
@@ -172,6 +174,7 @@ mishaps = st.tuples(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.lists(mishaps, min_size=1, max_size=5), st.integers(0, 99))
 def test_crashes_zombies_and_lost_replies_together(tmp_path_factory, order, steps, seed):
@@ -181,7 +184,7 @@ def test_crashes_zombies_and_lost_replies_together(tmp_path_factory, order, step
 
     def attempt(storage, command):
         with contextlib.suppress(BatchgenError):
-            run(job, storage, command)
+            run(job, storage, command, SlowCutting)
 
     for number, (command, fault, at) in enumerate(steps):
         if command == "grow":

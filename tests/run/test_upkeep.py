@@ -4,10 +4,10 @@ import asyncio
 import threading
 from types import SimpleNamespace
 
+import pytest
+
 from batchgen.errors import StorageError
-from batchgen.replica import worker
 from batchgen.run import log_copy, periodic, summary_writer
-from batchgen.scheduler import policy
 from batchgen.state import lease
 from batchgen.state.output import Output
 from batchgen.storage.disk import Disk
@@ -15,23 +15,25 @@ from tests.support.in_process import Echo, submit
 from tests.support.jobs import assert_each_once, make_job, prompts
 from tests.support.server import WARM_UP, prompt_of
 
+pytest_plugins = ["tests.support.clock"]
+pytestmark = pytest.mark.usefixtures("virtual_clock")
+
 DAY_S = 86_400
 
 
 class Slow(Echo):
     async def send(self, request):
-        await asyncio.sleep(0.6)
+        await asyncio.sleep(6)
         return await super().send(request)
 
 
-def test_a_summary_that_cannot_be_written_is_reported_and_the_job_goes_on(tmp_path, monkeypatch):
+def test_a_summary_that_cannot_be_written_is_reported_and_the_job_goes_on(tmp_path):
     class Refusing(Disk):
         def put(self, url, data):
             if url.endswith("summary.json") and b'"in_flight"' in data:
                 raise StorageError("The quota is used up.")
             super().put(url, data)
 
-    monkeypatch.setattr(summary_writer, "SHORTEST_INTERVAL_S", 0)
     job = make_job(tmp_path, prompts(2))
     (warning,) = submit(job, Slow, Output(job.output.path, Refusing())).warnings
     assert "The summary could not be written" in warning and "quota" in warning
@@ -39,7 +41,6 @@ def test_a_summary_that_cannot_be_written_is_reported_and_the_job_goes_on(tmp_pa
 
 
 def test_a_replica_leaves_the_lease_to_a_driver_that_is_alive(tmp_path, monkeypatch):
-    monkeypatch.setattr(worker, "_LEASE_INTERVAL_S", 0.01)
     askers, standing = set(), lease.standing
     monkeypatch.setattr(
         lease, "standing", lambda *_: askers.add(threading.current_thread().name) or standing(*_)
@@ -53,7 +54,6 @@ def test_a_long_job_writes_under_thirty_thousand_versions_a_day(tmp_path, monkey
     counted, now, writes = range(1200, 1800), 0, []
     for module in (summary_writer, periodic):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now))
-    monkeypatch.setattr(policy, "_LEAST_REPORT_INTERVAL_S", 0.002)
 
     class Counting(Disk):
         def put(self, url, data):
@@ -64,7 +64,7 @@ def test_a_long_job_writes_under_thirty_thousand_versions_a_day(tmp_path, monkey
     class Endless(Echo):
         async def send(self, request):
             while now <= counted.stop and prompt_of(request.body) != WARM_UP:
-                await asyncio.sleep(0.01)
+                await asyncio.sleep(1)
             return await super().send(request)
 
     def turn(summary):

@@ -2,30 +2,23 @@
 
 import asyncio
 import itertools
+import time
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 
-from batchgen.records import Request
-from batchgen.replica import limits
-from batchgen.scheduler import policy
 from tests.support.in_process import Echo, submit
 from tests.support.jobs import assert_each_once, make_job, prompts, rows_of
 from tests.support.server import WARM_UP, prompt_of
 
-
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr(policy, "_LEAST_REPORT_INTERVAL_S", 0.05)
-    monkeypatch.setattr(policy, "LEAST_SLOW_S", 0.5)
+pytest_plugins = ["tests.support.clock"]
 
 
 class Engines:
     """Numbers the engines as they are built, and notes what each is sent."""
 
     def __init__(self, seconds=lambda number: 0.01, may_start=lambda number: True):
-        self.sent, self.stopped = [], []
+        self.sent, self.sent_at, self.stopped = [], [], []
         self._seconds, self._may_start, self._numbers = seconds, may_start, itertools.count()
 
     def __call__(self, config):
@@ -34,11 +27,12 @@ class Engines:
         class Numbered(Echo):
             async def start(self):
                 while not engines._may_start(number):
-                    await asyncio.sleep(0.01)
+                    await asyncio.sleep(0.1)
 
             async def send(self, request):
                 if (prompt := prompt_of(request.body)) != WARM_UP:
                     engines.sent.append((number, prompt))
+                    engines.sent_at.append(time.monotonic())
                     await asyncio.sleep(engines._seconds(number))
                 return await super().send(request)
 
@@ -56,20 +50,20 @@ def pool_job(folder, count, replicas, stall_s=300, **engine):
     return make_job(folder, prompts(count), engine=engine, retry={"stall_timeout_s": stall_s})
 
 
-def test_healthy_replicas_share_the_work_and_send_nothing_twice(tmp_path):
+def test_healthy_replicas_share_the_work_and_send_nothing_twice(tmp_path, virtual_clock):
     engines = Engines(lambda number: 0.03)
     submit(job := pool_job(tmp_path, 600, 4), engines)
     assert_each_once(job, prompts(600))
     assert len(engines.sent) == 600 and len(engines.shares()) == 4
 
 
-def test_a_replica_that_holds_the_long_answers_is_not_copied(tmp_path):
+def test_a_replica_that_holds_the_long_answers_is_not_copied(tmp_path, virtual_clock):
     sent = []
 
     class Writing(Echo):
         async def send(self, request):
             sent.append(prompt_of(request.body))
-            await asyncio.sleep(0.01 * (tokens := request.body["max_tokens"]))
+            await asyncio.sleep(0.04 * (tokens := request.body["max_tokens"]))
             usage = {"prompt_tokens": 1, "completion_tokens": tokens}
             return await super().send(request) | {"usage": usage}
 
@@ -79,58 +73,38 @@ def test_a_replica_that_holds_the_long_answers_is_not_copied(tmp_path):
     assert len(sent) - sent.count(WARM_UP) == 48
 
 
-def test_a_replica_that_answers_only_the_probe_loses_its_work_and_is_restarted(tmp_path):
-    engines = Engines(lambda number: 3600 if number == 0 else 0.06)
-    summary = submit(job := pool_job(tmp_path, 900, 3, stall_s=0.6), engines)
+def test_a_replica_that_answers_only_the_probe_loses_its_work_and_is_restarted(
+    tmp_path, virtual_clock
+):
+    engines = Engines(lambda number: 3600 if number == 0 else 0.3)
+    summary = submit(job := pool_job(tmp_path, 900, 3, stall_s=3), engines)
     assert_each_once(job, prompts(900))
     assert summary.engine_restarts == 1 and engines.shares()[3]
     assert engines.stopped[0][0] == 0 and engines.stopped[0][1] < 900  # well before the end
     assert {row["attempts"] for row in rows_of(job)} == {1}
 
 
-def test_the_last_tasks_do_not_wait_for_a_replica_that_is_far_behind(tmp_path):
-    engines = Engines(lambda number: 30 if number == 0 else 0.02)
+def test_the_last_tasks_do_not_wait_for_a_replica_that_is_far_behind(tmp_path, virtual_clock):
+    engines = Engines(lambda number: 300 if number == 0 else 0.1)
     submit(job := pool_job(tmp_path, 300, 2), engines)
     assert_each_once(job, prompts(300))
     assert engines.shares()[0] and engines.shares()[1] == 300  # it waited for no slow answer
 
 
-def test_a_replica_that_joins_when_all_the_rest_is_reserved_gets_work(tmp_path):
+def test_a_replica_that_joins_when_all_the_rest_is_reserved_gets_work(tmp_path, virtual_clock):
     engines = Engines(lambda n: 0.1, lambda n: n == 0 or len(engines.sent) > 250)
     submit(pool_job(tmp_path, 400, 2), engines)
     assert engines.shares()[1] > 30 and len(engines.sent) == 400
 
 
 @pytest.mark.parametrize("live", [1, 2])
-def test_the_live_replicas_share_the_whole_rate(tmp_path, monkeypatch, live):
-    pacers, wait = set(), limits.Pacer.wait
-    monkeypatch.setattr(
-        limits.Pacer, "wait", lambda pacer, *_: pacers.add(pacer) or wait(pacer, *_)
-    )
+def test_the_live_replicas_share_the_whole_rate(tmp_path, virtual_clock, live):
     engines = Engines(lambda number: 0, lambda number: number < live)
-    submit(pool_job(tmp_path, 64, 8, requests_per_minute=60 * 32), engines)
-    assert len(pacers) == live
-    for pacer in pacers:  # it would be 4 if the rate were divided by the pool
-        assert sent_in_a_made_up_second(pacer, monkeypatch) == 32 / live
-
-
-def sent_in_a_made_up_second(pacer, monkeypatch):
-    now = began = 1 << 40
-
-    async def sleep(seconds):
-        nonlocal now
-        now += seconds
-
-    async def count():
-        sent = 0
-        while now < began + 1:
-            await pacer.wait(Request("chat", {}), 0)
-            sent += now < began + 1
-        return sent
-
-    monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: now))
-    monkeypatch.setattr(limits, "asyncio", SimpleNamespace(sleep=sleep))
-    return asyncio.run(count())
+    submit(pool_job(tmp_path, 128, 8, requests_per_minute=60 * 32), engines)
+    assert len(engines.shares()) == live
+    second = engines.sent_at[0] + 1
+    sent = sum(second <= at < second + 1 for at in engines.sent_at)
+    assert 30 <= sent <= 34  # it would be 4 for each, if the rate were divided by the pool
 
 
 def test_a_replica_takes_no_more_while_its_engines_queue_will_last(tmp_path):

@@ -3,17 +3,15 @@
 import pytest
 
 from batchgen.errors import BatchgenError, Failure
-from batchgen.scheduler import scheduler, starts
+from batchgen.scheduler import starts
 from tests.support.in_process import submit
 from tests.support.jobs import assert_each_once, make_job, prompts, rows_of
 
-
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr(scheduler, "_START_SLACK_S", 0)
+pytest_plugins = ["tests.support.clock"]
+pytestmark = pytest.mark.usefixtures("virtual_clock")
 
 
-def unreliable(folder, outcomes, replicas=3, delay=0.1):
+def unreliable(folder, outcomes, replicas=3, delay=0.5):
     engine = {
         "type": "tests.support.engines:Unreliable",
         "replicas": replicas,
@@ -41,7 +39,7 @@ def test_a_job_that_no_replica_can_start_ends_with_the_cause(tmp_path, what, cau
 
 @pytest.mark.parametrize(("then", "tries"), [("work", 2), ("fail", starts.MOST_TRIES)])
 def test_a_failed_start_is_tried_again_a_few_times(tmp_path, monkeypatch, then, tries):
-    monkeypatch.setattr(starts, "FIRST_PAUSE_S", 0.01)
+    monkeypatch.setattr(starts, "FIRST_PAUSE_S", 1)
     submit(unreliable(tmp_path, ["work", "fail", then], replicas=2), None)
     assert len(list(tmp_path.glob("start-*"))) == 1 + tries
 

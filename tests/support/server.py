@@ -56,17 +56,26 @@ class Server:
         self.answered = []  # (time, prompt)
         self.headers = {}
         self.in_flight = self.most_in_flight = 0
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self.port = port
         self.start()
         self.url = f"http://127.0.0.1:{self.port}/v1"
 
     def start(self):
+        self._loops = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._loop = self._loops.get_loop()
+        self._thread = threading.Thread(target=self._serve, name="server", daemon=True)
+        self._thread.start()
         asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
 
     def stop(self):
-        asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
+        if self._thread.is_alive():
+            asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+
+    def _serve(self):
+        with self._loops:
+            self._loop.run_forever()
 
     async def _start(self):
         app = web.Application(client_max_size=1 << 28)
