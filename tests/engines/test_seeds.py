@@ -1,6 +1,7 @@
 """No two starts of an engine draw the same samples."""
 
 import os
+import shutil
 import sys
 from unittest import mock
 
@@ -91,6 +92,7 @@ def launched(server, monkeypatch):
         return mock.AsyncMock(url=server.url)
 
     monkeypatch.setattr(openai, "Server", launch)
+    monkeypatch.setattr(shutil, "which", lambda program: program)
     server.models = lambda: web.json_response({"data": [{"id": "m", "max_model_len": 99}]})
     return commands
 

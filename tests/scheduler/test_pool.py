@@ -7,11 +7,14 @@ from collections import Counter
 
 import pytest
 
+from batchgen.state.output import Output
+from batchgen.storage.disk import Disk
 from tests.support.in_process import Echo, submit
 from tests.support.jobs import assert_each_once, make_job, prompts, rows_of
 from tests.support.server import WARM_UP, prompt_of
 
 pytest_plugins = ["tests.support.clock"]
+pytestmark = pytest.mark.usefixtures("virtual_clock")
 
 
 class Engines:
@@ -50,14 +53,14 @@ def pool_job(folder, count, replicas, stall_s=300, **engine):
     return make_job(folder, prompts(count), engine=engine, retry={"stall_timeout_s": stall_s})
 
 
-def test_healthy_replicas_share_the_work_and_send_nothing_twice(tmp_path, virtual_clock):
+def test_healthy_replicas_share_the_work_and_send_nothing_twice(tmp_path):
     engines = Engines(lambda number: 0.03)
     submit(job := pool_job(tmp_path, 600, 4), engines)
     assert_each_once(job, prompts(600))
     assert len(engines.sent) == 600 and len(engines.shares()) == 4
 
 
-def test_a_replica_that_holds_the_long_answers_is_not_copied(tmp_path, virtual_clock):
+def test_a_replica_that_holds_the_long_answers_is_not_copied(tmp_path):
     sent = []
 
     class Writing(Echo):
@@ -73,9 +76,7 @@ def test_a_replica_that_holds_the_long_answers_is_not_copied(tmp_path, virtual_c
     assert len(sent) - sent.count(WARM_UP) == 48
 
 
-def test_a_replica_that_answers_only_the_probe_loses_its_work_and_is_restarted(
-    tmp_path, virtual_clock
-):
+def test_a_replica_that_answers_only_the_probe_loses_its_work_and_is_restarted(tmp_path):
     engines = Engines(lambda number: 3600 if number == 0 else 0.3)
     summary = submit(job := pool_job(tmp_path, 900, 3, stall_s=3), engines)
     assert_each_once(job, prompts(900))
@@ -84,21 +85,21 @@ def test_a_replica_that_answers_only_the_probe_loses_its_work_and_is_restarted(
     assert {row["attempts"] for row in rows_of(job)} == {1}
 
 
-def test_the_last_tasks_do_not_wait_for_a_replica_that_is_far_behind(tmp_path, virtual_clock):
+def test_the_last_tasks_do_not_wait_for_a_replica_that_is_far_behind(tmp_path):
     engines = Engines(lambda number: 300 if number == 0 else 0.1)
     submit(job := pool_job(tmp_path, 300, 2), engines)
     assert_each_once(job, prompts(300))
     assert engines.shares()[0] and engines.shares()[1] == 300  # it waited for no slow answer
 
 
-def test_a_replica_that_joins_when_all_the_rest_is_reserved_gets_work(tmp_path, virtual_clock):
+def test_a_replica_that_joins_when_all_the_rest_is_reserved_gets_work(tmp_path):
     engines = Engines(lambda n: 0.1, lambda n: n == 0 or len(engines.sent) > 250)
     submit(pool_job(tmp_path, 400, 2), engines)
     assert engines.shares()[1] > 30 and len(engines.sent) == 400
 
 
 @pytest.mark.parametrize("live", [1, 2])
-def test_the_live_replicas_share_the_whole_rate(tmp_path, virtual_clock, live):
+def test_the_live_replicas_share_the_whole_rate(tmp_path, live):
     engines = Engines(lambda number: 0, lambda number: number < live)
     submit(pool_job(tmp_path, 128, 8, requests_per_minute=60 * 32), engines)
     assert len(engines.shares()) == live
@@ -123,5 +124,15 @@ def test_a_replica_takes_no_more_while_its_engines_queue_will_last(tmp_path):
         def queued(self):
             return max(0, len(holding) - 8)
 
-    submit(pool_job(tmp_path, 400, 1, max_concurrency=400), Queueing)
+    class OneTaskAtATime(Disk):
+        """On Ray, each task takes a round trip, in which the engine takes up the one before."""
+
+        def read(self, url, *span):
+            if "/tasks/" in url:
+                tasks = [entry.url for entry in self.files(url.rpartition("/")[0])]
+                time.sleep(0.01 * tasks.index(url))
+            return super().read(url, *span)
+
+    job = pool_job(tmp_path, 400, 1, max_concurrency=400)
+    submit(job, Queueing, Output(job.output.path, OneTaskAtATime()))
     assert 50 < most[0] < 150
