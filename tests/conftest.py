@@ -17,6 +17,8 @@ from tests.support.offline import go_offline
 from tests.support.server import Server
 from tests.support.warm_ray import WarmRay
 
+pytest_plugins = ["tests.support.clock", "tests.support.overheads"]
+
 go_offline()
 settings.register_profile(
     "seeded",
@@ -39,7 +41,7 @@ def group_of(item):
         return "cluster"
     if "shared_ray" in item.fixturenames:
         return "warm"
-    if item.get_closest_marker("vllm") and item.path.parent.name == "engines":
+    if item.get_closest_marker("vllm"):
         return "vllm"
     return item.cls.__name__ if item.cls else item.path.stem
 

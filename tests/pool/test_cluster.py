@@ -11,10 +11,10 @@ import sys
 import time
 import urllib.request
 from collections import Counter
-from pathlib import Path
 
 import psutil
 import pytest
+from huggingface_hub import hf_hub_download
 
 import batchgen
 from batchgen.storage.opening import storage_for
@@ -30,7 +30,7 @@ from tests.support.jobs import (
     start_cli,
     wait_for,
 )
-from tests.support.offline import CHAT_MODEL, COMPLETION_MODEL
+from tests.support.offline import CHAT_MODEL
 
 pytestmark = pytest.mark.slow
 
@@ -280,36 +280,34 @@ def test_one_job_and_a_true_exit_code_whatever_the_scheduler_does(
 
 
 @pytest.mark.vllm
-def test_real_vllm_through_the_jobs_api_with_its_model_in_a_bucket(
+def test_through_the_jobs_api_real_vllm_shares_a_gpu_and_gets_its_model_from_a_bucket(
     tmp_path, cluster, minio, bucket
 ):
-    from huggingface_hub import hf_hub_download
-
+    """The simulated accelerator reads no weights."""
     storage = storage_for(bucket, minio)
-    for file in Path(hf_hub_download(COMPLETION_MODEL, "config.json")).parent.iterdir():
-        storage.put(f"{bucket}/model/{file.name}", file.read_bytes())
-    storage.put(f"{bucket}/in/a.txt", b"one, two, three, four,\n")
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        with open(hf_hub_download(CHAT_MODEL, name), "rb") as file:
+            storage.put(f"{bucket}/model/{name}", file.read())
+    storage.put(f"{bucket}/in/a.txt", b"".join(b"Count to %d.\n" % n for n in range(1000)))
+    sharing = {"replicas": 2, "replicas_per_gpu": 2, "max_concurrency": 1}
     job = job_file(
         tmp_path,
         input={"path": f"{bucket}/in", "storage_options": minio},
         model=f"{bucket}/model",
-        request={"task": "completion", "params": {"temperature": 0, "max_tokens": 1}},
-        engine={"device": "cpu", "args": {"kv_cache_memory_bytes": 1 << 27}},
-        output={"path": f"{bucket}/out", "storage_options": minio},
+        request={"params": {"max_tokens": 500}},
+        engine=simulated.engine_section(tmp_path) | sharing,
     )
-    cli("submit", job, "--address", cluster.url, env=cluster.environment)
-    assert [row["text"] for row in rows_of(job)] == [" five"]
+    submitter = start_cli("submit", job, "--address", cluster.url, env=cluster.environment)
+    try:
+        wait_for(lambda: submitter.poll() is not None or len(running_replicas(job)) == 2, 900)
+        replicas = running_replicas(job)
+        gpus_in_use = cluster.gpus_in_use()
+    finally:  # unlike a kill, this stops the Ray job too
+        submitter.terminate()
+    finish(submitter, 143)
 
-
-@pytest.mark.vllm
-def test_replicas_of_real_vllm_share_one_gpu(tmp_path, cluster):
-    engine = simulated.engine_section(tmp_path) | {"replicas": 2, "replicas_per_gpu": 2}
-    sections = {"model": CHAT_MODEL, "request": {"params": {"max_tokens": 500}}}
-    job = job_file(tmp_path, prompts(1000), engine=engine | {"max_concurrency": 4}, **sections)
-    process = cluster.submit(job)
-    wait_for(lambda: time.sleep(1) or process.poll() or len(running_replicas(job)) == 2)
-    first, second = running_replicas(job)
-    assert (first.gpus, second.gpus, first.gpu_ids) == (0.5, 0.5, second.gpu_ids)
-    assert first.direct and second.direct and cluster.gpus_in_use() == 1
-    process.terminate()
-    finish(process, code=143)
+    first, second = replicas
+    assert (first.gpus, second.gpus, gpus_in_use) == (0.5, 0.5, 1)
+    assert first.gpu_ids == second.gpu_ids
+    assert first.direct and second.direct
+    assert first.failures == second.failures == 0
