@@ -39,6 +39,11 @@ def template_options(body: JsonObject) -> JsonObject:
     return thinking | (body.get("chat_template_kwargs") or {}) | given
 
 
+def _inherited(body: JsonObject) -> JsonObject:
+    """Returns the fields that a request hands on to each completion that is made for it."""
+    return {key: body[key] for key in ("model", "cache_salt") if key in body}
+
+
 class LogprobReader(ABC):
     """Answers those requests, given three things that an engine can do."""
 
@@ -51,12 +56,12 @@ class LogprobReader(ABC):
         """Takes a body as vLLM's `/tokenize` does."""
 
     @abstractmethod
-    async def of_prompt(self, model: str, ids: list[int]) -> list[float]:
-        """Returns the log-probability of each token but the first."""
+    async def of_prompt(self, fields: JsonObject, ids: list[int]) -> list[float]:
+        """Returns the log-probability of each token but the first. `fields` go in the request."""
 
     @abstractmethod
     async def of_next(
-        self, model: str, ids: list[int], candidates: list[int]
+        self, fields: JsonObject, ids: list[int], candidates: list[int]
     ) -> tuple[dict[int, float], int | None]:
         """Returns each candidate's log-probability as the next token, and the cached tokens."""
 
@@ -69,7 +74,7 @@ class LogprobReader(ABC):
     async def _likelihood(self, body: JsonObject) -> JsonObject:
         before, (rest,) = await self._split(body, [body["continuation"]])
         ids = [*before, *rest]
-        values = (await self.of_prompt(body["model"], ids))[len(before) - 1 :]
+        values = (await self.of_prompt(_inherited(body), ids))[len(before) - 1 :]
         return {"object": "likelihood", "logprobs": values, "usage": _usage(len(ids), 0, None)}
 
     async def _labels(self, body: JsonObject) -> JsonObject:
@@ -94,7 +99,7 @@ class LogprobReader(ABC):
         for path, label in zip(spelt, labels * 2, strict=True):
             label_of.setdefault(path, label)
         paths = list(label_of)
-        steps, cached = await self._steps(model, ids, paths)
+        steps, cached = await self._steps(_inherited(body), ids, paths)
         totals = [sum(steps[path[: n + 1]] for n in range(len(path))) for path in paths]
         by_label = dict.fromkeys(labels, 0.0)
         for path, share in zip(paths, shares_of(paths, totals), strict=True):
@@ -112,7 +117,7 @@ class LogprobReader(ABC):
         }
 
     async def _steps(
-        self, model: str, ids: list[int], paths: list[Tokens]
+        self, fields: JsonObject, ids: list[int], paths: list[Tokens]
     ) -> tuple[dict[Tokens, float], int | None]:
         """Weighs each token of each label, with one request for each distinct beginning."""
         following: dict[Tokens, dict[int, None]] = {}
@@ -125,8 +130,8 @@ class LogprobReader(ABC):
             for n in range(0, len(tokens), _MOST_CANDIDATES)
         ]
         # The first puts the prompt in the cache for the others.
-        first = await self.of_next(model, ids, asks[0][1])
-        others = (self.of_next(model, [*ids, *start], tokens) for start, tokens in asks[1:])
+        first = await self.of_next(fields, ids, asks[0][1])
+        others = (self.of_next(fields, [*ids, *start], tokens) for start, tokens in asks[1:])
         answers = [first, *await asyncio.gather(*others)]
         steps = {
             (*start, token): values[token]
@@ -214,17 +219,17 @@ class ServedLogprobs(LogprobReader):
     async def tokens(self, body: JsonObject) -> list[int]:
         return list((await self._tokenize(body))["tokens"])
 
-    async def of_prompt(self, model: str, ids: list[int]) -> list[float]:
-        (choice,) = (await self._complete(model, ids, {"prompt_logprobs": 0}))["choices"]
+    async def of_prompt(self, fields: JsonObject, ids: list[int]) -> list[float]:
+        (choice,) = (await self._complete(fields, ids, {"prompt_logprobs": 0}))["choices"]
         if not (found := choice.get("prompt_logprobs")):
             raise _unsupported("prompt_logprobs")
         return [one[str(token)]["logprob"] for token, one in zip(ids[1:], found[1:], strict=True)]
 
     async def of_next(
-        self, model: str, ids: list[int], candidates: list[int]
+        self, fields: JsonObject, ids: list[int], candidates: list[int]
     ) -> tuple[dict[int, float], int | None]:
         wanted = {"logprobs": 0, "logprob_token_ids": candidates}
-        reply = await self._complete(model, ids, wanted | {"return_tokens_as_token_ids": True})
+        reply = await self._complete(fields, ids, wanted | {"return_tokens_as_token_ids": True})
         try:
             (found,) = reply["choices"][0]["logprobs"]["top_logprobs"]
             values = {token: found[f"token_id:{token}"] for token in candidates}
@@ -232,8 +237,8 @@ class ServedLogprobs(LogprobReader):
             raise _unsupported("logprob_token_ids") from None
         return values, tokens_used(reply)[2]
 
-    async def _complete(self, model: str, ids: list[int], wanted: JsonObject) -> JsonObject:
-        body = {"model": model, "prompt": ids, "max_tokens": 1, "temperature": 0}
+    async def _complete(self, fields: JsonObject, ids: list[int], wanted: JsonObject) -> JsonObject:
+        body = fields | {"prompt": ids, "max_tokens": 1, "temperature": 0}
         return await self._send(Request("completion", body | wanted))
 
 

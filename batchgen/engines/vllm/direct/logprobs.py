@@ -31,15 +31,15 @@ class DirectLogprobs(LogprobReader):
             raise Declined
         return ids
 
-    async def of_prompt(self, model: str, ids: list[int]) -> list[float]:
+    async def of_prompt(self, fields: JsonObject, ids: list[int]) -> list[float]:
         # vLLM has no log-probabilities for tokens that it takes from its cache.
-        done = await self._run(model, ids, prompt_logprobs=0, skip_reading_prefix_cache=True)
+        done = await self._run(fields, ids, prompt_logprobs=0, skip_reading_prefix_cache=True)
         return list(done.prompt_logprobs.logprobs[:, 0].clamp(_LEAST_LOGPROB).tolist())
 
     async def of_next(
-        self, model: str, ids: list[int], candidates: list[int]
+        self, fields: JsonObject, ids: list[int], candidates: list[int]
     ) -> tuple[dict[int, float], int | None]:
-        done = await self._run(model, ids, logprob_token_ids=candidates)
+        done = await self._run(fields, ids, logprob_token_ids=candidates)
         row = slice(1, len(candidates) + 1)  # the sampled token comes first, and padding last
         tokens = done.logprobs.logprob_token_ids[0, row].tolist()
         if tokens != candidates:
@@ -48,8 +48,8 @@ class DirectLogprobs(LogprobReader):
         cached = done.prefill and done.prefill.num_cached_tokens
         return dict(zip(tokens, values, strict=True)), cached
 
-    async def _run(self, model: str, ids: list[int], **wanted: Any) -> Sequence:
-        plain = Request("completion", {"model": model, "prompt": "Hi", "temperature": 0})
+    async def _run(self, fields: JsonObject, ids: list[int], **wanted: Any) -> Sequence:
+        plain = Request("completion", fields | {"prompt": "Hi", "temperature": 0})
         pattern = await self._path.pattern_for(plain)
         if pattern is None or pattern.response is None or len(ids) >= self._max_length:
             raise Declined
