@@ -8,18 +8,16 @@ import pytest
 
 from tests.support.in_process import typed
 from tests.support.jobs import ROOT, rows_of
-from tests.support.shared_engine import latest_kept
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 
 
-def test_the_manuals_examples_run_as_it_gives_them(tmp_path, monkeypatch):
+def test_the_manuals_examples_run_as_it_gives_them(tmp_path, monkeypatch, shared_vllm):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
     page = (ROOT / "docs/chains.md").read_text().replace("\\\n", "").partition("\n## How ")[0]
     commands = [shlex.split(line) for line in page.splitlines() if line.startswith("batchgen ")]
-    with latest_kept() as engine:
-        printed = [typed(*words[1:], engine=engine) for words in commands]
+    printed = [typed(*words[1:], engine=shared_vllm.build) for words in commands]
     assert sum(words[1] == "submit" for words in commands) == 2
 
     def lines(name):

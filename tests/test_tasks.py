@@ -11,26 +11,20 @@ import pytest
 import batchgen
 from tests.support.in_process import typed
 from tests.support.jobs import ROOT, rows_of
-from tests.support.shared_engine import latest_kept
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 
 
-@pytest.fixture(scope="module")
-def engine():
-    with latest_kept() as build:
-        yield build
-
-
 @pytest.fixture
-def follow(tmp_path, monkeypatch, engine):
+def follow(tmp_path, monkeypatch, shared_vllm):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
 
     def run(page):
         text = (ROOT / "docs" / page).read_text().replace("\\\n", "")
         lines = re.findall(r"^batchgen (?!engines)(.*)", text, re.M)
-        return "".join(typed(*shlex.split(line, comments=True), engine=engine) for line in lines)
+        commands = [shlex.split(line, comments=True) for line in lines]
+        return "".join(typed(*words, engine=shared_vllm.build) for words in commands)
 
     return run
 

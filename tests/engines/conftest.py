@@ -1,14 +1,18 @@
+import os
+
 import pytest
 
-from tests.support.jobs import make_job
-from tests.support.offline import CHAT_MODEL
-from tests.support.shared_engine import SMALL, running, vllm_server
+from tests.support import made_up_model, vllm_forks
+from tests.support.shared_vllm import shared_vllm  # noqa: F401 (a fixture)
 
 
 @pytest.fixture(scope="session")
-def chat_server(tmp_path_factory):
-    """vLLM's own server, started through `engine.command`."""
-    section = vllm_server(CHAT_MODEL, SMALL)
-    job = make_job(tmp_path_factory.mktemp("server"), model=CHAT_MODEL, engine=section)
-    with running(job) as engine:
-        yield engine
+def tiny_model(tmp_path_factory):
+    return made_up_model.write(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture
+def forked_vllm(restored_environment):
+    """For a test whose job starts vLLM itself."""
+    vllm_forks.start_fork_server()
+    os.environ.update(vllm_forks.LIGHT)

@@ -12,7 +12,6 @@ from batchgen.engines import Engine, ErrorCode, InvalidRecord
 from batchgen.records import Request
 from tests.support import dialects
 from tests.support.jobs import make_job, wait_for
-from tests.support.offline import CHAT_MODEL
 from tests.support.server import answer, prompt_of
 from tests.support.shared_engine import running
 
@@ -51,7 +50,7 @@ class Answers:
             return sum(process.cpu_times().user for process in family)
 
         before = spent_s()
-        yield {"max_tokens": 60, "prompt": "1, 2, 3, 4, 5, 6,"}, lambda: spent_s() > before + 0.3
+        yield {"max_tokens": 240}, lambda: spent_s() > before + 0.1
 
     def test_a_cancelled_request_leaves_it_working(self, engine, tmp_path):
         async def cancel(params, is_under_way):
@@ -153,15 +152,16 @@ class TestOwnEngine(Contract):
 
 
 @pytest.mark.slow
+@pytest.mark.vllm
 class TestTransformersServe(Answers):
     """A second real server. Refusals are left out: the test sets no context limit on it."""
 
     @pytest.fixture(scope="class")
     @staticmethod
-    def engine(tmp_path_factory):
-        command = [sys.executable, "-m", "transformers.cli.transformers", "serve", CHAT_MODEL]
+    def engine(tmp_path_factory, tiny_model):
+        command = [sys.executable, "-m", "transformers.cli.transformers", "serve", tiny_model]
         command += ["--host", "127.0.0.1", "--port", "{port}", "--dtype", "float32"]
         section = {"type": "openai", "command": command}
-        job = make_job(tmp_path_factory.mktemp("serve"), model=CHAT_MODEL, engine=section)
+        job = make_job(tmp_path_factory.mktemp("serve"), model=tiny_model, engine=section)
         with running(job) as engine:
             yield engine

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+from batchgen.engines.base import DirectResponse
 from batchgen.engines.vllm import settings as vllm_settings
 from batchgen.records import Request
 from tests.support import both_paths, simulated
@@ -85,6 +86,28 @@ class TestEachTokenizer:
         first, other, again = map(cached, range(3), [f"{name}{params}" for name in "aba"])
         assert first == other == 0 and again > 64
 
+    @pytest.mark.parametrize("path", ["direct", "serving"])
+    @pytest.mark.parametrize("kind_name", ["likelihood", "completion_labels"])
+    def test_log_probabilities_are_cached_under_their_salt(
+        self, engine, monkeypatch, path, kind_name
+    ):
+        def send(kind_name, **fields):
+            body = {"model": engine.config.model.name, "prompt": prompt} | fields
+            return engine.call(engine.send(Request(kind_name, body)))
+
+        def cached(**salt):
+            usage = send("completion", max_tokens=1, **salt)["usage"]
+            return usage["prompt_tokens_details"]["cached_tokens"]
+
+        if path == "serving":
+            monkeypatch.setattr(engine.engine, "_direct", None)
+        prompt = f"{kind_name} by {path}. {'The order is lost. ' * 20}So:"
+        endings = {"continuation": " yes", "structured_outputs": {"choice": [" yes", " no"]}}
+        response = send(kind_name, cache_salt="a", **endings)
+        assert isinstance(response, DirectResponse) == (path == "direct")
+        assert cached() == 0
+        assert cached(cache_salt="a") > 64
+
     def test_a_cancelled_request_leaves_the_engine(self, engine):
         async def cancel():
             body = {"model": engine.config.model.name, "prompt": "Rhine", "ignore_eos": True}
@@ -121,7 +144,7 @@ def test_both_paths_give_the_same_vectors(tmp_path):
     assert len({json.dumps(row["embedding"]) for row in direct}) > len(texts)
 
 
-def test_a_record_that_kills_or_hangs_the_engine_is_found_on_the_direct_path(tmp_path):
+def test_a_record_that_kills_or_hangs_the_engine_is_found_on_the_direct_path(tmp_path, forked_vllm):
     from tests.support.fragile_accelerator import HANGS, KILLS, Fragile
 
     fatal = [{"prompt": "Rhine", "params": {"seed": seed}} for seed in (KILLS, HANGS)]
@@ -140,7 +163,7 @@ def test_a_record_that_kills_or_hangs_the_engine_is_found_on_the_direct_path(tmp
 
 
 @pytest.mark.parametrize("why", ["it is turned off", "the release is not known"])
-def test_everything_takes_the_serving_code_if(tmp_path, monkeypatch, why):
+def test_everything_takes_the_serving_code_if(tmp_path, monkeypatch, forked_vllm, why):
     sections = {"request": {"params": {"max_tokens": 2}}, "model": CHAT_MODEL}
     if why == "it is turned off":
         sections["optimize"] = {"direct": False}

@@ -2,30 +2,41 @@
 
 import json
 import math
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
 import pytest
 
 import batchgen
+from batchgen.engines.vllm.settings import cpu_dtype
 from tests.support import references
 from tests.support.jobs import ROOT, make_job
 from tests.support.offline import CHAT_MODEL, RERANKER, SPEECH_MODEL
-from tests.support.shared_engine import SMALL, example, running, vllm_server
+from tests.support.shared_engine import SMALL, example, running
+from tests.support.vllm_forks import forked_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 
 QUERY = "How long is the Rhine?"
 PASSAGES = ["The Rhine is about 1,230 km long.", "Bread needs yeast.", "Zürich 東京 [SEP] rivers"]
+_ARGS = {
+    SPEECH_MODEL: {"max_model_len": 448, "dtype": cpu_dtype()},
+    # With small blocks, the requests for a prompt's labels find most of it in the cache.
+    CHAT_MODEL: {"block_size": 32},
+}
 
 
 @contextmanager
 def started(folder, model, way, **request):
     """`way` is `vllm`, or `openai` for vLLM's own server."""
-    args = SMALL | {"max_model_len": 448} if model == SPEECH_MODEL else SMALL
-    engine = vllm_server(model, args) if way == "openai" else {"args": args}
-    with running(make_job(folder, model=model, engine=engine, request=request)) as found:
-        yield found
+    args = SMALL | _ARGS.get(model, {})
+    with ExitStack() as stack:
+        section = {"args": args}
+        if way == "openai":
+            base_url = stack.enter_context(forked_server(model, args))
+            section = {"type": "openai", "base_url": base_url}
+        job = make_job(folder, model=model, engine=section, request=request)
+        yield stack.enter_context(running(job))
 
 
 def answers(engine, folder, records, *, left=0, **request):
@@ -51,7 +62,7 @@ def shares(row):
 
 
 @pytest.mark.parametrize("way", ["vllm", "openai"])
-def test_a_reranker_gives_the_reference_scores(tmp_path, way):
+def test_a_reranker_gives_the_reference_scores(tmp_path, shared_vllm, way):
     wanted = [references.logits(RERANKER, QUERY, text).item() for text in PASSAGES]
     records = [{"query": QUERY, "passage": text} for text in [*PASSAGES, "word " * 300]]
     lines = [
@@ -60,7 +71,11 @@ def test_a_reranker_gives_the_reference_scores(tmp_path, way):
         line("/v1/rerank", query=QUERY, documents=PASSAGES[::-1], top_n=2),
         line("/v1/score", text_1=[QUERY] * 2, text_2=PASSAGES),
     ]
-    with started(tmp_path, RERANKER, way) as engine:
+    if way == "vllm":
+        starting = nullcontext(shared_vllm.engine(RERANKER))
+    else:
+        starting = started(tmp_path, RERANKER, way)
+    with starting as engine:
         for *rows, long in answers(engine, tmp_path, records, left=1, task="score"):
             assert [row["score"] for row in rows] == pytest.approx(wanted, rel=0.01)
             assert long["error_code"] == "context_length"
@@ -95,10 +110,8 @@ class TestChatModel:
     @pytest.fixture(scope="class", params=["vllm", "openai"])
     @staticmethod
     def engine(request, tmp_path_factory):
-        if request.param == "openai":
-            yield request.getfixturevalue("chat_server")
-            return
-        with started(tmp_path_factory.mktemp("model"), CHAT_MODEL, "vllm") as engine:
+        """In float32, since no other dtype comes within 1% of the references."""
+        with started(tmp_path_factory.mktemp("model"), CHAT_MODEL, request.param) as engine:
             yield engine
 
     def test_likelihoods_are_the_references(self, engine, tmp_path):
@@ -130,11 +143,6 @@ class TestChatModel:
                 assert shares(row) == pytest.approx(wanted, rel=0.01)
                 assert row["text"] == labels[wanted.index(max(wanted))]
                 assert (row["score"], sum(shares(row))) == (max(shares(row)), pytest.approx(1))
-
-    def test_the_manuals_label_example_takes_probabilities(self, engine, tmp_path):
-        changes = {"request.probabilities": True, "output.path": str(tmp_path / "out")}
-        rows = engine.run(batchgen.load_job(ROOT / "jobs/tickets/plain.yaml", changes))
-        assert [row["status"] for row in rows] == ["ok"] * 30
 
     def test_a_grammar_is_enforced(self, engine, tmp_path):
         params = {"structured_outputs": {"grammar": 'root ::= "left" | "right"'}, "max_tokens": 8}
@@ -178,6 +186,13 @@ class TestChatModel:
             assert json.loads(structured["text"]) in ("long", "short")
 
 
+def test_the_manuals_label_example_takes_probabilities(tmp_path, shared_vllm):
+    changes = {"request.probabilities": True, "output.path": str(tmp_path / "out")}
+    job = batchgen.load_job(ROOT / "jobs/tickets/plain.yaml", changes)
+    rows = shared_vllm.engine(CHAT_MODEL).run(job)
+    assert [row["status"] for row in rows] == ["ok"] * 30
+
+
 def test_a_transcription_is_that_of_vllms_own_server(tmp_path):
     import httpx
 
@@ -185,7 +200,7 @@ def test_a_transcription_is_that_of_vllms_own_server(tmp_path):
     files = [ROOT / "jobs/data/audio" / name for name in ("parcel.ogg", "invoice.ogg")]
     (tmp_path / "served").mkdir()
     with started(tmp_path, SPEECH_MODEL, "openai") as engine:
-        url, fields = f"{engine.engine._server.url}/v1/audio/transcriptions", {"language": "en"}
+        url, fields = f"{engine.config.engine.base_url}/audio/transcriptions", {"language": "en"}
         uploads = ({"file": file.read_bytes()} for file in files)
         replies = [httpx.post(url, data=fields, files=one, timeout=300) for one in uploads]
         assert all(reply.is_success for reply in replies), replies[0].text

@@ -1,6 +1,5 @@
 """No two starts of an engine draw the same samples."""
 
-import os
 import shutil
 import sys
 from unittest import mock
@@ -13,9 +12,8 @@ from batchgen.engines.vllm.settings import engine_arguments
 from batchgen.records import Request
 from tests.support.in_process import retry, submit
 from tests.support.jobs import make_job, prompts, rows_of, write_jsonl
-from tests.support.offline import COMPLETION_MODEL
 from tests.support.server import WARM_UP, answer, prompt_of
-from tests.support.shared_engine import LIGHT, SMALL, running
+from tests.support.shared_engine import SMALL, running
 
 
 def seeds_of_a_jobs_life(folder, **args):
@@ -140,16 +138,15 @@ def test_vllm_gets_the_starts_seed_and_not_the_users(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.vllm
-def test_two_starts_of_real_vllm_give_different_samples(tmp_path):
+def test_two_starts_of_real_vllm_give_different_samples(tmp_path, tiny_model, forked_vllm):
     """One request at a time, since unlike batches would hide a repeated seed."""
     job = make_job(
         tmp_path,
-        model=COMPLETION_MODEL,
+        model=tiny_model,
         request={"task": "completion", "params": {"max_tokens": 12, "min_tokens": 12}},
         engine={"args": SMALL, "max_concurrency": 1},
     )
     for name in "ab":
         write_jsonl(tmp_path / "in" / f"{name}.jsonl", [{"prompt": "Once upon a time"}] * 3)
-        with mock.patch.dict(os.environ, LIGHT):
-            submit(job, engine=None)
+        submit(job, engine=None)
     assert len({row["text"] for row in rows_of(job)}) == 6

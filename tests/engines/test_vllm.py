@@ -1,33 +1,20 @@
 """Whole jobs on real vLLM, held against what its own server says when asked directly."""
 
 import json
-import os
-import time
+import sys
 import urllib.request
-from contextlib import suppress
-from unittest import mock
 
-import psutil
 import pytest
-import yaml
 
 import batchgen
+from batchgen.engines.registry import build_engine
 from batchgen.errors import BatchgenError, UsageError
 from batchgen.storage.opening import storage_for
 from tests.engines.test_contract import VllmContract
 from tests.support.in_process import submit
-from tests.support.jobs import (
-    cli,
-    finish,
-    is_alive,
-    job_file,
-    make_job,
-    rows_of,
-    start_cli,
-    wait_for,
-)
-from tests.support.offline import CHAT_MODEL, COMPLETION_MODEL
-from tests.support.shared_engine import LIGHT, SMALL, running
+from tests.support.jobs import ROOT, is_alive, job_file, make_job, rows_of
+from tests.support.shared_engine import SMALL, running
+from tests.support.vllm_forks import server_arguments
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 
@@ -38,8 +25,14 @@ LINES = [*map(json.dumps, RECORDS), json.dumps({"id": "long", "prompt": "word " 
 
 
 @pytest.fixture(scope="module")
-def engine(chat_server):
-    return chat_server
+def engine(tmp_path_factory, tiny_model):
+    """vLLM's own server, started through `engine.command`."""
+    command = ["env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "tests.support.vllm_server"]
+    command += server_arguments(tiny_model, SMALL, "{port}")
+    section = {"type": "openai", "command": command}
+    job = make_job(tmp_path_factory.mktemp("server"), model=tiny_model, engine=section)
+    with running(job) as engine:
+        yield engine
 
 
 @pytest.fixture(scope="module")
@@ -48,9 +41,9 @@ def base_url(engine):
 
 
 @pytest.fixture(scope="module")
-def bare_answers(base_url):
+def bare_answers(base_url, tiny_model):
     def ask(prompt):
-        body = {"model": CHAT_MODEL, "messages": [{"role": "user", "content": prompt}]} | GREEDY
+        body = {"model": tiny_model, "messages": [{"role": "user", "content": prompt}]} | GREEDY
         request = urllib.request.Request(
             f"{base_url}/chat/completions",
             json.dumps(body).encode(),
@@ -59,15 +52,17 @@ def bare_answers(base_url):
         with urllib.request.urlopen(request) as reply:
             return json.load(reply)["choices"][0]["message"]["content"]
 
-    return [ask(record["prompt"]) for record in RECORDS]
+    answers = [ask(record["prompt"]) for record in RECORDS]
+    assert len(set(answers)) == len(RECORDS)
+    return answers
 
 
-def bucket_job(folder, bucket, options, engine):
+def bucket_job(folder, bucket, options, model, engine):
     storage_for(bucket, options).put(f"{bucket}/in/a.jsonl", "\n".join([*LINES, ""]).encode())
     return job_file(
         folder,
         input={"path": f"{bucket}/in", "storage_options": options},
-        model=CHAT_MODEL,
+        model=model,
         request={"params": GREEDY},
         engine=engine,
         output={"path": f"{bucket}/out", "storage_options": options, "max_failed_fraction": 0.2},
@@ -83,86 +78,61 @@ def assert_results(path, answers):
     assert (broken["status"], broken["error_code"]) == ("invalid", "parse_error")
 
 
-def engine_cores(process):
-    found = []
-    for child in psutil.Process(process.pid).children(recursive=True):
-        with suppress(psutil.Error):
-            found += [child] if "EngineCore" in " ".join(child.cmdline()[:1]) else []
-    return found
-
-
 class TestVllmServer(VllmContract):
     pass
 
 
-def test_gcs_to_gcs_through_vllms_server(tmp_path, gcs, base_url, bare_answers):
-    path = bucket_job(tmp_path, "gs://prompts", gcs, {"type": "openai", "base_url": base_url})
+def test_gcs_to_gcs_through_vllms_server(tmp_path, gcs, tiny_model, base_url, bare_answers):
+    section = {"type": "openai", "base_url": base_url}
+    path = bucket_job(tmp_path, "gs://prompts", gcs, tiny_model, section)
     # The emulator ignores conditional writes.
     submit(batchgen.load_job(path, {"output.single_writer": True}), engine=None)
     assert_results(path, bare_answers)
 
 
 def test_s3_to_s3_gives_bare_vllms_answers_though_its_engine_is_killed(
-    tmp_path, minio, bucket, bare_answers
+    tmp_path, minio, bucket, tiny_model, bare_answers, forked_vllm
 ):
-    # One at a time, so that the job lasts long enough to be caught in the middle.
-    path = bucket_job(tmp_path, bucket, minio, {"args": SMALL, "max_concurrency": 1})
-    job, process = (
-        batchgen.load_job(path),
-        start_cli("submit", path, "--json", env=os.environ | LIGHT),
-    )
+    engines = []
 
-    def has_answers():
-        time.sleep(0.25)  # the engine needs the CPU
-        with suppress(UsageError):  # until the job has begun
-            return batchgen.status(job).records.ok
+    def build(config):
+        engine = build_engine(config)
+        engines.append(engine)
+        send = engine.send
 
-    try:
-        wait_for(lambda: process.poll() is not None or has_answers())
-        assert process.poll() is None, process.communicate()
-        [core] = engine_cores(process)
-        family = psutil.Process(process.pid).children(recursive=True)
-        core.kill()
-        summary = json.loads(finish(process).stdout)
-    finally:
-        process.kill()
-    assert summary["engine_restarts"] == 1
+        async def send_or_kill(request):
+            if len(engines) == 1 and "fern" in str(request.body):
+                [core] = engine._processes
+                core.kill()
+            return await send(request)
+
+        engine.send = send_or_kill
+        return engine
+
+    path = bucket_job(tmp_path, bucket, minio, tiny_model, {"args": SMALL, "max_concurrency": 1})
+    summary = submit(batchgen.load_job(path), build)
+    assert summary.engine_restarts == 1
     assert_results(path, bare_answers)
-    wait_for(lambda: not any(map(is_alive, family)), timeout=20)
+    assert not any(is_alive(process) for engine in engines for process in engine._processes)
 
 
-def test_tensor_parallelism_changes_no_answer_and_a_chain_loads_its_model_once(
-    tmp_path, monkeypatch
+def test_tensor_parallelism_changes_no_answer(tmp_path, tiny_model, bare_answers, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    section = {"tensor_parallel_size": 2, "args": SMALL}
+    with running(make_job(tmp_path, model=tiny_model, engine=section)) as engine:
+        rows = engine.answer(tmp_path / "job", RECORDS, params=GREEDY)
+        processes = engine.engine._processes
+        assert len(processes) == 3  # the core and its two workers
+    assert [row["text"] for row in rows] == bare_answers
+    assert not any(map(is_alive, processes))
+
+
+def test_a_cache_too_small_to_start_gives_vllms_error_and_what_to_change(
+    tmp_path, tiny_model, forked_vllm
 ):
-    def job(size):
-        return job_file(
-            tmp_path / str(size),
-            RECORDS[:4],
-            model=COMPLETION_MODEL,
-            request={"task": "completion", "params": GREEDY | {"min_tokens": 16}},
-            engine={"tensor_parallel_size": size, "args": SMALL},
-        )
-
-    with mock.patch.dict(os.environ, LIGHT):
-        submit(batchgen.load_job(job(1)), engine=None)
-    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "0|1")
-    monkeypatch.setenv("BATCHGEN_LOG_DIR", str(tmp_path / "logs"))
-    reading = {"input": {"path": "out", "allow_cut": True}, "output": "next"}
-    following = yaml.safe_load(job(2).read_text()) | reading
-    following["request"]["prompt"] = "Go on: {{ text }}"
-    (later := tmp_path / "2/next.yaml").write_text(yaml.safe_dump(following))
-    split = json.loads(cli("submit", job(2), later, "--json").stdout)
-    (log,) = (tmp_path / "logs").iterdir()
-    assert log.read_text().count("Initializing a V1 LLM engine") == 1
-    assert [step["records"]["ok"] for step in split["steps"]] == [4, 4]
-    one, two = ([row["text"] for row in rows_of(tmp_path / size / "out")] for size in "12")
-    assert all(one) and one == two
-
-
-def test_a_cache_too_small_to_start_gives_vllms_error_and_what_to_change(tmp_path):
-    args = {"dtype": "float32", "kv_cache_memory_bytes": 8 << 20, "max_model_len": 1024}
-    job = make_job(tmp_path, RECORDS, model=COMPLETION_MODEL, engine={"args": args})
-    with pytest.raises(BatchgenError) as raised, mock.patch.dict(os.environ, LIGHT):
+    args = {"dtype": "float32", "kv_cache_memory_bytes": 1 << 20, "max_model_len": 1024}
+    job = make_job(tmp_path, RECORDS, model=tiny_model, engine={"args": args})
+    with pytest.raises(BatchgenError) as raised:
         submit(job, engine=None)
     assert raised.value.exit_code == 1
     assert "KV cache is needed" in str(raised.value)
@@ -173,7 +143,7 @@ def test_a_cache_too_small_to_start_gives_vllms_error_and_what_to_change(tmp_pat
     ("args", "said"),
     [({"max_model_length": 9}, "Did you mean `max_model_len`"), ({"dtype": "big"}, "dtype")],
 )
-def test_a_wrong_engine_argument_is_a_usage_error(tmp_path, args, said):
-    job = make_job(tmp_path, model=COMPLETION_MODEL, engine={"args": args})
+def test_a_wrong_engine_argument_is_a_usage_error(tmp_path, tiny_model, args, said):
+    job = make_job(tmp_path, model=tiny_model, engine={"args": args})
     with pytest.raises(UsageError, match=said), running(job):
         pass

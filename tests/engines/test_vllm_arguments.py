@@ -2,6 +2,7 @@
 
 import pytest
 
+from batchgen.engines.vllm import launch
 from tests.support import simulated
 from tests.support.jobs import make_job, prompts
 from tests.support.offline import CHAT_MODEL
@@ -28,7 +29,10 @@ class Own(IdentityReasoningParser):
 """
 
 
-def test_parser_plugins_load_and_every_data_parallel_rank_works(tmp_path):
+def test_parser_plugins_load_and_every_data_parallel_rank_works(tmp_path, monkeypatch, forked_vllm):
+    # batchgen leaves these processes to vLLM, which would spawn three that each import it again.
+    for module in ("utils", "coordinator"):
+        monkeypatch.setattr(f"vllm.v1.engine.{module}.get_mp_context", launch._Context)
     (tmp_path / "own_tools.py").write_text(TOOLS)
     (tmp_path / "own_reasoning.py").write_text(REASONING)
     section = simulated.engine_section(

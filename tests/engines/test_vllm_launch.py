@@ -1,15 +1,17 @@
 """When the fork server stands aside, and what a core takes over from its replica."""
 
+import importlib
 import os
 import sys
-from unittest import mock
+from multiprocessing.forkserver import ForkServer
 
+import psutil
 import pytest
 
 from batchgen.engines import EngineConfig
 from batchgen.engines.vllm import launch as vllm_launch
 from batchgen.engines.vllm import settings as vllm_settings
-from tests.support.jobs import make_job
+from tests.support.jobs import make_job, wait_for
 
 
 @pytest.mark.parametrize(
@@ -27,19 +29,44 @@ def test_no_server_is_started_for_a_gpu_that_a_fork_cannot_use(
 ):
     monkeypatch.setenv(name, value)
     monkeypatch.setattr("platform.release", lambda: "6.8.0")
-    monkeypatch.setattr(vllm_launch, "forkserver", server := mock.Mock())
+    # This process's own server may be running already, for other tests.
+    monkeypatch.setattr(vllm_launch, "forkserver", ForkServer())
+    before = set(psutil.Process().children())
     vllm_launch.begin_import(EngineConfig(make_job(tmp_path)))
-    assert server.ensure_running.called == is_used
+    started = set(psutil.Process().children()) - before
+    servers = [process for process in started if "vllm.preload" in command_of(process)]
+    for server in servers:
+        server.kill()  # long before it comes to vLLM
+        server.wait()
+    assert len(servers) == (1 if is_used else 0)
 
 
-def test_a_core_keeps_to_the_threads_that_vllm_gives_it(monkeypatch):
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setitem(sys.modules, "torch", torch := mock.Mock())
-    core = vllm_launch._Process()
-    core._environment, core._output = os.environ | {"OMP_NUM_THREADS": "3"}, mock.MagicMock()
-    with mock.patch.dict(os.environ), mock.patch("os.dup2"):
-        core.run()
-    torch.set_num_threads.assert_called_once_with(3)
+def command_of(process):
+    """A process that is just starting has none for a moment."""
+    return " ".join(wait_for(process.cmdline))
+
+
+def describe_this_process():
+    threads = sys.modules["torch"].get_num_threads()
+    variables = [os.environ.get(name) for name in ("SET_LATER", "BATCHGEN_LOG_DIR")]
+    is_loaded = "vllm.v1.engine.core" in sys.modules
+    os.write(1, f"{threads} threads, {variables}, loaded: {is_loaded}".encode())
+
+
+@pytest.mark.slow
+@pytest.mark.vllm
+def test_a_core_has_vllm_loaded_and_its_replicas_threads_variables_and_output(
+    tmp_path, monkeypatch, capfd, forked_vllm
+):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    monkeypatch.setenv("SET_LATER", "yes")
+    monkeypatch.delenv("BATCHGEN_LOG_DIR")
+    starter = importlib.import_module("vllm.v1.engine.utils")
+    with vllm_launch.forked_core(EngineConfig(make_job(tmp_path))):
+        core = starter.get_mp_context().Process(target=describe_this_process)
+    core.start()
+    core.join()
+    assert "3 threads, ['yes', None], loaded: True" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

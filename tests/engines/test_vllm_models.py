@@ -5,25 +5,20 @@ import json
 
 import pytest
 
-from tests.support import both_paths
+from tests.support import both_paths, references
 from tests.support.jobs import ROOT
 from tests.support.offline import EMBEDDING_MODEL
-from tests.support.shared_engine import SMALL, example, running
+from tests.support.shared_engine import example, running
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 
 
 def reference_embedding(text):
-    """The model's own pattern: the mean over tokens, scaled to length 1."""
-    from transformers import AutoModel, AutoTokenizer
-
-    tokens = AutoTokenizer.from_pretrained(EMBEDDING_MODEL)(text, return_tensors="pt")
-    mean = AutoModel.from_pretrained(EMBEDDING_MODEL)(**tokens).last_hidden_state[0].mean(0)
-    return pytest.approx((mean / mean.norm()).tolist(), abs=1e-4)
+    return pytest.approx(references.embedding(text), abs=1e-4)
 
 
-def test_embeddings_equal_the_reference_models_on_both_paths(tmp_path):
-    job = example("embeddings", tmp_path, engine={"args": SMALL})
+def test_embeddings_equal_the_reference_models_on_both_paths(tmp_path, shared_vllm):
+    job = example("embeddings", tmp_path)
     long = {"prompt": "word " * 300}
     records = [
         {"prompt": "Rhine", "params": {"encoding_format": "base64"}},
@@ -31,12 +26,12 @@ def test_embeddings_equal_the_reference_models_on_both_paths(tmp_path):
         long,
         {"url": "/v1/chat/completions", "body": {"messages": [{"role": "user", "content": "Po"}]}},
     ]
-    with running(job) as engine:
-        rows = engine.run(job)
-        packed, several, *bad = engine.answer(tmp_path / "forms", records, task="embedding")
-        [cut] = engine.answer(tmp_path / "cut", [long], task="embedding", on_overflow="truncate")
-        texts = [{"prompt": text[-200:]} for text in both_paths.texts(["[SEP]"])[::6]]
-        direct, served, left = both_paths.answer(engine, tmp_path, texts, task="embedding")
+    engine = shared_vllm.engine(EMBEDDING_MODEL)
+    rows = engine.run(job)
+    packed, several, *bad = engine.answer(tmp_path / "forms", records, task="embedding")
+    [cut] = engine.answer(tmp_path / "cut", [long], task="embedding", on_overflow="truncate")
+    texts = [{"prompt": text[-200:]} for text in both_paths.texts(["[SEP]"])[::6]]
+    direct, served, left = both_paths.answer(engine, tmp_path, texts, task="embedding")
     for ours, theirs in zip(direct, served, strict=True):
         # The last digits depend on what else is in a step.
         assert ours == theirs | {"embedding": pytest.approx(theirs["embedding"], abs=1e-6)}

@@ -1,4 +1,4 @@
-"""Every kind of text request, on one real vLLM."""
+"""Every kind of text request, on real vLLM. The model is made up, unless an example needs sense."""
 
 import asyncio
 import json
@@ -24,6 +24,11 @@ def engine(tmp_path_factory):
         yield engine
 
 
+@pytest.fixture
+def real_model(shared_vllm):
+    return shared_vllm.engine(CHAT_MODEL)
+
+
 def response(row):
     assert row["status"] == "ok", row["error_message"]
     return json.loads(row["response"])
@@ -35,7 +40,7 @@ def choice(row):
 
 def saying(text, **params):
     """A record that leaves the model no choice of words."""
-    forced = {"structured_outputs": {"choice": [text]}, "temperature": 0, "max_tokens": 64}
+    forced = {"structured_outputs": {"choice": [text]}, "temperature": 0, "max_tokens": 80}
     return QUESTION | {"params": forced | params}
 
 
@@ -51,19 +56,19 @@ class TestVllm(VllmContract):
         yield {"max_tokens": 200, "ignore_eos": True}, lambda: engine.progress() > before + 2
 
 
-def test_json_schema(engine, tmp_path):
-    rows = engine.run(example("json-schema", tmp_path))
+def test_json_schema(real_model, tmp_path):
+    rows = real_model.run(example("json-schema", tmp_path))
     answers = [json.loads(choice(row)["message"]["content"]) for row in rows]
     assert [list(answer) for answer in answers] == [["topic", "urgent"]] * 2
 
 
-def test_regex(engine, tmp_path):
-    rows = engine.run(example("regex", tmp_path))
+def test_regex(real_model, tmp_path):
+    rows = real_model.run(example("regex", tmp_path))
     assert [bool(re.fullmatch("[1-5]/5", row["text"])) for row in rows] == [True, True]
 
 
-def test_choices(engine, tmp_path):
-    rows = engine.run(example("choices", tmp_path))
+def test_choices(real_model, tmp_path):
+    rows = real_model.run(example("choices", tmp_path))
     assert [row["text"] in ("billing", "delivery", "other") for row in rows] == [True, True]
 
 
@@ -100,8 +105,8 @@ def test_json_that_is_cut_short_fails_and_is_retried_only_if_sampled(engine, tmp
     assert all(row["text"] for row in rows)
 
 
-def test_a_named_tool_is_called(engine, tmp_path):
-    for row in engine.run(example("tool-calls", tmp_path, model=CHAT_MODEL)):
+def test_a_named_tool_is_called(real_model, tmp_path):
+    for row in real_model.run(example("tool-calls", tmp_path, model=CHAT_MODEL)):
         [call] = choice(row)["message"]["tool_calls"]
         assert call["function"]["name"] == "route"
         assert json.loads(call["function"]["arguments"])["team"] in ("billing", "delivery")
@@ -204,7 +209,7 @@ def test_the_adapter_example(engine, tmp_path, monkeypatch):
     adapted, plain = engine.run(example("lora", tmp_path))
     assert [(row["status"], row["model"]) for row in (adapted, plain)] == [
         ("ok", "support"),
-        ("ok", CHAT_MODEL),
+        ("ok", engine.config.model.name),
     ]
     assert adapted["text"] != plain["text"]
 
@@ -215,9 +220,9 @@ def test_a_task_that_the_model_lacks_is_invalid(engine, tmp_path):
     assert [row["error_code"] for row in rows] == ["bad_request", None]
 
 
-def test_the_program_that_asks_again_makes_training_chats(engine, tmp_path):
+def test_the_program_that_asks_again_makes_training_chats(real_model, tmp_path):
     job = example("ask-again", tmp_path)
-    rows = engine.run(job)
+    rows = real_model.run(job)
     assert batchgen.status(job).paths.serving == 0
     passed = [json.loads(row["text"])["tries"] for row in rows if json.loads(row["text"])["passed"]]
     batchgen.export(job, tmp_path / "training.jsonl", format="chat", where="answer.passed")

@@ -1,10 +1,11 @@
-"""The small chat model, given what larger ones have: thinking, tools, a start token, adapters."""
+"""The made-up model, given what large ones have: thinking, tools, a start token, adapters."""
 
 import json
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
+from tests.support import made_up_model
 from tests.support.jobs import make_job
 from tests.support.offline import CHAT_MODEL
 from tests.support.shared_engine import SMALL, running
@@ -27,7 +28,10 @@ _TEMPLATE = """\
 
 
 def running_chat_model(folder):
+    """It answers to the real chat model's name too, which the example jobs use."""
+    name = made_up_model.write(folder / "model")
     args = SMALL | {
+        "served_model_name": [name, CHAT_MODEL],
         "tokenizer": str(_write_tokenizer(folder / "tokenizer")),
         "reasoning_parser": "qwen3",
         "default_chat_template_kwargs": {"enable_thinking": False},
@@ -37,8 +41,11 @@ def running_chat_model(folder):
         "max_num_batched_tokens": 256,
         "max_num_seqs": 16,
     }
-    adapters = {name: str(write_adapter(folder / name, seed)) for seed, name in enumerate(ADAPTERS)}
-    model = {"name": CHAT_MODEL, "adapters": adapters}
+    adapters = {
+        adapter: str(made_up_model.write_adapter(folder / adapter, seed))
+        for seed, adapter in enumerate(ADAPTERS)
+    }
+    model = {"name": name, "adapters": adapters}
     return running(make_job(folder, model=model, engine={"args": args}))
 
 
@@ -69,25 +76,4 @@ def _write_tokenizer(folder):
         "chat_template": _TEMPLATE,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    return folder
-
-
-def write_adapter(folder, seed=0):
-    """Random weights, large enough to change any answer."""
-    import numpy
-    from safetensors.numpy import save_file
-
-    config, random = json.loads(_read("config.json")), numpy.random.default_rng(seed)
-    width, rank = config["hidden_size"], 8
-    weights = {
-        f"base_model.model.model.layers.{layer}.self_attn.o_proj.lora_{half}.weight": (
-            random.normal(0, 0.3, shape).astype("float32")
-        )
-        for layer in range(config["num_hidden_layers"])
-        for half, shape in (("A", (rank, width)), ("B", (width, rank)))
-    }
-    folder.mkdir()
-    save_file(weights, folder / "adapter_model.safetensors")
-    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["o_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(settings))
     return folder

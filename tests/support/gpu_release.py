@@ -5,6 +5,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from batchgen.engines import EngineConfig
+from batchgen.engines.vllm.launch import begin_import
 from batchgen.engines.vllm.settings import installed_version
 from tests.support import both_paths, simulated
 from tests.support.jobs import make_job
@@ -21,6 +23,7 @@ def compare(engine, folder, records, task, left_to_serving, **request):
 
 
 def main(folder, version):
+    begin_import(EngineConfig(make_job(folder)))  # batchgen's own fork server, not the tests'
     kind = "byte-level BPE"
     model, specials = simulated.model_section(folder, kind), simulated.TOKENIZERS[kind][1]
     tokenizer = Tokenizer.from_file(f"{model['name']}/tokenizer.json")

@@ -3,9 +3,8 @@
 import asyncio
 import os
 import shutil
-import sys
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from unittest import mock
 
 import yaml
@@ -13,23 +12,12 @@ import yaml
 import batchgen
 from batchgen.engines import Engine, EngineConfig
 from batchgen.engines.registry import build_engine
-from batchgen.pool.need import engine_key
 from tests.support.in_process import submit
 from tests.support.jobs import ROOT, make_job, rows_of
+from tests.support.vllm_forks import LIGHT, start_fork_server
 
 # float32 gives the same answers whatever else is in the batch.
 SMALL = {"dtype": "float32", "max_model_len": 256, "kv_cache_memory_bytes": 256 << 20}
-# vLLM's CPU build then starts no worker beside its core, which would import all of vLLM again.
-# With two threads, it would spin whenever another test has one of the cores.
-LIGHT = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1"}
-
-
-def vllm_server(model, args):
-    """Returns the `engine` section that starts vLLM's own server."""
-    command = [sys.executable, "-P", str(ROOT / "tests/support/vllm_server.py"), "--model", model]
-    command += ["--host", "127.0.0.1", "--port", "{port}", "--enforce-eager"]
-    command += [f"--{name.replace('_', '-')}={value}" for name, value in args.items()]
-    return {"type": "openai", "command": command}
 
 
 class Shared(Engine):
@@ -64,6 +52,8 @@ class Shared(Engine):
 
 @contextmanager
 def running(job):
+    if job.engine.type == "vllm":
+        start_fork_server()
     engine, loop = build_engine(EngineConfig(job)), asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
@@ -76,22 +66,6 @@ def running(job):
         asyncio.run_coroutine_threadsafe(engine.stop(), loop).result()
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
-
-
-@contextmanager
-def latest_kept():
-    """Yields a builder of engines that keeps the latest one running, as a pool would."""
-    with ExitStack() as stack:
-        kept = {}
-
-        def build(config):
-            if (key := engine_key(config.job)) not in kept:
-                stack.close()
-                kept.clear()
-                kept[key] = stack.enter_context(running(config.job))
-            return kept[key]
-
-        yield build
 
 
 def example(name, folder, **sections):

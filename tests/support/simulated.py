@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from benchmarks.gpu.settings import simulated_arguments
-from tests.support import chat_model
+from tests.support import made_up_model
 from tests.support.offline import CHAT_MODEL, EMBEDDING_MODEL, SENTENCEPIECE_MODEL
 
 # Where each comes from, and its special tokens. The last of them ends a turn.
@@ -44,5 +44,5 @@ def model_section(folder, kind):
         "chat_template": _TEMPLATE.replace("START", start).replace("END", end),
     }
     (model / "tokenizer_config.json").write_text(json.dumps(settings))
-    adapter = chat_model.write_adapter(folder / "adapter")
+    adapter = made_up_model.write_adapter(folder / "adapter")
     return {"name": str(model), "adapters": {"support": str(adapter)}}

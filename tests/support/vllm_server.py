@@ -1,10 +1,30 @@
-"""vLLM's own server. It forks its core, where the CPU build would import all of vLLM again."""
+"""vLLM's own server, made to fork what it starts. Run it, or import it into a fork server.
 
+The CPU build would spawn its core and its workers, and each would import all of vLLM again.
+"""
+
+import importlib
 import multiprocessing
+import os
+import sys
+from functools import partial
 
-from vllm.entrypoints.launchers.api_server import entry
-from vllm.v1.engine import utils
+from tests.support import vllm_forks
+
+os.environ["TORCH_COMPILE_DISABLE"] = "1"  # else the first sampled request compiles C++
+importlib.import_module("batchgen.engines.vllm.preload")
+importlib.import_module("vllm.v1.worker.cpu_worker")
+entry = importlib.import_module("vllm.entrypoints.launchers.api_server.entry")
+
+vllm_forks.skip_needless_work()
+for name in ("vllm.v1.engine.utils", "vllm.v1.executor.multiproc_executor"):
+    importlib.import_module(name).get_mp_context = partial(multiprocessing.get_context, "fork")
+
+
+def serve(arguments):
+    sys.argv[1:] = arguments
+    entry.main()
+
 
 if __name__ == "__main__":
-    utils.get_mp_context = lambda: multiprocessing.get_context("fork")
-    entry.main()
+    serve(sys.argv[1:])
