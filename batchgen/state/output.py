@@ -51,7 +51,6 @@ class Output:
         self.runs = f"{url}/_state/runs"
         self.spent = f"{url}/_state/spent"
         self.logs = f"{url}/_state/logs"
-        self.cleanings = f"{url}/_state/cleanings"
         self.reuses = f"{url}/_state/reuses"
         self.dropped = f"{url}/_state/dropped"
         self.media = f"{url}/_state/media"
