@@ -17,7 +17,7 @@ from tests.support.offline import go_offline
 from tests.support.server import Server
 from tests.support.warm_ray import WarmRay
 
-pytest_plugins = ["tests.support.clock", "tests.support.overheads"]
+pytest_plugins = ["tests.support.clock", "tests.support.overheads", "tests.support.shared_vllm"]
 
 go_offline()
 settings.register_profile(
