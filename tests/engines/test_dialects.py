@@ -18,8 +18,6 @@ from tests.support.jobs import ROOT, assert_each_once, is_listening, make_job, p
 from tests.support.server import answer, error, prompt_of
 from tests.support.shared_engine import example, running
 
-pytest_plugins = ["tests.support.clock"]
-
 TEST_SERVER = [sys.executable, str(ROOT / "tests" / "support" / "server.py"), "--port", "{port}"]
 
 

@@ -13,7 +13,12 @@ from batchgen.survey.survey import survey_input
 from tests.support.jobs import make_job, prompts
 from tests.support.questions import questions_by_file, save_files, text
 
-FORMATS = ["jsonl", "jsonl.gz", "csv", "parquet"]
+FORMATS = [
+    "jsonl",
+    "parquet",
+    pytest.param("jsonl.gz", marks=pytest.mark.slow),
+    pytest.param("csv", marks=pytest.mark.slow),
+]
 GREEDY = {"params": {"temperature": 0}}
 
 

@@ -47,6 +47,7 @@ lines = st.sampled_from(
 )
 
 
+@pytest.mark.slow
 @given(
     st.lists(lines, min_size=4, max_size=25),
     st.sampled_from([b"", b"\xef\xbb\xbf"]),

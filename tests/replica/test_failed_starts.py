@@ -15,8 +15,6 @@ from tests.support.in_process import submit
 from tests.support.jobs import assert_each_once, is_alive, make_job, prompts, wait_for
 from tests.support.server import WARM_UP, answer, prompt_of
 
-pytest_plugins = ["tests.support.clock"]
-
 START_TRIES = 4
 
 

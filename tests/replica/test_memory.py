@@ -14,8 +14,6 @@ from batchgen.state.output import Output
 from tests.support.in_process import Echo, row_of, submit
 from tests.support.jobs import assert_each_once, make_job, prompts, rows_of
 
-pytest_plugins = ["tests.support.clock"]
-
 
 def held_bytes():
     return tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes()

@@ -12,7 +12,6 @@ from tests.support.in_process import SharedPool, submit
 from tests.support.jobs import assert_each_once, make_job, prompts, rows_of, wait_for
 from tests.support.server import WARM_UP, answer, prompt_of
 
-pytest_plugins = ["tests.support.clock"]
 pytestmark = pytest.mark.usefixtures("virtual_clock")
 
 

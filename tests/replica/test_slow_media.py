@@ -15,7 +15,6 @@ from tests.support.in_process import Echo, SharedPool, submit
 from tests.support.jobs import make_job, rows_of
 from tests.support.server import answer
 
-pytest_plugins = ["tests.support.clock"]
 pytestmark = pytest.mark.usefixtures("virtual_clock")
 
 PNG = b"\x89PNG a cat"

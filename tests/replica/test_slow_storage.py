@@ -14,7 +14,6 @@ from batchgen.storage.disk import Disk
 from tests.support.in_process import Echo, submit
 from tests.support.jobs import assert_each_once, make_job, prompts, wait_for
 
-pytest_plugins = ["tests.support.clock"]
 pytestmark = pytest.mark.usefixtures("virtual_clock")
 
 TASK = 40

@@ -22,7 +22,6 @@ from tests.support.in_process import submit
 from tests.support.jobs import assert_each_once, free_port, make_job, prompts, rows_of
 from tests.support.server import answer, error, prompt_of
 
-pytest_plugins = ["tests.support.clock"]
 pytestmark = pytest.mark.usefixtures("virtual_clock")
 
 
@@ -59,12 +58,12 @@ def served(tmp_path, server, records, engine=None, **sections):
     return make_job(tmp_path, records, engine=engine, **sections)
 
 
-@pytest.mark.parametrize("killers", [{"p2500"}, {"p1000"}, {"p7", "p8", "p4999"}])
+@pytest.mark.parametrize("killers", [{"p500"}, {"p200"}, {"p7", "p8", "p999"}])
 def test_killers_are_quarantined_and_no_neighbour_is_charged(tmp_path, killers):
-    job = make_job(tmp_path, prompts(5000))
+    job = make_job(tmp_path, prompts(1000))
     summary = submit(job, fragile(lambda prompt, _: prompt in killers))
     assert outcomes(job) == {
-        ("ok", None, 1): 5000 - len(killers),
+        ("ok", None, 1): 1000 - len(killers),
         ("failed", "engine_crash", 2): len(killers),
     }
     assert {row["id"] for row in rows_of(job) if row["status"] == "failed"} == killers

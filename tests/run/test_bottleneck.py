@@ -17,7 +17,6 @@ from tests.support.in_process import Echo, submit
 from tests.support.jobs import make_job, prompts
 from tests.support.server import answer
 
-pytest_plugins = ["tests.support.clock"]
 pytestmark = pytest.mark.usefixtures("virtual_clock")
 
 

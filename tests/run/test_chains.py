@@ -113,7 +113,9 @@ def test_a_filter_on_the_status_takes_the_rows_that_failed(tmp_path, chain, scri
     assert texts_of(second) == ["O a0/0"]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6))]
+)
 def test_any_history_ends_as_a_chain_that_ran_once_would(
     tmp_path, chain, script, monkeypatch, seed
 ):

@@ -21,7 +21,6 @@ from tests.support.jobs import (
 from tests.support.planning import plan
 from tests.support.server import WARM_UP, answer, error, prompt_of
 
-pytest_plugins = ["tests.support.clock"]
 pytestmark = pytest.mark.usefixtures("virtual_clock")
 
 IN_FLIGHT, TOKENS = 4, 5  # the test server bills 3 and 2 for each answer

@@ -15,7 +15,6 @@ from tests.support.in_process import Echo, submit
 from tests.support.jobs import assert_each_once, make_job, prompts
 from tests.support.server import WARM_UP, prompt_of
 
-pytest_plugins = ["tests.support.clock"]
 pytestmark = pytest.mark.usefixtures("virtual_clock")
 
 DAY_S = 86_400

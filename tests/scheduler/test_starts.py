@@ -7,7 +7,6 @@ from batchgen.scheduler import starts
 from tests.support.in_process import submit
 from tests.support.jobs import assert_each_once, make_job, prompts, rows_of
 
-pytest_plugins = ["tests.support.clock"]
 pytestmark = pytest.mark.usefixtures("virtual_clock")
 
 

@@ -27,6 +27,7 @@ READING_S = 1e-7  # each reading moves the clock, so that no two are equal
 STEPS_PER_S = 1000  # alarms within one step ring together
 MIN_POLL_S = 0.00005
 MAX_POLL_S = 0.002
+IDLE_CPU_S = 0.00002
 
 
 class VirtualClock:
@@ -83,8 +84,10 @@ class VirtualClock:
     def _keep_time(self):
         poll_s = MIN_POLL_S
         while self._is_running:
+            used_s = _cpu_of_other_threads()
             real_sleep(poll_s)
-            if self._alarms and other_threads_wait():
+            seems_idle = _cpu_of_other_threads() - used_s < IDLE_CPU_S  # much cheaper to learn
+            if self._alarms and seems_idle and other_threads_wait():
                 self._jump()
                 poll_s = MIN_POLL_S
             else:
@@ -128,6 +131,10 @@ def other_threads_wait():
         return all(map(_is_asleep, before)) and _cpu_times() == before
     except OSError:  # a thread has just ended
         return False
+
+
+def _cpu_of_other_threads():
+    return time.process_time() - time.thread_time()
 
 
 def _cpu_times():

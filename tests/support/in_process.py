@@ -1,7 +1,5 @@
 """Runs any job on the product's in-process pool, with an engine and a store of the test's own."""
 
-import functools
-import importlib.metadata
 import sys
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -21,9 +19,6 @@ from batchgen.run.run import RunOptions, run_job
 from batchgen.state.documents import Selection
 from batchgen.state.output import Output
 from tests.support.server import answer
-
-# The checks of each job ask which releases are installed, which costs as much as a small job does.
-importlib.metadata.version = functools.cache(importlib.metadata.version)
 
 
 class Echo(Engine):
