@@ -46,7 +46,7 @@ def test_equal_bodies_of_different_kinds_are_different_requests(tmp_path):
     ]
 
 
-OWN = {"type": "own:Engine", "args": {"size": "small"}}
+OWN = {"type": "tests.support.in_process:Echo", "args": {"size": "small"}}
 COMMAND = {"type": "openai", "command": ["serve", "small", "{port}"]}
 
 
