@@ -34,6 +34,7 @@ settings.load_profile("seeded")
 _held = {}  # what the tests of one group share; it ends with the group, since an idle Ray costs CPU
 # These start first, so that no process is left waiting for one of them at the end.
 _LONG_GROUPS = ["vllm", "cluster", "test_autoscaling", "warm", "TestOneOwner"]
+_DEAR_IMPORTS = {"torch", "transformers", "vllm"}  # together, 20 s of CPU in each process
 
 
 def group_of(item):
@@ -62,6 +63,23 @@ def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
     items.sort(key=order_of)
+
+
+def dear_imports():
+    return _DEAR_IMPORTS & sys.modules.keys()
+
+
+def pytest_collection_finish():
+    if found := dear_imports():
+        raise pytest.UsageError(f"A test file imports {sorted(found)}. Import inside the test.")
+
+
+@pytest.fixture(autouse=True)
+def no_dear_import_in_a_quick_test(request):
+    before = dear_imports()
+    yield
+    if not request.node.get_closest_marker("slow"):
+        assert dear_imports() == before, "Mark this test as slow."
 
 
 @pytest.hookimpl(wrapper=True)
