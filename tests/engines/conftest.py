@@ -3,7 +3,6 @@ import os
 import pytest
 
 from tests.support import made_up_model, vllm_forks
-from tests.support.shared_vllm import shared_vllm  # noqa: F401 (a fixture)
 
 
 @pytest.fixture(scope="session")
