@@ -65,6 +65,10 @@ class Misconfigured(BatchgenError):
     """No record could pass, as with a wrong key. The job stops, and its records stay pending."""
 
 
+class PoisonRecordsError(BatchgenError):
+    """The job's records keep killing an engine that other jobs share."""
+
+
 class LimitError(BatchgenError):
     """The job has spent what a key under `limits` allows."""
 
@@ -82,6 +86,7 @@ _ERROR_TYPES = {
         UnreadableFileError,
         DoubtfulFileError,
         Misconfigured,
+        PoisonRecordsError,
         LimitError,
     )
 }

@@ -61,7 +61,7 @@ class InvalidRecord(Exception):
         self.code = code
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Request:
     """Holds an OpenAI request body, and the name of its kind."""
 

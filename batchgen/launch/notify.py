@@ -26,6 +26,7 @@ _CAUSES = {
     errors.UnreadableFileError.__name__: "Some input could not be read to its end.",
     errors.DoubtfulFileError.__name__: "An input file could be read in several ways.",
     errors.Misconfigured.__name__: "The engine did not start, or refuses every request.",
+    errors.PoisonRecordsError.__name__: "Its records kept killing an engine that other jobs share.",
 }
 _SIGNAL_EXIT_CODES_FROM = 128
 

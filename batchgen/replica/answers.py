@@ -1,32 +1,39 @@
 """Turns an OpenAI response body into a result."""
 
+import time
+
 from batchgen.engines.base import TryAgain
 from batchgen.jsontext import JsonObject
-from batchgen.records import Request, Result, now_micros
-from batchgen.requests.base import NoAnswer, Tokens, UnusableAnswer, text_of
+from batchgen.records import Request, Result
+from batchgen.requests.base import NoAnswer, UnusableAnswer, text_of, tokens_used
 from batchgen.requests.kinds import KINDS
 from batchgen.secrets import redact
 
+# No model reads or writes so many in one request, and sums of larger counts would overflow.
+MAX_TOKENS = 1 << 36
 
-def read_answer(
-    request: Request, response: JsonObject, used: Tokens, attempts: int, truncated: bool
-) -> Result:
+
+def read_answer(request: Request, response: JsonObject, attempts: int, truncated: bool) -> Result:
     """Raises TryAgain for a response that holds no answer.
 
     A probe is no attempt. It may have room for one token, so it need only show the engine at work.
     """
     try:
-        prompt_tokens, completion_tokens, cached_tokens = used
+        prompt_tokens, completion_tokens, cached_tokens = tokens_used(response)
+        model = response.get("model")
         result = Result(
             "ok",
-            now_micros(),
+            time.time_ns() // 1000,
             attempts=attempts,
             prompt_tokens=prompt_tokens,
             completion_tokens=completion_tokens,
             cached_tokens=cached_tokens,
             prompt_truncated=truncated,
-            model=text_of(response.get("model")) or request.body["model"],
+            model=(model and text_of(model)) or request.body["model"],
         )
+        claimed = abs(prompt_tokens or 0) + abs(completion_tokens or 0) + abs(cached_tokens or 0)
+        if claimed > MAX_TOKENS:
+            raise UnusableAnswer("The reply claims more tokens than any request can have.")
         return KINDS[request.kind].read_answer(result, request.body, response)
     except NoAnswer as error:
         if isinstance(error, UnusableAnswer) and not attempts:

@@ -4,11 +4,14 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
+from batchgen.engines.base import TryAgain
 from batchgen.errors import LimitError
 from batchgen.jsontext import JsonObject
-from batchgen.records import Request
-from batchgen.replica.limits import BYTES_PER_TOKEN
-from batchgen.requests.base import Tokens, usage_in
+from batchgen.records import ErrorCode, Request, Result
+from batchgen.replica.answers import MAX_TOKENS
+from batchgen.replica.pacing import BYTES_PER_TOKEN
+from batchgen.replica.tasks import PendingRequest
+from batchgen.requests.base import tokens_used, usage_in
 from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import Job
 from batchgen.state.spending import Spending, enforce_limits, limits_reached, takes_share
@@ -30,7 +33,7 @@ class Budget:
         """`report` tells the scheduler what has been spent, and ends by calling `learn`."""
         self._job, self._gpus, self._report, self._store = job, gpus, report, store
         self._stored, self._storing = Spending(), asyncio.Lock()
-        self.has_limits = job.limits.is_set
+        self._has_limits = job.limits.is_set
         self._prompt = self._completion = self._estimated = self.failed_records = 0
         self._answers = self._answered_prompt = self._answered_completion = 0
         self._open = 0
@@ -60,15 +63,18 @@ class Budget:
         if self._gpus and limits_reached(self._job, whole).keys() & {"max_gpu_hours", "max_cost"}:
             enforce_limits(self._job, whole)
 
+    def is_clear(self) -> bool:
+        """Tells whether requests may go with no more ado. If not, await `admit`."""
+        return not (self._has_limits and (self._is_store_due() or self._may_be_at_limit()))
+
     async def admit(self) -> None:
-        """Returns if a request may go. Between reports, all are taken to spend as this one does."""
+        """Stores what has been spent, if that is due. Raises LimitError if the job is at one."""
         if self._is_store_due():
             async with self._storing:
                 if self._is_store_due():  # those that waited share one write
                     await self._store((spent := self.spent()) + self.in_flight())
                     self._stored = spent
-        own = self.spent() - self._reported
-        if not limits_reached(self._job, self._whole + own * self._replicas):
+        if not self._may_be_at_limit():
             return
         before = self._whole
         async with self._asking:
@@ -82,14 +88,30 @@ class Budget:
                 await asyncio.sleep(0.05)
             raise
 
-    def sent(self, request: Request, size: int) -> None:
-        self._open += 1
-        self._latest = request, size
+    def sent(self, requests: dict[PendingRequest, Request]) -> None:
+        self._open += len(requests)
+        pending, request = next(reversed(requests.items()))
+        self._latest = request, len(pending.body)
 
-    def answered(self, response: JsonObject, used: Tokens, size: int) -> None:
+    def sent_probe(self, probe: Request) -> None:
+        self._open += 1
+        self._latest = probe, 0
+
+    def answered_all(self, results: list[Result]) -> None:
+        """Takes answers whose tokens the engine has counted."""
+        prompt = max(0, sum([result.prompt_tokens or 0 for result in results]))
+        completion = max(0, sum([result.completion_tokens or 0 for result in results]))
+        self._open -= len(results)
+        self._prompt += prompt
+        self._completion += completion
+        self._answers += len(results)
+        self._answered_prompt += prompt
+        self._answered_completion += completion
+
+    def answered(self, response: JsonObject, size: int) -> None:
         """A probe has no `size`. A server that reports no usage is charged by the bytes."""
         self._open -= 1
-        prompt, completion = max(0, used[0] or 0), max(0, used[1] or 0)
+        prompt, completion, _ = map(_plausible, tokens_used(response))
         # A transcription is billed by its duration, and not in tokens.
         if not prompt and usage_in(response).get("type") != "duration":
             written = response.get("choices", "") if isinstance(response, dict) else ""
@@ -105,13 +127,24 @@ class Budget:
     def refused(self) -> None:
         self._open -= 1
 
-    def lost(self) -> None:
+    def failed(self, error: Exception) -> None:
+        if isinstance(error, TryAgain) and error.code is ErrorCode.TIMEOUT:
+            self.lost(1)
+        else:
+            self.refused()
+
+    def lost(self, tries: int) -> None:
         """A try that timed out or was given up may still be on the bill."""
-        self._open -= 1
-        usual = self._usual_try()
+        self._open -= tries
+        usual = self._usual_try() * tries
         self._prompt += usual.prompt_tokens
         self._completion += usual.completion_tokens
         self._estimated += usual.tokens
+
+    def _may_be_at_limit(self) -> bool:
+        """Between reports, all replicas are taken to spend as this one does."""
+        own = self.spent() - self._reported
+        return bool(limits_reached(self._job, self._whole + own * self._replicas))
 
     def _is_store_due(self) -> bool:
         return takes_share(self._job, self.spent() - self._stored, _MOST_UNSTORED / self._replicas)
@@ -126,3 +159,7 @@ class Budget:
         request, size = self._latest
         most = KINDS[request.kind].answer_tokens(request.body)
         return Spending.estimate(size // BYTES_PER_TOKEN, most or 0)
+
+
+def _plausible(tokens: int | None) -> int:
+    return tokens if tokens and 0 < tokens <= MAX_TOKENS else 0

@@ -2,13 +2,11 @@
 
 import asyncio
 
-from batchgen.engines.base import Engine, TryAgain
+from batchgen.engines.base import TryAgain
 from batchgen.errors import UsageError
 from batchgen.records import InvalidRecord, Request
 from batchgen.replica.answers import read_answer
-from batchgen.replica.budget import Budget
-from batchgen.replica.health import send
-from batchgen.replica.limits import Pacer
+from batchgen.replica.health import Health
 from batchgen.requests import grammars
 from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import Job
@@ -18,18 +16,24 @@ _COPIED = ("model", "chat_template_kwargs", "reasoning_effort")
 
 
 class GrammarCheck:
-    def __init__(self, engine: Engine, job: Job, pacer: Pacer, budget: Budget) -> None:
-        self._engine = engine
+    def __init__(self, job: Job, health: Health) -> None:
         self._job = job
-        self._pacer = pacer
-        self._budget = budget
+        self._health = health
         self._asking = asyncio.Lock()
         self._is_enforced: dict[tuple[str, tuple[str, ...]], bool] = {}
 
-    async def require_enforced(self, request: Request, fields: tuple[str, ...]) -> None:
+    def allows(self, request: Request) -> bool:
+        """Tells whether it has no grammar, or one that the engine is known to enforce."""
+        fields = grammars.fields_in(request.body)
+        if not fields or (self._job.engine.type == "vllm" and grammars.VLLM_FIELD in fields):
+            return True
+        return self._is_enforced.get((request.kind, fields), False)
+
+    async def require_enforced(self, request: Request) -> None:
         """Refuses the record, or the job if the grammar is its own. May raise as an engine does."""
-        if self._job.engine.type == "vllm" and grammars.VLLM_FIELD in fields:
+        if self.allows(request):
             return
+        fields = grammars.fields_in(request.body)
         key = request.kind, fields
         async with self._asking:
             if key not in self._is_enforced:
@@ -51,10 +55,8 @@ class GrammarCheck:
         body = KINDS[request.kind].probes(request.body)[-1]
         body |= {key: request.body[key] for key in _COPIED if key in request.body}
         probe = Request(request.kind, body | grammars.allowing_only(_ODD_WORD, fields))
-        if self._pacer.is_on:
-            await self._pacer.wait(probe, 0)
-        response, used = await send(self._engine, probe, self._budget)
-        result = read_answer(probe, response, used, attempts=1, truncated=False)
+        await self._health.wait_for_turn(probe)
+        result = read_answer(probe, await self._health.send(probe), attempts=1, truncated=False)
         text = (result.text or "").strip()
         if not text:
             raise TryAgain(f"A test of the engine's grammars got no text. {result.error_message}")

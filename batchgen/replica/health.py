@@ -6,15 +6,16 @@ from contextlib import suppress
 
 import tenacity
 
-from batchgen.engines.base import Engine, EngineDied, SlowDown, TryAgain
+from batchgen.engines.base import EngineDied, SlowDown, TryAgain
 from batchgen.errors import BatchgenError, describe
 from batchgen.jsontext import JsonObject
-from batchgen.records import ErrorCode, InvalidRecord, Request
+from batchgen.records import InvalidRecord, Request
 from batchgen.replica.answers import read_answer
 from batchgen.replica.budget import Budget
-from batchgen.replica.limits import Pacer, backoff
+from batchgen.replica.host import EngineHost
+from batchgen.replica.pacing import Pacer, backoff
+from batchgen.replica.tenant_keys import body_to_send
 from batchgen.replica.warm_up import find_probe
-from batchgen.requests.base import Tokens, tokens_used
 from batchgen.spec.job import Job
 
 # An engine that has never answered is more likely a wrong address than an outage.
@@ -24,33 +25,19 @@ _REFUSAL_S = 10.0
 _PROTOCOL_ERRORS = (InvalidRecord, TryAgain, SlowDown, EngineDied, BatchgenError)
 
 
-async def send(
-    engine: Engine, request: Request, budget: Budget, size: int = 0
-) -> tuple[JsonObject, Tokens]:
-    """Makes a try, and counts what it spends. An exception outside the protocol fails the try."""
-    if budget.has_limits:
-        await budget.admit()
-    budget.sent(request, size)
-    try:
-        response = await engine.send(request)
-    except BaseException as error:
-        timed_out = isinstance(error, TryAgain) and error.code is ErrorCode.TIMEOUT
-        if size and (timed_out or isinstance(error, EngineDied | asyncio.CancelledError)):
-            budget.lost()
-        else:
-            budget.refused()
-        if isinstance(error, Exception) and not isinstance(error, _PROTOCOL_ERRORS):
-            raise TryAgain(describe(error)) from error
-        raise
-    budget.answered(response, used := tokens_used(response), size)
-    return response, used
+def as_protocol_error(error: Exception) -> Exception:
+    """An exception outside the engines' protocol fails only that try."""
+    return error if isinstance(error, _PROTOCOL_ERRORS) else TryAgain(describe(error))
 
 
 class Health:
-    """Checks one engine's health, from its start to its death."""
+    """Checks for one job whether the host's engine answers."""
 
-    def __init__(self, engine: Engine, job: Job, pacer: Pacer, budget: Budget) -> None:
-        self._engine, self._job, self._pacer, self._budget = engine, job, pacer, budget
+    def __init__(self, host: EngineHost, job: Job, pacer: Pacer, budget: Budget) -> None:
+        self._host = host
+        self._job = job
+        self._pacer = pacer
+        self._budget = budget
         self._stall_s = job.retry.stall_timeout_s
         self._probe = Request("chat", {})
         self._check: asyncio.Task[None] | None = None
@@ -60,6 +47,27 @@ class Health:
     def answered(self, sent_at: float) -> None:
         self.answered_at = time.monotonic()
         self.latest_answered_send = max(self.latest_answered_send, sent_at)
+        self._host.latest_answered_send = max(self._host.latest_answered_send, sent_at)
+
+    async def send(self, probe: Request) -> JsonObject:
+        """Sends a request that is no record's, and counts what it spends."""
+        if not self._budget.is_clear():
+            await self._budget.admit()
+        if (engine := self._host.engine) is None:
+            raise EngineDied("It has been stopped.")
+        request = Request(probe.kind, body_to_send(probe.body, self._job))
+        self._budget.sent_probe(request)
+        try:
+            response = await engine.send(request)
+        except BaseException as error:
+            self._budget.refused()
+            raise as_protocol_error(error) if isinstance(error, Exception) else error from None
+        self._budget.answered(response, 0)
+        return response
+
+    async def wait_for_turn(self, probe: Request) -> None:
+        if self._pacer.is_on:
+            await self._pacer.wait(probe)
 
     async def warm_up(self, samples: list[Request], *, first: bool) -> None:
         """`samples` are a few of the real requests, all of one kind."""
@@ -74,12 +82,15 @@ class Health:
         """Returns if the engine still answers. Callers at the same time share one check."""
         if self._check is None or self._check.done():
             self._check = asyncio.create_task(self._confirm())
+            self._check.add_done_callback(_mark_as_seen)
         await asyncio.shield(self._check)
 
-    async def close(self) -> None:
+    def reset(self) -> None:
+        """Forgets an engine that is gone."""
         if self._check:
             self._check.cancel()
-            await asyncio.gather(self._check, return_exceptions=True)
+        self._check = None
+        self.latest_answered_send = 0.0
 
     async def _confirm(self) -> None:
         began = time.monotonic()
@@ -99,6 +110,8 @@ class Health:
                 failures += not isinstance(error, SlowDown)  # a busy engine is not a dead one
                 if time.monotonic() - began > self._stall_s:
                     break
+        if self.latest_answered_send <= began < self._host.latest_answered_send:
+            raise BatchgenError(f"The engine answers other jobs, and no longer this one. {problem}")
         if self.latest_answered_send <= began:
             raise EngineDied(f"The engine has stopped answering. {problem}")
 
@@ -140,15 +153,17 @@ class Health:
             await asyncio.wait_for(self._ask(request), _REFUSAL_S)
 
     async def _ask(self, request: Request) -> None:
-        if self._pacer.is_on:
-            await self._pacer.wait(request, 0)
+        await self.wait_for_turn(request)
         sent_at = time.monotonic()
         with suppress(TimeoutError):
             # A cold engine compiles on its first request, which is no stall.
             async with asyncio.timeout(max(self._stall_s, 0 if self.latest_answered_send else 30)):
-                response, used = await send(
-                    self._engine, Request(request.kind, dict(request.body)), self._budget
-                )
-                read_answer(request, response, used, 0, False)
+                read_answer(request, await self.send(request), 0, False)
                 return self.answered(sent_at)
         raise TryAgain(f"A tiny request got no reply in {time.monotonic() - sent_at:.0f} s.")
+
+
+def _mark_as_seen(check: "asyncio.Task[None]") -> None:
+    """All who waited for it may have been cancelled, and asyncio would then log its error."""
+    if not check.cancelled():
+        check.exception()

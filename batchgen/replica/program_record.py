@@ -13,7 +13,7 @@ from batchgen.programs.calls import Calls, Outcome, SavedRun
 from batchgen.programs.link import Link
 from batchgen.programs.model import Reply
 from batchgen.records import ErrorCode, InvalidRecord, Result, Status, now_micros
-from batchgen.replica.sender import Care, Sender
+from batchgen.replica.active_job import ActiveJob, Precaution
 from batchgen.replica.tasks import PendingRequest
 from batchgen.spec.job import Job
 
@@ -47,10 +47,15 @@ class ProgramRecord:
     """Outlives the processes that it is run in. Each of them runs the function from its start."""
 
     def __init__(
-        self, job: Job, pending: PendingRequest, calls: Calls, sender: Sender, care: Care | None
+        self,
+        job: Job,
+        pending: PendingRequest,
+        calls: Calls,
+        active: ActiveJob,
+        precaution: Precaution | None,
     ) -> None:
         self._job, self.pending, self._calls = job, pending, calls
-        self._sender, self._care, self._position = sender, care, pending.positions[0]
+        self._active, self._precaution, self._position = active, precaution, pending.position
         self._winning = msgspec.json.decode(pending.body)
         self._record, self._source = self._winning.pop("record"), self._winning.pop("source", "")
         self._journal = pending.task.calls.setdefault(self._position, {})
@@ -118,15 +123,15 @@ class ProgramRecord:
         elif key not in self.in_flight:
             sent = jsontext.encode(self._calls.as_draw(body, asked, earlier)) if earlier else data
             self.in_flight[key] = call = PendingRequest(
-                self.pending.task, self.pending.positions, kind, sent
+                self.pending.task, self.pending.position, kind, sent
             )
             call.answered = partial(self._answered, key)
-            self._sender.add_call(call, self._care)
+            self._active.add_call(call, self._precaution)
 
     def cancel(self, number: int) -> None:
         for key in [key for key, awaited in self._awaited.items() if awaited.number == number]:
             del self._awaited[key]
-            self._sender.withdraw({self.in_flight.pop(key)})
+            self._active.withdraw({self.in_flight.pop(key)})
 
     def ran(self, key: str, result: str) -> None:
         inside = self._requests_in_runs.pop(key, _Requests())
@@ -150,7 +155,7 @@ class ProgramRecord:
         self._count_run()
 
     def withdraw(self) -> None:
-        self._sender.withdraw(set(self.in_flight.values()))
+        self._active.withdraw(set(self.in_flight.values()))
         self.in_flight.clear()
         self._awaited.clear()
 

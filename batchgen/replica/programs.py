@@ -9,11 +9,11 @@ from contextlib import suppress
 from batchgen.programs.calls import Calls
 from batchgen.programs.process import TICK_S
 from batchgen.records import ErrorCode, Result
+from batchgen.replica.active_job import ActiveJob, Precaution
 from batchgen.replica.host import EngineHost
-from batchgen.replica.isolation import QUARANTINE_BLAME, REPLICA_DEATH_BLAME, SUSPICIOUS_DEATHS
 from batchgen.replica.program_processes import ProgramProcesses
 from batchgen.replica.program_record import ProgramRecord
-from batchgen.replica.sender import Care, Sender
+from batchgen.replica.suspects import QUARANTINE_BLAME, SUSPICIOUS_DEATHS, UNCERTAIN_BLAME
 from batchgen.replica.tasks import OpenTask, PendingRequest
 from batchgen.secrets import redact
 from batchgen.spec.job import Job
@@ -47,11 +47,11 @@ class Programs:
         self,
         job: Job,
         host: EngineHost,
-        sender: Sender,
+        active: ActiveJob,
         finish: Callable[[PendingRequest, Result], None],
     ) -> None:
-        self._job, self._host, self._sender, self._finish = job, host, sender, finish
-        self._waiting: deque[tuple[PendingRequest, Care | None]] = deque()
+        self._job, self._host, self._active, self._finish = job, host, active, finish
+        self._waiting: deque[tuple[PendingRequest, Precaution | None]] = deque()
         self._open: set[ProgramRecord] = set()
         self._processes: ProgramProcesses | None = None
         self._context_tokens, self._ended = float(_FIRST_GUESS_TOKENS), 0
@@ -69,8 +69,8 @@ class Programs:
         """After `deaths` of replicas, a request may be what kills them, as for any other job."""
         marked = set(task.notes.suspects) if deaths >= SUSPICIOUS_DEATHS else set()
         for pending in task.requests:
-            is_marked = pending.positions[0] in marked
-            pending.blame += REPLICA_DEATH_BLAME * (is_marked and len(marked) == 1)
+            is_marked = pending.position in marked
+            pending.blame += UNCERTAIN_BLAME * (is_marked and len(marked) == 1)
             if pending.blame >= QUARANTINE_BLAME:
                 cause = "The replica's process died each time it ran this record alone."
                 self._finish(pending, Result.error(ErrorCode.ENGINE_CRASH, cause, 1))
@@ -128,7 +128,7 @@ class Programs:
             self._changed.set()
 
     def _begin_records(self, calls: Calls, processes: ProgramProcesses) -> None:
-        places = self._sender.most_in_flight
+        places = self._active.max_in_flight
         cache = self._host.engine and self._host.engine.cache_tokens()
         held = sum(record.context_tokens for record in self._open) / max(1, len(self._open))
         fitting = _CACHE_SHARE * cache / max(1, held, self._context_tokens) if cache else _MOST_OPEN
@@ -136,8 +136,10 @@ class Programs:
         self._recent_demand = max(self._recent_demand, demand)
         count = records_to_begin(len(self._open), demand, places, fitting, self._recent_demand)
         for _ in range(min(count, len(self._waiting))):
-            pending, care = self._waiting.popleft()
-            self._open.add(record := ProgramRecord(self._job, pending, calls, self._sender, care))
+            pending, precaution = self._waiting.popleft()
+            self._open.add(
+                record := ProgramRecord(self._job, pending, calls, self._active, precaution)
+            )
             processes.start(record)
         if len(self._waiting) < max(1, min(places, fitting) // 4):
             self.wants_task.set()

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from batchgen.records import Result
 from batchgen.replica.storage_threads import StorageThreads
-from batchgen.replica.tasks import OpenTask, PendingRequest, result_size
+from batchgen.replica.tasks import OpenTask, PendingRequest, size_of
 from batchgen.state.tally import PartInfo, Tally
 
 JOURNAL_INTERVAL_S = 2.0
@@ -42,19 +42,22 @@ class Publisher:
 
     def add(self, task: OpenTask) -> None:
         self._open[task], self._saving[task] = Tally(), asyncio.Lock()
-        for result in task.results:
-            self._open[task].count(result, 1)
+        self._open[task].count(task.results)
         self._sizes[task] = task.size
         self._add_running_bytes(self._sizes[task])
         self._queue_if_complete(task)
 
-    def finish(self, pending: PendingRequest, result: Result) -> None:
-        task = pending.task
-        task.finish(pending, result)
-        self._open[task].count(result, len(pending.positions))
-        self._sizes[task] += (size := result_size(result) * len(pending.positions))
+    def finish(
+        self, task: OpenTask, requests: list[PendingRequest], results: list[Result]
+    ) -> list[Result]:
+        """Returns a result for each record that they stand for."""
+        rows = task.finish(requests, results)
+        self._open[task].count(rows)
+        size = size_of(rows)
+        self._sizes[task] += size
         self._running_bytes += size
         self._queue_if_complete(task)
+        return rows
 
     def drop(self, names: list[str]) -> list[OpenTask]:
         """Forgets those of the named tasks that are incomplete, and returns them."""

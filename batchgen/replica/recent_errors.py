@@ -23,6 +23,13 @@ class RecentErrors:
             self._turned_away += (bool(overload) - self._turned_away) * weight
             self._failure, self._overload = failure or self._failure, overload or self._overload
 
+    def count_successes(self, count: int) -> None:
+        if self._failed or self._turned_away:
+            for _ in range(count):
+                self.count()
+        else:
+            self._tries += count
+
     @property
     def is_throttled(self) -> bool:
         return self._tries >= _LEAST_TRIES and self._turned_away >= _NOTABLE

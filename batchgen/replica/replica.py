@@ -9,7 +9,9 @@ from functools import partial
 from typing import Any, cast
 
 from batchgen.engines.base import Engine
+from batchgen.errors import Failure
 from batchgen.replica.host import EngineHost
+from batchgen.replica.loop import EngineLoop
 from batchgen.replica.worker import Worker
 from batchgen.results.summary import ReplicaStatus
 from batchgen.scheduler.dispatcher import Dispatcher, RunClosed
@@ -33,18 +35,19 @@ class Replica:
         """The `identity`'s id names its slot, a place in the pool that outlives this process."""
         self.dispatcher, self.slot = dispatcher, identity.id
         self._identity, self._node_id = identity, node_id
-        self._host = EngineHost(build, dispatcher.note_loaded)
+        self._loop = EngineLoop(EngineHost(build, dispatcher.note_loaded))
 
     async def run(self) -> None:
         """Returns when the pool no longer needs it, with its engine stopped."""
         visits: dict[str, asyncio.Task[None]] = {}
         under_way: set[asyncio.Future[Any]] = set()  # with those of closed runs, until they end
+        engine_loop = asyncio.create_task(self._loop.run())
         try:
             while True:
                 asking = asyncio.ensure_future(self.dispatcher.next_runs([*visits], not under_way))
                 try:
                     ended, _ = await asyncio.wait(
-                        [asking, *under_way], return_when="FIRST_COMPLETED"
+                        [asking, engine_loop, *under_way], return_when="FIRST_COMPLETED"
                     )
                 finally:
                     asking.cancel()
@@ -65,15 +68,22 @@ class Replica:
             for visit in under_way:
                 visit.cancel()
             await asyncio.gather(*under_way, return_exceptions=True)
-            await self._host.close()
+            engine_loop.cancel()
+            await asyncio.wait([engine_loop])
 
     def worker(self, job: Job, output: Output, scope: Scope, scheduler: Scheduler) -> Worker:
         identity = replace(self._identity, id=uuid.uuid4().hex[:8])
-        return Worker(job, output, scope, scheduler, self._host, identity, self._node_id)
+        return Worker(job, output, scope, scheduler, self._loop, identity, self._node_id)
 
     async def _visit(self, visit: Visit, run: str) -> None:
+        """One job's trouble, such as a missing bucket, must not end an engine that others use."""
         with suppress(RunClosed):
-            await visit(self, run)
+            try:
+                await visit(self, run)
+            except RunClosed:
+                raise
+            except Exception as error:
+                await scheduler_of(self.dispatcher, run).fail(Failure.of(error))
 
 
 class _OfRun:

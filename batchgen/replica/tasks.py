@@ -1,7 +1,8 @@
 """Takes a task from its stored records to its part. Nothing here is asynchronous."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import itertools
+import operator
+from collections.abc import Callable, Collection, Sequence
 
 import msgspec
 import pyarrow as pa
@@ -24,19 +25,23 @@ _CONTENT_COLUMNS = ["id", "input", "body", "error_message"]
 # The Python objects around one request and its result take about this much.
 _BYTES_PER_RESULT = 800
 
+_position = operator.attrgetter("position")
 
-@dataclass(slots=True, eq=False)
-class PendingRequest:
-    """Holds one request that has no result yet, and the records that will share it."""
+
+class PendingRequest(msgspec.Struct, eq=False):
+    """Holds one request that has no result yet. Each record makes one, so it must be cheap."""
 
     task: "OpenTask"
-    positions: list[int]
+    position: int  # of its record in the task
     kind: str
     body: bytes
+    duplicates: Sequence[int] = ()  # the positions of the records that will share its result
+    prepared_body: bytes | None = None  # with its files in it
     attempts: int = 0
     blame: int = 0  # for engine deaths that it was alone with
+    is_on_trial: bool = False
     sent_at: float = 0.0
-    answer_limit: int | None = None  # the most tokens that its answer may take
+    paced_tokens: int = 0  # that were set aside for it, under `tokens_per_minute`
     refusals: int = 0
     first_refused_at: float = 0.0
     prompt_truncated: bool = False
@@ -73,10 +78,11 @@ class OpenTask:
         self._positions: list[int] = []
         self.requests: list[PendingRequest] = []
         self.left = 0
+        self._has_duplicates = False
 
     def start(self) -> None:
         """Makes the requests. Until then the task is kept as Arrow, which takes far less memory."""
-        self._positions = pc.indices_nonzero(self._wanted).to_pylist()
+        self._positions = pc.indices_nonzero(self._wanted).to_numpy().tolist()
         self.requests = self._pending_requests(self._records, self._params)
         self.left = len(self.requests)
         self._records = self._records.select(_RECORD_COLUMNS)
@@ -85,28 +91,34 @@ class OpenTask:
     def size(self) -> int:
         """Estimates the bytes that it takes in memory."""
         stored: int = self._records.nbytes + (self._old_rows.nbytes if self._old else 0)
-        bodies = sum(len(pending.body) for pending in self.requests)
-        return stored + bodies + sum(map(result_size, self._results.values()))
+        bodies = sum([len(pending.body) for pending in self.requests])
+        return stored + bodies + size_of(self._results.values())
 
     @property
     def results(self) -> list[Result]:
         return [self._results[at] for at in self._positions if at in self._results]
 
-    def finish(self, pending: PendingRequest, result: Result) -> None:
-        for position in pending.positions:
-            self._results[position] = self._unsaved[position] = result
-            if len(pending.positions) > 1:
-                result = msgspec.structs.replace(result, deduplicated=True)
+    def finish(self, requests: list[PendingRequest], results: list[Result]) -> list[Result]:
+        """Returns a result for each record that they stand for."""
+        finished = dict(zip(map(_position, requests), results, strict=True))
+        if self._has_duplicates:
+            for pending, result in zip(requests, results, strict=True):
+                copy = msgspec.structs.replace(result, deduplicated=True)
+                finished.update(dict.fromkeys(pending.duplicates, copy))
+        self._results.update(finished)
+        self._unsaved.update(finished)
         if self.calls:
-            self.calls.pop(pending.positions[0], None)
-            self._unsaved_calls.pop(pending.positions[0], None)
-        self.left -= 1
+            for position in finished:
+                self.calls.pop(position, None)
+                self._unsaved_calls.pop(position, None)
+        self.left -= len(requests)
+        return list(finished.values())
 
     def note_call(self, position: int, key: str, value: str) -> None:
         self.calls[position][key] = self._unsaved_calls.setdefault(position, {})[key] = value
 
     def note_files(self, pending: PendingRequest, files: Files) -> None:
-        for position in pending.positions:
+        for position in (pending.position, *pending.duplicates):
             self._files[position] = self._files.get(position, {}) | files
             self._unsaved_files[position] = self._files[position]
 
@@ -153,28 +165,54 @@ class OpenTask:
     def _pending_requests(
         self, records: pa.Table, params: jsontext.JsonObject
     ) -> list[PendingRequest]:
-        names = ("unit", "kind", "body", "error_code", "error_message")
-        numbers, kinds, bodies, codes, messages = (records[n].to_pylist() for n in names)
-        requests: list[PendingRequest] = []
-        joinable = None
-        for at in self._positions:
-            if at in self._results:
-                continue
-            if codes[at]:
-                self._results[at] = Result.error(ErrorCode(codes[at]), messages[at])
-            elif numbers[at] == joinable:
-                requests[-1].positions.append(at)
-            else:
-                body, joinable = bodies[at], numbers[at]
-                if params:
-                    changed = overlay(msgspec.json.decode(body), params)
-                    body = jsontext.encode(changed)
-                    is_alike = kinds[at] != PROGRAM and KINDS[kinds[at]].is_deterministic(changed)
-                    joinable = joinable if is_alike else None
-                requests.append(
-                    PendingRequest(self, [at], kinds[at], body, blame=self.notes.blame.get(at, 0))
-                )
+        self._note_invalid(records)
+        positions = [at for at in self._positions if at not in self._results]
+        left = records.select(["unit", "kind", "body"])
+        if len(positions) < records.num_rows:
+            left = left.take(pa.array(positions, pa.int32()))
+        kinds = left["kind"].to_numpy().tolist()  # much quicker than to_pylist
+        bodies = left["body"].to_numpy().tolist()
+        if params:
+            bodies = [jsontext.encode(overlay(msgspec.json.decode(one), params)) for one in bodies]
+        requests = list(map(PendingRequest, itertools.repeat(self), positions, kinds, bodies))
+        if self.notes.blame:
+            for pending in requests:
+                pending.blame = self.notes.blame.get(pending.position, 0)
+        self._has_duplicates = pc.count_distinct(left["unit"]).as_py() < len(requests)
+        if self._has_duplicates:
+            return _without_duplicates(requests, left["unit"].to_pylist(), is_changed=bool(params))
         return requests
+
+    def _note_invalid(self, records: pa.Table) -> None:
+        """A record that could not be rendered has its result already."""
+        is_invalid = pc.and_(self._wanted, records["error_code"].is_valid())
+        invalid = records.filter(is_invalid)
+        codes = invalid["error_code"].to_pylist()
+        messages = invalid["error_message"].to_pylist()
+        positions = pc.indices_nonzero(is_invalid).to_pylist()
+        for at, code, message in zip(positions, codes, messages, strict=True):
+            self._results.setdefault(at, Result.error(ErrorCode(code), message))
+
+
+def _without_duplicates(
+    requests: list[PendingRequest], units: list[int], *, is_changed: bool
+) -> list[PendingRequest]:
+    """Equal requests share a unit. A retry's parameters may have made each of them a draw."""
+    kept: list[PendingRequest] = []
+    for _, pairs in itertools.groupby(zip(units, requests, strict=True), operator.itemgetter(0)):
+        first, *others = (pending for _, pending in pairs)
+        kept.append(first)
+        if is_changed and not _is_deterministic(first):
+            kept += others
+        else:
+            first.duplicates = [pending.position for pending in others]
+    return kept
+
+
+def _is_deterministic(pending: PendingRequest) -> bool:
+    if pending.kind == PROGRAM:
+        return False
+    return KINDS[pending.kind].is_deterministic(msgspec.json.decode(pending.body))
 
 
 def open_task(output: Output, ref: TaskRef, scope: Scope) -> OpenTask | PartInfo:
@@ -210,10 +248,11 @@ def keep_only_retryable(output: Output, ref: TaskRef) -> int:
     return len(data)
 
 
-def result_size(result: Result) -> int:
+def size_of(results: Collection[Result]) -> int:
     """An answer's texts are held twice: in their columns, and in the response."""
-    vector = 0 if result.embedding is None else 4 * len(result.embedding)
-    return _BYTES_PER_RESULT + 2 * len(result.response or "") + vector
+    texts = sum([len(result.response) for result in results if result.response])
+    numbers = sum([len(result.embedding) for result in results if result.embedding is not None])
+    return _BYTES_PER_RESULT * len(results) + 2 * texts + 4 * numbers
 
 
 def _read_records(output: Output, ref: TaskRef) -> pa.Table:

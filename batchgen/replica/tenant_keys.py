@@ -8,7 +8,7 @@ from typing import Any
 
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord
-from batchgen.spec.job import Tenant
+from batchgen.spec.job import Job, Tenant
 
 # These group or label requests, which they do as well when they are salted.
 _SALTED = {"prompt_cache_key", "session_id", "request_id", "extra_key", "rid"}
@@ -24,6 +24,13 @@ _REFUSED = {
 }
 _PROMPTS = {"messages", "input"}
 _LISTS_OF_PARTS = {"content", "output"}
+
+
+def body_to_send(body: JsonObject, job: Job) -> JsonObject:
+    """Returns a copy with what is never stored: the job's credentials, and its team's salt."""
+    if job.tenant:
+        body = for_tenant(body, job.tenant, job.request.params)
+    return body | job.request.credentials
 
 
 def for_tenant(body: JsonObject, tenant: Tenant, defaults: JsonObject) -> JsonObject:

@@ -1,6 +1,9 @@
 """Does one job's work on a replica: it takes tasks, has them answered, and reports."""
 
 import asyncio
+import itertools
+import math
+import operator
 import time
 from collections.abc import Awaitable
 from contextlib import suppress
@@ -12,16 +15,15 @@ import msgspec
 from batchgen.engines import seeds
 from batchgen.errors import Failure, StorageError
 from batchgen.records import ErrorCode, Result
+from batchgen.replica.active_job import ActiveJob
 from batchgen.replica.budget import Budget
-from batchgen.replica.host import EngineHost
-from batchgen.replica.limits import Pacer
+from batchgen.replica.loop import EngineLoop
 from batchgen.replica.programs import Programs
 from batchgen.replica.publisher import Publisher
 from batchgen.replica.read_ahead import ReadAhead
-from batchgen.replica.sender import Sender
+from batchgen.replica.restarts import EngineUnusable
 from batchgen.replica.storage_threads import StorageThreads
-from batchgen.replica.supervisor import EngineUnusable, Supervisor
-from batchgen.replica.tasks import PendingRequest, open_task
+from batchgen.replica.tasks import OpenTask, PendingRequest, open_task
 from batchgen.results.summary import ReplicaStatus
 from batchgen.scheduler import policy
 from batchgen.scheduler.messages import Report
@@ -43,32 +45,34 @@ class Worker:
         output: Output,
         scope: Scope,
         scheduler: Scheduler,
-        host: EngineHost,
+        loop: EngineLoop,
         identity: ReplicaStatus,
         node_id: str = "",
     ) -> None:
-        self._host, self._node_id = host, node_id
-        self._output, self._scheduler, self._identity = output, scheduler, identity
+        self._job = job
+        self._output = output
+        self._scheduler = scheduler
+        self._loop = loop
+        self._identity = identity
+        self._node_id = node_id
+        self._lease_number = 0
+        self._is_idle = False  # after a failed start of its replica
         self._storage = storage = StorageThreads()
         self._read_ahead = ReadAhead(lambda ref: storage.run(open_task, output, ref, scope))
         self._publisher = Publisher(storage, self._published)
-        self._pacer = Pacer(job.engine)
         self._budget = Budget(job, identity.gpus, self._report, self._store_spending)
-        self._lease_number = 0
-        self._sender = Sender(job, host.turns, self._finish, self._publisher.save)
-        self._supervisor = Supervisor(
-            job, host, self._sender, self._pacer, self._budget, self._next_seed
+        self._active = ActiveJob(
+            job, loop, self._budget, self._finish, self._publisher.save, self._next_seed
         )
-        self._job = job
         self._programs = None
         if job.request.program:
-            self._programs = Programs(job, host, self._sender, self._finish)
-        self._intake = self._programs or self._sender
-        self._supervisor.meter.runs_program = lambda: bool(
+            self._programs = Programs(job, loop.host, self._active, self._finish_record)
+        self._intake = self._programs or self._active
+        self._active.meter.runs_program = lambda: bool(
             self._programs and self._programs.has_open_records
         )
         self._finished = Tally()
-        self._direct = self._served = 0
+        self._direct = 0
         self._last_answer_at: float | None = None
         self._driver_heard_at = time.monotonic()
         self.is_superseded = False
@@ -80,13 +84,13 @@ class Worker:
         """
         name, self._lease_number = self._identity.id, lease_number
         pause_s = await self._scheduler.join(slot, actor, self.report())
-        self._host.turns.sharers.append(self._sender)
         work = asyncio.create_task(self._work(pause_s))
         dismissal = asyncio.ensure_future(self._scheduler.until_dismissed(name))
         try:
             await asyncio.wait([work, dismissal], return_when=asyncio.FIRST_COMPLETED)
             error = work.exception() if work.done() else dismissal.exception()
             work.cancel()
+            self._loop.remove(self._active)
             while isinstance(error, BaseExceptionGroup):
                 error = error.exceptions[0]
             unusable = error.failure if isinstance(error, EngineUnusable) else None
@@ -99,46 +103,46 @@ class Worker:
             self._read_ahead.close()
             if not work.cancelling():
                 work.cancel()
-            try:
-                await asyncio.wait([work])
-            finally:
-                self._host.turns.leave(self._sender)
+            self._loop.remove(self._active)
+            await asyncio.wait([work])
             await self._storage.close()
 
     def report(self) -> Report:
-        self._budget.count_time(
-            (not self._host.is_reserving) / max(1, len(self._host.turns.sharers))
-        )
-        outage = ", but storage is not answering" if self._storage.is_out else ""
+        host = self._loop.host
+        active = self._active
+        self._budget.count_time((not host.is_reserving) / max(1, len(self._loop.jobs)))
+        state = "idle after a failed start" if self._is_idle else active.state
+        if self._storage.is_out:
+            state += ", but storage is not answering"
         status = replace(
             self._identity,
-            state=self._supervisor.state + outage,
-            in_flight=self._sender.in_flight,
+            state=state,
+            in_flight=active.queue.in_flight,
             records=self._finished.records,
             failures=self._finished.records - self._finished.ok,
             prompt_tokens=self._finished.prompt_tokens,
             completion_tokens=self._finished.completion_tokens,
-            restarts=self._supervisor.restarts,
-            first_request_at=self._supervisor.first_request_at,
+            restarts=active.restarts.count,
+            first_request_at=active.first_request_at,
             last_answer_at=self._last_answer_at,
             direct=self._direct,
-            served=self._served,
-            recomputed_tokens=self._supervisor.recomputed_tokens,
-            limited_s=dict(self._supervisor.meter.seconds),
-            trouble=self._supervisor.errors.describe(self._sender.most_in_flight),
-            is_throttled=self._supervisor.errors.is_throttled,
+            served=self._finished.records - self._direct,
+            recomputed_tokens=active.recomputed_tokens,
+            limited_s=dict(active.meter.seconds),
+            trouble=active.errors.describe(active.max_in_flight),
+            is_throttled=active.errors.is_throttled,
         )
-        latency_s, rates = self._sender.speed()
+        starting_since = None if self._is_idle else host.starting_since
         return Report(
             status,
             self._publisher.unpublished(),
-            latency_s,
-            self._sender.stalled_s,
+            active.rates.latency_s([*active.queue.sent, *active.queue.judged]),
+            active.stalled_s,
             self._budget.spent(),
             self._budget.in_flight(),
-            self._supervisor.starting_s,
-            (self._node_id, *self._host.nodes),
-            rates,
+            starting_since and time.monotonic() - starting_since,
+            (self._node_id, *host.nodes),
+            active.rates.measure(active.queue.sent),
         )
 
     def _news(self) -> Report:
@@ -159,7 +163,7 @@ class Worker:
 
     async def _work(self, pause_s: float) -> None:
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._supervisor.run(pause_s))
+            group.create_task(self._use_engine(pause_s))
             if self._programs:
                 group.create_task(self._programs.run(self._pinned_job))
             group.create_task(self._take_tasks())
@@ -167,13 +171,22 @@ class Worker:
             group.create_task(self._keep_reporting())
             group.create_task(self._watch_lease(self._lease_number))
 
+    async def _use_engine(self, pause_s: float) -> None:
+        """Raises what ends the job's part in the engine's loop."""
+        if pause_s:
+            self._is_idle = True
+            await (asyncio.sleep(pause_s) if pause_s < math.inf else asyncio.Future())
+            self._is_idle = False
+        self._loop.add(self._active)
+        raise await asyncio.shield(self._active.failure)
+
     async def _save(self) -> None:
         with suppress(StorageError):
             await self._publisher.save()
 
     async def _take_tasks(self) -> None:
-        await self._supervisor.loaded.wait()
-        meter, name = self._supervisor.meter, self._identity.id
+        await self._active.has_engine.wait()
+        meter, name = self._active.meter, self._identity.id
         while True:
             await self._intake.wants_task.wait()
             meter.intake = "engine"
@@ -183,7 +196,7 @@ class Worker:
             meter.intake = "reading"
             if (assignment := await self._scheduler.take(name, self._read_ahead.wanted)) is None:
                 return
-            if self._pacer.is_on:  # its share of the rate is known only once it is counted
+            if self._active.pacer.is_on:  # its share of the rate is known only once it is counted
                 await self._report()
             meter.intake = "storage"
             task = await self._read_ahead.open(assignment)
@@ -195,22 +208,30 @@ class Worker:
             if task.left:
                 self._intake.add(task, assignment.deaths)
 
-    def _finish(self, pending: PendingRequest, result: Result) -> None:
+    def _finish(self, requests: list[PendingRequest], results: list[Result]) -> None:
         # An engine that dies on every record must end the job, not quarantine them all.
-        if result.error_code != ErrorCode.ENGINE_CRASH or pending.task.round:
-            self._supervisor.restarts_without_answer = 0
-        if pending.answered:
-            pending.answered(result)
+        if results[0].error_code != ErrorCode.ENGINE_CRASH or requests[0].task.round:
+            self._active.restarts.note_answer()
+        if self._programs:
+            for pending, result in zip(requests, results, strict=True):
+                assert pending.answered
+                pending.answered(result)
             return
-        records = len(pending.positions)
-        self._publisher.finish(pending, result)
-        self._finished.count(result, records)
-        if result.error_code:
-            self._budget.failed_records += records
-        if pending.direct:
-            self._direct += records
-        else:
-            self._served += records
+        start = 0
+        for task, run in itertools.groupby(requests, operator.attrgetter("task")):
+            some = list(run)
+            self._finish_records(task, some, results[start : start + len(some)])
+            start += len(some)
+
+    def _finish_record(self, pending: PendingRequest, result: Result) -> None:
+        self._finish_records(pending.task, [pending], [result])
+
+    def _finish_records(
+        self, task: OpenTask, requests: list[PendingRequest], results: list[Result]
+    ) -> None:
+        self._finished.count(self._publisher.finish(task, requests, results))
+        self._budget.failed_records = self._finished.records - self._finished.ok
+        self._direct += sum([1 + len(pending.duplicates) for pending in requests if pending.direct])
         self._last_answer_at = time.time()
 
     async def _store_spending(self, spent: Spending) -> None:
@@ -228,7 +249,7 @@ class Worker:
         """Returns how long to wait before the next report."""
         reply = await self._scheduler.report(report := self._news())
         self._driver_heard_at = time.monotonic() - reply.driver_silent_s
-        self._pacer.share_among(reply.ready_replicas)
+        self._active.pacer.share_among(reply.ready_replicas)
         for task in self._publisher.drop(reply.dropped):
             self._intake.drop(task)
             task.close()

@@ -174,9 +174,11 @@ def usage_in(response: object) -> JsonObject:
 def tokens_used(response: JsonObject) -> Tokens:
     """Reads them under either of OpenAI's names."""
     usage = usage_in(response)
-    prompt = usage.get("prompt_tokens", usage.get("input_tokens"))
-    answer = usage.get("completion_tokens", usage.get("output_tokens"))
-    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
+    prompt = usage["prompt_tokens"] if "prompt_tokens" in usage else usage.get("input_tokens")
+    answer = (
+        usage["completion_tokens"] if "completion_tokens" in usage else usage.get("output_tokens")
+    )
+    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
     cached = details.get("cached_tokens") if isinstance(details, dict) else None
     return (
         prompt if type(prompt) is int else None,

@@ -12,7 +12,7 @@ from batchgen.requests import answer_schema, patterns
 
 THOUGHT_START, THOUGHT_END = "<think>", "</think>"
 _FENCED = re.compile(r"(`{3,4}|~{3,4})(?:(?i:json)\w{0,2}|[\w-]{1,20}(?=[ \t\r]*\n))?(.*)\1", re.S)
-_FIELDS = answer_schema.FIELDS | {"guided_choice", "guided_regex", "regex"}
+FIELDS = answer_schema.FIELDS | {"guided_choice", "guided_regex", "regex"}
 
 
 class Found(NamedTuple):
@@ -112,7 +112,7 @@ class Pattern(Constraint):
 
 def constraints_of(body: JsonObject) -> list[Constraint]:
     """Raises InvalidRecord for a pattern that no answer could be checked against."""
-    if _FIELDS.isdisjoint(body):
+    if FIELDS.isdisjoint(body):
         return []
     wanted = body.get("structured_outputs")
     if not isinstance(wanted, dict):

@@ -15,6 +15,7 @@ from batchgen.records import (
 )
 from batchgen.requests import answer_schema, grammars, tool_calls
 from batchgen.requests.base import PROBE_TEXT, Kind, count_of, in_order, without_middle
+from batchgen.requests.constraints import FIELDS as CONSTRAINT_FIELDS
 from batchgen.requests.constraints import constraints_of
 from batchgen.requests.endings import Ending, stored_reason
 from batchgen.requests.written import Written, is_plain
@@ -23,6 +24,8 @@ from batchgen.requests.written import Written, is_plain
 _TOKEN_BYTES = 8
 _LOGPROB_BYTES = 80
 _USUAL_MOST_TOKENS = 2048
+# A request with none of these takes any text for an answer.
+_FORM_FIELDS = CONSTRAINT_FIELDS | grammars.FIELDS | tool_calls.FIELDS
 
 
 class Generation(Kind):
@@ -62,18 +65,22 @@ class Generation(Kind):
         return without_middle(text, length)
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
-        constraints = constraints_of(body)
-        response = in_order(response, "choices", count := self.choice_count(body))
-        is_held = constraints or tool_calls.is_call_required(body) or grammars.has_grammar(body)
-        if count == 1 and not is_held:
-            (only,) = response["choices"]
-            message, content = self.read_choice(only)
-            if is_plain(message, content, reason := only.get("finish_reason")):
-                result.text, result.finish_reason = content, reason
-                result.response = jsontext.dumps(response)
+        count = self.choice_count(body)
+        choices = response["choices"]
+        if count == 1 and choices and len(choices) == 1:
+            message, content = self.read_choice(choices[0])
+            reason = choices[0].get("finish_reason")
+            if is_plain(message, content, reason) and _FORM_FIELDS.isdisjoint(body):
+                result.text = content
+                result.finish_reason = reason
+                result.response = jsontext.encode(response).decode()
                 if reason == "length" and _lacked_room(body, result, 1):
                     result.error_message = CUT_BY_CONTEXT
                 return result
+        return self._read_choices(result, body, in_order(response, "choices", count))
+
+    def _read_choices(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
+        constraints = constraints_of(body)
         choices = [
             Written.read(*self.read_choice(choice), choice.get("finish_reason"))
             for choice in response["choices"]

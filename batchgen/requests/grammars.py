@@ -5,6 +5,7 @@ from batchgen.jsontext import JsonObject
 VLLM_FIELD = "structured_outputs"
 # llama.cpp's name, SGLang's, and the one that vLLM had before.
 _OTHER_FIELDS = ("grammar", "ebnf", "guided_grammar")
+FIELDS = frozenset({VLLM_FIELD, *_OTHER_FIELDS})
 
 
 def fields_in(body: JsonObject) -> tuple[str, ...]:
@@ -14,6 +15,12 @@ def fields_in(body: JsonObject) -> tuple[str, ...]:
     if isinstance(wanted, dict) and (wanted.get("grammar") or wanted.get("structural_tag")):
         return (VLLM_FIELD, *fields)
     return fields
+
+
+def may_be_in(bodies: list[bytes]) -> bool:
+    """Takes bodies as JSON. If it says no, `fields_in` would find nothing in any of them."""
+    joined = b"".join(bodies)
+    return any(ending in joined for ending in (b'grammar":', b'"ebnf":', b'"structural_tag":'))
 
 
 def has_grammar(body: JsonObject) -> bool:

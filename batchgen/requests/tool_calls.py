@@ -10,6 +10,7 @@ import msgspec
 from batchgen import jsontext
 from batchgen.jsontext import JsonObject
 
+FIELDS = frozenset({"tool_choice", "function_call"})  # by which a call can be required
 _REQUIRING = ("required", "any")  # the second is Mistral's word
 
 

@@ -15,6 +15,7 @@ from batchgen.errors import (
     Failure,
     LimitError,
     NoSpaceError,
+    PoisonRecordsError,
     StorageError,
     UsageError,
 )
@@ -42,6 +43,7 @@ _UNRUN: dict[Ending, Problem] = {
     "expired": Problem("batch_expired", "The batch expired before this request ran."),
 }
 _NOT_RUN = Problem("server_error", "The model could not run the batch. The service's log says why.")
+_KILLS_ENGINE = Problem("engine_crash", "Several requests of the batch have crashed the engine.")
 
 log = logging.getLogger(__name__)
 
@@ -215,6 +217,8 @@ class Conductor:
             pass
         except LimitError as error:
             progress.failure = Problem("limit_reached", str(error).partition("\n")[0])
+        except PoisonRecordsError:
+            progress.failure = _KILLS_ENGINE
         except UsageError as error:
             log.warning("%s cannot run. %s", batch.id, error)
             progress.failure = _NOT_RUN

@@ -1,7 +1,7 @@
 """Counts result rows. Each part carries its own counts, so a summary reads no rows."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import msgspec
@@ -44,18 +44,16 @@ class Tally:
     def selected_by(self, selection: Selection) -> int:
         return self.failed + self.truncated * selection.truncated + self.refused * selection.invalid
 
-    def count(self, result: Result, records: int) -> None:
-        """Adds an answer that `records` records share, for progress alone."""
-        if result.status == "ok":
-            self.ok += records
-        elif result.status == "invalid":
-            self.invalid += records
-        else:
-            self.failed += records
-        if not result.deduplicated:
-            self.prompt_tokens += result.prompt_tokens or 0
-            self.completion_tokens += result.completion_tokens or 0
-            self.cached_tokens += result.cached_tokens or 0
+    def count(self, results: Collection[Result]) -> None:
+        """Adds the records' results, for progress alone."""
+        statuses = [result.status for result in results]
+        self.ok += statuses.count("ok")
+        self.invalid += statuses.count("invalid")
+        self.failed += statuses.count("failed")
+        paid_for = [result for result in results if not result.deduplicated]
+        self.prompt_tokens += sum([result.prompt_tokens or 0 for result in paid_for])
+        self.completion_tokens += sum([result.completion_tokens or 0 for result in paid_for])
+        self.cached_tokens += sum([result.cached_tokens or 0 for result in paid_for])
 
     def add(self, other: "Tally") -> None:
         for name in _COUNTS:
