@@ -14,6 +14,7 @@ from benchmarks import (
     memory,
     order,
     overhead,
+    per_record,
     pool,
     reading,
     scale,
@@ -105,6 +106,15 @@ def measure_service(folder, runs):
     serve.small(folder, max(3, runs))
     serve.many(folder, runs)
     serve.history(folder)
+
+
+@main.command("per-record")
+@click.option("--records", default=300_000)
+@_runs
+@click.pass_obj
+def measure_per_record(folder, records, runs):
+    """The CPU time of a reader and of a replica for each record, with an instant engine."""
+    per_record.measure(folder, records, runs)
 
 
 @main.command("overhead")
