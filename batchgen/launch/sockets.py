@@ -2,13 +2,17 @@
 
 import hashlib
 import json
+import math
 import os
 import stat
 import sys
+import time
+from contextlib import suppress
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any
 
+import psutil
 from filelock import FileLock
 
 from batchgen.errors import BatchgenError, Failure
@@ -17,6 +21,8 @@ from batchgen.launch.python_path import PACKAGE, python_path
 from batchgen.pool.need import versions_of
 from batchgen.storage import aws_keys
 
+_POLL_S = 0.5
+_STOPPED_S = 3.0
 # These differ from one shell or command to the next, and no engine goes by them.
 _PASSING = (
     *("PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PS1", "DISPLAY", "WINDOWID", "TERM", "TMUX"),
@@ -38,6 +44,21 @@ class OwnerLost(BatchgenError):
             "The process that keeps the engines warm has ended.\n"
             "Finished records are saved. Run the same command to resume."
         )
+
+
+class OwnerFrozen(BatchgenError):
+    def __init__(self, pid: int | None) -> None:
+        which = f" (process {pid})" if pid else ""
+        super().__init__(
+            f"The process that keeps the engines warm{which} does not answer.\n"
+            "If it has only just begun, try again in a moment. If not, end it with `kill -9`, "
+            "which also ends its engines."
+        )
+
+
+def pid_file(path: Path) -> Path:
+    """Holds the id of the owner that listens on that socket."""
+    return path.with_suffix(".pid")
 
 
 def folder() -> Path:
@@ -79,14 +100,14 @@ class Caller:
         self.path, self._count = path, 0
         self._connection: Connection = Client(str(path), "AF_UNIX")
 
-    def __call__(self, method: str, *arguments: Any) -> Any:
+    def __call__(self, method: str, *arguments: Any, timeout_s: float = math.inf) -> Any:
         self._count += 1
         number, reply = 0, None
         try:
             with signals.held():
                 self._connection.send((self._count, method, arguments))
             while number != self._count:
-                self._connection.poll(None)
+                self._wait_for_reply(timeout_s)
                 with signals.held():
                     number, reply = self._connection.recv()
         except (EOFError, OSError):
@@ -97,3 +118,23 @@ class Caller:
 
     def close(self) -> None:
         self._connection.close()
+
+    def _wait_for_reply(self, timeout_s: float) -> None:
+        """An owner that a signal has stopped is given only a few seconds, whatever was asked."""
+        began = time.monotonic()
+        while not self._connection.poll(_POLL_S):
+            waited_s = time.monotonic() - began
+            pid = self._owner_pid()
+            if waited_s > timeout_s or (waited_s > _STOPPED_S and _is_stopped(pid)):
+                raise OwnerFrozen(pid)
+
+    def _owner_pid(self) -> int | None:
+        with suppress(OSError, ValueError):
+            return int(pid_file(self.path).read_text())
+        return None
+
+
+def _is_stopped(pid: int | None) -> bool:
+    with suppress(psutil.Error):
+        return bool(pid) and psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    return False

@@ -4,6 +4,7 @@ The command stays its job's driver, with its own lease, log, credentials and sig
 calls to the pools go to the owner, which stops a run whose command has gone.
 """
 
+import math
 import os
 import socket
 import subprocess
@@ -32,6 +33,7 @@ from batchgen.state.spending import Spending
 from batchgen.storage import aws_keys
 
 _EXIT_S = 30
+_LISTING_S = 20
 
 
 class WarmEngine(BaseModel):
@@ -125,7 +127,7 @@ def connect(*, may_start: bool) -> WarmOwner | None:
 
 
 def list_engines() -> list[WarmEngine]:
-    return [engine for found in _ask_all("list_engines") for engine in found]
+    return [engine for found in _ask_all("list_engines", timeout_s=_LISTING_S) for engine in found]
 
 
 def stop_idle() -> int:
@@ -149,13 +151,15 @@ def _release(*, only_with_devices: bool, but: Path | None = None) -> int:
     return total
 
 
-def _ask_all(method: str, *arguments: Any, but: Path | None = None) -> Iterator[Any]:
+def _ask_all(
+    method: str, *arguments: Any, but: Path | None = None, timeout_s: float = math.inf
+) -> Iterator[Any]:
     for path in sockets.all_sockets():
         with sockets.lock():
             call = _reach(path) if path != but else None
         if call:
             with closing(call), suppress(OwnerLost):
-                yield call(method, *arguments)
+                yield call(method, *arguments, timeout_s=timeout_s)
 
 
 def _reach(path: Path) -> Caller | None:
@@ -175,7 +179,7 @@ def _start_owner(path: Path) -> None:
         except OSError as error:
             raise UsageError(f"Cannot listen at {path}: {error}. Set BATCHGEN_RUN_DIR.") from None
         listener.listen()
-        subprocess.Popen(
+        owner = subprocess.Popen(
             [sys.executable, "-P", "-m", "batchgen.launch.warm_owner"],
             env=variables | {"PYTHONPATH": python_path()},
             stdin=listener.fileno(),
@@ -184,3 +188,4 @@ def _start_owner(path: Path) -> None:
             cwd="/",
             start_new_session=True,
         )
+    sockets.pid_file(path).write_text(str(owner.pid))

@@ -6,23 +6,23 @@ actor reserves the GPUs, and runs the real engine in a second actor among them.
 
 import asyncio
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from batchgen.engines import models
-from batchgen.engines.base import Engine, EngineConfig, EngineDied, SlowDown, TryAgain
+from batchgen.engines.base import Engine, EngineConfig, EngineDied, TryAgain
 from batchgen.engines.registry import build_engine
-from batchgen.errors import BatchgenError, Failure, describe
+from batchgen.errors import Failure, describe
 from batchgen.jsontext import JsonObject
 from batchgen.pool import cluster
 from batchgen.pool.context import Context
 from batchgen.pool.placement import Placement
-from batchgen.records import InvalidRecord, Request
+from batchgen.records import Request
+from batchgen.replica.health import as_protocol_error
 
 _EXCHANGE_S = 20
-_PROTOCOL_ERRORS = (InvalidRecord, TryAgain, SlowDown, EngineDied, BatchgenError)
 
 
 def engine_for(context: Context, revision: str | None, placement: Placement) -> Engine:
@@ -38,6 +38,14 @@ def _fetch(context: Context) -> None:
     job = context.job
     for name in (job.model.name, *job.model.adapters.values()):
         models.local_copy(name, job)
+
+
+class _Load(NamedTuple):
+    capacity: int
+    progress: int | None
+    queued: int | None
+    cache_tokens: int | None
+    recomputed_tokens: int
 
 
 class _Host:
@@ -56,10 +64,17 @@ class _Host:
         try:
             return await self._engine.send(request)
         except Exception as error:
-            return error if isinstance(error, _PROTOCOL_ERRORS) else TryAgain(describe(error))
+            return as_protocol_error(error)
 
-    async def load(self) -> tuple[int, int | None]:
-        return self._engine.capacity(), self._engine.progress()
+    async def load(self) -> _Load:
+        engine = self._engine
+        return _Load(
+            engine.capacity(),
+            engine.progress(),
+            engine.queued(),
+            engine.cache_tokens(),
+            engine.recomputed_tokens(),
+        )
 
     async def stop(self) -> None:
         await self._engine.stop()
@@ -113,11 +128,12 @@ class SpanningEngine(Engine):
             ray.remote(_Host).options(**options, runtime_env=cluster.ENGINE_ENVIRONMENT).remote()
         )
         await self._call("start", self._context, self.config)
-        self._load: tuple[int, int | None] = await self._call("load")
+        self._load: _Load = await self._call("load")
         self._following = asyncio.create_task(self._follow())
 
     async def send(self, request: Request) -> JsonObject:
-        return dict(await self._call("send", request))
+        response: JsonObject = await self._call("send", request)
+        return response
 
     async def stop(self) -> None:
         if self._following:
@@ -131,10 +147,19 @@ class SpanningEngine(Engine):
             ray.util.remove_placement_group(self._group)
 
     def capacity(self) -> int:
-        return self._load[0]
+        return self._load.capacity
 
     def progress(self) -> int | None:
-        return self._load[1]
+        return self._load.progress
+
+    def queued(self) -> int | None:
+        return self._load.queued
+
+    def cache_tokens(self) -> int | None:
+        return self._load.cache_tokens
+
+    def recomputed_tokens(self) -> int:
+        return self._load.recomputed_tokens
 
     async def _follow(self) -> None:
         with suppress(EngineDied):

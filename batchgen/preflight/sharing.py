@@ -3,6 +3,7 @@
 vLLM's core is one Python thread. With a small model it is the limit, and the GPU is mostly idle.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from batchgen.engines.models import ModelFacts
 from batchgen.engines.vllm.settings import gpu_memory_share
 from batchgen.order.draws import estimate_records
 from batchgen.requests.kinds import KINDS
-from batchgen.spec.job import EngineSpec
+from batchgen.spec.job import NO_INPUT, EngineSpec
 from batchgen.survey.survey import Survey
 
 _MAX_SHARERS = 4
@@ -50,7 +51,11 @@ class Load:
 
 
 def load_of(survey: Survey) -> Load:
-    """Goes by the files' sizes and their first records."""
+    """Goes by the files' sizes and their first records. A service's work has no end."""
+    job = survey.job
+    if job.input.path == [NO_INPUT]:
+        limit = KINDS[job.request.kind].answer_tokens(job.request.fields())
+        return Load(math.inf, _USUAL_MAX_TOKENS // 2 if limit is None else limit)
     limits = []
     for file in survey.spread(_LOAD_FILES):
         for surveyed in survey.head(file, _LOAD_RECORDS, _LOAD_BYTES):

@@ -62,6 +62,10 @@ class Link:
     def has_ended(self) -> bool:
         return self._process.poll() is not None
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def send(self, *message: Any) -> None:
         self._write(message)
 

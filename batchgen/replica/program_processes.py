@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from batchgen.programs.leaks import LeakWatch
 from batchgen.programs.link import Link
 from batchgen.programs.process import TICK_S
 from batchgen.records import ErrorCode, Result
@@ -16,6 +17,7 @@ from batchgen.spec.job import Job
 _MOST_RECORDS = 200
 # The suspects of a process's end are run again in so many processes, until one is alone.
 _GROUPS = 8
+_RECORDS_BETWEEN_LEAK_CHECKS = 8
 # A process can fall silent in a call that keeps Python's lock, such as a regular expression.
 _QUIET_S, FROZEN_S = 1.0, 10.0
 
@@ -23,10 +25,12 @@ _QUIET_S, FROZEN_S = 1.0, 10.0
 @dataclass(eq=False)
 class _Process:
     link: Link
+    leaks: LeakWatch
     takes_more: bool
     records: dict[int, ProgramRecord] = field(default_factory=dict)
     has_had_several: bool = False
     silent_s: float = 0
+    ended_records: int = 0
 
 
 class ProgramProcesses:
@@ -76,7 +80,9 @@ class ProgramProcesses:
         self._group.create_task(process.link.interrupt())
 
     def _new(self, *, takes_more: bool) -> _Process:
-        self._processes.append(process := _Process(Link(self._job, self._output), takes_more))
+        link = Link(self._job, self._output)
+        process = _Process(link, LeakWatch(link.pid), takes_more)
+        self._processes.append(process)
         self._group.create_task(self._listen(process))
         return process
 
@@ -98,11 +104,20 @@ class ProgramProcesses:
                 else:
                     del process.records[values[0]]
                     process.takes_more &= name != "stopped"  # its thread may never end
+                    self._retire_if_leaking(process)
                     self._finish(record, _row(record, name, values[1:]))
         self._processes.remove(process)
         place, how = process.link.ending()
         process.link.close()
         self._after_end(process, place, how)
+
+    @staticmethod
+    def _retire_if_leaking(process: _Process) -> None:
+        """It finishes the records that it has, and is then ended."""
+        is_due = process.ended_records % _RECORDS_BETWEEN_LEAK_CHECKS == 0
+        process.ended_records += 1
+        if is_due and process.takes_more and process.leaks.has_leaked():
+            process.takes_more = False
 
     def _after_end(self, process: _Process, place: str, how: str) -> None:
         records, suspects = list(process.records.values()), []

@@ -8,8 +8,8 @@ from batchgen.errors import UsageError
 from batchgen.preflight import checks, sharing
 from batchgen.preflight.findings import Gpu, NodeFacts
 from batchgen.preflight.sharing import Host, Load
-from batchgen.spec.job import EngineSpec
-from batchgen.survey.survey import survey_input
+from batchgen.spec.job import EngineSpec, Job
+from batchgen.survey.survey import Survey, survey_input
 from tests.support.jobs import make_job, prompts
 
 GIB = 1 << 30
@@ -67,3 +67,8 @@ def test_the_key_takes_auto_or_a_count(tmp_path):
     assert make_job(tmp_path, engine={"replicas_per_gpu": "Auto"}).engine.replicas_per_gpu == "auto"
     with pytest.raises(UsageError, match="must be auto, or a whole number"):
         make_job(tmp_path, engine={"replicas_per_gpu": "many"})
+
+
+def test_a_service_counts_as_a_long_job():
+    served = Survey(Job(model="m", output="state"), [])
+    assert sharing.settled(EngineSpec(), SMALL, H100, lambda: sharing.load_of(served)).sharers == 4

@@ -1,12 +1,12 @@
 import pytest
 
-from batchgen.replica.shares import Wish, shares
+from batchgen.replica.shares import Demand, shares
 from batchgen.service import queueing
 from batchgen.service.queueing import Entry, ModelTurns, to_start
 
 
 @pytest.mark.parametrize(
-    ("wishes", "given"),
+    ("demands", "given"),
     [
         ([("a", 1, 999), ("b", 2, 999), ("b", 3, 999)], [32, 28, 4]),
         ([("a", 2, 999), ("a", 1, 999)], [8, 56]),
@@ -14,8 +14,8 @@ from batchgen.service.queueing import Entry, ModelTurns, to_start
         ([("a", 1, 4), ("b", 2, 0)], [34, 30]),  # either may have more in a moment
     ],
 )
-def test_shares(wishes, given):
-    assert shares(64, [Wish(*wish) for wish in wishes]) == given
+def test_shares(demands, given):
+    assert shares(64, [Demand(*demand) for demand in demands]) == given
 
 
 def test_the_earliest_start_first_and_large_ones_leave_places_for_small_ones():

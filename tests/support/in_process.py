@@ -14,7 +14,6 @@ from batchgen.launch.execute import execute
 from batchgen.launch.session import Session
 from batchgen.pool.in_process import InProcessPipeline, InProcessPool
 from batchgen.replica.answers import read_answer
-from batchgen.requests.base import tokens_used
 from batchgen.run.run import RunOptions, run_job
 from batchgen.state.documents import Selection
 from batchgen.state.output import Output
@@ -66,7 +65,7 @@ def retry(job, engine=Echo, output=None, **selection):
 
 
 def row_of(request, response):
-    return read_answer(request, response, tokens_used(response), 1, False)
+    return read_answer(request, response, 1, False)
 
 
 class LocalSession(Session):
