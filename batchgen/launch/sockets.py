@@ -61,6 +61,12 @@ def pid_file(path: Path) -> Path:
     return path.with_suffix(".pid")
 
 
+def remove(path: Path) -> None:
+    """Removes the socket of an owner that has ended. Hold the `lock` for it."""
+    path.unlink(missing_ok=True)
+    pid_file(path).unlink(missing_ok=True)
+
+
 def folder() -> Path:
     """A socket's whole path must fit in 107 bytes, and a home may be shared between machines."""
     return Path(os.environ.get("BATCHGEN_RUN_DIR") or f"/tmp/batchgen-{os.getuid()}")

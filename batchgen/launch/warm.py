@@ -166,7 +166,7 @@ def _reach(path: Path) -> Caller | None:
     try:
         return Caller(path)
     except (FileNotFoundError, ConnectionRefusedError):  # its owner has ended, or was killed
-        path.unlink(missing_ok=True)
+        sockets.remove(path)
         return None
 
 

@@ -142,14 +142,14 @@ def _serve(listener: socket.socket, log: Path) -> None:
         if not (pools.current or services):
             with sockets.lock():
                 if not select.select([listener], [], [], 0)[0]:
-                    Path(listener.getsockname()).unlink(missing_ok=True)
+                    sockets.remove(Path(listener.getsockname()))
                     return pools.wait_until_gone()
 
 
 def _refuse(listener: socket.socket, failure: Failure) -> None:
     """Tells the commands that are waiting why there is no Ray."""
     with sockets.lock():
-        Path(listener.getsockname()).unlink(missing_ok=True)
+        sockets.remove(Path(listener.getsockname()))
     while select.select([listener], [], [], 0)[0]:
         with Connection(listener.accept()[0].detach()) as connection, suppress(EOFError, OSError):
             connection.send((connection.recv()[0], failure))
