@@ -155,10 +155,11 @@ class OpenTask:
 
     def _rows(self) -> pa.Table:
         rows = tables.results_table(self.results)
-        positions = pa.array(self._positions, pa.int32())
+        records = self._records.filter(self._wanted)
         for name in _RECORD_COLUMNS:
-            rows = rows.append_column(name, self._records[name].take(positions))
-        rows = rows.append_column("round", pa.array([self.round] * rows.num_rows, pa.int32()))
+            rows = rows.append_column(name, records[name])
+        rounds = pa.repeat(pa.scalar(self.round, pa.int32()), rows.num_rows)
+        rows = rows.append_column("round", rounds)
         rows = rows.select(tables.RESULT_SCHEMA.names)
         return _merged(self._old_rows, rows) if self._old else rows
 

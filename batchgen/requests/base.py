@@ -173,7 +173,9 @@ def usage_in(response: object) -> JsonObject:
 
 def tokens_used(response: JsonObject) -> Tokens:
     """Reads them under either of OpenAI's names."""
-    usage = usage_in(response)
+    usage = response.get("usage") if isinstance(response, dict) else None
+    if not isinstance(usage, dict):
+        return None, None, None
     prompt = usage["prompt_tokens"] if "prompt_tokens" in usage else usage.get("input_tokens")
     answer = (
         usage["completion_tokens"] if "completion_tokens" in usage else usage.get("output_tokens")

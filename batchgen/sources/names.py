@@ -1,5 +1,6 @@
 """Matches a file's field names to the job's, whatever their case and spacing."""
 
+import functools
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from batchgen.jsontext import JsonObject
 
 
+@functools.lru_cache(maxsize=4096)
 def normal(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip(" \t\r\n\xa0\ufeff\u200b").casefold())
 

@@ -93,5 +93,11 @@ def _table(rows: Sequence[tuple[Any, ...]], schema: pa.Schema) -> pa.Table:
 
 def _array(values: tuple[Any, ...], kind: pa.DataType) -> pa.Array:
     """Most columns of most jobs are empty, and Arrow is slow to find that out."""
-    is_empty = values[0] is None and not any(map(operator.is_not, values, itertools.repeat(None)))
-    return pa.nulls(len(values), kind) if is_empty else pa.array(values, kind)
+    if values[0] is None:
+        if pa.types.is_list(kind):  # `count` would compare each NumPy vector with None
+            is_empty = not any(map(operator.is_not, values, itertools.repeat(None)))
+        else:
+            is_empty = values.count(None) == len(values)
+        if is_empty:
+            return pa.nulls(len(values), kind)
+    return pa.array(values, kind)

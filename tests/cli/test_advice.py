@@ -1,5 +1,6 @@
 """Messages name their cause, and suggested commands fit it and can be pasted."""
 
+import json
 import os
 import re
 import shlex
@@ -13,7 +14,7 @@ from batchgen.cli.invocation import Invocation
 from batchgen.cli.main import main
 from batchgen.cli.text import progress_line, summary_text
 from batchgen.errors import UsageError
-from batchgen.replica import attempt
+from batchgen.replica import settling
 from batchgen.spec.job import InputSpec, Job, OutputSpec
 from tests.support.in_process import submit
 from tests.support.jobs import (
@@ -82,7 +83,7 @@ def test_a_suggested_command_keeps_its_options_and_hides_their_secrets(tmp_path)
     ],
 )
 def test_progress_soon_says_why_tries_do_not_pass(tmp_path, server, monkeypatch, status, says):
-    monkeypatch.setattr(attempt, "FIRST_BACKOFF_S", 0.01)
+    monkeypatch.setattr(settling, "FIRST_BACKOFF_S", 0.01)
 
     def script(body, tries):
         passes = prompt_of(body) == WARM_UP or (status == 429 and server.seen.total() % 4 == 0)
@@ -152,5 +153,7 @@ def test_a_python_job_that_was_begun_with_relative_paths_resumes(tmp_path, monke
     submit(
         job.model_copy(update=as_written | {"model": job.model.model_copy(update={"name": "./m"})})
     )
+    state = tmp_path / "out/_state/job.json"  # only format 1 stored such paths
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"format_version": 1}))
     write_jsonl(tmp_path / "in/b.jsonl", prompts(1, "new"))
     assert submit(job).records.ok == len(rows_of(job)) == 4

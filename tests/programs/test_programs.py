@@ -138,6 +138,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("some", [[*FAULTS][:6], ["ends", "crashes"], ["freezes"], [*FAULTS][9:]])
 def test_a_function_that_misbehaves_fails_its_own_record(tmp_path, monkeypatch, some):
     monkeypatch.setattr(program_processes, "_GROUPS", 3)

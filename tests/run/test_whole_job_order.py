@@ -198,6 +198,7 @@ def test_replicas_are_asked_for_when_the_ordering_is_nearly_done(tmp_path, monke
     assert any("ordering the job (merging, " in line for line in lines)
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.lists(st.text("ab", max_size=4), min_size=1, max_size=25), min_size=1, max_size=4),
     st.integers(1, 12),

@@ -21,8 +21,7 @@ def late_writer(output):
     ((ref,),) = (manifest.tasks for manifest in ledger.windows())
     task = OpenTask(output, ref, ledger.scope, None)
     task.start()
-    for pending in task.requests:
-        task.finish(pending, Result("ok", 0, text="late"))
+    task.finish(task.requests, [Result("ok", 0, text="late")] * len(task.requests))
     return task
 
 

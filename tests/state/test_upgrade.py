@@ -203,7 +203,7 @@ def test_equal_bodies_of_different_kinds_are_separate_requests(tmp_path):
     output.storage.put(output.task_url(ref), tables.to_bytes(tables.task_table([one_unit])))
     task = OpenTask(output, ref, Scope(1, {}), None)
     task.start()
-    requests = [(request.kind, request.positions) for request in task.requests]
+    requests = [(one.kind, [one.position, *one.duplicates]) for one in task.requests]
     assert requests == [("embed", [0, 1]), ("classify", [2])]
 
 
