@@ -91,6 +91,7 @@ class ActiveJob:
         )
 
         self._share = DEFAULT_CONCURRENCY
+        self._left_share_unused = False
         self._task_size = 0
         self._may_need_preparing = bool(job.input.media_paths)
         self._noted_calls: list[PendingRequest] = []  # the batch that more such calls join
@@ -192,14 +193,17 @@ class ActiveJob:
     def demand(self) -> Demand:
         in_flight = self.queue.in_flight
         may_send = self.is_warm and not (self.is_held or self.queue.is_paused)
-        wanted = in_flight + (len(self.queue.ready) if may_send else 0)
+        more = len(self.queue.ready) if may_send else 0
+        wanted = in_flight + (min(more, 1) if self._left_share_unused else more)
         if tenant := self._job.tenant:
             return Demand(tenant.team, tenant.deadline, wanted, in_flight)
         return Demand(id(self), 0, wanted, in_flight)
 
     def submit(self, senders: Senders, share: int) -> None:
         """Sends its next requests, until `share` of them are in flight."""
-        self._senders = senders
+        if self._senders is not senders:
+            self._senders = senders
+            self.death = None  # word of the last engine's death may have come late
         self._share = share
         self.has_engine.set()
         try:
@@ -209,6 +213,7 @@ class ActiveJob:
                 self._budget.sent(requests)
                 self.queue.sent.update(requests)
                 senders.submit(requests, self._replies)
+            self._note_unused_share()
             self._update_wants_task()
         except Exception as error:
             self.fail(error)
@@ -265,7 +270,7 @@ class ActiveJob:
         for task in filter(None, (self._warming_up, self._checking_health)):
             task.cancel()
         self.health.reset()
-        self._senders = self._warming_up = self.death = None
+        self._senders = self._warming_up = None
         self.is_warm = False
         return self.queue.recall()
 
@@ -305,6 +310,11 @@ class ActiveJob:
             for pending, request in requests.items():
                 pending.paced_tokens = self.pacer.charge(request, len(pending.body))
         return requests
+
+    def _note_unused_share(self) -> None:
+        """Places that its own pace or its own files keep it from using should go to other jobs."""
+        could_send = self.is_warm and not self.is_held and bool(self.queue.ready)
+        self._left_share_unused = could_send and self.queue.in_flight < self._share
 
     def _line_to_send(self) -> deque[PendingRequest] | None:
         if self.queue.is_paused:

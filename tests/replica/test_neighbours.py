@@ -69,9 +69,9 @@ class Bench:
         )
 
 
-def job_in(folder, name, records):
+def job_in(folder, name, records, **engine):
     (folder / name).mkdir()
-    sections = {"engine": {"max_concurrency": PLACES}, "optimize": {"order": False}}
+    sections = {"engine": {"max_concurrency": PLACES} | engine, "optimize": {"order": False}}
     return make_job(folder / name, records, **sections)
 
 
@@ -116,6 +116,15 @@ def test_a_poison_record_neither_holds_up_nor_slows_another_job(tmp_path, kills_
     assert bench.longest_wait_of("b") <= 2 * isolation.MAX_HOLD_S
     after_the_search = [load for _, at, load in bench.sent if at > bench.starts[-1]]
     assert max(after_the_search) == PLACES
+
+
+def test_a_job_that_is_held_to_a_slow_rate_leaves_its_share_to_the_other(tmp_path):
+    paced = job_in(tmp_path, "a", prompts(40, "a"), requests_per_minute=60)
+    quick = job_in(tmp_path, "b", prompts(600, "b"))
+    with SharedPool(paced, bench := Bench()) as pool, ThreadPoolExecutor() as threads:
+        list(threads.map(lambda job: submit(job, pool=pool), [paced, quick]))
+    loads = [load for prompt, _, load in bench.sent if prompt.startswith("b")]
+    assert max(loads[200:400]) >= PLACES - 2
 
 
 def test_a_job_that_keeps_killing_a_shared_engine_is_ended(tmp_path):
