@@ -69,6 +69,11 @@ def compare_engines(folder, workload, model, kv_cache_bytes, against):
 @_runs
 @click.option("--against", multiple=True, type=click.Choice(_RIVALS), default=_RIVALS)
 @click.option("--gpu-release", is_flag=True, help="Simulated, on the code of vLLM's GPU release.")
+@click.option(
+    "--keep-steps",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A folder for each run's step log: start, seconds, tokens, generated, computed twice.",
+)
 @click.option("--devices", default=1, help="For batchgen alone, each with a replica.")
 @click.option(
     "--far-behind",

@@ -1,13 +1,14 @@
 """Works out likelihoods and labels' probabilities, from a model's log-probabilities for tokens."""
 
 import asyncio
-import math
 import os
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
+from functools import lru_cache
 
+from batchgen.engines.label_tree import LabelSearch, LabelTree, Tokens
 from batchgen.errors import Misconfigured
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord, Request
@@ -21,10 +22,10 @@ from batchgen.sources import media
 CHAT_FIELDS = ("messages", "tools", "chat_template", "chat_template_kwargs",
                "add_generation_prompt", "continue_final_message", "add_special_tokens",
                "reasoning_effort", "documents")  # fmt: skip
-_MOST_CANDIDATES = 128  # that vLLM weighs in one request
-_MOST_KNOWN = 4096
+_MAX_CANDIDATES = 128  # that vLLM weighs in one request
+_MAX_KNOWN = 4096
 
-Tokens = tuple[int, ...]
+_tree_of = lru_cache(maxsize=64)(LabelTree)
 
 
 def needs_logprobs(request: Request) -> bool:
@@ -98,11 +99,10 @@ class LogprobReader(ABC):
         label_of: dict[Tokens, str] = {}
         for path, label in zip(spelt, labels * 2, strict=True):
             label_of.setdefault(path, label)
-        paths = list(label_of)
-        steps, cached = await self._steps(_inherited(body), ids, paths)
-        totals = [sum(steps[path[: n + 1]] for n in range(len(path))) for path in paths]
+        tree = _tree_of(tuple(label_of), bool(end))
+        search, requests, cached = await self._search(_inherited(body), ids, tree)
         by_label = dict.fromkeys(labels, 0.0)
-        for path, share in zip(paths, shares_of(paths, totals), strict=True):
+        for path, share in zip(tree.spellings, search.shares(), strict=True):
             by_label[label_of[path]] += share
         shares = list(by_label.values())
         best = labels[shares.index(max(shares))]
@@ -112,33 +112,31 @@ class LogprobReader(ABC):
             "object": "chat.completion" if is_chat else "text_completion",
             "choices": [{"index": 0, **said, "finish_reason": "stop"}],
             "probabilities": labelled(labels, shares),
-            "label_weight": _weight_of(paths, steps, bool(end)),
-            "usage": _usage(len(ids), len(steps), cached),
+            "label_weight": search.label_weight(),
+            "usage": _usage(len(ids), requests, cached),
         }
 
-    async def _steps(
-        self, fields: JsonObject, ids: list[int], paths: list[Tokens]
-    ) -> tuple[dict[Tokens, float], int | None]:
-        """Weighs each token of each label, with one request for each distinct beginning."""
-        following: dict[Tokens, dict[int, None]] = {}
-        for path in paths:
-            for n, token in enumerate(path):
-                following.setdefault(path[:n], {})[token] = None
-        asks = [
-            (start, list(tokens)[n : n + _MOST_CANDIDATES])
-            for start, tokens in following.items()
-            for n in range(0, len(tokens), _MOST_CANDIDATES)
-        ]
-        # The first puts the prompt in the cache for the others.
-        first = await self.of_next(fields, ids, asks[0][1])
-        others = (self.of_next(fields, [*ids, *start], tokens) for start, tokens in asks[1:])
-        answers = [first, *await asyncio.gather(*others)]
-        steps = {
-            (*start, token): values[token]
-            for (start, tokens), (values, _) in zip(asks, answers, strict=True)
-            for token in tokens
-        }
-        return steps, first[1]
+    async def _search(
+        self, fields: JsonObject, ids: list[int], tree: LabelTree
+    ) -> tuple[LabelSearch, int, int | None]:
+        """Returns the finished search, how many requests it made, and the cached prompt tokens."""
+        cached: list[int | None] = []  # for each request
+
+        async def follow(prefix: Tokens) -> None:
+            tokens = tree.next_tokens[prefix]
+            logprobs: dict[int, float] = {}
+            for start in range(0, len(tokens), _MAX_CANDIDATES):
+                candidates = tokens[start : start + _MAX_CANDIDATES]
+                found, count = await self.of_next(fields, [*ids, *prefix], candidates)
+                logprobs |= found
+                cached.append(count)
+            search.add(prefix, logprobs)
+
+        search = LabelSearch(tree)
+        await follow(())
+        while prefixes := search.wanted():
+            await asyncio.gather(*map(follow, prefixes))
+        return search, len(cached), cached[0]
 
     async def _split(self, body: JsonObject, endings: list[str]) -> tuple[list[int], list[Tokens]]:
         """Tokenizes the prompt with each ending. A token that spans the joint is the ending's."""
@@ -156,7 +154,7 @@ class LogprobReader(ABC):
         if (known := self._known.get((model, label))) is None:
             body = {"model": model, "prompt": label, "add_special_tokens": False}
             known = tuple(await self.tokens(body)) if label else ()
-            if len(self._known) < _MOST_KNOWN:
+            if len(self._known) < _MAX_KNOWN:
                 self._known[model, label] = known
         return known
 
@@ -178,31 +176,6 @@ def _capitalised(label: str) -> str:
     """A model begins its answer as it would a sentence."""
     word = label.lstrip()
     return label.removesuffix(word) + word[:1].upper() + word[1:]
-
-
-def _weight_of(paths: Sequence[Tokens], steps: dict[Tokens, float], has_end: bool) -> float:
-    """Returns how likely the model is to begin a label, and in a chat to stop after it.
-
-    The tokens between are left out, or a long label would weigh nothing for its length alone.
-    """
-    best: dict[int, float] = {}
-    for path in paths:
-        end = steps[path] if has_end and len(path) > 1 else 0
-        if path:
-            best[path[0]] = max(best.get(path[0], 0), math.exp(steps[path[:1]] + end))
-    return sum(best.values())
-
-
-def shares_of(paths: Sequence[Tokens], totals: Sequence[float]) -> list[float]:
-    """Turns log-probabilities into shares. A label gives up what belongs to longer ones."""
-    top = max(totals)
-    left = {path: math.exp(total - top) for path, total in zip(paths, totals, strict=True)}
-    whole = dict(left)
-    for path in paths:
-        starts = (path[:n] for n in reversed(range(len(path))))
-        if (shorter := next((start for start in starts if start in whole), None)) is not None:
-            left[shorter] = max(0, left[shorter] - whole[path])
-    return [left[path] / sum(left.values()) for path in paths]
 
 
 class ServedLogprobs(LogprobReader):

@@ -14,7 +14,7 @@ from batchgen.requests.completion import Completion
 from batchgen.requests.generation import Generation
 
 # SmolLM2-135M gives 5e-3 or more to labels that a prompt asks for, and about 1e-6 to others.
-_LEAST_LABEL_WEIGHT = 1e-5
+MIN_LABEL_WEIGHT = 1e-5
 
 
 class Likelihood(Kind):
@@ -71,7 +71,7 @@ class Labels(Generation):
         return len(choices_in(body))
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
-        if (weight := response.get("label_weight", 1)) < _LEAST_LABEL_WEIGHT:
+        if (weight := response.get("label_weight", 1)) < MIN_LABEL_WEIGHT:
             return result.with_error(
                 ErrorCode.BAD_OUTPUT,
                 f"The model would answer with none of the choices: their probability is "

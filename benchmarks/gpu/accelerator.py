@@ -123,11 +123,13 @@ class Simulated(Executor):
         if grammars:
             ids = grammars.structured_output_request_ids
             masks = dict(zip(ids, grammars.grammar_bitmask, strict=False))
-        output, every = self._empty_output(), range(self._vocabulary)
+        output = self._empty_output()
         output.sampled_token_ids = [
             []
             if seed is None
-            else [answers.token(seed, self._requests[id_].allowed or every, masks.get(id_))]
+            else [
+                answers.token(seed, self._vocabulary, self._requests[id_].allowed, masks.get(id_))
+            ]
             for id_, seed in self._due.items()
         ]
         for id_ in self._ending:

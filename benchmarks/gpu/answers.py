@@ -7,14 +7,13 @@ runners therefore agree only if they tokenize, set parameters and detokenize ali
 import math
 import random
 import zlib
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
-_MOST_LOGPROBS = 20
+_MIN_LOGPROBS = 20
 _VECTORS = 4093
 
 
@@ -59,27 +58,46 @@ def natural_length(seed: int, median: int) -> int:
     return max(8, round(random.Random(seed).lognormvariate(math.log(median), 0.8)))
 
 
-def token(seed: int, choices: Sequence[int], mask: np.ndarray | None) -> int:
-    """Picks any of the choices, or one of those that a grammar's bit mask allows."""
-    if mask is None:
-        return choices[seed % len(choices)]
-    words = mask.nonzero()[0]
-    word = int(words[seed % len(words)])
-    bits = int(mask[word])
-    allowed = [bit for bit in range(32) if bits >> bit & 1]
-    return min(32 * word + allowed[seed // len(words) % len(allowed)], choices[-1])
+def token(seed: int, vocabulary: int, allowed: list[int] | None, mask: np.ndarray | None) -> int:
+    """Picks any token, or one that is allowed. A list and an equal bit mask give the same one.
+
+    A mask may allow most of the vocabulary, so one of its 32-bit words is picked first.
+    """
+    if mask is not None:
+        words = mask.nonzero()[0]
+        word = int(words[seed % len(words)])
+        bits = int(mask[word])
+        tokens = [32 * word + bit for bit in range(32) if bits >> bit & 1]
+    elif allowed:
+        words = sorted({one // 32 for one in allowed})
+        word = words[seed % len(words)]
+        tokens = sorted(one for one in allowed if one // 32 == word)
+    else:
+        return seed % vocabulary
+    return min(tokens[seed // len(words) % len(tokens)], vocabulary - 1)
 
 
 def logprobs(sampled: list[list[int]], vocabulary: int, requests: list[Request]) -> Any:
     """Each row has the sampled token, and then the likeliest ones, of which it is the first."""
-    ranks = np.maximum(0, np.arange(-1, _MOST_LOGPROBS))
+    width = max(_MIN_LOGPROBS, *(len(request.candidates or ()) for request in requests))
+    ranks = np.maximum(0, np.arange(-1, width))
     tokens = np.array([found[0] if found else 0 for found in sampled])[:, None]
     values = -(ranks + 1 + tokens % 7 / 8).astype(np.float32)
     ids = (tokens + ranks) % vocabulary
     for row, request in enumerate(requests):
-        for column, token in enumerate(request.candidates or (), 1):
-            ids[row, column], values[row, column] = token, -1 - (request.prompt_seed + token) % 9
+        if request.candidates:
+            columns = slice(1, len(request.candidates) + 1)
+            ids[row, columns] = request.candidates
+            values[row, columns] = _peaked(request.prompt_seed, request.candidates)
     return LogprobsLists(ids, values, np.ones(len(sampled), np.int64))
+
+
+def _peaked(seed: int, candidates: list[int]) -> list[float]:
+    """One candidate has 0.9. Each next one is 12 to 400 times less likely, by the prompt."""
+    gap = 2.5 + seed % 8 / 2
+    ranked = sorted(candidates, key=lambda candidate: hash((seed, candidate)))
+    values = {candidate: -0.1 - gap * rank for rank, candidate in enumerate(ranked)}
+    return [values[candidate] for candidate in candidates]
 
 
 def prompt_logprobs(prompt: list[int]) -> Any:

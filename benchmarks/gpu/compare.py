@@ -14,7 +14,6 @@ from benchmarks.gpu import contestants, settings, works
 from benchmarks.gpu.contestants import OURS, PEERS, Score
 from tests.support.jobs import write_jsonl
 
-_RERANKERS = ("LLM", "run_batch")  # the others are written only for chats and embeddings
 _MEASURES = ("rate", "tokens_per_step", "busy", "generated", "computed_twice")
 _TIMES = ("first_step_s", "last_step_s")
 
@@ -31,6 +30,7 @@ class Options:
     against: Sequence[str]
     far_behind: float
     devices: int
+    keep_steps: Path | None
 
 
 def compare(folder: Path, names: Sequence[str], options: Options) -> None:
@@ -43,13 +43,16 @@ def _compare_work(folder: Path, name: str, options: Options) -> bool:
     work = works.WORKS[name]
     encoders = {"embed": options.embedding_model, "rerank": options.reranker}
     model = encoders.get(work.input, options.chat_model)
-    rivals = [who for who in options.against if work.input != "rerank" or who in _RERANKERS]
+    rivals = [who for who in options.against if work.rivals is None or who in work.rivals]
     lines = works.requests(work, model, options.inputs)[: options.records or work.records]
     write_jsonl(source := folder / "in.jsonl", lines)
     shutil.rmtree(files := folder / "files", ignore_errors=True)
+    own = lines
+    if work.request:  # a batch line says for itself what it asks, so these are plain records
+        own = [{"id": line["custom_id"], "messages": line["body"]["messages"]} for line in lines]
     size = math.ceil(len(lines) / work.files)
     for start in range(0, len(lines), size):
-        write_jsonl(files / f"{start:09}.jsonl", lines[start : start + size])
+        write_jsonl(files / f"{start:09}.jsonl", own[start : start + size])
     device = f"SIMULATED {work.size} model on a SIMULATED H100" if options.simulated else model
     print(f"\n{name}: {len(lines):,} records, {device}", flush=True)
     scores: dict[str, list[Score]] = {who: [] for who in (OURS, *rivals)}
@@ -60,7 +63,12 @@ def _compare_work(folder: Path, name: str, options: Options) -> bool:
                 place = folder / "run"
                 arguments = _arguments(work, model, place / "steps", options.simulated)
                 given = files if who == OURS else source
-                found.append(contestants.run(who, given, place, arguments, options.devices))
+                score = contestants.run(who, given, place, arguments, options.devices, work.request)
+                found.append(score)
+                if options.keep_steps:
+                    options.keep_steps.mkdir(parents=True, exist_ok=True)
+                    kept = f"{name}-{who.replace(' ', '-')}-{turn + 1}.jsonl"
+                    shutil.copy(place / "steps", options.keep_steps / kept)
                 shutil.rmtree(place)
                 print(f"  run {turn + 1}, {who}: {found[-1].rate:,.0f}/s", file=sys.stderr)
     return _report(scores, options.simulated)

@@ -36,10 +36,18 @@ class Score:
     answers: peers.Answers
 
 
-def run(name: str, source: Path, folder: Path, settings: dict[str, Any], devices: int) -> Score:
-    """`settings` are vLLM's arguments, which name the log of steps. Only ours has `devices`."""
+def run(
+    name: str,
+    source: Path,
+    folder: Path,
+    settings: dict[str, Any],
+    devices: int,
+    request: dict[str, Any],
+) -> Score:
+    """`settings` are vLLM's arguments, which name the step log. The rest is for batchgen."""
     folder.mkdir(exist_ok=True)
-    runner = {OURS: partial(_batchgen, devices), "run_batch": _run_batch}.get(name, _program)
+    ours = partial(_batchgen, devices, request)
+    runner = {OURS: ours, "run_batch": _run_batch}.get(name, _program)
     began, answers = runner(name, source, folder, settings)
     with open(settings["additional_config"]["step_log"]) as log:
         starts, lengths, tokens, made, again = zip(*sorted(map(json.loads, log)), strict=True)
@@ -53,11 +61,19 @@ def run(name: str, source: Path, folder: Path, settings: dict[str, Any], devices
 
 
 def _batchgen(
-    devices: int, _: str, source: Path, folder: Path, settings: dict[str, Any]
+    devices: int,
+    request: dict[str, Any],
+    _: str,
+    source: Path,
+    folder: Path,
+    settings: dict[str, Any],
 ) -> tuple[float, peers.Answers]:
     arguments = dict(settings)
     model = arguments.pop("model")
-    written = partial(job_file, folder, input=str(source), model=model)
+    sections: dict[str, Any] = {"input": str(source), "model": model}
+    if request:
+        sections |= {"input": {"path": str(source), "id_field": "id"}, "request": request}
+    written = partial(job_file, folder, **sections)
     size = arguments["additional_config"].get("simulated_model")
     job = written(engine={"args": arguments} | ({"replicas": devices} if devices > 1 else {}))
     if size and devices == 1:

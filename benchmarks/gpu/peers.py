@@ -1,5 +1,6 @@
 """vLLM's `LLM` and `ray.data.llm`, each as its own documentation would have it for throughput."""
 
+import math
 import zlib
 from typing import Any
 
@@ -43,11 +44,46 @@ def bare_llm(lines: list[Line], settings: dict[str, Any]) -> Answers:
     elif "text_1" in bodies[0]:
         sides = ([body[key] for body in bodies] for key in ("text_1", "text_2"))
         found = [vector_digest([one.outputs.score]) for one in llm.score(*sides, use_tqdm=False)]
+    elif "weighed_labels" in bodies[0]:
+        found = _likeliest_labels(llm, bodies)
     else:
         params = [sampling_params(body) for body in bodies]
         outputs = llm.chat([body["messages"] for body in bodies], params, use_tqdm=False)
         found = [output.outputs[0].text for output in outputs]
     return dict(zip((line["custom_id"] for line in lines), found, strict=True))
+
+
+def _likeliest_labels(llm: Any, bodies: list[Line]) -> list[str]:
+    """Weighs each label and its capitalised spelling, with a request for each distinct prefix."""
+    from vllm.sampling_params import SamplingParams
+
+    tokenizer = llm.get_tokenizer()
+    label_of = {
+        (*tokenizer.encode(spelling, add_special_tokens=False), tokenizer.eos_token_id): label
+        for label in bodies[0]["weighed_labels"]
+        for spelling in (label, label.capitalize())
+    }
+    following: dict[tuple[int, ...], set[int]] = {}
+    for path in label_of:
+        for length, token in enumerate(path):
+            following.setdefault(path[:length], set()).add(token)
+    params = [
+        SamplingParams(temperature=0, max_tokens=1, logprob_token_ids=sorted(tokens))
+        for tokens in following.values()
+    ]
+    chats = [body["messages"] for body in bodies]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+    asked = [{"prompt_token_ids": [*ids, *prefix]} for ids in prompts for prefix in following]
+    outputs = iter(llm.generate(asked, params * len(bodies), use_tqdm=False))
+    found = []
+    for _ in bodies:
+        after = {prefix: next(outputs).outputs[0].logprobs[0] for prefix in following}
+        weights = dict.fromkeys(label_of.values(), 0.0)
+        for path, label in label_of.items():
+            steps = (after[path[:length]][token].logprob for length, token in enumerate(path))
+            weights[label] += math.exp(sum(steps))
+        found.append(max(weights, key=weights.__getitem__))
+    return found
 
 
 def ray_data_llm(lines: list[Line], settings: dict[str, Any]) -> Answers:

@@ -31,17 +31,28 @@ class Work:
     files: int = 1  # that batchgen's input is cut into
     records: int | None = None  # by default
     median_answer: int | None = None  # of simulated answers that end by themselves
+    request: dict[str, Any] = field(default_factory=dict)  # that section of batchgen's job
+    rivals: tuple[str, ...] | None = None  # where only some can do the work
 
 
 WORKS = {
     "classify": Work("classify", "1B"),
     "embed": Work("embed", "110M"),
-    "rerank": Work("rerank", "110M"),
+    "rerank": Work("rerank", "110M", rivals=("LLM", "run_batch")),
     "generate": Work("generate", "1B"),
     "generate-8b": Work("generate", "8B", records=3000),
     "reasoning": Work("generate", "8B", _LONG, records=1200, median_answer=1000),
     "reasoning-24gb": Work("generate", "8B in 24 GB", _LONG, records=600, median_answer=500),
     "choices": Work("classify", "1B", {"structured_outputs": {"choice": _LABELS}, "max_tokens": 9}),
+    # No peer has this built in. `LLM` is given the requests that weigh every label in full.
+    "probabilities": Work(
+        "classify",
+        "1B",
+        {"weighed_labels": _LABELS},
+        records=5000,
+        request={"choices": _LABELS, "probabilities": True},
+        rivals=("LLM",),
+    ),
     "schema": Work("classify", "1B", {"response_format": _JSON, "max_tokens": 24}),
     "docqa": Work("docqa", "8B", files=_QUESTIONS),
 }

@@ -57,6 +57,36 @@ class TestEachTokenizer:
         assert direct == served and 0 < left < len(records)
         assert {row["error_code"] for row in direct} >= {None, "context_length"}
 
+    @pytest.mark.parametrize("task", ["chat", "completion"])
+    def test_a_choice_ends_once_it_is_decided(self, engine, kind, tmp_path, task):
+        if "BPE" not in kind:
+            pytest.skip("Only the byte-level vocabulary can spell the labels.")
+        rows = both_paths.check_choices(engine, tmp_path, 8, task)
+        assert {row["error_code"] for row in rows} == {None, "bad_output"}
+        assert {"negative", "neutral", "yes", "yes, but"} <= {row["text"] for row in rows}
+
+    def test_an_undecided_first_token_is_not_drawn_again(self, engine, kind, tmp_path):
+        if "BPE" not in kind:
+            pytest.skip("Only the byte-level vocabulary can spell the labels.")
+        feed = engine.engine._direct.feed
+        request = {"choices": ["positive", "negative", "neutral"], "params": {"temperature": 1}}
+        with mock.patch.object(feed, "run", wraps=feed.run) as run:
+            engine.answer(tmp_path, prompts(40), **request)
+        sent = {call.args[0].request_id: call.args[0].sampling_params for call in run.mock_calls}
+        again = [name for name, params in sent.items() if params.structured_outputs]
+        assert 0 < len(again) < 40
+        for name in again:
+            assert sent[name].seed is not None
+            assert sent[name].seed == sent[f"{name}-first"].seed
+        assert len({params.seed for params in sent.values()}) == 40
+
+    def test_a_stop_string_still_cuts_a_choice(self, engine, kind, tmp_path):
+        if "BPE" not in kind:
+            pytest.skip("Only the byte-level vocabulary can spell the labels.")
+        request = {"choices": ["yes, but", "no, but"], "params": {"stop": ","}}
+        direct, served, _ = both_paths.answer(engine, tmp_path, prompts(8), **request)
+        assert direct == served
+
     def test_once_there_are_many_shapes_only_those_that_recur_are_learnt(self, engine, tmp_path):
         heats = [0.11, 0.12, 0.13, 0.13, 0.13]
         records = [{"prompt": f"{n}", "params": {"temperature": t}} for n, t in enumerate(heats)]

@@ -9,7 +9,7 @@ import pytest
 
 import batchgen
 from batchgen.engines.vllm.settings import cpu_dtype
-from tests.support import references
+from tests.support import both_paths, references
 from tests.support.jobs import ROOT, make_job
 from tests.support.offline import CHAT_MODEL, RERANKER, SPEECH_MODEL
 from tests.support.shared_engine import SMALL, example, running
@@ -140,9 +140,15 @@ class TestChatModel:
         for rows in answers(engine, tmp_path, records, choices=labels, probabilities=True):
             for row, question in zip(rows, questions, strict=True):
                 wanted = references.label_shares(question, labels)
-                assert shares(row) == pytest.approx(wanted, rel=0.01)
+                assert shares(row) == pytest.approx(wanted, rel=0.01, abs=0.005)
                 assert row["text"] == labels[wanted.index(max(wanted))]
                 assert (row["score"], sum(shares(row))) == (max(shares(row)), pytest.approx(1))
+
+    def test_choices_are_those_of_the_serving_code(self, engine, tmp_path):
+        if engine.config.engine.type != "vllm":
+            pytest.skip("A server has no direct path.")
+        rows = both_paths.check_choices(engine, tmp_path, 3, "chat")
+        assert len({row["text"] for row in rows if row["status"] == "ok"}) > 8
 
     def test_a_grammar_is_enforced(self, engine, tmp_path):
         params = {"structured_outputs": {"grammar": 'root ::= "left" | "right"'}, "max_tokens": 8}

@@ -26,7 +26,7 @@ _PARAMS = [
         "repetition_detection": {"max_pattern_size": 2, "min_count": 3},
         "max_tokens": 60,
     },
-    {"structured_outputs": {"choice": ["Zürich 東京都 🙂", "Привет, мир", "no"]}, "max_tokens": 60},
+    {"structured_outputs": {"regex": "Zürich 東京都 🙂|Привет, мир|no"}, "max_tokens": 60},
     {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": _SCHEMA}}},
     {"model": "support"},
 ]
@@ -82,6 +82,46 @@ def weighed(specials):
         (labels, plain),
         (labels | {"task": "completion"}, [{"prompt": f"{text} So:"} for text in some]),
     ]
+
+
+def chosen(count):
+    """Returns records with choices: some decided by the first token, some later, and some cut."""
+    sets = [
+        ["billing", "delivery", "account", "other"],
+        ["positive", "negative", "neutral"],
+        ["yes", "yes, but", "no"],
+        ["card_arrival", "card_linking", "card_lost", "cash"],
+        ["Zürich 東京都 🙂", "Привет, мир", " no"],
+    ]
+    samplings = [
+        {"temperature": 0, "max_tokens": 40},
+        {"temperature": 2, "max_tokens": 40},
+        {"temperature": 2, "max_tokens": 3, "presence_penalty": 0.5},
+    ]
+    found = []
+    for labels, sampling, number in itertools.product(sets, samplings, range(count)):
+        params = sampling | {"structured_outputs": {"choice": labels}}
+        if params["temperature"]:
+            params["seed"] = len(found)
+        found.append({"prompt": f"Parcel {number} is late. Label it:", "params": params})
+    return found
+
+
+def check_choices(engine, folder, count, task):
+    """The rows are the same but for their count of tokens. Returns those of the direct path."""
+    records = chosen(count)
+    direct, served, left = answer(engine, folder, records, task=task)
+    assert left == 0
+    for record, ours, theirs in zip(records, direct, served, strict=True):
+        assert _less_counts(ours) == _less_counts(theirs), (record, ours, theirs)
+        assert ours["completion_tokens"] <= theirs["completion_tokens"]
+    assert [row["completion_tokens"] for row in direct[: 2 * count]] == [1] * 2 * count
+    assert min(row["completion_tokens"] for row in served) > 1
+    return direct
+
+
+def _less_counts(row):
+    return row | {"completion_tokens": None, "response": row["response"] | {"usage": None}}
 
 
 def pairs():

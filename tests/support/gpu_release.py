@@ -36,6 +36,7 @@ def main(folder, version):
         for task in ("chat", "completion"):
             records = both_paths.records(task, specials)
             compare(engine, folder, records, task, both_paths.LEFT_TO_SERVING)
+            both_paths.check_choices(engine, folder / "choices" / task, 8, task)
         for request, records in both_paths.weighed(specials):
             task = request.get("task", "chat")
             request = {key: value for key, value in request.items() if key != "task"}

@@ -22,7 +22,7 @@ class Sequence:
     """Holds what the engine has given for one request."""
 
     ended: "asyncio.Future[bool]"
-    watcher: Any = None  # vLLM's detokenizer, where a stop string must be seen as it comes
+    watcher: Any = None  # sees tokens as they come, and ends the answer at a stop string or label
     tokens: list[int] = field(default_factory=list)
     prefill: Any = None
     finish_reason: Any = None

@@ -18,6 +18,7 @@ from vllm.renderers.hf import (
     resolve_chat_template_kwargs,
 )
 
+from batchgen.engines.vllm.direct.choices import Choices
 from batchgen.engines.vllm.direct.prompts import Format
 from batchgen.engines.vllm.direct.shapes import PAIRED, POOLED, Shape, has_plain_answer
 from batchgen.engines.vllm.serving import Serving
@@ -36,6 +37,7 @@ class Pattern:
     request: Any  # as vLLM validated and adjusted it
     core_request: Any  # what vLLM would send its core for the sample
     response: JsonObject | None  # the sample's; None where vLLM must build each response
+    choices: Choices | None = None  # where an answer may end as soon as its label is decided
 
 
 async def learn_pattern(llm: Any, serving: Serving, shape: Shape) -> Pattern:

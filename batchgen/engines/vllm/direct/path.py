@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import dataclasses
 import itertools
 import logging
 import os
@@ -20,6 +21,7 @@ from vllm.v1.engine import FinishReason
 from batchgen.engines.base import DirectResponse
 from batchgen.engines.logprobs import needs_logprobs
 from batchgen.engines.vllm.direct import responses
+from batchgen.engines.vllm.direct.choosing import Chooser
 from batchgen.engines.vllm.direct.detokenizing import Detokenizer
 from batchgen.engines.vllm.direct.feed import Feed
 from batchgen.engines.vllm.direct.learning import Pattern, learn_pattern
@@ -63,6 +65,7 @@ class DirectPath:
         self._seen_once: deque[Shape] = deque(maxlen=_MOST_SHAPES)
         self._numbers, self._declined = itertools.count(), itertools.count()
         self.feed = Feed(llm)
+        self._chooser = Chooser(llm, self.feed)
         self._logprobs = DirectLogprobs(self, self._max_length)
         self._labels = getattr(llm.model_config.hf_config, "id2label", None) or {}
 
@@ -85,7 +88,7 @@ class DirectPath:
         core_request = self.core_request(pattern, ids)
         if request.kind in POOLED:
             return await self._pool(request.kind, core_request, pattern.response)
-        return await self._generate(core_request, pattern.response, parts)
+        return await self._generate(core_request, pattern, parts)
 
     async def pattern_for(self, request: Request) -> Pattern | None:
         return await self._pattern(parts.shape) if (parts := split(request)) else None
@@ -136,13 +139,20 @@ class DirectPath:
             ids = await self._prompts.encode(pattern.format, shape.sample_prompt())
             core = pattern.core_request
             if ids == core.prompt_token_ids and _marks(core, ids) == _marks_of(core):
-                return pattern
+                return await self._with_choices(shape, pattern)
             cause = "vLLM builds their prompts in a way of its own"
         except Exception as error:
             cause = describe(error)
         if next(self._declined) < _MOST_LOGGED_SHAPES:
             log.warning("Some %s requests go through vLLM's serving code: %s", shape.kind, cause)
         return None
+
+    async def _with_choices(self, shape: Shape, pattern: Pattern) -> Pattern:
+        if pattern.response is None or shape.kind in POOLED:
+            return pattern
+        params = pattern.core_request.sampling_params
+        choices = await self._chooser.choices_for(shape.fields(), params)
+        return dataclasses.replace(pattern, choices=choices)
 
     async def _pool(self, kind: str, request: Any, pattern: JsonObject) -> JsonObject | None:
         sequence, length = await self.feed.run(request), len(request.prompt_token_ids)
@@ -181,23 +191,33 @@ class DirectPath:
             )
         return responses.with_scores(pattern.response, scores, sum(lengths))
 
-    async def _generate(self, request: Any, pattern: JsonObject, parts: Parts) -> JsonObject | None:
+    async def _generate(self, request: Any, pattern: Pattern, parts: Parts) -> JsonObject | None:
+        assert pattern.response
         length = len(request.prompt_token_ids)
         request.sampling_params = params = copy.copy(request.sampling_params)
         params.seed, params.max_tokens = parts.seed, self._max_tokens(parts, length)
         if params.max_tokens < params.min_tokens:
             return None
         watcher = self._detokenizer.stream(request) if params.stop else None
-        if (sequence := await self.feed.run(request, watcher)) is None:
+        if pattern.choices:
+            sequence, label = await self._chooser.run(request, pattern.choices)
+        else:
+            sequence, label = await self.feed.run(request, watcher), None
+        if sequence is None:
             return None
-        if watcher:
+        if label:
+            text, count = label, len(sequence.tokens)
+            sequence.finish_reason, sequence.stop_reason = FinishReason.STOP, None
+        elif watcher:
             text, count = watcher.output_text, watcher.num_output_tokens()
         else:
             stopped = sequence.finish_reason == FinishReason.STOP
             text = self._detokenizer.text(request, sequence.tokens, stopped)
             count = len(sequence.tokens)
         ending = {"finish_reason": str(sequence.finish_reason), "stop_reason": sequence.stop_reason}
-        return responses.with_text(pattern, text, ending, (length, count), sequence.prefill)
+        return responses.with_text(
+            pattern.response, text, ending, (length, count), sequence.prefill
+        )
 
     async def _generate_in_vllm(self, pattern: Pattern, parts: Parts, ids: list[int]) -> JsonObject:
         """Gives vLLM's handler the token ids, for answers that its parsers must read."""
