@@ -61,7 +61,7 @@ class LabelSearch:
         known = sum(certain.values())
         left = sum(unsettled.values())
         if left <= TOLERANCE * known:
-            return sorted(self._open) if self._is_label_weight_in_doubt() else []
+            return self._could_save_the_row()
         negligible = TOLERANCE * (known + left)  # however the open prefixes turn out
         wanted = []
         for prefix in sorted(unsettled, key=unsettled.__getitem__, reverse=True):
@@ -116,10 +116,13 @@ class LabelSearch:
             weights[spelling[0]] = max(weights.get(spelling[0], 0), weight)
         return weights
 
-    def _is_label_weight_in_doubt(self) -> bool:
-        """Tells whether the row would fail now, and might not if every label were followed."""
+    def _could_save_the_row(self) -> list[Tokens]:
+        """Returns prefixes to follow while `label_weight` is too low, but could rise enough."""
         weights = self._first_token_weights()
         if sum(weights.values()) >= MIN_LABEL_WEIGHT:
-            return False
+            return []
         at_most = {prefix[0]: math.exp(self._logprobs[prefix[:1]]) for prefix in self._open}
-        return sum((weights | at_most).values()) >= MIN_LABEL_WEIGHT
+        if sum((weights | at_most).values()) < MIN_LABEL_WEIGHT:
+            return []
+        likeliest = max(at_most, key=at_most.__getitem__)
+        return sorted(prefix for prefix in self._open if prefix[0] == likeliest)

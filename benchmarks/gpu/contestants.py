@@ -70,10 +70,7 @@ def _batchgen(
 ) -> tuple[float, peers.Answers]:
     arguments = dict(settings)
     model = arguments.pop("model")
-    sections: dict[str, Any] = {"input": str(source), "model": model}
-    if request:
-        sections |= {"input": {"path": str(source), "id_field": "id"}, "request": request}
-    written = partial(job_file, folder, **sections)
+    written = partial(job_file, folder, input=str(source), model=model, request=request)
     size = arguments["additional_config"].get("simulated_model")
     job = written(engine={"args": arguments} | ({"replicas": devices} if devices > 1 else {}))
     if size and devices == 1:

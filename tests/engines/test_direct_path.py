@@ -73,12 +73,12 @@ class TestEachTokenizer:
         with mock.patch.object(feed, "run", wraps=feed.run) as run:
             engine.answer(tmp_path, prompts(40), **request)
         sent = {call.args[0].request_id: call.args[0].sampling_params for call in run.mock_calls}
-        again = [name for name, params in sent.items() if params.structured_outputs]
+        firsts = {name: sent[name].seed for name in sent if name.endswith("-first")}
+        again = [name for name in sent if f"{name}-first" in firsts]
+        assert len(set(firsts.values())) == 40 and None not in firsts.values()
         assert 0 < len(again) < 40
         for name in again:
-            assert sent[name].seed is not None
-            assert sent[name].seed == sent[f"{name}-first"].seed
-        assert len({params.seed for params in sent.values()}) == 40
+            assert sent[name].seed == firsts[f"{name}-first"]
 
     def test_a_stop_string_still_cuts_a_choice(self, engine, kind, tmp_path):
         if "BPE" not in kind:

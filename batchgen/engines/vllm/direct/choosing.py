@@ -9,7 +9,6 @@ import copy
 import random
 from typing import Any
 
-import xgrammar
 from msgspec.structs import replace
 from vllm.platforms import current_platform
 from vllm.v1.structured_output.utils import choice_as_grammar
@@ -27,7 +26,7 @@ _HARMLESS_FIELDS = {
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 }
 # In other vocabularies, an answer's text is not just the bytes of its tokens.
-_BYTE_VOCABULARIES = (xgrammar.VocabType.BYTE_LEVEL, xgrammar.VocabType.BYTE_FALLBACK)
+_BYTE_VOCABULARIES = ("BYTE_LEVEL", "BYTE_FALLBACK")
 _BROKEN_CHARACTER = "\ufffd".encode()
 
 
@@ -92,12 +91,14 @@ class Chooser:
         )
 
     def _read_vocabulary(self) -> Vocabulary | None:
+        import xgrammar  # slow to import, and most jobs have no grammar
+
         tokenizer = self._llm.renderer.tokenizer
         added = tokenizer.added_tokens_decoder
         self._special_tokens = [token for token in added if added[token].special]
         size = self._llm.model_config.get_vocab_size()
         info = xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=size)
-        if info.vocab_type not in _BYTE_VOCABULARIES:
+        if info.vocab_type.name not in _BYTE_VOCABULARIES:
             return None
         pieces = info.decoded_vocab
         return Vocabulary([*pieces, *[b""] * (size - len(pieces))])
