@@ -32,8 +32,8 @@ settings.load_profile("seeded")
 
 
 _held = {}  # what the tests of one group share; it ends with the group, since an idle Ray costs CPU
-# These start first, so that no process is left waiting for one of them at the end.
-_LONG_GROUPS = ["vllm", "cluster", "test_autoscaling", "warm", "TestOneOwner"]
+# These run in turn in one process. A node that starts while two other Rays are busy gives up.
+_RAY_GROUPS = ["cluster", "test_autoscaling", "warm", "TestOneOwner"]
 _DEAR_IMPORTS = {"torch", "transformers", "vllm"}  # together, 20 s of CPU in each process
 
 
@@ -48,20 +48,22 @@ def group_of(item):
 
 
 def order_of(item):
-    """Long groups, then files with slow tests, then the quick files, which fill the gaps."""
+    """Ray and vLLM, then files with slow tests, then the quick files, which fill the gaps."""
     group = group_of(item)
-    if group in _LONG_GROUPS:
+    if group in _RAY_GROUPS:
         ends_the_warm_owner = group == "warm" and item.path.stem == "test_warm"
-        return _LONG_GROUPS.index(group), ends_the_warm_owner
-    is_quick = not item.get_closest_marker("slow")
-    return len(_LONG_GROUPS), is_quick
+        return 0, _RAY_GROUPS.index(group), ends_the_warm_owner
+    if group == "vllm":
+        return (1,)
+    return (2,) if item.get_closest_marker("slow") else (3,)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Keeps the users of a Ray in one process, and vLLM's, so that each starts once."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+        group = group_of(item)
+        item.add_marker(pytest.mark.xdist_group("ray" if group in _RAY_GROUPS else group))
     items.sort(key=order_of)
 
 

@@ -267,5 +267,8 @@ class Cluster:
             *options,
         ]
         environment = self.environment | {"XDG_CACHE_HOME": str(cache)}
-        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+        # Linux shares the cores out by session, and a node must be up within 15 s.
+        process = subprocess.Popen(
+            command, env=environment, stdout=output, stderr=output, start_new_session=True
+        )
         return Node(process, metrics_port, cache)

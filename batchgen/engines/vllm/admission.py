@@ -15,6 +15,7 @@ import numpy as np
 from batchgen import jsontext
 from batchgen.records import Request
 from batchgen.requests.kinds import KINDS
+from batchgen.requests.likelihood import choices_in
 
 # An answer this short hardly grows the cache, and vLLM needs a deep queue of them.
 _SHORT_ANSWER_TOKENS = 32
@@ -44,6 +45,8 @@ def claim_of(request: Request, context: int) -> Claim | None:
     """Returns None for a request that need not wait."""
     kind, body = KINDS[request.kind], request.body
     if (limit := kind.answer_tokens(body)) is not None and limit <= _SHORT_ANSWER_TOKENS:
+        return None
+    if choices_in(body):  # a label is short, whatever `max_tokens` says
         return None
     size = len(jsontext.encode(body.get(kind.prompt_key))) + _TEMPLATE_BYTES
     return Claim(size, min(limit or context, context), min(kind.answer_count(body) or 1, 1024))
