@@ -17,6 +17,8 @@ from tests.support.offline import CHAT_MODEL, EMBEDDING_MODEL
 from tests.support.shared_engine import running
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
+# No other vocabulary can spell the labels.
+only_byte_level = pytest.mark.parametrize("kind", ["byte-level BPE"], indirect=True, scope="class")
 
 
 class TestEachTokenizer:
@@ -58,16 +60,14 @@ class TestEachTokenizer:
         assert {row["error_code"] for row in direct} >= {None, "context_length"}
 
     @pytest.mark.parametrize("task", ["chat", "completion"])
-    def test_a_choice_ends_once_it_is_decided(self, engine, kind, tmp_path, task):
-        if "BPE" not in kind:
-            pytest.skip("Only the byte-level vocabulary can spell the labels.")
+    @only_byte_level
+    def test_a_choice_ends_once_it_is_decided(self, engine, tmp_path, task):
         rows = both_paths.check_choices(engine, tmp_path, 8, task)
         assert {row["error_code"] for row in rows} == {None, "bad_output"}
         assert {"negative", "neutral", "yes", "yes, but"} <= {row["text"] for row in rows}
 
-    def test_an_undecided_first_token_is_not_drawn_again(self, engine, kind, tmp_path):
-        if "BPE" not in kind:
-            pytest.skip("Only the byte-level vocabulary can spell the labels.")
+    @only_byte_level
+    def test_an_undecided_first_token_is_not_drawn_again(self, engine, tmp_path):
         feed = engine.engine._direct.feed
         request = {"choices": ["positive", "negative", "neutral"], "params": {"temperature": 1}}
         with mock.patch.object(feed, "run", wraps=feed.run) as run:
@@ -80,9 +80,8 @@ class TestEachTokenizer:
         for name in again:
             assert sent[name].seed == firsts[f"{name}-first"]
 
-    def test_a_stop_string_still_cuts_a_choice(self, engine, kind, tmp_path):
-        if "BPE" not in kind:
-            pytest.skip("Only the byte-level vocabulary can spell the labels.")
+    @only_byte_level
+    def test_a_stop_string_still_cuts_a_choice(self, engine, tmp_path):
         request = {"choices": ["yes, but", "no, but"], "params": {"stop": ","}}
         direct, served, _ = both_paths.answer(engine, tmp_path, prompts(8), **request)
         assert direct == served
