@@ -144,9 +144,8 @@ class TestChatModel:
                 assert row["text"] == labels[wanted.index(max(wanted))]
                 assert (row["score"], sum(shares(row))) == (max(shares(row)), pytest.approx(1))
 
+    @pytest.mark.parametrize("engine", ["vllm"], indirect=True, scope="class")
     def test_choices_are_those_of_the_serving_code(self, engine, tmp_path):
-        if engine.config.engine.type != "vllm":
-            pytest.skip("A server has no direct path.")
         rows = both_paths.check_choices(engine, tmp_path, 3, "chat")
         assert len({row["text"] for row in rows if row["status"] == "ok"}) > 8
 
