@@ -74,7 +74,11 @@ def test_in_a_plain_ray_job_replicas_hold_disjoint_gpus_export_metrics_and_free_
     submitter = cluster.run("ray", "job", "submit", "--address", cluster.url, "--", *entrypoint)
     try:
         wait_for(lambda: len(running_replicas(job)) == 3)
+        began = time.monotonic()
         wait_for(lambda: cluster.gpus_in_use() == 6)
+        # Ray Data has had the ten seconds that it leaves between two requests to the autoscaler.
+        wait_for(lambda: time.monotonic() - began > 12)
+        assert cluster.load()["requestDemand"] == []
         (tmp_path / "hurry").touch()
         # The last record keeps only its own replica and a spare.
         wait_for(lambda: cluster.gpus_in_use() == 4)

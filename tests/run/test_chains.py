@@ -165,10 +165,8 @@ def test_an_unfinished_output_is_refused(tmp_path, chain, script, path, has_part
         submit(chain[0], script)
     questions(tmp_path, "b")
     with pytest.raises(BatchgenError, match="max_tokens"):
-        limited = batchgen.load_job(
-            tmp_path / "write.yaml", {"limits.max_tokens": 1 + 25 * has_parts}
-        )
-        submit(limited, script)
+        settings = {"limits.max_tokens": 1 + 25 * has_parts, "engine.max_concurrency": 1}
+        submit(batchgen.load_job(tmp_path / "write.yaml", settings), script)
     with pytest.raises(UsageError, match="is not finished"):
         submit(step(tmp_path, "next", path, "{{ text }}"), script)
 
