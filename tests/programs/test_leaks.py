@@ -1,7 +1,5 @@
 """A program's process that leaks is replaced, and no record suffers."""
 
-import resource
-
 import pytest
 
 from batchgen.programs import leaks
@@ -19,21 +17,11 @@ async def main(record, model):
 """
 
 
-@pytest.fixture
-def few_descriptors():
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
-    yield
-    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-
-
 @pytest.mark.parametrize(
     ("leak", "is_replaced"),
-    [("None", False), ("b'x' * (1 << 20)", True), ("[open(os.devnull) for _ in range(10)]", True)],
+    [("None", False), ("b'x' * (1 << 20)", True), ("[open(os.devnull) for _ in range(30)]", True)],
 )
-def test_only_a_process_that_leaks_is_replaced(
-    tmp_path, monkeypatch, few_descriptors, leak, is_replaced
-):
+def test_only_a_process_that_leaks_is_replaced(tmp_path, monkeypatch, leak, is_replaced):
     monkeypatch.setattr(leaks, "MAX_GROWTH_BYTES", 64 << 20)
     source = LEAKING.replace("LEAK", leak)
     job = program_job(tmp_path, source, prompts(120), engine={"max_concurrency": 2})
