@@ -13,9 +13,8 @@ from batchgen.planning.repeats import RecordIndex
 from batchgen.planning.report import PlanReport
 from batchgen.planning.tokens import TokenizerSource
 from batchgen.pool.context import Context
-from batchgen.prepare.arrangement import choose_order
-from batchgen.prepare.pieces import count_piece, split_groups
-from batchgen.prepare.snapshots import group_files
+from batchgen.prepare.arrangement import lay_out
+from batchgen.prepare.pieces import count_piece
 from batchgen.render.windows import read_windows
 from batchgen.sources.files import SMALL_INPUT_BYTES, weight
 from batchgen.spec.job import Job
@@ -40,10 +39,8 @@ def plan_input(
         from batchgen.pool import mapping
 
         run_each = partial(mapping.flat_map, context)
-    whole = group_files(files)
     alias = _stored_alias(job) or first_alias(survey)
-    order, estimate = choose_order(survey, whole)
-    groups, pieces = split_groups(survey, whole)
+    groups, pieces, order, estimate = lay_out(survey)
     survey.release()
     uncounted = [(n, groups[n][0], piece) for n, piece in pieces.items() if piece.needs_count]
     starts = piece_starts(pieces, dict(run_each(_count_piece, uncounted)))

@@ -1,18 +1,30 @@
-"""Decides how a snapshot's files are ordered, and which of them are split."""
+"""Decides how a snapshot's files are shared among readers, and how their records are ordered."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from batchgen.order.draws import draw_sample
+from batchgen.order.draws import draw_sample, estimate_records
 from batchgen.order.estimate import estimate_saving
+from batchgen.prepare import snapshots
 from batchgen.prepare.pieces import split_groups
-from batchgen.state.documents import InputFile, Order, Snapshot
+from batchgen.sources.files import weight
+from batchgen.state.documents import InputFile, Order, Piece, Snapshot
 from batchgen.survey.aliases import first_alias
 from batchgen.survey.sampling import fraction_for_count
 from batchgen.survey.survey import Survey
 
 # For less than this, ordering the whole job is not worth the later start.
 LEAST_SAVING = 0.1
+# A reader takes about 20 s over this many, however short they are. Fewer would not repay its start.
+GROUP_RECORDS = 1_000_000
+
+
+class Layout(NamedTuple):
+    groups: list[list[InputFile]]
+    pieces: dict[int, Piece]  # by the number of their group
+    order: Order
+    estimated_saving: float | None
 
 
 def arranged(survey: Survey, snapshot: Snapshot, earlier: Sequence[Snapshot]) -> Snapshot:
@@ -21,9 +33,15 @@ def arranged(survey: Survey, snapshot: Snapshot, earlier: Sequence[Snapshot]) ->
     snapshot = replace(snapshot, sample_fraction=fraction or fraction_for_count(survey))
     alias = next((one.alias for one in earlier if one.alias), None) or first_alias(survey)
     snapshot = replace(snapshot, alias=alias)
-    order, saving = choose_order(survey, snapshot.groups)
-    groups, pieces = split_groups(survey, snapshot.groups)
-    return replace(snapshot, groups=groups, pieces=pieces, order=order, estimated_saving=saving)
+    return replace(snapshot, **lay_out(survey)._asdict())
+
+
+def lay_out(survey: Survey) -> Layout:
+    max_bytes = _bytes_per_group(survey)
+    whole_files = snapshots.group_files(survey.files, max_bytes)
+    order, saving = choose_order(survey, whole_files)
+    groups, pieces = split_groups(survey, whole_files, max_bytes)
+    return Layout(groups, pieces, order, saving)
 
 
 def choose_order(survey: Survey, groups: list[list[InputFile]]) -> tuple[Order, float | None]:
@@ -34,3 +52,13 @@ def choose_order(survey: Survey, groups: list[list[InputFile]]) -> tuple[Order, 
     sample = draw_sample(survey, groups)
     saving = estimate_saving(sample) if sample else None
     return "job" if setting == "job" or (saving or 0) >= LEAST_SAVING else "window", saving
+
+
+def _bytes_per_group(survey: Survey) -> float:
+    """Short records make smaller groups, so that more readers can share them."""
+    size = sum(map(weight, survey.files))
+    records = estimate_records(survey) if size > GROUP_RECORDS else 0
+    readers = records // GROUP_RECORDS
+    if readers < 2:
+        return snapshots.GROUP_BYTES
+    return min(snapshots.GROUP_BYTES, size / readers)

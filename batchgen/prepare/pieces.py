@@ -3,7 +3,6 @@
 import math
 
 from batchgen.errors import UnreadableFileError
-from batchgen.prepare import snapshots
 from batchgen.render.renderer import Renderer
 from batchgen.sources.base import OpenFile
 from batchgen.sources.files import weight
@@ -16,12 +15,12 @@ from batchgen.survey.survey import Survey
 
 
 def split_groups(
-    survey: Survey, groups: list[list[InputFile]]
+    survey: Survey, groups: list[list[InputFile]], max_bytes: float
 ) -> tuple[list[list[InputFile]], dict[int, Piece]]:
     """Returns the groups with one for each piece, and the pieces by the number of their group."""
 
     def pieces_of(group: list[InputFile]) -> list[Piece]:
-        count = math.ceil(weight(group[0]) / snapshots.GROUP_BYTES)
+        count = math.ceil(weight(group[0]) / max_bytes)
         # With items or chunks, a piece's first row is known only once all before it are read.
         if len(group) > 1 or count < 2 or survey.job.input.splits_records:
             return []

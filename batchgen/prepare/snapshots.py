@@ -75,7 +75,7 @@ def next_update(
     may_be_back = any(sync or file.url in ledger.scope.dropped for file in new)
     snapshot = Snapshot(
         number=len(ledger.snapshots) + 1,
-        groups=group_files(new),
+        groups=group_files(new, GROUP_BYTES),
         bytes=sum(map(weight, new)),
         format=spec.format,
         csv=spec.csv.model_dump(),
@@ -101,12 +101,13 @@ def refuse_changes(output: Output, found: list[InputFile], job: Job) -> None:
         _compare(Ledger(output), found, job, sync=False)
 
 
-def group_files(files: list[InputFile]) -> list[list[InputFile]]:
+def group_files(files: list[InputFile], max_bytes: float) -> list[list[InputFile]]:
+    """One reader takes each group."""
     groups: list[list[InputFile]] = []
     size = 0
     for file in files:
         size += weight(file)
-        if not groups or size > GROUP_BYTES or len(groups[-1]) >= GROUP_FILES:
+        if not groups or size > max_bytes or len(groups[-1]) >= GROUP_FILES:
             groups.append([])
             size = weight(file)
         groups[-1].append(file)

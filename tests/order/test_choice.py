@@ -6,7 +6,7 @@ import pytest
 
 from batchgen.errors import UsageError
 from batchgen.prepare.arrangement import choose_order
-from batchgen.prepare.snapshots import group_files
+from batchgen.prepare.snapshots import GROUP_BYTES, group_files
 from batchgen.render import windows
 from batchgen.storage.disk import Disk
 from batchgen.survey.survey import survey_input
@@ -31,7 +31,7 @@ def chosen(folder, files, suffix="jsonl", **sections):
     save_files(folder / "in", files, suffix)
     job = make_job(folder, **sections)
     survey = survey_input(job)
-    return choose_order(survey, group_files(survey.files))
+    return choose_order(survey, group_files(survey.files, GROUP_BYTES))
 
 
 def joined(files):
