@@ -4,7 +4,6 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
 
 import msgspec
 
@@ -71,7 +70,7 @@ class Request:
     needs_room: bool = False
 
 
-class Record(NamedTuple):
+class Record(msgspec.Struct, frozen=True, gc=False):
     """Holds one input record, rendered. It has either a request body or an error."""
 
     id: str

@@ -114,7 +114,7 @@ def measure_service(folder, runs):
 
 
 @main.command("per-record")
-@click.option("--records", default=300_000)
+@click.option("--records", default=1_000_000)
 @_runs
 @click.pass_obj
 def measure_per_record(folder, records, runs):

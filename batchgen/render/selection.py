@@ -3,6 +3,8 @@
 import hashlib
 import re
 
+from msgspec.structs import replace
+
 from batchgen import jsontext
 from batchgen.records import InvalidRecord
 from batchgen.render import chunking
@@ -79,7 +81,7 @@ class Selector:
             self.had_no_items = True
             self._renderer.note("each", f"A record whose `{self._spec.each}` is empty has no row.")
         return [
-            raw._replace(fields=raw.fields | {"item": item, "item_index": n})
+            replace(raw, fields=raw.fields | {"item": item, "item_index": n})
             for n, item in enumerate(items)
         ]
 
@@ -94,7 +96,7 @@ class Selector:
         if not self._keeps_blank_chunks:
             pieces = chunking.without_blanks(pieces)
         return [
-            raw._replace(fields=raw.fields | {"chunk": piece, "chunk_index": n, "chunk_start": at})
+            replace(raw, fields=raw.fields | {"chunk": piece, "chunk_index": n, "chunk_start": at})
             for n, (at, piece) in enumerate(pieces)
         ]
 

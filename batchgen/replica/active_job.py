@@ -60,6 +60,7 @@ class ActiveJob:
         next_seed: NextSeed,
     ) -> None:
         self._job = job
+        self._tenant = job.tenant
         self._loop = loop
         self._budget = budget
         self.next_seed = next_seed
@@ -195,7 +196,7 @@ class ActiveJob:
         may_send = self.is_warm and not (self.is_held or self.queue.is_paused)
         more = len(self.queue.ready) if may_send else 0
         wanted = in_flight + (min(more, 1) if self._left_share_unused else more)
-        if tenant := self._job.tenant:
+        if tenant := self._tenant:
             return Demand(tenant.team, tenant.deadline, wanted, in_flight)
         return Demand(id(self), 0, wanted, in_flight)
 
@@ -304,7 +305,7 @@ class ActiveJob:
             pending.sent_at = now
             body = _decode(pending.prepared_body or pending.body)
             requests[pending] = Request(pending.kind, body, needs_room)
-        if self._job.tenant or self._job.request.credentials:
+        if self._tenant or self._job.request.credentials:
             self._add_unstored_fields(requests)
         if self.pacer.is_on:
             for pending, request in requests.items():

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import BinaryIO, ClassVar, Literal, NamedTuple, Protocol
 
+import msgspec
+
 from batchgen.jsontext import JsonObject
 from batchgen.sources import listing, streams
 from batchgen.sources.lines import Lines
@@ -22,7 +24,7 @@ from batchgen.storage.opening import storage_for
 _TRIAL_BYTES = 8 << 20
 
 
-class RawRecord(NamedTuple):
+class RawRecord(msgspec.Struct, frozen=True, gc=False):
     fields: JsonObject  # for a record that could not be parsed, its text under "raw"
     problem: str | None
     line: int  # where it starts, from 1; its row from 1 in a format with no lines

@@ -43,7 +43,8 @@ _WITHOUT_SCORES = pa.schema([field for field in RESULT_SCHEMA if field.name not 
 _RESULT = pa.schema([RESULT_SCHEMA.field(name) for name in Result.__struct_fields__])
 _OWN_TYPES = {"kind": pa.string(), "body": pa.binary()}
 _RECORD = pa.schema(
-    [(name, _OWN_TYPES.get(name) or RESULT_SCHEMA.field(name).type) for name in Record._fields]
+    (name, _OWN_TYPES.get(name) or RESULT_SCHEMA.field(name).type)
+    for name in Record.__struct_fields__
 )
 
 
@@ -59,7 +60,7 @@ def task_table(requests: Sequence[Sequence[Record]]) -> pa.Table:
 
 
 def results_table(results: Sequence[Result]) -> pa.Table:
-    return _table(list(map(msgspec.structs.astuple, results)), _RESULT)
+    return _table(results, _RESULT)
 
 
 def results_of(table: pa.Table) -> list[Result]:
@@ -84,11 +85,12 @@ def from_bytes(data: bytes) -> pa.Table:
     return pa.ipc.open_file(data, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
 
 
-def _table(rows: Sequence[tuple[Any, ...]], schema: pa.Schema) -> pa.Table:
+def _table(rows: Sequence[msgspec.Struct], schema: pa.Schema) -> pa.Table:
     if not rows:
         return schema.empty_table()
-    columns = zip(zip(*rows, strict=True), schema, strict=True)
-    return pa.table([_array(values, field.type) for values, field in columns], schema=schema)
+    columns = zip(*map(msgspec.structs.astuple, rows), strict=True)
+    arrays = list(map(_array, columns, schema.types))
+    return pa.table(arrays, schema=schema)
 
 
 def _array(values: tuple[Any, ...], kind: pa.DataType) -> pa.Array:

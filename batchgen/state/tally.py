@@ -46,14 +46,17 @@ class Tally:
 
     def count(self, results: Collection[Result]) -> None:
         """Adds the records' results, for progress alone."""
-        statuses = [result.status for result in results]
-        self.ok += statuses.count("ok")
-        self.invalid += statuses.count("invalid")
-        self.failed += statuses.count("failed")
-        paid_for = [result for result in results if not result.deduplicated]
-        self.prompt_tokens += sum([result.prompt_tokens or 0 for result in paid_for])
-        self.completion_tokens += sum([result.completion_tokens or 0 for result in paid_for])
-        self.cached_tokens += sum([result.cached_tokens or 0 for result in paid_for])
+        for result in results:
+            if result.status == "ok":
+                self.ok += 1
+            elif result.status == "invalid":
+                self.invalid += 1
+            else:
+                self.failed += 1
+            if not result.deduplicated:
+                self.prompt_tokens += result.prompt_tokens or 0
+                self.completion_tokens += result.completion_tokens or 0
+                self.cached_tokens += result.cached_tokens or 0
 
     def add(self, other: "Tally") -> None:
         for name in _COUNTS:

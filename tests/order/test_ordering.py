@@ -5,6 +5,7 @@ import random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from batchgen import jsontext
 from batchgen.order import keys, ordering
@@ -154,7 +155,7 @@ def test_a_task_mixes_long_prompts_with_long_answers_and_keeps_documents_whole()
 )
 def test_a_task_of_identical_records_is_bounded(kind, body, kept, most):
     one = Record("", "f", 0, "x" * kept, kind, jsontext.encode({"model": "m"} | body))
-    tasks = cut_tasks([one._replace(row=n) for n in range(40_000)], OptimizeSpec(), 300)
+    tasks = cut_tasks([replace(one, row=n) for n in range(40_000)], OptimizeSpec(), 300)
     sizes = [sum(map(len, task)) for task in tasks]
     assert sum(sizes) == 40_000 and most / 4 < max(sizes) <= most
     assert sum(map(len, tasks)) <= 3 * 40_000 / most  # they are still merged
