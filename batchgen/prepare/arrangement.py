@@ -16,8 +16,8 @@ from batchgen.survey.survey import Survey
 
 # For less than this, ordering the whole job is not worth the later start.
 LEAST_SAVING = 0.1
-# A reader takes about 20 s over this many, however short they are. Fewer would not repay its start.
-GROUP_RECORDS = 1_000_000
+# A reader takes about 40 s over this many, however short they are.
+GROUP_RECORDS = 2_000_000
 
 
 class Layout(NamedTuple):
@@ -58,7 +58,6 @@ def _bytes_per_group(survey: Survey) -> float:
     """Short records make smaller groups, so that more readers can share them."""
     size = sum(map(weight, survey.files))
     records = estimate_records(survey) if size > GROUP_RECORDS else 0
-    readers = records // GROUP_RECORDS
-    if readers < 2:
+    if records <= GROUP_RECORDS:
         return snapshots.GROUP_BYTES
-    return min(snapshots.GROUP_BYTES, size / readers)
+    return min(snapshots.GROUP_BYTES, size * GROUP_RECORDS / records)

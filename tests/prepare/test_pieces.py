@@ -122,12 +122,12 @@ def test_a_file_that_changes_while_it_is_counted_ends_the_run(tmp_path, monkeypa
 
 @pytest.mark.parametrize("files", [1, 8])
 def test_short_records_are_shared_among_readers_by_their_count(tmp_path, monkeypatch, files):
-    monkeypatch.setattr(arrangement, "GROUP_RECORDS", 180)
+    monkeypatch.setattr(arrangement, "GROUP_RECORDS", 250)
     records = prompts(800)
     size = len(records) // files
     for number in range(files):
         write_jsonl(tmp_path / f"in/{number}.jsonl", records[number * size : (number + 1) * size])
     job = make_job(tmp_path)
     submit(job)
-    assert len(Ledger(Output.open(job.output)).snapshots[0].groups) in (4, 5)  # by an estimate
+    assert len(Ledger(Output.open(job.output)).snapshots[0].groups) == 4
     assert_each_once(job, records)
