@@ -87,6 +87,7 @@ def test_a_busy_hub_is_asked_again(tmp_path, downloads, monkeypatch, fetch):
         fetch(make_job(tmp_path, model="a/other"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "name", "hi"),
     [
