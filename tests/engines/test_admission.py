@@ -48,6 +48,13 @@ def test_those_that_wait_for_a_place_are_not_taken_to_be_over_early():
     assert max(asyncio.run(use_of_cache([400, 400, 200] * 500, places=400))) <= 1
 
 
+def test_when_many_answers_end_in_one_step_their_successors_already_wait_in_the_engine():
+    used = asyncio.run(use_of_cache([250] * 1600, places=400))
+    after_the_first_end = used[250]
+    assert after_the_first_end == 400 * (50 + 1) / CACHE
+    assert max(used) <= 1
+
+
 def test_a_generous_max_tokens_does_not_keep_the_cache_empty():
     dice = random.Random(0)
     lengths = [min(900, 5 + int(dice.lognormvariate(5, 0.6))) for _ in range(6000)]

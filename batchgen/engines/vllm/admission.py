@@ -29,6 +29,9 @@ _LENGTHS = np.array([0, *np.geomspace(16, 1 << 20, 65)])
 _REMEMBERED_ANSWERS = 2000
 # Room is kept for this many standard deviations of what the running answers will hold.
 _DEVIATIONS = 0.5
+# A request may wait in vLLM for a place that is expected within so many steps. Many answers can
+# end in one step, and the device would stand idle while their successors are being sent.
+_MAX_WAIT_STEPS = 32
 
 
 @dataclass(slots=True, eq=False)
@@ -76,8 +79,8 @@ class Lengths:
 
 class Admission:
     def __init__(self, cache_tokens: int, most_running: int) -> None:
-        # A plan takes all that is admitted to start at once, so few may wait in vLLM for a place.
-        self._room, self._most_admitted = cache_tokens, most_running * 33 // 32
+        self._room = cache_tokens
+        self._places = most_running * 33 // 32  # a few more, for answers that end unexpectedly
         furthest = min(_MOST_STEPS, max(_LEAST_STEPS, cache_tokens / _CACHE_TOKENS_PER_STEP))
         self._ahead = np.array([0, *np.geomspace(8, furthest, 24)])
         self._waiting: OrderedDict[Claim, asyncio.Future[None]] = OrderedDict()
@@ -135,10 +138,8 @@ class Admission:
     def _admit(self, claim: Claim) -> bool:
         most = self._most_tokens + _most_tokens(claim)
         if self._plan or (self._admitted and most > self._room):
-            if len(self._admitted) >= self._most_admitted:
-                return False
             self._plan = self._plan or self._new_plan()
-            if not self._plan.takes(claim.prompt_bytes * self._tokens_per_byte, claim):
+            if not self._plan.takes(claim):
                 return False
         self._admitted.add(claim)
         self._unstarted[claim], self._most_tokens = None, most
@@ -146,46 +147,87 @@ class Admission:
 
     def _new_plan(self) -> "_Plan":
         """vLLM's own count shows what prompts take, with their shared prefixes held once."""
-        rows = [
-            (c.prompt_bytes, c.max_tokens, c.answers, self._step - (c.began or self._step + 1) + 1)
-            for c in self._admitted
-        ]
-        prompts, limits, answers, ages = np.array(rows, float).T
-        started, written = ages > 0, ages @ answers
-        if self._used and started.any():
+        running = [claim for claim in self._admitted if claim.began]
+        ages = np.array([self._step - claim.began + 1 for claim in running if claim.began])
+        if self._used and running:
+            written = ages @ [claim.answers for claim in running]
+            prompt_bytes = sum(claim.prompt_bytes for claim in running)
             self._held_per_token = min(1, self._used / written)  # less with a sliding window
-            self._tokens_per_byte = max(0, self._used - written) / prompts[started].sum()
+            self._tokens_per_byte = max(0, self._used - written) / prompt_bytes
         plan = _Plan(
-            self._room, self._ahead, self._lengths.survival(ages[started]), self._held_per_token
+            room=self._room,
+            places=self._places,
+            ahead=self._ahead,
+            survival=self._lengths.survival(ages),
+            tokens_per_byte=self._tokens_per_byte,
+            held_per_token=self._held_per_token,
         )
-        plan.add(prompts * self._tokens_per_byte, limits, answers, ages)
+        plan.add_running(running, ages)
+        plan.add_unstarted(list(self._unstarted))
         return plan
 
 
+@dataclass
 class _Plan:
     """Holds the mean and the variance of the cache's use in each stretch of the steps ahead."""
 
-    def __init__(self, room: int, ahead: Any, survival: Any, per_token: float) -> None:
-        self._ahead = ahead
-        self._room, self._survival, self._per_token = room, survival, per_token
-        self._mean, self._variance = np.zeros((2, len(ahead) - 1))
+    room: int
+    places: int
+    ahead: Any  # the step at which each stretch begins, and then the last one's end
+    survival: Any
+    tokens_per_byte: float
+    held_per_token: float
+
+    def __post_init__(self) -> None:
+        stretches = len(self.ahead) - 1
+        self._mean = np.zeros(stretches)
+        self._variance = np.zeros(stretches)
+        self._free_places = np.full(stretches, float(self.places))
+        self._unstarted_answers = 0
         self._is_full = False
 
-    def takes(self, prompt_tokens: float, claim: Claim) -> bool:
+    def takes(self, claim: Claim) -> bool:
         if not self._is_full:
-            self.add(*np.array([[prompt_tokens], [claim.max_tokens], [claim.answers], [0]]))
-            self._is_full = (self._mean + _DEVIATIONS * self._variance**0.5).max() > self._room
+            (wait,) = self.add_unstarted([claim])
+            peak = (self._mean + _DEVIATIONS * self._variance**0.5).max()
+            self._is_full = peak > self.room or wait > _MAX_WAIT_STEPS
         return not self._is_full
 
-    def add(self, prompt_tokens: Any, limits: Any, answers: Any, ages: Any) -> None:
-        limits = np.maximum(limits, ages + 1)[:, None]  # a step that it sat out ages it too
-        lengths = ages[:, None] + self._ahead
-        reaching = np.interp(lengths[:, :-1], _LENGTHS, self._survival)
-        chance = reaching / reaching[:, :1] * (lengths[:, :-1] < limits)
-        written = np.minimum(lengths[:, 1:], limits) * answers[:, None]
-        held = prompt_tokens[:, None] + written * self._per_token
+    def add_running(self, claims: list[Claim], ages: Any) -> None:
+        self._free_places -= self._add(claims, ages)
+
+    def add_unstarted(self, claims: list[Claim]) -> Any:
+        """Returns for how many steps each is expected to wait for a place."""
+        answers = [claim.answers for claim in claims]
+        positions = self._unstarted_answers + np.cumsum(answers)
+        self._unstarted_answers += sum(answers)
+        waits = self.ahead[self._free_places.searchsorted(positions)]
+        self._add(claims, ages=-waits)
+        return waits
+
+    def _add(self, claims: list[Claim], ages: Any) -> Any:
+        """Returns how many of these answers are expected to run in each stretch."""
+        # Each array has a row for each claim, and a column for each stretch.
+        prompt_bytes = _column([claim.prompt_bytes for claim in claims])
+        answers = _column([claim.answers for claim in claims])
+        ages = _column(ages)
+        limits = _column([claim.max_tokens for claim in claims])
+        limits = np.maximum(limits, ages + 1)  # a step that it sat out ages it too
+        first_lengths = ages + self.ahead[:-1]
+        last_lengths = ages + self.ahead[1:]
+
+        reaching = np.interp(first_lengths, _LENGTHS, self.survival)
+        can_run = (last_lengths > 0) & (first_lengths < limits)
+        chance = reaching / reaching[:, :1] * can_run
+        written = np.minimum(last_lengths, limits) * answers
+        held = prompt_bytes * self.tokens_per_byte + written * self.held_per_token
         self._mean += (chance * held).sum(0)
         self._variance += (chance * (1 - chance) * held**2).sum(0)
+        return (chance * answers).sum(0)
+
+
+def _column(values: Any) -> Any:
+    return np.array(values, float).reshape(-1, 1)
 
 
 def _most_tokens(claim: Claim) -> int:
