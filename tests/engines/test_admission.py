@@ -2,6 +2,8 @@
 
 import asyncio
 import random
+from collections import deque
+from dataclasses import dataclass, field
 
 import pytest
 
@@ -11,64 +13,114 @@ from batchgen.records import Request
 CACHE = 140_000
 
 
-async def use_of_cache(lengths, limit=None, prompt=50, shared=0, places=10_000):
-    """Returns the share of the cache that the answers want at each step, if none is preempted."""
-    admission, running, used = Admission(CACHE, places), {}, []
-
-    queue = []
-
-    async def write(length):
-        claim = Claim(4 * (prompt + shared), limit or length)
-        await admission.enter(claim)
-        queue.append((claim, [0, length]))
-
-    tasks = [asyncio.create_task(write(length)) for length in lengths]
-    while running or queue or not all(task.done() for task in tasks):
-        await asyncio.sleep(0)
-        while queue and len(running) < places:
-            running.update([queue.pop(0)])
-        for progress in running.values():
-            progress[0] += 1
-        ended = [claim for claim, (made, length) in running.items() if made == length]
-        for claim in ended:
-            del running[claim]
-        used.append((shared + sum(prompt + made for made, _ in running.values())) / CACHE)
-        admission.note_step(len(running), used[-1])
-        for claim in ended:  # as in a replica, only after vLLM's count
-            admission.leave(claim)
-    return used
+@dataclass
+class Answer:
+    claim: Claim
+    length: int
+    made: int = 0
 
 
-def test_answers_of_set_lengths_fill_the_cache_and_never_outgrow_it():
-    used = asyncio.run(use_of_cache([400] * 700 + [200] * 700 + [60] * 700))
-    assert 0.9 < max(used) <= 1
+@dataclass
+class Core:
+    """Schedules as vLLM does: it starts what fits now, and drops the newest when it is full."""
+
+    limit: int | None = None
+    prompt: int = 50
+    shared: int = 0
+    places: int = 10_000
+    used: list[float] = field(default_factory=list)  # the share of the cache, at each step
+    held_back: list[int] = field(default_factory=list)  # by the admission, at each step
+    dropped: list[int] = field(default_factory=list)  # how many tokens each of those had made
+
+    def __post_init__(self):
+        self.admission = Admission(CACHE, self.places)
+        self.queue = deque()
+        self.running = []
+
+    def write(self, lengths):
+        asyncio.run(self._write(lengths))
+        return self
+
+    async def _write(self, lengths):
+        tasks = [asyncio.create_task(self._send(length)) for length in lengths]
+        while self.running or self.queue or not all(task.done() for task in tasks):
+            await asyncio.sleep(0)
+            self._schedule()
+            self._step()
+
+    async def _send(self, length):
+        claim = Claim(4 * (self.prompt + self.shared), self.limit or length)
+        await self.admission.enter(claim)
+        self.queue.append(Answer(claim, length))
+
+    def _schedule(self):
+        def wanted_by(answer):
+            return self.prompt + answer.made + 1
+
+        wanted = self.shared + sum(map(wanted_by, self.running))
+        while wanted > CACHE and len(self.running) > 1:
+            self.queue.appendleft(self.running.pop())
+            self.dropped.append(self.queue[0].made)
+            wanted -= wanted_by(self.queue[0])
+        while self.queue and len(self.running) < self.places:
+            wanted += wanted_by(self.queue[0])
+            if wanted > CACHE and self.running:
+                break
+            self.running.append(self.queue.popleft())
+
+    def _step(self):
+        for answer in self.running:
+            answer.made += 1
+        ended = [answer for answer in self.running if answer.made == answer.length]
+        self.running = [answer for answer in self.running if answer.made < answer.length]
+        held = self.shared + sum(self.prompt + answer.made for answer in self.running)
+        self.used.append(held / CACHE)
+        self.admission.note_step(len(self.running), held / CACHE)
+        self.held_back.append(self.admission.waiting)
+        for answer in ended:  # as in a replica, only after vLLM's count
+            self.admission.leave(answer.claim)
+
+
+def test_answers_of_set_lengths_fill_the_cache_and_next_to_nothing_is_written_twice():
+    lengths = [400] * 700 + [200] * 700 + [60] * 700
+    core = Core().write(lengths)
+    assert max(core.used) > 0.9
+    assert sum(core.dropped) < sum(lengths) / 500
 
 
 def test_those_that_wait_for_a_place_are_not_taken_to_be_over_early():
-    assert max(asyncio.run(use_of_cache([400, 400, 200] * 500, places=400))) <= 1
+    lengths = [400, 400, 200] * 500
+    core = Core(places=400).write(lengths)
+    assert sum(core.dropped) < sum(lengths) / 500
 
 
-def test_when_many_answers_end_in_one_step_their_successors_already_wait_in_the_engine():
-    used = asyncio.run(use_of_cache([250] * 1600, places=400))
-    after_the_first_end = used[250]
-    assert after_the_first_end == 400 * (50 + 1) / CACHE
-    assert max(used) <= 1
+def test_when_many_answers_free_their_places_at_once_their_successors_are_there():
+    core = Core(places=400).write([250] * 1600)
+    assert core.used[250] == 400 * (core.prompt + 1) / CACHE
+    assert not core.dropped
+
+
+def test_when_many_answers_free_their_room_at_once_their_successors_are_there():
+    core = Core().write([400] * 620)
+    assert core.held_back[380] > 300
+    assert core.held_back[396] == 0  # the first ones end at step 400
 
 
 def test_a_generous_max_tokens_does_not_keep_the_cache_empty():
     dice = random.Random(0)
     lengths = [min(900, 5 + int(dice.lognormvariate(5, 0.6))) for _ in range(6000)]
-    middle = (used := asyncio.run(use_of_cache(lengths, limit=30_000)))[400:1000]
+    core = Core(limit=30_000).write(lengths)
+    middle = core.used[400:1000]
     assert sum(middle) / len(middle) > 0.8
-    assert sum(share > 1 for share in used) < len(used) / 10
+    assert sum(core.dropped) < sum(lengths) / 500
 
 
 def test_a_shared_prefix_is_counted_once():
-    assert max(asyncio.run(use_of_cache([100] * 3000, shared=35_000))) > 0.85
+    assert max(Core(shared=35_000).write([100] * 3000).used) > 0.85
 
 
 def test_one_that_is_larger_than_the_cache_runs_alone():
-    assert len(asyncio.run(use_of_cache([40, 40], prompt=2 * CACHE))) >= 80
+    assert len(Core(prompt=2 * CACHE).write([40, 40]).used) >= 80
 
 
 def test_one_that_is_cancelled_while_it_waits_holds_nobody_up():

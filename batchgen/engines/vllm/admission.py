@@ -189,8 +189,10 @@ class _Plan:
     def takes(self, claim: Claim) -> bool:
         if not self._is_full:
             (wait,) = self.add_unstarted([claim])
-            peak = (self._mean + _DEVIATIONS * self._variance**0.5).max()
-            self._is_full = peak > self.room or wait > _MAX_WAIT_STEPS
+            use = self._mean + _DEVIATIONS * self._variance**0.5
+            # The first stretch is left out, so that a request is there when its room comes free.
+            # Until then vLLM holds it back, or drops it before it has cost more than its prompt.
+            self._is_full = use[1:].max() > self.room or wait > _MAX_WAIT_STEPS
         return not self._is_full
 
     def add_running(self, claims: list[Claim], ages: Any) -> None:
