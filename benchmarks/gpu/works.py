@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download
 
 from tests.support.offline import CHAT_MODEL
 
+_DOCUMENTS = 200  # more than the simulated 8B's cache holds
 _QUESTIONS = 16
 _URLS = {"embed": "/v1/embeddings", "rerank": "/v1/score"}
 _LABELS = ["billing", "delivery", "account", "other"]
@@ -98,7 +99,7 @@ def _generated(shape: str) -> list[dict[str, Any]]:
         queries = [f"{text(dice.randint(5, 12))}?" for _ in range(200)]
         return [{"text_1": query, "text_2": question()} for query in queries for _ in range(100)]
     if shape == "docqa":  # every document's first question, then every second one, and so on
-        reports = [f"Report {dice.randrange(10**9)}\n{text(3000)}" for _ in range(1200)]
+        reports = [f"Report {dice.randrange(10**9)}\n{text(3000)}" for _ in range(_DOCUMENTS)]
         asks = (
             f"{report}\n\nQuestion: {text(18)}?" for _ in range(_QUESTIONS) for report in reports
         )
