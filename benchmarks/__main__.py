@@ -187,12 +187,12 @@ def order_documents(folder, megabytes, shuffled, runs):
     order.documents(folder, megabytes, shuffled, runs)
 
 
-@main.command("twins")
+@main.command("duplicates")
 @click.option("--records", default=1_000_000)
 @click.pass_obj
-def merge_twins(folder, records):
+def merge_duplicates(folder, records):
     """Each record twice, far apart."""
-    order.twins(folder, records)
+    order.duplicates(folder, records)
 
 
 @main.command("memory")

@@ -12,7 +12,7 @@ OTHERS = ("batchgen, 8 files", "run_batch", "ray.data.llm", "LLM.chat")
 # Batching changes rounding, and one flipped token changes the rest of an answer. So
 # answers are compared by their start, and one beside the wrong id would still stand out.
 COMPARED_CHARS = 20
-LEAST_AGREEMENT = 0.8
+MIN_AGREEMENT = 0.8
 
 
 @dataclass
@@ -50,7 +50,7 @@ def compare(folder, workload, model, kv_cache_bytes, others):
             / len(lines)
             for chars in (None, COMPARED_CHARS)
         )
-        agreed &= start >= LEAST_AGREEMENT
+        agreed &= start >= MIN_AGREEMENT
         print(
             f"{name:20}{score.whole_s:7.1f} s{score.whole_s / ours.whole_s:7.2f}"
             f"{score.generating_s:10.1f} s{score.generating_s / ours.generating_s:7.2f}"

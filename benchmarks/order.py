@@ -26,7 +26,7 @@ def documents(folder: Path, megabytes: tuple[int, ...], shuffled: bool, runs: in
         shutil.rmtree(source)
 
 
-def twins(folder: Path, records: int) -> None:
+def duplicates(folder: Path, records: int) -> None:
     workloads.short_records(folder / "in/first", records)
     shutil.copytree(folder / "in/first", folder / "in/again")
     engine = {"type": "benchmarks.simulated:Counting"}

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MARKS = {"ok": "ok     ", "warning": "WARNING", "error": "ERROR  "}
-_MOST_REPLICAS = 16
+_MAX_REPLICAS = 16
 _PROMPT_KEYS = ("text_1", "text_2", "query", "prompt", "continuation", "input")
 _ORDERS = {"job": "across the whole job", "window": "within windows", "none": "as in the input"}
 _CAUSES = {
@@ -142,11 +142,11 @@ def summary_text(summary: "Summary", typed: Invocation | None = None) -> str:
         line("cost", money(summary.cost))
     if summary.engine_restarts:
         line("restarts", f"{summary.engine_restarts:,}")
-    for replica in summary.replicas[:_MOST_REPLICAS]:
+    for replica in summary.replicas[:_MAX_REPLICAS]:
         work = f"{replica.in_flight:,} in flight, {replica.records:,} done"
         line("replica", f"{replica.id} on {replica.node}: {replica.state}, {work}")
-    if len(summary.replicas) > _MOST_REPLICAS:
-        line("", f"and {len(summary.replicas) - _MOST_REPLICAS} more")
+    if len(summary.replicas) > _MAX_REPLICAS:
+        line("", f"and {len(summary.replicas) - _MAX_REPLICAS} more")
     line("results", f"{summary.output}/results/")
     for code, count in summary.errors.items():
         example = summary.error_examples[code]

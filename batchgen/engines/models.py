@@ -216,8 +216,8 @@ def _without_spares(entries: list[Entry], name: str) -> list[Entry]:
     def is_spare(url: str) -> bool:
         if url.startswith(tuple(f"{name}/{folder}/" for folder in _OTHER_FOLDERS)):
             return True
-        is_twin = url.endswith(_TORCH_WEIGHTS) and os.path.dirname(url) in with_safetensors
-        return is_twin or url.endswith(_OTHER_WEIGHTS)
+        is_duplicate = url.endswith(_TORCH_WEIGHTS) and os.path.dirname(url) in with_safetensors
+        return is_duplicate or url.endswith(_OTHER_WEIGHTS)
 
     return [entry for entry in entries if not is_spare(entry.url)]
 

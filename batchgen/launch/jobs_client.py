@@ -56,7 +56,7 @@ class JobsClient:
                 self.say(f"Lost touch with {self.address}; reconnecting.")
 
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_may_pass),
+            retry=tenacity.retry_if_exception(_is_transient),
             stop=tenacity.stop_after_delay(self.patience_s),
             wait=tenacity.wait_fixed(1),
             before_sleep=announce,
@@ -121,7 +121,7 @@ def _rays_client(shown: str) -> Any:
     return Client
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if isinstance(error, _HttpError):
         return error.status != 404
     return isinstance(error, Exception) and not isinstance(error, BatchgenError)

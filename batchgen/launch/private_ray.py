@@ -27,7 +27,7 @@ _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 _OBJECT_STORE_BYTES = 200 << 20
-_LEAST_FREE_BYTES = 4 << 20
+_MIN_FREE_BYTES = 4 << 20
 # A socket's whole path must fit in 107 bytes.
 _LONGEST_TEMP_FOLDER = 20
 
@@ -45,7 +45,7 @@ def private_ray() -> Iterator[None]:
     without_cluster_services()
     base = tempfile.gettempdir()
     base = base if len(base) <= _LONGEST_TEMP_FOLDER else "/tmp"
-    if shutil.disk_usage(base).free < _LEAST_FREE_BYTES:  # Ray would hang, or fail with no cause
+    if shutil.disk_usage(base).free < _MIN_FREE_BYTES:  # Ray would hang, or fail with no cause
         raise no_space(base, "Nothing was changed. Make room there, or set TMPDIR to a short path.")
     folder = tempfile.mkdtemp(prefix="bg", dir=base)
     home = str(Path.home())

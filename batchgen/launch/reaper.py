@@ -23,9 +23,9 @@ def kill_all(processes: Iterable[psutil.Process]) -> None:
                 process.kill()  # psutil checks that the id has not been reused
 
 
-def wait_until_dead(processes: Iterable[psutil.Process], most_s: float) -> None:
+def wait_until_dead(processes: Iterable[psutil.Process], max_s: float) -> None:
     """A dead orphan may stay a zombie."""
-    deadline = time.monotonic() + most_s
+    deadline = time.monotonic() + max_s
     for process in processes:
         with suppress(psutil.Error):
             while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:

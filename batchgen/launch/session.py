@@ -15,8 +15,8 @@ from batchgen.launch import signals, warm
 from batchgen.launch.private_ray import private_ray
 from batchgen.pool import credentials, in_process
 from batchgen.pool.context import Context
-from batchgen.pool.need import Need, engine_key
 from batchgen.pool.placement import Placement, Resources
+from batchgen.pool.pool_spec import PoolSpec, engine_key
 from batchgen.preflight.checks import Preflight, ThisMachine
 from batchgen.records import Record
 from batchgen.run.runner import Pipeline, Readiness, Work
@@ -49,9 +49,11 @@ class Owner(Protocol):
     def expect(self, keys: list[str]) -> None:
         """Takes the engine keys of a chain's next step, and of those after it."""
 
-    def start(self, need: Need, work: Work) -> AbstractContextManager[Pipeline]: ...
+    def start(self, pool_spec: PoolSpec, work: Work) -> AbstractContextManager[Pipeline]: ...
 
-    def preview(self, need: Need, records: list[Record]) -> Iterator[list[JsonObject] | None]: ...
+    def preview(
+        self, pool_spec: PoolSpec, records: list[Record]
+    ) -> Iterator[list[JsonObject] | None]: ...
 
 
 class Session(ExitStack):
@@ -111,27 +113,27 @@ class Session(ExitStack):
     def start(self, work: Work) -> AbstractContextManager[Pipeline]:
         if self._can_run_in_process(work.job) and work.input_bytes <= SMALL_INPUT_BYTES:
             return in_process.start(work)
-        need = self.need(work.job, work.model_revision)
-        return self.connect().start(need, replace(work, job=need.context.job))
+        pool_spec = self.pool_spec(work.job, work.model_revision)
+        return self.connect().start(pool_spec, replace(work, job=pool_spec.context.job))
 
     def preview(self, job: Job, revision: str | None, records: list[Record]) -> list[JsonObject]:
         if self._can_run_in_process(job):
             waiting = in_process.preview(job, revision, records)
         else:
-            waiting = self.connect().preview(self.need(job, revision), records)
+            waiting = self.connect().preview(self.pool_spec(job, revision), records)
         for rows in waiting:
             signals.check()
             if rows is not None:
                 return rows
         return []
 
-    def need(self, job: Job, revision: str | None) -> Need:
+    def pool_spec(self, job: Job, revision: str | None) -> PoolSpec:
         """Goes by the latest `check`."""
         self.connect().expect(list(map(engine_key, self._steps)))
         if self.is_private and self._placement.resources:
             warm.free_devices(but=self._owner)
         settled = job.model_copy(update={"engine": self._engine or job.engine})
-        return Need(engine_key(job), revision, self.context(settled), self._placement)
+        return PoolSpec(engine_key(job), revision, self.context(settled), self._placement)
 
     def _can_run_in_process(self, job: Job) -> bool:
         """A warm owner goes first, so that the job shares its engines with the others there."""

@@ -18,7 +18,7 @@ from filelock import FileLock
 from batchgen.errors import BatchgenError, Failure
 from batchgen.launch import signals
 from batchgen.launch.python_path import PACKAGE, python_path
-from batchgen.pool.need import versions_of
+from batchgen.pool.pool_spec import versions_of
 from batchgen.storage import aws_keys
 
 _POLL_S = 0.5

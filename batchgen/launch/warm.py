@@ -23,8 +23,8 @@ from batchgen.jsontext import JsonObject
 from batchgen.launch import reaper, sockets
 from batchgen.launch.python_path import python_path
 from batchgen.launch.sockets import Caller, OwnerLost
-from batchgen.pool.need import Need
 from batchgen.pool.placement import Resources
+from batchgen.pool.pool_spec import PoolSpec
 from batchgen.records import Record
 from batchgen.run.runner import Work
 from batchgen.scheduler.messages import StatusUpdate
@@ -57,12 +57,14 @@ class WarmOwner:
     def expect(self, keys: list[str]) -> None:
         self.call("expect", keys)
 
-    def start(self, need: Need, work: Work) -> "_Pipeline":
-        self.call("start", need, work)
+    def start(self, pool_spec: PoolSpec, work: Work) -> "_Pipeline":
+        self.call("start", pool_spec, work)
         return _Pipeline(self.call)
 
-    def preview(self, need: Need, records: list[Record]) -> Iterator[list[JsonObject] | None]:
-        self.call("preview", need, records)
+    def preview(
+        self, pool_spec: PoolSpec, records: list[Record]
+    ) -> Iterator[list[JsonObject] | None]:
+        self.call("preview", pool_spec, records)
         return _following(self.call)
 
 

@@ -20,7 +20,7 @@ from batchgen.errors import BatchgenError, Failure
 from batchgen.launch import logs, signals, sockets
 from batchgen.launch.session import Session
 from batchgen.launch.warm import WarmEngine
-from batchgen.pool.need import Need
+from batchgen.pool.pool_spec import PoolSpec
 from batchgen.records import Record
 from batchgen.run.runner import Pipeline, Work
 from batchgen.scheduler.messages import StatusUpdate
@@ -67,14 +67,14 @@ class _Service:
             finally:
                 self._others.discard(self)
 
-    def start(self, need: Need, work: Work) -> None:
-        self._begin(need, set())
-        self._pipeline = self._run.enter_context(self._owner.start(need, work))
+    def start(self, pool_spec: PoolSpec, work: Work) -> None:
+        self._begin(pool_spec, set())
+        self._pipeline = self._run.enter_context(self._owner.start(pool_spec, work))
         self._items = self._pipeline.updates()
 
-    def preview(self, need: Need, records: list[Record]) -> None:
-        self._begin(need, None)
-        self._items = self._owner.preview(need, records)
+    def preview(self, pool_spec: PoolSpec, records: list[Record]) -> None:
+        self._begin(pool_spec, None)
+        self._items = self._owner.preview(pool_spec, records)
 
     def pipeline(self, method: str, *arguments: Any) -> Any:
         return getattr(self._pipeline, method)(*arguments)
@@ -103,10 +103,10 @@ class _Service:
     def list_engines(self) -> list[WarmEngine]:
         return [
             WarmEngine(
-                model=pool.need.context.job.model.name,
-                type=pool.need.context.job.engine.type,
-                replicas=pool.need.placement.replicas,
-                gpus=pool.need.placement.replicas * pool.need.placement.gpus,
+                model=pool.spec.context.job.model.name,
+                type=pool.spec.context.job.engine.type,
+                replicas=pool.spec.placement.replicas,
+                gpus=pool.spec.placement.replicas * pool.spec.placement.gpus,
                 jobs=(jobs := list(pool.runs.values())),
                 until=None if jobs else datetime.fromtimestamp(pool.warm_until, UTC),
                 owner_pid=os.getpid(),
@@ -119,9 +119,9 @@ class _Service:
         count = self._pools.release_idle(only_with_devices=only_with_devices)
         return count, None if self._pools.current or self._others - {self} else os.getpid()
 
-    def _begin(self, need: Need, pids: set[int] | None) -> None:
+    def _begin(self, pool_spec: PoolSpec, pids: set[int] | None) -> None:
         self.finish()
-        need.context.remember_secrets()
+        pool_spec.context.remember_secrets()
         self._log.seek(0, os.SEEK_END)
         self._pids = pids
         self._unclaimed.clear()

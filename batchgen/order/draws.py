@@ -21,7 +21,7 @@ from batchgen.state.documents import InputFile
 from batchgen.storage.base import in_parallel
 from batchgen.survey.survey import Survey
 
-# Of N records, this many times the root of N hold about 50 pairs if every record has a twin.
+# Of N records, this many times the root of N hold about 50 pairs if every record has a duplicate.
 _TIMES_ROOT = 10
 # These keep the sample to a second or two, whatever the job's size.
 _MAX_BYTES = 128 << 20

@@ -9,7 +9,7 @@ from batchgen.render import windows
 from batchgen.state.documents import Exchange, Manifest, Merge, Segment
 
 # A merge makes two requests for each of its segments. With more than this, there is a stage more.
-MOST_SEGMENTS = 256
+MAX_SEGMENTS = 256
 # Three exchanges are enough for two petabytes.
 _LAST_STAGE = 3
 # A merge aims at this share of a window, so that most need only one.
@@ -30,11 +30,11 @@ def next_exchange(snapshot: int, latest: Exchange | None, done: Iterable[Manifes
             merge = latest.merges[manifest.group] if latest else Merge(0, b"", None)
             ranges[merge.low, merge.high].append(manifest.segment)
     stage = latest.stage + 1 if latest else 1
-    is_last = stage == _LAST_STAGE or all(len(s) <= MOST_SEGMENTS for s in ranges.values())
+    is_last = stage == _LAST_STAGE or all(len(s) <= MAX_SEGMENTS for s in ranges.values())
     records = sum(segment.records for segments in ranges.values() for segment in segments)
     exchange = Exchange(snapshot, stage, [], [], is_last, records)
     for (low, high), segments in ranges.items():
-        sets = 1 if is_last else math.ceil(len(segments) / MOST_SEGMENTS)
+        sets = 1 if is_last else math.ceil(len(segments) / MAX_SEGMENTS)
         lows = [low, *_splitters(segments, sets * _FULLNESS)]
         for n in range(sets):
             narrower = zip(lows, [*lows[1:], high], strict=True)

@@ -18,9 +18,9 @@ MAX_TASK_REQUESTS = 8192
 MAX_TASK_BYTES = 16 << 20
 # A GPU answers this many short requests in under a second, and a task costs the host some 50 ms.
 _FULL_BATCH = 1024
-_LEAST_TASKS_PER_REPLICA = 8
+_MIN_TASKS_PER_REPLICA = 8
 # With this many each, replicas end within half a per cent of each other. More only cost time.
-_MOST_TASKS_PER_REPLICA = 256
+_MAX_TASKS_PER_REPLICA = 256
 
 
 # These are plain tuples, since a window makes a few for each of its requests.
@@ -69,27 +69,27 @@ def shared_steps(a: bytes, b: bytes) -> int:
 
 def task_size(records: float, replicas: int = 1) -> int:
     """Small jobs spread over replicas, and large ones leave few files."""
-    spread = min(MAX_TASK_REQUESTS // 2, int(records) // (_MOST_TASKS_PER_REPLICA * replicas))
+    spread = min(MAX_TASK_REQUESTS // 2, int(records) // (_MAX_TASKS_PER_REPLICA * replicas))
     size = max(math.isqrt(int(records)), spread)
     return max(MIN_TASK_REQUESTS, min(MAX_TASK_REQUESTS, size))
 
 
 def batch_task_size(records: float, replicas: int) -> int:
     """Returns a task size of up to one of vLLM's batches, as far as every replica gets several."""
-    return min(_FULL_BATCH, int(records) // (_LEAST_TASKS_PER_REPLICA * replicas))
+    return min(_FULL_BATCH, int(records) // (_MIN_TASKS_PER_REPLICA * replicas))
 
 
 def cut(
-    shared: Sequence[int], sizes: Sequence[int], target: int, most_bytes: int = MAX_TASK_BYTES
+    shared: Sequence[int], sizes: Sequence[int], target: int, max_bytes: int = MAX_TASK_BYTES
 ) -> list[range]:
     """Cuts tasks of half to twice `target` items, each where the least prefix is lost.
 
-    A task is over `most_bytes` only if one item is.
+    A task is over `max_bytes` only if one item is.
     """
     tasks, start = [], 0
     while start < len(shared):
         totals = list(itertools.accumulate(sizes[start : start + 2 * target]))
-        end = start + max(1, bisect.bisect_right(totals, most_bytes))
+        end = start + max(1, bisect.bisect_right(totals, max_bytes))
         if len(shared) - start > target * 3 // 2 or end < len(shared):
             ideal = start + min(target, end - start)
             first = (start + ideal + 1) // 2

@@ -9,8 +9,8 @@ from batchgen.planning.distinct import DistinctSum, hash_of
 from batchgen.render.renderer import Renderer
 from batchgen.spec.job import Job
 
-_MOST_FIELDS = 6
-_LEAST_SAVING = 0.1
+_MAX_FIELDS = 6
+_MIN_SAVING = 0.1
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class FieldOrders:
             return None
         best = min(varying[1:], key=lambda name: self.computed[name].total)
         saved = next(iter(self.computed.values())).total - self.computed[best].total
-        if saved < _LEAST_SAVING * chars:
+        if saved < _MIN_SAVING * chars:
             return None
         return TemplateAdvice(best, varying[0], round(saved * tokens / chars))
 
@@ -51,7 +51,7 @@ class NotingRenderer(Renderer):
 
     def __init__(self, job: Job, alias: str | None = None) -> None:
         super().__init__(job, alias)
-        printed = self.template.printed_fields[:_MOST_FIELDS] if self.template else []
+        printed = self.template.printed_fields[:_MAX_FIELDS] if self.template else []
         self._names = printed if len(printed) > 1 else []
         self._start_notes()
 

@@ -12,7 +12,7 @@ import uvloop
 from batchgen.engines.processes import guard_group
 from batchgen.pool.context import Context
 from batchgen.pool.metrics import export_metrics
-from batchgen.pool.need import Need
+from batchgen.pool.pool_spec import PoolSpec
 from batchgen.pool.spanning import engine_for
 from batchgen.replica.replica import Replica, scheduler_of
 from batchgen.results.summary import ReplicaStatus
@@ -42,9 +42,9 @@ def remote_dispatcher(actor: Any) -> Dispatcher:
 
 
 class ReplicaActor:
-    def __init__(self, need: Need, dispatcher: Any) -> None:
-        need.context.enter()
-        self._need, self._dispatcher = need, dispatcher
+    def __init__(self, pool_spec: PoolSpec, dispatcher: Any) -> None:
+        pool_spec.context.enter()
+        self._pool_spec, self._dispatcher = pool_spec, dispatcher
         self._has_run = False
         if os.getpgrp() == os.getpid():  # as Ray starts its workers
             guard_group(os.getpid())
@@ -59,17 +59,17 @@ class ReplicaActor:
         return batch
 
     async def _run(self) -> None:
-        need, runtime = self._need, ray.get_runtime_context()
+        pool_spec, runtime = self._pool_spec, ray.get_runtime_context()
         identity = ReplicaStatus(
             runtime.get_actor_id(),
             ray.util.get_node_ip_address(),
             os.getpid(),
-            need.placement.gpus,
+            pool_spec.placement.gpus,
             [str(gpu) for gpu in ray.get_gpu_ids()],
         )
         await Replica(
             remote_dispatcher(self._dispatcher),
-            lambda: engine_for(need.context, need.revision, need.placement),
+            lambda: engine_for(pool_spec.context, pool_spec.revision, pool_spec.placement),
             identity,
             runtime.get_node_id(),
         ).run()

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from batchgen.jsontext import JsonObject
 from batchgen.pool import cluster
-from batchgen.pool.need import Need
 from batchgen.pool.pipeline import RayPipeline
 from batchgen.pool.placement import Resources
+from batchgen.pool.pool_spec import PoolSpec
 from batchgen.pool.pools import Pools
 from batchgen.pool.preview import preview
 from batchgen.records import Record
@@ -23,8 +23,10 @@ class RayOwner:
     def expect(self, keys: list[str]) -> None:
         self._pools.expect(self, keys)
 
-    def start(self, need: Need, work: Work) -> RayPipeline:
-        return RayPipeline(self._pools, need, work)
+    def start(self, pool_spec: PoolSpec, work: Work) -> RayPipeline:
+        return RayPipeline(self._pools, pool_spec, work)
 
-    def preview(self, need: Need, records: list[Record]) -> Iterator[list[JsonObject] | None]:
-        return preview(self._pools, need, records)
+    def preview(
+        self, pool_spec: PoolSpec, records: list[Record]
+    ) -> Iterator[list[JsonObject] | None]:
+        return preview(self._pools, pool_spec, records)

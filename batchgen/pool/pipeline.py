@@ -15,8 +15,8 @@ from batchgen.pool import autoscaler, cluster
 from batchgen.pool.actor import JobVisit
 from batchgen.pool.context import Context
 from batchgen.pool.execution import Execution, rows_of
-from batchgen.pool.need import Need
 from batchgen.pool.node_watch import NodeWatch
+from batchgen.pool.pool_spec import PoolSpec
 from batchgen.pool.pools import Pools
 from batchgen.prepare.steps import run_step
 from batchgen.run.runner import SAVE_S, Work
@@ -45,23 +45,25 @@ class _Reading:
 
 
 class RayPipeline:
-    def __init__(self, pools: Pools, need: Need, work: Work, *, reads_here: bool = False) -> None:
+    def __init__(
+        self, pools: Pools, pool_spec: PoolSpec, work: Work, *, reads_here: bool = False
+    ) -> None:
         """With `reads_here`, the job is this process's own, and too small to repay a Ray task."""
         self._own_job = work.job if reads_here else None
         self._threads: list[threading.Thread] = []
         self._pools, self._keep_warm_s = pools, work.job.engine.keep_warm_s
-        self._pool, run = pools.attach(need, None if work.expects_tasks else len(work.tasks))
-        self._placement = placement = self._pool.need.placement
+        self._pool, run = pools.attach(pool_spec, None if work.expects_tasks else len(work.tasks))
+        self._placement = placement = self._pool.spec.placement
         open_run(self._pool.dispatcher, run, work, placement.replicas, placement.room)
         self._reading = _Reading(
-            need.context,
+            pool_spec.context,
             self._pool.dispatcher,
             run,
             work.scope,
             placement.replicas,
             work.reads_only,
         )
-        self._visit = JobVisit(need.context, work.scope, work.lease, not pools.is_warm)
+        self._visit = JobVisit(pool_spec.context, work.scope, work.lease, not pools.is_warm)
         self._readers: list[Execution] = []
         self._node_watch: NodeWatch | None = None  # once replicas have been asked for
 

@@ -10,7 +10,7 @@ import ray
 from batchgen.pool import cluster
 from batchgen.pool.actor import ReplicaActor
 from batchgen.pool.execution import Execution, configure_ray_data, rows_of
-from batchgen.pool.need import Need
+from batchgen.pool.pool_spec import PoolSpec
 from batchgen.scheduler.dispatcher import Dispatcher
 
 _ASKING_S = 1.0
@@ -18,10 +18,10 @@ _STOPPING_S = 5.0
 
 
 class Pool:
-    def __init__(self, need: Need, is_kept: bool) -> None:
+    def __init__(self, spec: PoolSpec, is_kept: bool) -> None:
         """Only a pool that `is_kept` takes another run, since only its idle replicas stay."""
-        configure_ray_data(is_private=need.context.is_private)
-        self.need, self.is_kept = need, is_kept
+        configure_ray_data(is_private=spec.context.is_private)
+        self.spec, self.is_kept = spec, is_kept
         self.dispatcher = start_dispatcher()
         self.runs: dict[str, str] = {}  # each with its job's name
         self.execution: Execution | None = None  # once replicas have been asked for
@@ -48,10 +48,10 @@ class Pool:
 
     def start_replicas(self) -> None:
         """Ray Data keeps asking for an actor while a row waits, so a node may join at any time."""
-        placement = self.need.placement
+        placement = self.spec.placement
         replicas = rows_of([""] * placement.replicas).map_batches(
             ReplicaActor,
-            fn_constructor_args=(self.need, self.dispatcher),
+            fn_constructor_args=(self.spec, self.dispatcher),
             batch_size=1,
             compute=ray.data.ActorPoolStrategy(
                 size=placement.replicas, max_tasks_in_flight_per_actor=1

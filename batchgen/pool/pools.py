@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from batchgen.pool import cluster
-from batchgen.pool.need import Need
 from batchgen.pool.placement import Resources, fit_together
 from batchgen.pool.pool import Pool
+from batchgen.pool.pool_spec import PoolSpec
 
 _ENDING_S = 60.0
 
@@ -40,29 +40,33 @@ class Pools:
                 del self._steps[chain]
             self.tidy()
 
-    def attach(self, need: Need, most_replicas: int | None = None) -> tuple[Pool, str]:
-        """Returns a pool, and the run's name there. `most_replicas` is all that the run can use."""
+    def attach(self, pool_spec: PoolSpec, max_replicas: int | None = None) -> tuple[Pool, str]:
+        """Returns a pool, and the run's name there. `max_replicas` is all that the run can use."""
         with self._lock:
-            if need.key in self._unshareable:
-                need = need.unshared()
-            is_kept = self.is_warm or any(need.key in keys[1:] for keys in self._steps.values())
+            if pool_spec.key in self._unshareable:
+                pool_spec = pool_spec.unshared()
+            is_kept = self.is_warm or any(
+                pool_spec.key in keys[1:] for keys in self._steps.values()
+            )
             for pool in self._pools:
-                is_same = (pool.need.key, pool.need.revision) == (need.key, need.revision)
+                is_same = (pool.spec.key, pool.spec.revision) == (pool_spec.key, pool_spec.revision)
                 if is_same and pool.is_kept and not pool.is_lost:
                     pool.is_kept = is_kept
-                    return pool, pool.add_run(need.context.job.name)
-            if most_replicas and not is_kept:
-                replicas = min(need.placement.replicas, most_replicas)
-                need = replace(need, placement=replace(need.placement, replicas=replicas))
-            self._pools.append(pool := Pool(need, is_kept))
-            return pool, pool.add_run(need.context.job.name)
+                    return pool, pool.add_run(pool_spec.context.job.name)
+            if max_replicas and not is_kept:
+                replicas = min(pool_spec.placement.replicas, max_replicas)
+                pool_spec = replace(
+                    pool_spec, placement=replace(pool_spec.placement, replicas=replicas)
+                )
+            self._pools.append(pool := Pool(pool_spec, is_kept))
+            return pool, pool.add_run(pool_spec.context.job.name)
 
     def stop_sharing(self, pool: Pool) -> bool:
         """Gives the next pool of this key whole GPUs. Returns False if that changes nothing."""
-        if pool.need.placement.unshared is None:
+        if pool.spec.placement.unshared is None:
             return False
         with self._lock:
-            self._unshareable.add(pool.need.key)
+            self._unshareable.add(pool.spec.key)
             pool.is_kept = False
         return True
 
@@ -71,7 +75,7 @@ class Pools:
         pool.dispatcher.invite.remote(run, visit, pool.is_kept)
         if pool.execution is None:
             self.tidy()
-            self.wait_until_gone(pool.need.placement.resources)
+            self.wait_until_gone(pool.spec.placement.resources)
             with self._lock:
                 if pool.execution is None:
                     pool.start_replicas()
@@ -90,14 +94,14 @@ class Pools:
         with self._lock:
             expected = {key for keys in self._steps.values() for key in keys}
             for pool in sorted(self._idle(), key=lambda pool: pool.warm_until):
-                is_wanted = pool.need.key in expected or time.time() < pool.warm_until
+                is_wanted = pool.spec.key in expected or time.time() < pool.warm_until
                 if pool.is_lost or not is_wanted or self._is_in_the_way(pool):
                     self._release(pool, was_idle=True)
 
     def release_idle(self, *, only_with_devices: bool = False) -> int:
         """Returns how many pools it has ended, once they are gone."""
         with self._lock:
-            idle = [p for p in self._idle() if p.need.placement.resources or not only_with_devices]
+            idle = [p for p in self._idle() if p.spec.placement.resources or not only_with_devices]
             for pool in idle:
                 self._release(pool, was_idle=True)
         self.wait_until_gone()
@@ -106,7 +110,7 @@ class Pools:
     def wait_until_gone(self, resources: Collection[str] | None = None) -> None:
         """Waits for the released pools that held any of these, so that their memory is free."""
         for pool in list(self._ending):
-            is_rival = resources is None or pool.need.placement.resources.keys() & resources
+            is_rival = resources is None or pool.spec.placement.resources.keys() & resources
             if pool.ending and is_rival:
                 pool.ending.join(_ENDING_S)
 
@@ -114,12 +118,12 @@ class Pools:
         return [pool for pool in self._pools if not pool.runs]
 
     def _is_in_the_way(self, idle: Pool) -> bool:
-        held: Resources = idle.need.placement.resources
-        rivals = [p for p in self._pools if p.need.placement.resources.keys() & held.keys()]
+        held: Resources = idle.spec.placement.resources
+        rivals = [p for p in self._pools if p.spec.placement.resources.keys() & held.keys()]
         if not any(pool.runs for pool in rivals):
             return False
         nodes = list(cluster.live_nodes().values())
-        return not fit_together([pool.need.placement for pool in rivals], nodes)
+        return not fit_together([pool.spec.placement for pool in rivals], nodes)
 
     def _release(self, pool: Pool, *, was_idle: bool) -> None:
         self._pools.remove(pool)

@@ -15,7 +15,7 @@ from batchgen.survey.sampling import fraction_for_count
 from batchgen.survey.survey import Survey
 
 # For less than this, ordering the whole job is not worth the later start.
-LEAST_SAVING = 0.1
+MIN_SAVING = 0.1
 # A reader takes about 40 s over this many, however short they are.
 GROUP_RECORDS = 2_000_000
 
@@ -51,7 +51,7 @@ def choose_order(survey: Survey, groups: list[list[InputFile]]) -> tuple[Order, 
         return "window" if setting else "none", None
     sample = draw_sample(survey, groups)
     saving = estimate_saving(sample) if sample else None
-    return "job" if setting == "job" or (saving or 0) >= LEAST_SAVING else "window", saving
+    return "job" if setting == "job" or (saving or 0) >= MIN_SAVING else "window", saving
 
 
 def _bytes_per_group(survey: Survey) -> float:

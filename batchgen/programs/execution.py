@@ -22,8 +22,8 @@ from batchgen.programs.loading import Program
 from batchgen.programs.model import Model, Reply, RequestError, as_json
 from batchgen.programs.run_keys import run_key
 
-_MOST_FUNCTIONS_AT_ONCE = 64
-_MOST_TRACEBACKS = 20
+_MAX_FUNCTIONS_AT_ONCE = 64
+_MAX_TRACEBACKS = 20
 _tracebacks = itertools.count()
 # The keys of the calls of `model.run` that the running code is inside, from the outermost.
 _enclosing_runs: ContextVar[tuple[str, ...]] = ContextVar("enclosing_runs", default=())
@@ -46,7 +46,7 @@ class Execution(Model):
         self._note_thread()
         with suppress(BaseException), asyncio.Runner() as runner:
             runner.get_loop().set_default_executor(
-                ThreadPoolExecutor(_MOST_FUNCTIONS_AT_ONCE, initializer=self._note_thread)
+                ThreadPoolExecutor(_MAX_FUNCTIONS_AT_ONCE, initializer=self._note_thread)
             )
             try:
                 value = runner.run(self._call(record))
@@ -129,7 +129,7 @@ class Execution(Model):
         place = place or self._program.place
         if isinstance(error, RequestError):
             return str(error.code), f"{place}: {error}"
-        if not isinstance(error, asyncio.CancelledError) and next(_tracebacks) < _MOST_TRACEBACKS:
+        if not isinstance(error, asyncio.CancelledError) and next(_tracebacks) < _MAX_TRACEBACKS:
             traceback.print_exception(error)
         return "program_error", f"{place}: {describe(error)}"
 

@@ -22,7 +22,7 @@ from typing import Any
 from batchgen import jsontext
 from batchgen.engines.processes import guard_group
 from batchgen.errors import UsageError
-from batchgen.programs.process import MOST_MESSAGE_BYTES
+from batchgen.programs.process import MAX_MESSAGE_BYTES
 from batchgen.spec.job import Job
 
 _IMPORT_S = 300
@@ -72,7 +72,7 @@ class Link:
     async def messages(self) -> AsyncIterator[list[Any]]:
         """Begins with `ready`, and ends with the process. Raises if the program cannot load."""
         reader, self._writer = await asyncio.open_unix_connection(
-            sock=self._socket, limit=MOST_MESSAGE_BYTES + 1
+            sock=self._socket, limit=MAX_MESSAGE_BYTES + 1
         )
         self._writer.writelines(self._unsent)
         self._unsent.clear()

@@ -22,7 +22,7 @@ from batchgen.programs.execution import Execution
 from batchgen.programs.loading import Program, Unusable
 
 TICK_S = 0.1
-MOST_MESSAGE_BYTES = 64 << 20
+MAX_MESSAGE_BYTES = 64 << 20
 _exit = os._exit
 
 
@@ -58,8 +58,8 @@ class _Process:
                 self._running.pop(number, None)
 
     def _send(self, *message: Any) -> None:
-        if len(line := json.dumps(message).encode()) > MOST_MESSAGE_BYTES:
-            raise ValueError(f"A request or a result is over {MOST_MESSAGE_BYTES >> 20} MiB.")
+        if len(line := json.dumps(message).encode()) > MAX_MESSAGE_BYTES:
+            raise ValueError(f"A request or a result is over {MAX_MESSAGE_BYTES >> 20} MiB.")
         with self._sending, suppress(OSError):
             self._link.sendall(line + b"\n")
 

@@ -18,8 +18,8 @@ from batchgen.spec.job import Job
 
 # A piece ends at the best of these that lies in the last part of its room.
 _ENDS = [re.compile(p) for p in (r"\n\s*\n", r"[.!?][\"')\]]*\s+|[。！？]", r"\n", r"\s+")]  # noqa: RUF001
-_LEAST_FILLED = 0.5
-_USUAL_MOST_CHARS_IN_TOKEN = 6
+_MIN_FILLED = 0.5
+_USUAL_MAX_CHARS_IN_TOKEN = 6
 
 
 def tokenizer_of(job: Job, needed_by: str = "input.chunk") -> Any:
@@ -82,13 +82,13 @@ def chunks(text: str, tokenizer: Any, tokens: int, overlap: int) -> Iterator[tup
 
     start = reached = 0
     while True:
-        span = (tokens + 2) * _USUAL_MOST_CHARS_IN_TOKEN
+        span = (tokens + 2) * _USUAL_MAX_CHARS_IN_TOKEN
         while len(starts := token_starts(start, start + span)) <= tokens:
             if start + span >= len(text):
                 yield start, text[start:]
                 return
             span *= 2
-        earliest = starts[overlap + int((tokens - overlap) * _LEAST_FILLED)]
+        earliest = starts[overlap + int((tokens - overlap) * _MIN_FILLED)]
         end = _best_end(text, max(earliest, reached), max(starts[tokens], reached + 1))
         # On its own, a piece may tokenize differently at its end.
         while len(starts := token_starts(start, end)) > tokens:

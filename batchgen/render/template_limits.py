@@ -14,9 +14,9 @@ from batchgen.render.cells import value_of
 
 MAX_PROMPT_CHARS = 32 << 20
 # These count all that is made on the way, whether or not it reaches the prompt.
-_MOST_MADE_CHARS = 6 * MAX_PROMPT_CHARS
-MOST_STEPS = 1_000_000
-_MOST_S = 5.0
+_MAX_MADE_CHARS = 6 * MAX_PROMPT_CHARS
+MAX_STEPS = 1_000_000
+_MAX_S = 5.0
 _CHARS_PER_ITEM = 32
 _STEPS_PER_CALL = 10
 
@@ -47,7 +47,7 @@ class Allowance:
         self.renew()
 
     def renew(self) -> None:
-        self._chars, self._steps, self._deadline = _MOST_MADE_CHARS, MOST_STEPS, 0.0
+        self._chars, self._steps, self._deadline = _MAX_MADE_CHARS, MAX_STEPS, 0.0
 
     def make(self, chars: int) -> None:
         self._chars -= chars
@@ -57,11 +57,11 @@ class Allowance:
     def step(self, count: int = 1) -> None:
         self._steps -= count
         if self._steps < 0:
-            raise Runaway(f"The template loops over {MOST_STEPS:,} times on this record.")
+            raise Runaway(f"The template loops over {MAX_STEPS:,} times on this record.")
         if self._steps % 64 < count:
-            self._deadline = self._deadline or time.thread_time() + _MOST_S
+            self._deadline = self._deadline or time.thread_time() + _MAX_S
             if time.thread_time() > self._deadline:
-                raise Runaway(f"The template takes over {_MOST_S:g} s on this record.")
+                raise Runaway(f"The template takes over {_MAX_S:g} s on this record.")
 
     def size(self, value: Any) -> int:
         """Returns about how long the value is as text. A list may hold another many times over."""

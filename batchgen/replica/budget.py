@@ -19,7 +19,7 @@ from batchgen.state.spending import Spending, enforce_limits, limits_reached, ta
 # At a limit, requests in flight get this long to end. They are paid for either way.
 _LAST_ANSWERS_S = 2.0
 # Between them, the replicas spend at most this share of a limit that a kill could hide.
-_MOST_UNSTORED = 0.02
+_MAX_UNSTORED = 0.02
 
 
 class Budget:
@@ -147,7 +147,7 @@ class Budget:
         return bool(limits_reached(self._job, self._whole + own * self._replicas))
 
     def _is_store_due(self) -> bool:
-        return takes_share(self._job, self.spent() - self._stored, _MOST_UNSTORED / self._replicas)
+        return takes_share(self._job, self.spent() - self._stored, _MAX_UNSTORED / self._replicas)
 
     def _usual_try(self) -> Spending:
         if count := self._answers:

@@ -14,7 +14,7 @@ from batchgen.replica.program_record import ProgramRecord
 from batchgen.spec.job import Job
 
 # Each record takes three descriptors, and a process may have only 1,024.
-_MOST_RECORDS = 200
+_MAX_RECORDS = 200
 # The suspects of a process's end are run again in so many processes, until one is alone.
 _GROUPS = 8
 _RECORDS_BETWEEN_LEAK_CHECKS = 8
@@ -47,7 +47,7 @@ class ProgramProcesses:
 
     def start(self, record: ProgramRecord) -> None:
         usable = (one for one in self._processes if one.takes_more and one.silent_s < _QUIET_S)
-        process = next((one for one in usable if len(one.records) < _MOST_RECORDS), None)
+        process = next((one for one in usable if len(one.records) < _MAX_RECORDS), None)
         self._start_in(process or self._new(takes_more=True), record)
 
     def forget(self, unwanted: Callable[[ProgramRecord], bool]) -> None:

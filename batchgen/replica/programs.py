@@ -19,12 +19,12 @@ from batchgen.secrets import redact
 from batchgen.spec.job import Job
 
 # While records wait for their tools, more begin: up to this many for each place in the engine.
-_MOST_OPEN_PER_PLACE, _MOST_OPEN = 8, 4000
+_MAX_OPEN_PER_PLACE, _MAX_OPEN = 8, 4000
 _CACHE_SHARE = 0.9
 _FIRST_GUESS_TOKENS = 2048
 # Records that began together call their tools together. Such a lull is no reason to begin more.
 _DEMAND_HALF_LIFE_S = 3
-_MOST_PRINTED_BYTES = 1 << 20  # between two reports
+_MAX_PRINTED_BYTES = 1 << 20  # between two reports
 
 
 def records_to_begin(
@@ -38,8 +38,8 @@ def records_to_begin(
     wanted = max(
         cached_at_once - open_, cached_at_once / 2 - max(demand, recent_demand), not demand
     )
-    most_open = min(_MOST_OPEN, _MOST_OPEN_PER_PLACE * places)
-    return int(max(0, min(wanted, places - demand, most_open - open_)))
+    max_open = min(_MAX_OPEN, _MAX_OPEN_PER_PLACE * places)
+    return int(max(0, min(wanted, places - demand, max_open - open_)))
 
 
 class Programs:
@@ -91,7 +91,7 @@ class Programs:
         """Returns the whole lines that the program has printed since the last call."""
         self._read_printed()
         end = self._printed.rfind(b"\n") + 1 if self._open else len(self._printed)
-        is_full = len(self._printed) >= _MOST_PRINTED_BYTES
+        is_full = len(self._printed) >= _MAX_PRINTED_BYTES
         text = self._printed[: None if is_full else end].decode(errors="replace")
         del self._printed[: None if is_full else end]
         return redact(text) + "\n(The program printed more than the log takes.)\n" * is_full
@@ -131,7 +131,7 @@ class Programs:
         places = self._active.max_in_flight
         cache = self._host.engine and self._host.engine.cache_tokens()
         held = sum(record.context_tokens for record in self._open) / max(1, len(self._open))
-        fitting = _CACHE_SHARE * cache / max(1, held, self._context_tokens) if cache else _MOST_OPEN
+        fitting = _CACHE_SHARE * cache / max(1, held, self._context_tokens) if cache else _MAX_OPEN
         demand = sum(record.demand for record in self._open)
         self._recent_demand = max(self._recent_demand, demand)
         count = records_to_begin(len(self._open), demand, places, fitting, self._recent_demand)
@@ -159,4 +159,4 @@ class Programs:
     def _read_printed(self) -> None:
         with suppress(OSError):
             data = os.read(self._pipe, 1 << 20)
-            self._printed += data[: max(0, _MOST_PRINTED_BYTES - len(self._printed))]
+            self._printed += data[: max(0, _MAX_PRINTED_BYTES - len(self._printed))]

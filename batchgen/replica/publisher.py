@@ -12,13 +12,13 @@ from batchgen.state.tally import PartInfo, Tally
 
 JOURNAL_INTERVAL_S = 2.0
 # Complete tasks wait in memory for storage. No task is started while they take more than this.
-MOST_BYTES = 32 << 20
+MAX_BYTES = 32 << 20
 # Nor is one started while the incomplete ones take more than this, however idle the engine is.
-MOST_RUNNING_BYTES = 192 << 20
-_MOST_AT_ONCE = 8
+MAX_RUNNING_BYTES = 192 << 20
+_MAX_AT_ONCE = 8
 # Writing a task takes a few times its size, so large ones take turns.
 _LARGE_BYTES = 8 << 20
-_MOST_LARGE_AT_ONCE = 2
+_MAX_LARGE_AT_ONCE = 2
 
 
 class Publisher:
@@ -32,7 +32,7 @@ class Publisher:
         self._complete_bytes = 0
         self._sizes: dict[OpenTask, int] = {}
         self._running_bytes = 0
-        self._large_writes = asyncio.Semaphore(_MOST_LARGE_AT_ONCE)
+        self._large_writes = asyncio.Semaphore(_MAX_LARGE_AT_ONCE)
         self.has_room, self.can_run_more = asyncio.Event(), asyncio.Event()
         self.has_room.set()
         self.can_run_more.set()
@@ -71,7 +71,7 @@ class Publisher:
         """Runs until it is cancelled or fails. Call `save` afterwards."""
         async with asyncio.TaskGroup() as group:
             group.create_task(self._keep_journal())
-            for _ in range(_MOST_AT_ONCE):
+            for _ in range(_MAX_AT_ONCE):
                 group.create_task(self._keep_publishing())
 
     async def save(self) -> None:
@@ -80,7 +80,7 @@ class Publisher:
 
     def _add_running_bytes(self, size: int) -> None:
         self._running_bytes += size
-        if self._running_bytes > MOST_RUNNING_BYTES:
+        if self._running_bytes > MAX_RUNNING_BYTES:
             self.can_run_more.clear()
         else:
             self.can_run_more.set()
@@ -93,7 +93,7 @@ class Publisher:
             self._complete.put_nowait(task)
             self._add_running_bytes(-self._sizes[task])
             self._complete_bytes += self._sizes[task]
-            if self._complete_bytes > MOST_BYTES:
+            if self._complete_bytes > MAX_BYTES:
                 self.has_room.clear()
 
     async def _keep_publishing(self) -> None:
@@ -106,7 +106,7 @@ class Publisher:
             del self._open[task], self._saving[task]
         task.close()
         self._complete_bytes -= self._sizes.pop(task)
-        if self._complete_bytes <= MOST_BYTES:
+        if self._complete_bytes <= MAX_BYTES:
             self.has_room.set()
         await self._published(task.ref.name, part)
 

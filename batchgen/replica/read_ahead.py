@@ -8,9 +8,9 @@ from batchgen.scheduler.messages import Assignment
 from batchgen.state.documents import TaskRef
 from batchgen.state.tally import PartInfo
 
-MOST_BYTES = 32 << 20
-MOST_TASKS = 256
-_MOST_AT_ONCE = 8
+MAX_BYTES = 32 << 20
+MAX_TASKS = 256
+_MAX_AT_ONCE = 8
 
 Fetch = Callable[[TaskRef], Awaitable[OpenTask | PartInfo]]
 
@@ -26,7 +26,7 @@ class ReadAhead:
     @property
     def wanted(self) -> int:
         """Returns how many tasks to have reserved: a few more than it has begun to fetch."""
-        return min(MOST_TASKS, len(self._fetches) + _MOST_AT_ONCE)
+        return min(MAX_TASKS, len(self._fetches) + _MAX_AT_ONCE)
 
     async def open(self, assignment: Assignment) -> OpenTask | PartInfo:
         """Returns the assigned task, and goes on with those that are reserved behind it."""
@@ -53,8 +53,8 @@ class ReadAhead:
         held = sum(self._sizes.values())
         for ref in self._reserved[len(self._fetches) :]:
             on_the_way = len(self._fetches) - len(self._sizes)
-            needed = held + (on_the_way + 1) * (self._largest or MOST_BYTES)
-            if self._fetches and (on_the_way >= _MOST_AT_ONCE or needed > MOST_BYTES):
+            needed = held + (on_the_way + 1) * (self._largest or MAX_BYTES)
+            if self._fetches and (on_the_way >= _MAX_AT_ONCE or needed > MAX_BYTES):
                 return
             self._fetches[ref.name] = asyncio.ensure_future(self._fetch_ahead(ref))
 

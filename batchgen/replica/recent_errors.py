@@ -5,8 +5,8 @@ from batchgen.secrets import redact
 # The shares are over about this many of the latest tries.
 _REMEMBERED = 64
 _NOTABLE = 0.25
-_LEAST_TRIES = 4
-_MOST_CHARS = 200
+_MIN_TRIES = 4
+_MAX_CHARS = 200
 
 
 class RecentErrors:
@@ -32,11 +32,11 @@ class RecentErrors:
 
     @property
     def is_throttled(self) -> bool:
-        return self._tries >= _LEAST_TRIES and self._turned_away >= _NOTABLE
+        return self._tries >= _MIN_TRIES and self._turned_away >= _NOTABLE
 
     def describe(self, limit: int) -> str | None:
         """`limit` is how many requests the replica keeps in flight now."""
-        if self._tries >= _LEAST_TRIES and self._failed >= _NOTABLE:
+        if self._tries >= _MIN_TRIES and self._failed >= _NOTABLE:
             return f"{self._failed:.0%} of recent tries failed ({_short(self._failure)})"
         if self.is_throttled:
             return (
@@ -47,4 +47,4 @@ class RecentErrors:
 
 
 def _short(message: str) -> str:
-    return redact(message).partition("\n")[0][:_MOST_CHARS]
+    return redact(message).partition("\n")[0][:_MAX_CHARS]

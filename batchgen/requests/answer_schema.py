@@ -106,7 +106,7 @@ def violation(text: str, schema: Any) -> str | None:
     except (msgspec.DecodeError, RecursionError) as problem:
         return f"is not valid JSON ({problem})"
     except TimeoutError:
-        return f"took over {patterns.MOST_S:g} s to check; simplify the schema's patterns"
+        return f"took over {patterns.MAX_S:g} s to check; simplify the schema's patterns"
     except Unresolvable as problem:
         return f"cannot be checked ({problem})"
     return error and f"does not meet the schema at {error.json_path}: {error.message}"

@@ -99,7 +99,7 @@ class Pattern(Constraint):
             if patterns.matches(self._pattern, text):
                 return Found(text)
         except TimeoutError:
-            slow = f"took over {patterns.MOST_S:g} s to check; simplify the regex"
+            slow = f"took over {patterns.MAX_S:g} s to check; simplify the regex"
             return Found(text, violation=slow)
         return Found(text, violation="does not match the regex, which the server may ignore")
 

@@ -19,7 +19,7 @@ from batchgen.requests.base import (
     prompt_count,
 )
 
-_USUAL_MOST_DIMENSIONS = 4096
+_USUAL_MAX_DIMENSIONS = 4096
 
 
 class Embedding(Kind):
@@ -31,7 +31,7 @@ class Embedding(Kind):
     )
 
     def answer_bytes(self, params: JsonObject) -> int:
-        return 4 * count_of(params.get("dimensions"), _USUAL_MOST_DIMENSIONS)
+        return 4 * count_of(params.get("dimensions"), _USUAL_MAX_DIMENSIONS)
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
         response = in_order(response, "data", prompt_count(body.get("input")))

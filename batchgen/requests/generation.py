@@ -23,7 +23,7 @@ from batchgen.requests.written import Written, is_plain
 # A token's text is in a row twice: in its column, and in the response.
 _TOKEN_BYTES = 8
 _LOGPROB_BYTES = 80
-_USUAL_MOST_TOKENS = 2048
+_USUAL_MAX_TOKENS = 2048
 # A request with none of these takes any text for an answer.
 _FORM_FIELDS = CONSTRAINT_FIELDS | grammars.FIELDS | tool_calls.FIELDS
 
@@ -57,7 +57,7 @@ class Generation(Kind):
         return max(count_of(body.get("n"), 1), count_of(body.get("best_of"), 1))
 
     def answer_bytes(self, params: JsonObject) -> int:
-        tokens = count_of(max_tokens(params), _USUAL_MOST_TOKENS) * count_of(params.get("n"), 1)
+        tokens = count_of(max_tokens(params), _USUAL_MAX_TOKENS) * count_of(params.get("n"), 1)
         logprobs = count_of(params.get("logprobs"), 0) + count_of(params.get("top_logprobs"), 0)
         return tokens * (_TOKEN_BYTES + _LOGPROB_BYTES * logprobs)
 

@@ -41,7 +41,7 @@ _OTHER_NAMES = {
     "tools": "functions",
     "chat_template_kwargs": "enable_thinking",
 }
-_LEAST_LIKENESS = 0.85
+_MIN_LIKENESS = 0.85
 
 
 def _letters(name: str) -> str:
@@ -66,7 +66,7 @@ def meant_by(name: str, vllm_kind: Kind | None = None) -> str | None:
         return meant
     # With a whole word more, as in `repetition_penalty_range`, it is a parameter of its own.
     rivals = [known for known in _SPELLINGS if len(letters) <= len(known) + 2]
-    near = difflib.get_close_matches(letters, rivals, n=1, cutoff=_LEAST_LIKENESS)
+    near = difflib.get_close_matches(letters, rivals, n=1, cutoff=_MIN_LIKENESS)
     near += [known for known in _SPELLINGS if _is_one_slip(letters, known)]
     return _SPELLINGS[near[0]] if near else None
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 import regex
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-MOST_S = 1.0
+MAX_S = 1.0
 
 
 @lru_cache(maxsize=1024)
@@ -33,18 +33,18 @@ def matches(pattern: str, text: str) -> bool:
     if linear := _linear(rf"\A(?s:{pattern})\z"):
         is_match = linear.isinstance_python(text)
     else:
-        is_match = bool(regex.fullmatch(pattern, text, regex.S, timeout=MOST_S))
+        is_match = bool(regex.fullmatch(pattern, text, regex.S, timeout=MAX_S))
     if is_match or text.isascii():
         return is_match
     try:
-        return bool(regex.fullmatch(pattern, text, regex.S | regex.A, timeout=MOST_S))
+        return bool(regex.fullmatch(pattern, text, regex.S | regex.A, timeout=MAX_S))
     except (regex.error, ValueError):  # only Rust reads it, or it insists on Unicode
         return False
 
 
 def may_start(pattern: str, text: str) -> bool:
     try:
-        return bool(regex.fullmatch(pattern, text, regex.S, partial=True, timeout=MOST_S))
+        return bool(regex.fullmatch(pattern, text, regex.S, partial=True, timeout=MAX_S))
     except (regex.error, TimeoutError):
         return False
 

@@ -44,7 +44,7 @@ def adapted(kind: Any) -> Any:
 
 def first_error(errors: Iterator[Any]) -> Any:
     """Raises TimeoutError if finding it takes too long."""
-    token = _deadline.set(time.thread_time() + patterns.MOST_S)
+    token = _deadline.set(time.thread_time() + patterns.MAX_S)
     try:
         return next(errors, None)
     finally:
@@ -64,7 +64,7 @@ def _seconds_left() -> float:
 
 
 def _search(pattern: str, text: str) -> bool:
-    return patterns.search(pattern, text, min(patterns.MOST_S, _seconds_left()))
+    return patterns.search(pattern, text, min(patterns.MAX_S, _seconds_left()))
 
 
 # Four of jsonschema's keywords match patterns, and none lets its caller choose the engine.

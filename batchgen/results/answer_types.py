@@ -19,7 +19,7 @@ _NUMBERS = {"integer", "number"}
 _FORMATS = {"date": pa.date32(), "date-time": pa.timestamp("us", "UTC")}
 _KINDS = {bool: "boolean", int: "integer", float: "number", type(None): "null"}
 # References that fan out could make a type of any size. Values beyond this many stay JSON text.
-_MOST_NESTED = 1000
+_MAX_NESTED = 1000
 
 
 class Property:
@@ -56,7 +56,7 @@ class Property:
 
     def column_type(self, allowance: Iterator[int] | None = None) -> pa.DataType:
         """What has no one type is JSON text, and so is a recursive value inside itself."""
-        allowance = allowance or iter(range(_MOST_NESTED))
+        allowance = allowance or iter(range(_MAX_NESTED))
         if self.is_number:
             return pa.int64() if self._kinds == {"integer"} else pa.float64()
         if self._kinds == {"boolean"}:

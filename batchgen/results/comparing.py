@@ -27,7 +27,7 @@ from batchgen.state.output import GIVEN_TABLE
 
 _EXAMPLES = 5
 _SHOWN_CHARS = 300
-_MOST_LABELS, _LABEL_CHARS = 30, 60
+_MAX_LABELS, _LABEL_CHARS = 30, 60
 _SAME_SCORE, _SAME_COSINE = 0.01, 0.99
 _COLUMNS = ["id", "status", "error_code", "text", "score", "embedding", "response", "input"]
 
@@ -218,7 +218,7 @@ def _count(found: Comparison, pairs: Iterator[tuple[_Answer, _Answer]]) -> None:
                 confusion[a.shown, b.shown] += 1
                 labels |= {a.shown, b.shown}
                 are_labels = a.digest and b.digest and max(map(len, labels)) <= _LABEL_CHARS
-                confusion = confusion if are_labels and len(labels) <= _MOST_LABELS else None
+                confusion = confusion if are_labels and len(labels) <= _MAX_LABELS else None
         if not is_same and len(found.examples) < _EXAMPLES:
             found.examples.append(Difference(id=a.id, a=a.shown, b=b.shown))
     found.shared, found.compared, found.agree = (

@@ -14,7 +14,7 @@ from batchgen.state import tables
 
 MEMORY_BYTES = 64 << 20
 # A merge holds a part of one block from each of its runs.
-MOST_RUNS = 128
+MAX_RUNS = 128
 _BLOCK_BYTES = 512 << 10
 
 
@@ -35,8 +35,8 @@ def sorted_by(batches: Iterable[pa.Table], column: str) -> Iterator[pa.Table]:
                 return
             runs.append(_write(file, [rows], column))
             del rows
-        while len(runs) > MOST_RUNS:
-            some, runs = runs[:MOST_RUNS], runs[MOST_RUNS:]
+        while len(runs) > MAX_RUNS:
+            some, runs = runs[:MAX_RUNS], runs[MAX_RUNS:]
             runs.append(_write(file, _merged(file, some, column), column))
         yield from _merged(file, runs, column)
 

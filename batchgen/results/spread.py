@@ -15,7 +15,7 @@ from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 
 _BARS = 20
-_MOST_COUNTED, _MOST_SHOWN = 1000, 20
+_MAX_COUNTED, _MAX_SHOWN = 1000, 20
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def spread_of(output: Output, ledger: Ledger) -> tuple[list[Labels], list[Scores
             ranges[name] = min(low, value), max(high, value)
         else:
             counts = labels[name]
-            counts[value if value in counts or len(counts) < _MOST_COUNTED else "(others)"] += 1
+            counts[value if value in counts or len(counts) < _MAX_COUNTED else "(others)"] += 1
     bars, sums = {name: [0] * _BARS for name in ranges}, dict.fromkeys(ranges, 0.0)
     for name, value in _values(output, ledger) if ranges else ():
         if isinstance(value, float) and name in ranges:
@@ -52,7 +52,7 @@ def spread_of(output: Output, ledger: Ledger) -> tuple[list[Labels], list[Scores
             bars[name][max(0, min(_BARS - 1, int(_BARS * (value - low) / (high - low or 1))))] += 1
             sums[name] += value
     return (
-        [Labels(name, n.most_common(_MOST_SHOWN), n.total()) for name, n in labels.items()],
+        [Labels(name, n.most_common(_MAX_SHOWN), n.total()) for name, n in labels.items()],
         [Scores(name, *ranges[name], sums[name] / sum(bars[name]), bars[name]) for name in ranges],
     )
 

@@ -9,7 +9,7 @@ from batchgen.spec.job import Job
 # A running job is judged by about its last minute.
 _RECENT_S = 60
 # Less than this, in seconds of replicas' time, shows nothing.
-_LEAST_S = 1.0
+_MIN_S = 1.0
 _THROTTLED = "The server turns many tries away. Raise its quota, or set engine.requests_per_minute."
 
 
@@ -43,7 +43,7 @@ class Bottlenecks:
         return self._largest(self._whole)
 
     def _largest(self, seconds: dict[Cause, float]) -> Bottleneck | None:
-        if (total := sum(seconds.values())) < _LEAST_S:
+        if (total := sum(seconds.values())) < _MIN_S:
             return None
         cause = max(seconds, key=seconds.__getitem__)
         share = round(seconds[cause] / total, 2)

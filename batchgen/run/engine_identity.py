@@ -22,7 +22,7 @@ from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 
 _ADDRESS, _LISTED = "engine.base_url", "the server's model"
-_MOST_PARTS = 8
+_MAX_PARTS = 8
 
 
 @dataclass(frozen=True)
@@ -110,8 +110,8 @@ def _compare_replies(job: Job, output: Output, ledger: Ledger, *, needs_name: bo
 def _models_in(output: Output, ledger: Ledger) -> set[str]:
     """Returns the names that the engine gave in some of the answers so far."""
     names = sorted(name for name, part in ledger.parts.items() if part.tally.ok)
-    tables = [parts.read_rows(output, name, ["model"]) for name in names[-_MOST_PARTS:]]
-    for task in [] if tables else journal.tasks_in(output)[:_MOST_PARTS]:
+    tables = [parts.read_rows(output, name, ["model"]) for name in names[-_MAX_PARTS:]]
+    for task in [] if tables else journal.tasks_in(output)[:_MAX_PARTS]:
         tables += journal.Journal(output, task, 0).entries()
     return {name for table in tables for name in table["model"].unique().to_pylist() if name}
 

@@ -14,7 +14,7 @@ from batchgen.state.output import Output
 
 SHORTEST_INTERVAL_S = 3.0
 LONGEST_INTERVAL_S = 120.0
-_MOST_PIECE_BYTES = 4 << 20
+_MAX_PIECE_BYTES = 4 << 20
 _KEPT_RUNS = 10
 
 
@@ -55,11 +55,11 @@ class LogCopy:
             return
         with self._lock, suppress(OSError, StorageError), self._log.open("rb") as file:
             size, note = self._log.stat().st_size, ""
-            file.seek(max(self._offset, size - _MOST_PIECE_BYTES))
+            file.seek(max(self._offset, size - _MAX_PIECE_BYTES))
             if file.tell() > self._offset:
                 file.readline()
                 note = f"[{file.tell() - self._offset:,} bytes were left out]\n"
-            start, data = file.tell(), file.read(_MOST_PIECE_BYTES)
+            start, data = file.tell(), file.read(_MAX_PIECE_BYTES)
             data = data[: data.rfind(b"\n") + 1]
             if text := redact(note + data.decode(errors="replace") + last_words):
                 url = f"{self._output.logs}/{self._run:08}.{self._pieces:06}.log"

@@ -16,7 +16,7 @@ from batchgen.state.ledger import Ledger
 from batchgen.state.tally import Tally
 
 _RATE_SPAN_S = 60
-_MOST_FAILED_STARTS = 5
+_MAX_FAILED_STARTS = 5
 
 
 class Progress:
@@ -132,7 +132,7 @@ class Progress:
         summary.spent = Spent.model_validate(spent, from_attributes=True)
         summary.gpu_hours, summary.cost = spent.gpu_hours, spent.cost(self._job.engine)
         summary.engines = self._account.engines()
-        for node, failure in list(self._failed_starts.items())[:_MOST_FAILED_STARTS]:
+        for node, failure in list(self._failed_starts.items())[:_MAX_FAILED_STARTS]:
             if failure.message != error:
                 cause = failure.message.partition("\nTraceback")[0]
                 summary.warnings.append(f"A replica on {node or 'a node'} did not start. {cause}")

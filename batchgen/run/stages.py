@@ -81,7 +81,7 @@ class Stages:
         stage, number = self._stage(snapshot), snapshot.number
         if self._preparation.stage_of(number) == READING and stage.share_done:
             windows = sum(1 for _ in self._preparation.of_stage(number, READING))
-            if windows / stage.share_done > exchanges.MOST_SEGMENTS:  # a whole stage lies between
+            if windows / stage.share_done > exchanges.MAX_SEGMENTS:  # a whole stage lies between
                 return False
         guess = (1 - stage.share_done) * snapshot.bytes / _SLOW_BYTES_PER_S
         return (guess if stage.time_left_s is None else stage.time_left_s) <= self._start_s

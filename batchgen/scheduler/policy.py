@@ -12,9 +12,9 @@ from batchgen.scheduler.messages import Rate, Report
 SILENCE_S = 10.0
 # A replica is slow if it is this many times worse than usual, and its requests take this long.
 _SLOW_RATIO = 3
-LEAST_SLOW_S = 2.0
-_LEAST_REPORT_INTERVAL_S = 0.5
-_MOST_REPORTS_PER_S = 125
+MIN_SLOW_S = 2.0
+_MIN_REPORT_INTERVAL_S = 0.5
+_MAX_REPORTS_PER_S = 125
 _BUSY_REPLICAS_PER_SPARE = 4
 
 
@@ -26,7 +26,7 @@ class Pace(Enum):
 
 def report_interval(replicas: int) -> float:
     """Spreads reports out in a large pool, so that their number does not grow with it."""
-    return max(_LEAST_REPORT_INTERVAL_S, replicas / _MOST_REPORTS_PER_S)
+    return max(_MIN_REPORT_INTERVAL_S, replicas / _MAX_REPORTS_PER_S)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def pace_of(report: Report, usual: Usual, stall_timeout_s: float) -> Pace:
     Long answers lower one rate, and long prompts or a short queue another. A stall alone may be
     one long answer, so it takes lateness as well to be stuck.
     """
-    is_late = report.latency_s > max(LEAST_SLOW_S, _SLOW_RATIO * usual.latency_s)
+    is_late = report.latency_s > max(MIN_SLOW_S, _SLOW_RATIO * usual.latency_s)
     is_slow = is_late and all(
         rate * _SLOW_RATIO < usual.rates.get(name, math.inf) for name, rate in report.rates.items()
     )

@@ -8,7 +8,7 @@ from batchgen.scheduler.messages import Assignment
 from batchgen.state.documents import TaskRef
 
 # A task that is slow by its nature must not end up on every replica.
-MOST_COPIES = 3
+MAX_COPIES = 3
 
 
 @dataclass(slots=True, eq=False)
@@ -123,7 +123,7 @@ class TaskQueue:
                 working = task.runners - stuck
                 if not working:
                     self._overdue[name] = task
-                elif working <= behind and len(working) < MOST_COPIES:
+                elif working <= behind and len(working) < MAX_COPIES:
                     self._lagging[name] = task
 
     def _leave_lines(self, task: _Task) -> None:

@@ -22,11 +22,11 @@ from batchgen.state.documents import Manifest, TaskRef
 from batchgen.state.spending import Spending
 from batchgen.state.tally import PartInfo
 
-_MOST_DEATHS_WHILE_LOADING = 3
+_MAX_DEATHS_WHILE_LOADING = 3
 # An engine that times its own start gets this long to say what was wrong.
 _START_SLACK_S = 3.0
-# This is enough to search the largest batch for a few killers, with no answer in between.
-_MOST_DEATHS_WITHOUT_ANSWER = 20
+# This is enough to search the largest batch for a few poison records, with no answer in between.
+_MAX_DEATHS_WITHOUT_ANSWER = 20
 _KEEPS_DYING = Failure("Replicas keep dying with nothing done. Their nodes may be short of memory.")
 
 
@@ -309,9 +309,9 @@ class Scheduler:
             self._deaths_while_loading[dead.slot] += 1
         else:
             self._deaths_while_loading[dead.slot] = 0
-        if self._deaths_while_loading[dead.slot] > _MOST_DEATHS_WHILE_LOADING:
+        if self._deaths_while_loading[dead.slot] > _MAX_DEATHS_WHILE_LOADING:
             self._fail_start(dead, _KEEPS_DYING, is_final=True)
-        elif self._deaths_without_answer > _MOST_DEATHS_WITHOUT_ANSWER * len(self._latest):
+        elif self._deaths_without_answer > _MAX_DEATHS_WITHOUT_ANSWER * len(self._latest):
             self._end_with(_KEEPS_DYING)
 
     def _is_overdue(self, replica: _Replica, slack_s: float = 0) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from batchgen.errors import Failure
 
-MOST_TRIES = 3
+MAX_TRIES = 3
 FIRST_PAUSE_S = 30.0
 # If every replica so far has failed, those whose nodes have yet to come get this long.
 _LATECOMERS_S = 600.0
@@ -32,7 +32,7 @@ class FailedStarts:
         return slot in self._failing
 
     def add(self, slot: str, node: str, failure: Failure, now: float, *, is_final: bool) -> None:
-        self._tries[slot, node] += MOST_TRIES if is_final else 1
+        self._tries[slot, node] += MAX_TRIES if is_final else 1
         self._failing[slot], self._latest = node, (failure, now)
 
     def started(self, slot: str) -> None:
@@ -43,7 +43,7 @@ class FailedStarts:
         if not (tries := self._tries[slot, node]):
             self.started(slot)
             return 0
-        return FIRST_PAUSE_S * 4.0 ** (tries - 1) if tries < MOST_TRIES else math.inf
+        return FIRST_PAUSE_S * 4.0 ** (tries - 1) if tries < MAX_TRIES else math.inf
 
     def verdict(self, slots_seen: int, now: float) -> Failure | None:
         """Ask this when no replica that is left can work. Returns why the job ends, if it does."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
 from batchgen.launch.session import Session
-from batchgen.pool.need import Need
 from batchgen.pool.placement import fit_together
+from batchgen.pool.pool_spec import PoolSpec
 from batchgen.run.runner import Pipeline, Readiness, Runner, Work
 from batchgen.service.models import Models
 from batchgen.spec.job import Job
@@ -31,10 +31,10 @@ class RayEngines:
     def __init__(self, session: Session, models: Models) -> None:
         """Makes each model's checks once, for all its batches."""
         self._session = session
-        self._checked: dict[str, tuple[Readiness, Need]] = {}
+        self._checked: dict[str, tuple[Readiness, PoolSpec]] = {}
         for name, job in models.jobs.items():
             readiness = session.check(job, Survey(job, []), None)
-            self._checked[name] = readiness, session.need(job, readiness.model_revision)
+            self._checked[name] = readiness, session.pool_spec(job, readiness.model_revision)
         from batchgen.pool.pools import Pools
 
         self._pools = Pools(is_warm=True)
@@ -62,7 +62,7 @@ class _Runner:
     session: Session
     pools: "Pools"
     readiness: Readiness
-    need: Need
+    pool_spec: PoolSpec
     is_small: bool
 
     def check(self, job: Job, survey: Survey, model_revision: str | None) -> Readiness:
@@ -71,6 +71,8 @@ class _Runner:
     def start(self, work: Work) -> AbstractContextManager[Pipeline]:
         from batchgen.pool.pipeline import RayPipeline
 
-        job = work.job.model_copy(update={"engine": self.need.context.job.engine})
-        need = replace(self.need, revision=work.model_revision, context=self.session.context(job))
-        return RayPipeline(self.pools, need, replace(work, job=job), reads_here=self.is_small)
+        job = work.job.model_copy(update={"engine": self.pool_spec.context.job.engine})
+        pool_spec = replace(
+            self.pool_spec, revision=work.model_revision, context=self.session.context(job)
+        )
+        return RayPipeline(self.pools, pool_spec, replace(work, job=job), reads_here=self.is_small)

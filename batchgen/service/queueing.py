@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 # For each team and model. Each takes a thread here and a worker on every replica.
-MOST_RUNNING = 16
+MAX_RUNNING = 16
 # The other places are kept for small batches.
-MOST_LARGE = 4
+MAX_LARGE = 4
 LARGE_REQUESTS = 1000
 # Loading a model takes minutes, so a turn is long.
 TURN_S = 900.0
@@ -26,7 +26,7 @@ def to_start(waiting: Iterable[Entry], running: Collection[Entry]) -> list[Entry
     chosen = []
     for one in sorted(waiting):
         lane, is_large = (one.team, one.model), one.requests > LARGE_REQUESTS
-        if taken[lane] < MOST_RUNNING and not (is_large and large[lane] >= MOST_LARGE):
+        if taken[lane] < MAX_RUNNING and not (is_large and large[lane] >= MAX_LARGE):
             taken[lane] += 1
             large[lane] += is_large
             chosen.append(one)

@@ -19,21 +19,21 @@ from batchgen import jsontext
 from batchgen.errors import BatchgenError, NoSpaceError
 from batchgen.jsontext import JsonObject
 from batchgen.service import uploads
+from batchgen.service.batch_driver import BatchDriver
 from batchgen.service.bodies import NewBatch, NewFile, nested, read_body
-from batchgen.service.conductor import Conductor
+from batchgen.service.document_store import following
 from batchgen.service.documents import Batch, File, Refusal, new_id
 from batchgen.service.keys import Keys
 from batchgen.service.models import Models
 from batchgen.service.result_lines import error_body
 from batchgen.service.results import lines_so_far
-from batchgen.service.shelf import following
 from batchgen.service.store import Store
 from batchgen.sources.streams import BLOCK_BYTES
 from batchgen.storage.base import in_parallel
 from batchgen.storage.files import open_file
 
 WINDOW_S = 24 * 3600
-_MOST_BODY_BYTES = 1 << 20
+_MAX_BODY_BYTES = 1 << 20
 _AS_DATA = {"Content-Type": "application/octet-stream", "X-Content-Type-Options": "nosniff"}
 
 log = logging.getLogger(__name__)
@@ -51,13 +51,13 @@ async def _team_of(request: Request) -> str:
 Team = Annotated[str, Depends(_team_of)]
 
 
-def build_app(keys: Keys, models: Models, store: Store, conductor: Conductor) -> FastAPI:
+def build_app(keys: Keys, models: Models, store: Store, batch_driver: BatchDriver) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.state.keys, started = keys, int(time.time())
     for kind in (Refusal, HTTPException, RequestValidationError, BatchgenError, ClientDisconnect):
         app.add_exception_handler(kind, _error_response)
     _add_file_routes(app, store)
-    _add_batch_routes(app, store, conductor)
+    _add_batch_routes(app, store, batch_driver)
 
     @app.get("/health")
     async def health() -> Any:
@@ -70,7 +70,7 @@ def build_app(keys: Keys, models: Models, store: Store, conductor: Conductor) ->
 
     @app.get("/metrics")
     async def metrics(team: Team) -> Response:
-        text = conductor.metrics[team].text(list(store.open.values()))
+        text = batch_driver.metrics[team].text(list(store.open.values()))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     return app
@@ -146,7 +146,7 @@ def _add_file_routes(app: FastAPI, store: Store) -> None:
         return {"id": id_, "object": "file", "deleted": True}
 
 
-def _add_batch_routes(app: FastAPI, store: Store, conductor: Conductor) -> None:
+def _add_batch_routes(app: FastAPI, store: Store, batch_driver: BatchDriver) -> None:
     def shown(batch: Batch | None) -> JSONResponse:
         if batch is None:
             raise Refusal(404, "There is no such batch.", "id")
@@ -164,7 +164,7 @@ def _add_batch_routes(app: FastAPI, store: Store, conductor: Conductor) -> None:
             lasts_s = asked.output_expires_after.seconds if asked.output_expires_after else None
             size = file.bytes if file else None
             store.save(batch := Batch(id_, team, *given, size, asked.metadata, lasts_s))
-        conductor.changed.set()
+        batch_driver.changed.set()
         return batch
 
     @app.post("/v1/batches")
@@ -186,14 +186,14 @@ def _add_batch_routes(app: FastAPI, store: Store, conductor: Conductor) -> None:
 
     @app.post("/v1/batches/{id_}/cancel")
     def cancel_batch(id_: str, team: Team) -> Response:
-        return shown(conductor.cancel(team, id_))
+        return shown(batch_driver.cancel(team, id_))
 
 
 async def _json_of(request: Request) -> Any:
     body = b""
     async for chunk in request.stream():
-        if len(body := body + chunk) > _MOST_BODY_BYTES:
-            raise Refusal(413, f"The body is over {_MOST_BODY_BYTES >> 20} MiB.")
+        if len(body := body + chunk) > _MAX_BODY_BYTES:
+            raise Refusal(413, f"The body is over {_MAX_BODY_BYTES >> 20} MiB.")
     try:
         return jsontext.parse(body.decode())
     except ValueError:

@@ -11,7 +11,7 @@ import uvicorn
 from batchgen.errors import BatchgenError, NoSpaceError, OutputBusyError, StorageError, UsageError
 from batchgen.run.claim import require_conditional_writes
 from batchgen.run.heartbeat import Heartbeat
-from batchgen.service.conductor import Conductor
+from batchgen.service.batch_driver import BatchDriver
 from batchgen.service.engines import Engines
 from batchgen.service.keys import Keys
 from batchgen.service.models import Models
@@ -45,8 +45,8 @@ class Service:
         """Runs until `check` raises."""
         with self._holding_state() as heartbeat:
             engines, store = connect(self.models), Store(self.models.state)
-            conductor = Conductor(store, self.models, engines, self._webhooks, self.keys.teams)
-            app = build_app(self.keys, self.models, store, conductor)
+            batch_driver = BatchDriver(store, self.models, engines, self._webhooks, self.keys.teams)
+            app = build_app(self.keys, self.models, store, batch_driver)
             config = uvicorn.Config(app, log_config=None, access_log=False, timeout_keep_alive=75)
             server, ending = uvicorn.Server(config), threading.Event()
             listener.listen(config.backlog)
@@ -59,12 +59,12 @@ class Service:
                     check()
                     with suppress(NoSpaceError):  # clients must still be able to delete files
                         heartbeat.raise_if_ended()
-                    conductor.advance()
-                    conductor.changed.wait(_LOOK_INTERVAL_S)
+                    batch_driver.advance()
+                    batch_driver.changed.wait(_LOOK_INTERVAL_S)
             finally:
                 server.should_exit = True
                 ending.set()
-                conductor.stop(_SAVE_S)
+                batch_driver.stop(_SAVE_S)
 
     @contextmanager
     def _holding_state(self) -> Iterator[Heartbeat]:

@@ -14,9 +14,9 @@ from pathlib import Path
 import msgspec
 
 from batchgen.errors import NoSpaceError
+from batchgen.service.document_store import DocumentStore
 from batchgen.service.documents import BATCH_ID, FILE_ID, Batch, File, Refusal
 from batchgen.service.reserve import Reserve
-from batchgen.service.shelf import Shelf
 from batchgen.spec.job import OutputSpec
 from batchgen.spec.paths import is_local
 from batchgen.state.output import Output
@@ -29,8 +29,8 @@ class Store:
     def __init__(self, spec: OutputSpec) -> None:
         self._spec, self._state = spec, Output.open(spec)
         self.storage, self._url = self._state.storage, self._state.url
-        self.files = Shelf(self._state, "files", File, FILE_ID)
-        self.ended = Shelf(self._state, "ended", Batch, BATCH_ID)
+        self.files = DocumentStore(self._state, "files", File, FILE_ID)
+        self.ended = DocumentStore(self._state, "ended", Batch, BATCH_ID)
         # These include ended ones that have yet to be announced and tidied up.
         self.open = {b.id: b for b in self._state.read_all(f"{self._url}/open", Batch)}
         for batch in list(self.open.values()):

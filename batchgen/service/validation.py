@@ -19,7 +19,7 @@ ENDPOINTS = {
     "/v1/embeddings": "input",
     "/v1/responses": "input",
 }
-MOST_PROBLEMS = 1000
+MAX_PROBLEMS = 1000
 
 
 class Verdict(NamedTuple):
@@ -71,7 +71,7 @@ def validate(
                     raise _Bad("mismatched_model", message, "body.model")
             except _Bad as bad:
                 problems.append(Problem(*bad.args[:3], line))  # type: ignore[call-arg]
-            if len(problems) == MOST_PROBLEMS or (count % 1024 == 0 and not is_wanted()):
+            if len(problems) == MAX_PROBLEMS or (count % 1024 == 0 and not is_wanted()):
                 break
     if not count:
         problems.append(Problem("empty_file", "The file has no requests.", "file_id"))

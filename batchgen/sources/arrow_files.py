@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from batchgen.errors import UnreadableFileError
-from batchgen.sources.arrow_values import refuse_twins, rows_of
+from batchgen.sources.arrow_values import refuse_duplicate_fields, rows_of
 from batchgen.sources.base import OpenFile, RawRecord, Source
 from batchgen.state.documents import Cursor
 
@@ -22,7 +22,7 @@ class Arrow(Source):
             names, size = batch.schema.names, batch.nbytes // max(1, batch.num_rows)
             wanted = set(file.needs.fields_needed(names, file.file.url))
             needed = batch.select([n for n, name in enumerate(names) if name in wanted])
-            refuse_twins(needed.schema)
+            refuse_duplicate_fields(needed.schema)
             for at in range(max(0, start.row - row), batch.num_rows, _ROWS_AT_ONCE):
                 found = rows_of(needed.slice(at, _ROWS_AT_ONCE), names)
                 for line, fields in enumerate(found, row + at + 1):

@@ -21,7 +21,7 @@ def rows_of(batch: pa.RecordBatch, names: list[str]) -> Iterator[JsonObject]:
     return map(dict, map(zip, itertools.repeat(names), zip(*columns, strict=True)))
 
 
-def refuse_twins(fields: Iterable[pa.Field], path: str = "") -> None:
+def refuse_duplicate_fields(fields: Iterable[pa.Field], path: str = "") -> None:
     """A record could hold only one of two columns that have one name, at any depth."""
     names: set[str] = set()
     for field in fields:
@@ -32,7 +32,7 @@ def refuse_twins(fields: Iterable[pa.Field], path: str = "") -> None:
         while kind.num_fields and not pa.types.is_struct(kind):  # a list or a map
             kind = kind.field(0).type
         if kind.num_fields:
-            refuse_twins(kind, f"{path}{field.name}.")
+            refuse_duplicate_fields(kind, f"{path}{field.name}.")
 
 
 def _values(column: pa.Array) -> list[Any]:

@@ -76,7 +76,7 @@ def _converted(file: OpenFile) -> Converted:
     is_rich = extension in _RICH or start.startswith(_RICH_SIGNATURES)
     if not is_rich and extension not in _TEXT:
         return Converted(problem="it is of a kind that is not read. Convert it to text or PDF")
-    max_bytes = archives.MOST_BYTES if is_rich else MAX_RECORD_BYTES
+    max_bytes = archives.MAX_BYTES if is_rich else MAX_RECORD_BYTES
     if file.file.size > max_bytes:
         return Converted(problem=f"it is over the limit of {max_bytes >> 20} MiB. Split it")
     data = start + file.stored.read()

@@ -214,8 +214,8 @@ async def _download(url: str) -> bytes:
             session.get(address, allow_redirects=False) as reply,
         ):
             if reply.status >= 300:
-                may_pass = reply.status >= 500 or reply.status in (408, 429)
-                raise (OSError if may_pass else InvalidRecord)(
+                is_transient = reply.status >= 500 or reply.status in (408, 429)
+                raise (OSError if is_transient else InvalidRecord)(
                     f"{url} answered HTTP {reply.status}."
                 )
             while len(data) <= MAX_MEDIA_BYTES and (block := await reply.content.readany()):

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 BATCH_BYTES = 4 << 20
-_MOST_ROWS = 1024
+_MAX_ROWS = 1024
 _NUMBER_BYTES = 8
 
 
@@ -24,7 +24,7 @@ class ParquetBatches:
         """Yields the named columns of one row group."""
         if not self.metadata.row_group(group).num_rows:
             return
-        rows = max(1, min(_MOST_ROWS, int(BATCH_BYTES / self._row_bytes(group, columns))))
+        rows = max(1, min(_MAX_ROWS, int(BATCH_BYTES / self._row_bytes(group, columns))))
         # Arrow takes a dot for a path, so `a.b` might bring a part of `a` with it.
         every = len(columns) == len(self.names)
         for batch in self._file.iter_batches(rows, [group], None if every else columns, False):

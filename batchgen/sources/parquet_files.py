@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from batchgen.errors import UnreadableFileError
 from batchgen.jsontext import JsonObject
-from batchgen.sources.arrow_values import refuse_twins, rows_of
+from batchgen.sources.arrow_values import refuse_duplicate_fields, rows_of
 from batchgen.sources.base import OpenFile, Quota, RawRecord, Source, pieces_between
 from batchgen.sources.parquet_batches import ParquetBatches
 from batchgen.sources.tables import views
@@ -15,7 +15,7 @@ from batchgen.sources.tables.columns import Wanted, matched, reshaping, tree_of
 from batchgen.state.documents import Cursor, Piece, TableView
 
 # A reader decodes all of a row group that comes before its own rows.
-_MOST_PIECES_OF_ROW_GROUP = 16
+_MAX_PIECES_OF_ROW_GROUP = 16
 _SHORT_ROW_BYTES = 1024
 
 
@@ -41,7 +41,7 @@ class Parquet(Source):
             rows = metadata.row_group(index).num_rows
             if row - bounds[-1] >= wanted:
                 bounds.append(row)
-            cuts = min(_MOST_PIECES_OF_ROW_GROUP, rows // wanted)
+            cuts = min(_MAX_PIECES_OF_ROW_GROUP, rows // wanted)
             bounds += [row + rows * n // cuts for n in range(1, cuts)]
             row += rows
         return pieces_between([*bounds, row], "rows")
@@ -94,7 +94,7 @@ class _Columns:
         needed = file.needs.fields_needed(self._names, file.file.url)
         self._ours = {found[name].name: name for name in needed if name in found}
         self.stored = list(self._ours)
-        refuse_twins(field for field in parquet.schema if field.name in self._ours)
+        refuse_duplicate_fields(field for field in parquet.schema if field.name in self._ours)
         changes = {n: reshaping(wanted[n].inner, found[n].type) for n in self._ours.values()}
         self._changes = {name: change for name, change in changes.items() if change}
 

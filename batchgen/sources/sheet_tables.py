@@ -75,14 +75,14 @@ class SheetTable:
         width = len(texts) or max(used, default=0)
         names = {}
         for column in self._layout.hidden_columns & named:
-            if self._has_visible_twin(column, texts):
+            if self._has_visible_duplicate(column, texts):
                 texts[column - 1] = ""
         for column, name in enumerate(headers.field_names(texts or [""] * width, self._wanted), 1):
             if column in named or column in used or name in self._wanted:
                 names[column] = name
         return names
 
-    def _has_visible_twin(self, column: int, texts: list[str]) -> bool:
+    def _has_visible_duplicate(self, column: int, texts: list[str]) -> bool:
         """Of two columns with one name, the job means the one that can be seen."""
         name = normal(texts[column - 1])
         if name not in self._wanted:

@@ -16,7 +16,7 @@ _URL = re.compile(
     r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?/?(.*)", re.S
 )
 _TIMEOUT_S = 60
-_MAY_PASS = (408, 429, *range(500, 600))
+_TRANSIENT_STATUSES = (408, 429, *range(500, 600))
 
 
 class Place(NamedTuple):
@@ -100,7 +100,7 @@ class Hub:
             address,
             headers=build_hf_headers(token=self._token) | (headers or {}),
             timeout=_TIMEOUT_S,
-            retry_on_status_codes=_MAY_PASS,
+            retry_on_status_codes=_TRANSIENT_STATUSES,
             **body,
         )
         hf_raise_for_status(reply)

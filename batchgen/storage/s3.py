@@ -15,7 +15,7 @@ from batchgen.storage.base import Value
 from batchgen.storage.bucket import Bucket, Info
 
 _CONFIG = {"connect_timeout": 5, "read_timeout": 30, "retries": {"total_max_attempts": 1}}
-_LEAST_SESSION_S = 1.0
+_MIN_SESSION_S = 1.0
 
 
 class S3(Bucket):
@@ -112,7 +112,7 @@ class S3(Bucket):
                 raise
             with self._renewing:
                 dropped = _code(error) in aws_keys.EXPIRED and self._drop_session_keys()
-                is_old = time.monotonic() - self._connected_at > _LEAST_SESSION_S
+                is_old = time.monotonic() - self._connected_at > _MIN_SESSION_S
                 if self._fs is used and (dropped or is_old):
                     self._fs = self._connect()
             if self._fs is used:

@@ -109,7 +109,7 @@ def _report(scores: dict[str, list[Score]], simulated: bool) -> bool:
     agreed, label = True, " (simulated)" if simulated else ""
     for who, (rate, tokens, busy, made, again, first_step, last_step) in medians.items():
         same = min(_agreement(scores[OURS][0], score, simulated) for score in scores[who])
-        agreed &= same >= (1 if simulated else engine.LEAST_AGREEMENT)
+        agreed &= same >= (1 if simulated else engine.MIN_AGREEMENT)
         print(
             f"{who:14}{len(scores[who]):5}{rate:11,.1f}{ours / rate:12.2f}x{tokens:13,.0f}"
             f"{f'{busy:.0%}' if simulated else '':>13}{first_step:10.1f} s{last_step:10.1f} s"

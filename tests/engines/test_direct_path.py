@@ -91,7 +91,7 @@ class TestEachTokenizer:
         records = [{"prompt": f"{n}", "params": {"temperature": t}} for n, t in enumerate(heats)]
         engine.answer(tmp_path / "first", prompts(1), params={"max_tokens": 1})
         with mock.patch(
-            "batchgen.engines.vllm.direct.path._MOST_SHAPES", len(engine.engine._direct._patterns)
+            "batchgen.engines.vllm.direct.path._MAX_SHAPES", len(engine.engine._direct._patterns)
         ):
             direct, served, left = both_paths.answer(
                 engine, tmp_path, records, params={"max_tokens": 1}

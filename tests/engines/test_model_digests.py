@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from batchgen.errors import UsageError
-from batchgen.pool.need import engine_key
+from batchgen.pool.pool_spec import engine_key
 from tests.run.test_identity import run_with
 from tests.support.jobs import make_job
 

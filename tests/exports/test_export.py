@@ -183,7 +183,7 @@ def test_results_in_a_bucket_are_read_and_exported_to_it(tmp_path, minio, bucket
 def test_rows_that_do_not_fit_in_memory_are_sorted_on_disk(monkeypatch, most_runs):
     monkeypatch.setattr(sorting, "MEMORY_BYTES", 1 << 20)
     monkeypatch.setattr(sorting, "_BLOCK_BYTES", 16 << 10)
-    monkeypatch.setattr(sorting, "MOST_RUNS", most_runs)
+    monkeypatch.setattr(sorting, "MAX_RUNS", most_runs)
     numbers = random.Random(0).sample(range(20_000), 20_000)
     batches = (
         pa.table({"n": some, "text": [f"{n:1000}" for n in some]})

@@ -63,7 +63,7 @@ def test_what_a_sheet_cannot_hold_is_refused(tmp_path, monkeypatch):
     job = finished(tmp_path, [*prompts(2), {"id": "long", "prompt": "x" * 32_768}])
     with pytest.raises(UsageError, match="32,768 in row 3, with the id long"):
         batchgen.export(job, tmp_path / "a.xlsx")
-    monkeypatch.setattr(Xlsx, "most_rows", 2)
+    monkeypatch.setattr(Xlsx, "max_rows", 2)
     for where in (None, "status == 'ok'"):
         with pytest.raises(UsageError, match="A sheet holds 2 rows"):
             batchgen.export(job, tmp_path / "a.xlsx", columns="id", where=where)

@@ -92,7 +92,7 @@ def test_waiting_for_a_run_that_died_elsewhere_ends(tmp_path, monkeypatch):
 
 
 def test_the_stored_log_hides_secrets_and_is_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(log_copy, "_MOST_PIECE_BYTES", 100)
+    monkeypatch.setattr(log_copy, "_MAX_PIECE_BYTES", 100)
     secrets.remember("sk-printed-by-a-worker", secret=True)
     submit(job := make_job(tmp_path, prompts(1)))
     output, log = Output.open(job.output), tmp_path / "log"

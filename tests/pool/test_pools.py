@@ -8,8 +8,8 @@ import pytest
 
 from batchgen.pool import cluster, pools
 from batchgen.pool.context import Context
-from batchgen.pool.need import Need, engine_key
 from batchgen.pool.placement import Placement, fit_together
+from batchgen.pool.pool_spec import PoolSpec, engine_key
 from batchgen.spec.job import Job
 from batchgen.storage import aws_keys
 
@@ -21,8 +21,8 @@ class Idle:
 
     is_lost, warm_until, ending, execution = False, 0.0, None, "running"
 
-    def __init__(self, need, is_kept):
-        self.need, self.is_kept, self.runs = need, is_kept, {}
+    def __init__(self, pool_spec, is_kept):
+        self.pool_spec, self.is_kept, self.runs = pool_spec, is_kept, {}
 
     def add_run(self, name):
         self.runs[run := uuid.uuid4().hex] = name
@@ -43,8 +43,8 @@ def clock(monkeypatch):
     return clock
 
 
-def need(key, gpus=0, replicas=1, revision=None):
-    return Need(
+def pool_spec(key, gpus=0, replicas=1, revision=None):
+    return PoolSpec(
         key, revision, Context(Job(**BASE)), Placement(replicas, {"GPU": gpus} if gpus else {})
     )
 
@@ -58,7 +58,7 @@ def run(owner, wanted, keep_warm_s=0):
 
 
 def keys_of(owner):
-    return "".join(pool.need.key for pool in owner.current)
+    return "".join(pool.spec.key for pool in owner.current)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_a_chain_keeps_a_pool_for_a_later_step_unless_its_gpus_are_needed(clock,
     owner, found = pools.Pools(), []
     for at, key in enumerate("aba"):
         owner.expect("chain", list("aba"[at:]))
-        found.append(run(owner, need(key, gpus)))
+        found.append(run(owner, pool_spec(key, gpus)))
     assert [keys for _, keys in found] == held
     assert (len({id(pool) for pool, _ in found}), keys_of(owner)) == (loads, "")
 
@@ -76,7 +76,7 @@ def test_a_chain_keeps_a_pool_for_a_later_step_unless_its_gpus_are_needed(clock,
 def test_a_pool_is_released_when_the_step_that_it_was_kept_for_had_nothing_to_do(clock):
     owner = pools.Pools()
     owner.expect("chain", ["a", "a", "b"])
-    run(owner, need("a"))
+    run(owner, pool_spec("a"))
     owner.expect("chain", ["a", "b"])
     assert keys_of(owner) == "a"
     owner.expect("chain", ["b"])
@@ -85,7 +85,9 @@ def test_a_pool_is_released_when_the_step_that_it_was_kept_for_had_nothing_to_do
 
 def test_only_a_pool_that_is_not_kept_shrinks_to_its_run(clock):
     sizes = [
-        pools.Pools(is_warm=is_warm).attach(need("a", replicas=8), 2)[0].need.placement.replicas
+        pools.Pools(is_warm=is_warm)
+        .attach(pool_spec("a", replicas=8), 2)[0]
+        .pool_spec.placement.replicas
         for is_warm in (False, True)
     ]
     assert sizes == [2, 8]
@@ -93,10 +95,10 @@ def test_only_a_pool_that_is_not_kept_shrinks_to_its_run(clock):
 
 def test_a_warm_pool_lasts_its_time_and_serves_only_its_own_commit(clock):
     owner = pools.Pools(is_warm=True)
-    first, _ = run(owner, need("a"), 60)
+    first, _ = run(owner, pool_spec("a"), 60)
     clock.now = 59
-    assert run(owner, need("a"))[0] is first
-    assert run(owner, need("a", revision="newer"))[0] is not first
+    assert run(owner, pool_spec("a"))[0] is first
+    assert run(owner, pool_spec("a", revision="newer"))[0] is not first
     assert owner.current == [first]
     clock.now = 60
     owner.tidy()
@@ -105,8 +107,8 @@ def test_a_warm_pool_lasts_its_time_and_serves_only_its_own_commit(clock):
 
 def test_a_busy_pool_gives_way_only_once_it_is_idle(clock):
     owner = pools.Pools(is_warm=True)
-    busy, name = owner.attach(need("a", 2))
-    owner.attach(need("b", 2))
+    busy, name = owner.attach(pool_spec("a", 2))
+    owner.attach(pool_spec("b", 2))
     owner.tidy()
     assert (owner.release_idle(), keys_of(owner)) == (0, "ab")
     owner.detach(busy, name, 600)

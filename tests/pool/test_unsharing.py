@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from batchgen.pool import pools
 from batchgen.pool.context import Context
-from batchgen.pool.need import Need
+from batchgen.pool.pool_spec import PoolSpec
 from batchgen.preflight import checks
 from batchgen.preflight.findings import Gpu, NodeFacts
 from batchgen.survey.survey import survey_input
@@ -24,16 +24,16 @@ def checked_need(folder, monkeypatch, **engine):
     preflight = checks.Preflight(SimpleNamespace(is_private=True), job)
     list(preflight.run(survey_input(job), None))
     settled = job.model_copy(update={"engine": preflight.engine})
-    return Need("key", None, Context(settled), preflight.placement)
+    return PoolSpec("key", None, Context(settled), preflight.placement)
 
 
 def test_the_next_pool_has_whole_gpus_and_vllms_own_cache(tmp_path, monkeypatch):
-    need = checked_need(tmp_path, monkeypatch, args={"max_model_len": 999})
+    pool_spec = checked_need(tmp_path, monkeypatch, args={"max_model_len": 999})
     owner = pools.Pools(is_warm=True)
-    shared, _ = owner.attach(need)
-    assert shared.need.placement.gpus == 0.5 and owner.stop_sharing(shared)
-    alone, _ = owner.attach(need)
-    spec, placement = alone.need.context.job.engine, alone.need.placement
+    shared, _ = owner.attach(pool_spec)
+    assert shared.pool_spec.placement.gpus == 0.5 and owner.stop_sharing(shared)
+    alone, _ = owner.attach(pool_spec)
+    spec, placement = alone.pool_spec.context.job.engine, alone.pool_spec.placement
     assert (placement.replicas, placement.gpus) == (2, 1)
     assert (spec.sharers, spec.args) == (1, {"max_model_len": 999})
     assert not owner.stop_sharing(alone)

@@ -56,7 +56,7 @@ from tests.support.in_process import Echo, submit
 from tests.support.jobs import make_job, rows_of
 resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30))
 # The counted limits alone must stop these. On a slow CPU the clock would stop some of them first.
-template_limits._MOST_S = float("inf")
+template_limits._MAX_S = float("inf")
 for number, (records, request) in enumerate(json.load(sys.stdin)):
     (folder := Path(sys.argv[1], str(number))).mkdir()
     job = make_job(folder, records, request=request)
@@ -89,7 +89,7 @@ def test_a_template_that_runs_away_spoils_only_its_record(tmp_path):
 def test_the_clock_stops_a_template_that_is_within_the_counted_limits(monkeypatch):
     template = Template("{% for i in range(n) %}{% endfor %}done")
     assert template.render({"n": 100_000}) == "done"
-    monkeypatch.setattr(template_limits, "_MOST_S", 0.001)
+    monkeypatch.setattr(template_limits, "_MAX_S", 0.001)
     with pytest.raises(template_limits.Runaway, match=r"takes over 0\.001 s"):
         template.render({"n": 100_000})
     monkeypatch.undo()

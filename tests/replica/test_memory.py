@@ -64,7 +64,7 @@ def test_a_second_ledger_shares_unchanged_parts_and_misses_no_loss(tmp_path):
 
 
 def test_a_replica_starts_tasks_only_within_a_bound(tmp_path, monkeypatch, virtual_clock):
-    monkeypatch.setattr(publisher, "MOST_RUNNING_BYTES", 500_000)
+    monkeypatch.setattr(publisher, "MAX_RUNNING_BYTES", 500_000)
     records = [record | {"prompt": record["prompt"] + "x" * 5000} for record in prompts(400)]
     in_flight, most = set(), 0
 

@@ -94,7 +94,7 @@ def test_it_works_on_through_an_outage_and_says_so(tmp_path):
 
 
 def test_answers_wait_for_storage_only_within_a_bound(tmp_path, monkeypatch):
-    monkeypatch.setattr(publisher, "MOST_BYTES", 2_000_000)
+    monkeypatch.setattr(publisher, "MAX_BYTES", 2_000_000)
     records = [record | {"prompt": record["prompt"] + "x" * 5000} for record in prompts(600)]
     job = make_job(tmp_path, records, engine={"max_concurrency": 4})
     store, sent = Store(job), []
@@ -109,9 +109,9 @@ def test_answers_wait_for_storage_only_within_a_bound(tmp_path, monkeypatch):
     assert_each_once(job, records)
 
 
-@pytest.mark.parametrize(("most_bytes", "ahead"), [(1, 1), (2_200_000, 5)])
-def test_it_reads_ahead_only_within_a_bound(tmp_path, monkeypatch, most_bytes, ahead):
-    monkeypatch.setattr(read_ahead, "MOST_BYTES", most_bytes)
+@pytest.mark.parametrize(("max_bytes", "ahead"), [(1, 1), (2_200_000, 5)])
+def test_it_reads_ahead_only_within_a_bound(tmp_path, monkeypatch, max_bytes, ahead):
+    monkeypatch.setattr(read_ahead, "MAX_BYTES", max_bytes)
     records = [record | {"prompt": record["prompt"] + "x" * 5000} for record in prompts(400)]
     job = make_job(tmp_path, records, engine={"max_concurrency": 1})
     store = Store(job)

@@ -111,7 +111,7 @@ def test_a_first_run(tmp_path, order):
 
 def test_a_split_file_that_takes_two_exchanges(tmp_path, monkeypatch):
     monkeypatch.setattr(snapshots, "GROUP_BYTES", 80)
-    monkeypatch.setattr(exchanges, "MOST_SEGMENTS", 2)
+    monkeypatch.setattr(exchanges, "MAX_SEGMENTS", 2)
     job = new_job(tmp_path, "job")
     for store in crashes(job, Memory(), "submit"):
         kept = {url: stored for url, stored in store.objects.items() if is_manifest(url)}

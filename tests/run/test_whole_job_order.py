@@ -62,7 +62,7 @@ def exported_ids(job, folder):
 
 @pytest.mark.parametrize("most_segments", [256, 4])
 def test_each_document_is_computed_once_with_nothing_set(tmp_path, monkeypatch, most_segments):
-    monkeypatch.setattr(exchanges, "MOST_SEGMENTS", most_segments)
+    monkeypatch.setattr(exchanges, "MAX_SEGMENTS", most_segments)
     records = save_files(tmp_path / "in", questions_by_file(300, 8, 2000))
     summary, sent = sent_by(job := make_job(tmp_path))
     assert times_computed(sent) < 1.1
@@ -218,7 +218,7 @@ def test_any_input_comes_out_once_whatever_the_sizes(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(windows, "WINDOW_RECORDS", window)
         patch.setattr(segments, "BLOCK_RECORDS", 2)
-        patch.setattr(exchanges, "MOST_SEGMENTS", most_segments)
+        patch.setattr(exchanges, "MAX_SEGMENTS", most_segments)
         patch.setattr(snapshots, "GROUP_BYTES", group_bytes * 5)
         submit(job := make_job(folder, request=GREEDY, optimize=JOB))
     assert_each_once(job, records)

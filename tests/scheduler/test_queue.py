@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchgen.scheduler.queue import MOST_COPIES, TaskQueue
+from batchgen.scheduler.queue import MAX_COPIES, TaskQueue
 from batchgen.state.documents import TaskRef
 
 
@@ -73,7 +73,7 @@ def test_a_task_that_is_slow_everywhere_has_few_copies():
         if taken(queue, replica):
             behind.add(replica)
         queue.mark(set(), set(behind))
-    assert len(behind) == MOST_COPIES
+    assert len(behind) == MAX_COPIES
 
 
 REPLICAS = st.sampled_from("xyz")

@@ -36,7 +36,7 @@ def test_a_job_that_no_replica_can_start_ends_with_the_cause(tmp_path, what, cau
     assert len(list(tmp_path.glob("start-*"))) == 3 and rows_of(job) == []
 
 
-@pytest.mark.parametrize(("then", "tries"), [("work", 2), ("fail", starts.MOST_TRIES)])
+@pytest.mark.parametrize(("then", "tries"), [("work", 2), ("fail", starts.MAX_TRIES)])
 def test_a_failed_start_is_tried_again_a_few_times(tmp_path, monkeypatch, then, tries):
     monkeypatch.setattr(starts, "FIRST_PAUSE_S", 1)
     submit(unreliable(tmp_path, ["work", "fail", then], replicas=2), None)

@@ -10,7 +10,7 @@ import openai
 import yaml
 
 from batchgen.replica import publisher
-from batchgen.service import conductor, webhooks
+from batchgen.service import batch_driver, webhooks
 from batchgen.service import serving as starting
 from batchgen.service.serving import Service, bind
 from batchgen.state import lease
@@ -28,7 +28,7 @@ KEYS_TEXT = ",".join(f"{team}={key}" for team, key in KEYS.items())
 def shorten_pauses(monkeypatch):
     monkeypatch.setattr(starting, "_LOOK_INTERVAL_S", 0.05)
     monkeypatch.setattr(publisher, "JOURNAL_INTERVAL_S", 0.05)
-    monkeypatch.setattr(conductor, "FIRST_PAUSE_S", 0.01)
+    monkeypatch.setattr(batch_driver, "FIRST_PAUSE_S", 0.01)
     monkeypatch.setattr(webhooks, "FIRST_PAUSE_S", 0.01)
     monkeypatch.setattr(lease, "HEARTBEAT_S", 0.2)
 

@@ -91,7 +91,7 @@ def it_lives_and_restarts_on_a_disk_that_something_else_fills(folder, disk):
 
 def a_batch_with_no_room_waits_while_others_run(folder, disk):
     waits = []
-    logging.getLogger("batchgen.service.conductor").addFilter(waits.append)
+    logging.getLogger("batchgen.service.batch_driver").addFilter(waits.append)
     requests = [line(f"p{n}", user=os.urandom(1 << 18).hex()) for n in range(12)]
     with serving(folder, state=str(disk / "state")) as port:
         mine = client(port)

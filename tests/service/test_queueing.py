@@ -22,7 +22,7 @@ def test_the_earliest_start_first_and_large_ones_leave_places_for_small_ones():
     large = [Entry(f"{n:02}", "a", "m", 5000) for n in range(30)]
     small, other = Entry("98", "a", "m", 5), Entry("99", "b", "m", 5000)
     assert to_start([other, small, *large[::-1]], []) == [*large[:4], small, other]
-    assert to_start([small], [small] * queueing.MOST_RUNNING) == []
+    assert to_start([small], [small] * queueing.MAX_RUNNING) == []
 
 
 def test_a_model_waits_for_the_end_of_a_turn_or_of_the_work():

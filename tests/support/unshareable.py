@@ -8,7 +8,7 @@ from batchgen.launch.session import Session
 from tests.support.engines import Segfaulting
 from tests.support.server import answer, prompt_of
 
-_real_need = Session.need
+_real_pool_spec = Session.pool_spec
 
 
 class Unshareable(Segfaulting):
@@ -23,17 +23,19 @@ class Unshareable(Segfaulting):
         return answer(request.body, os.environ.get(prompt_of(request.body), "unset"))
 
 
-def _shared_need(session, job, revision):
+def _shared_pool_spec(session, job, revision):
     """Gives what the checks would on a large GPU."""
-    need = _real_need(session, job, revision)
+    pool_spec = _real_pool_spec(session, job, revision)
     engine = job.engine.model_copy(update={"replicas_per_gpu": 2})
-    half = {"GPU": need.placement.gpus / 2}
-    placement = replace(need.placement, replicas=2, room=2, resources=half, unshared=need.placement)
-    return replace(need, context=need.context.with_engine(engine), placement=placement)
+    half = {"GPU": pool_spec.placement.gpus / 2}
+    placement = replace(
+        pool_spec.placement, replicas=2, room=2, resources=half, unshared=pool_spec.placement
+    )
+    return replace(pool_spec, context=pool_spec.context.with_engine(engine), placement=placement)
 
 
 if __name__ == "__main__":
     from batchgen.cli.main import main
 
-    Session.need = _shared_need
+    Session.pool_spec = _shared_pool_spec
     main()

@@ -24,7 +24,7 @@ _STEPS_BETWEEN_PLANS = 4
 # It looks one step ahead for so many tokens of cache. A small cache means small batches, in which
 # an empty place costs more than a token that is computed again.
 _CACHE_TOKENS_PER_STEP = 320
-_LEAST_STEPS, _MOST_STEPS = 128, 2048
+_MIN_STEPS, _MAX_STEPS = 128, 2048
 _LENGTHS = np.array([0, *np.geomspace(16, 1 << 20, 65)])
 _REMEMBERED_ANSWERS = 2000
 # Room is kept for this many standard deviations of what the running answers will hold.
@@ -78,15 +78,15 @@ class Lengths:
 
 
 class Admission:
-    def __init__(self, cache_tokens: int, most_running: int) -> None:
+    def __init__(self, cache_tokens: int, max_running: int) -> None:
         self._room = cache_tokens
-        self._places = most_running * 33 // 32  # a few more, for answers that end unexpectedly
-        furthest = min(_MOST_STEPS, max(_LEAST_STEPS, cache_tokens / _CACHE_TOKENS_PER_STEP))
+        self._places = max_running * 33 // 32  # a few more, for answers that end unexpectedly
+        furthest = min(_MAX_STEPS, max(_MIN_STEPS, cache_tokens / _CACHE_TOKENS_PER_STEP))
         self._ahead = np.array([0, *np.geomspace(8, furthest, 24)])
         self._waiting: OrderedDict[Claim, asyncio.Future[None]] = OrderedDict()
         self._unstarted: OrderedDict[Claim, None] = OrderedDict()  # sent, and not yet running
         self._admitted: set[Claim] = set()
-        self._running = self._step = self._most_tokens = 0
+        self._running = self._step = self._worst_case_tokens = 0
         self._used: float | None = None  # tokens of the cache, while that count fits the claims
         self._tokens_per_byte, self._held_per_token = 0.25, 1.0
         self._lengths = Lengths()
@@ -107,7 +107,7 @@ class Admission:
         self._unstarted.pop(claim, None)
         if claim in self._admitted:
             self._admitted.remove(claim)
-            self._most_tokens -= _most_tokens(claim)
+            self._worst_case_tokens -= _worst_case_tokens(claim)
         if claim.began is not None:
             self._running, self._used = self._running - claim.answers, None
             length = self._step - claim.began
@@ -136,13 +136,13 @@ class Admission:
                 turn.set_result(None)
 
     def _admit(self, claim: Claim) -> bool:
-        most = self._most_tokens + _most_tokens(claim)
+        most = self._worst_case_tokens + _worst_case_tokens(claim)
         if self._plan or (self._admitted and most > self._room):
             self._plan = self._plan or self._new_plan()
             if not self._plan.takes(claim):
                 return False
         self._admitted.add(claim)
-        self._unstarted[claim], self._most_tokens = None, most
+        self._unstarted[claim], self._worst_case_tokens = None, most
         return True
 
     def _new_plan(self) -> "_Plan":
@@ -232,5 +232,5 @@ def _column(values: Any) -> Any:
     return np.array(values, float).reshape(-1, 1)
 
 
-def _most_tokens(claim: Claim) -> int:
+def _worst_case_tokens(claim: Claim) -> int:
     return claim.prompt_bytes // 2 + claim.max_tokens * claim.answers

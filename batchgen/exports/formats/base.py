@@ -26,7 +26,7 @@ class Format(ABC):
     needs_columns = True  # to be worked out from every row
     is_typed = False  # so its columns take the input's types, and must fit every answer
     has_columns = True  # from which `--columns` may choose
-    most_rows = math.inf
+    max_rows = math.inf
     needs_requests = False
     leaves_out = False  # some rows, for which `admits` is false
 
@@ -42,9 +42,9 @@ class Format(ABC):
 
     @classmethod
     def require_room(cls, rows: int) -> None:
-        if rows > cls.most_rows:
+        if rows > cls.max_rows:
             raise UsageError(
-                f"A sheet holds {cls.most_rows:,} rows, and there are more. Nothing was written.\n"
+                f"A sheet holds {cls.max_rows:,} rows, and there are more. Nothing was written.\n"
                 "Choose fewer with --where, or export as .csv or .parquet."
             )
 

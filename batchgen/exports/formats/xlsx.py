@@ -27,7 +27,7 @@ _LOCAL_DATES = {"mm-dd-yy": 14, "m/d/yy h:mm": 22}
 
 
 class Xlsx(Format):
-    most_rows = 1_048_575
+    max_rows = 1_048_575
     workbooks: Sequence[Workbook] = ()  # that the job read
 
     def __init__(self, state: JobState, columns: Columns, options: Options) -> None:

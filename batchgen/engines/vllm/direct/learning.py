@@ -89,9 +89,9 @@ def _format(llm: Any, render: _Render | None, limits: Any) -> Format:
         assert render
         return [text.lower() for text in render(prompts)]
 
-    most_chars = most * llm.renderer.tokenizer.max_chars_per_token
+    max_chars = most * llm.renderer.tokenizer.max_chars_per_token
     chosen = lowered if render and limits.do_lower_case else render
-    return Format(chosen, limits.add_special_tokens, most_chars, most)
+    return Format(chosen, limits.add_special_tokens, max_chars, most)
 
 
 def _pair_renderer(llm: Any, processor: Any, request: Any) -> _Render | None:

@@ -13,7 +13,7 @@ from batchgen.records import Request
 if TYPE_CHECKING:
     from batchgen.engines.vllm.direct.path import DirectPath
 
-_LEAST_LOGPROB = -9999.0  # as vLLM's server gives it
+_MIN_LOGPROB = -9999.0  # as vLLM's server gives it
 
 
 class Declined(Exception):
@@ -34,7 +34,7 @@ class DirectLogprobs(LogprobReader):
     async def of_prompt(self, fields: JsonObject, ids: list[int]) -> list[float]:
         # vLLM has no log-probabilities for tokens that it takes from its cache.
         done = await self._run(fields, ids, prompt_logprobs=0, skip_reading_prefix_cache=True)
-        return list(done.prompt_logprobs.logprobs[:, 0].clamp(_LEAST_LOGPROB).tolist())
+        return list(done.prompt_logprobs.logprobs[:, 0].clamp(_MIN_LOGPROB).tolist())
 
     async def of_next(
         self, fields: JsonObject, ids: list[int], candidates: list[int]
@@ -44,7 +44,7 @@ class DirectLogprobs(LogprobReader):
         tokens = done.logprobs.logprob_token_ids[0, row].tolist()
         if tokens != candidates:
             raise Declined
-        values = done.logprobs.logprobs[0, row].clip(_LEAST_LOGPROB).tolist()
+        values = done.logprobs.logprobs[0, row].clip(_MIN_LOGPROB).tolist()
         cached = done.prefill and done.prefill.num_cached_tokens
         return dict(zip(tokens, values, strict=True)), cached
 

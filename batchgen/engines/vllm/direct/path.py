@@ -34,8 +34,8 @@ from batchgen.jsontext import JsonObject
 from batchgen.records import Request
 from batchgen.requests.responses import as_chat, from_chat
 
-_MOST_SHAPES = 1024
-_MOST_LOGGED_SHAPES = 5
+_MAX_SHAPES = 1024
+_MAX_LOGGED_SHAPES = 5
 _SECOND_TEXT = "compressed_token_type_ids"
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class DirectPath:
         self._prompts = PromptEncoder(llm.renderer.tokenizer, llm.model_config.get_vocab_size())
         self._detokenizer = Detokenizer(llm.renderer.tokenizer)
         self._patterns: dict[Shape, asyncio.Task[Pattern | None]] = {}
-        self._seen_once: deque[Shape] = deque(maxlen=_MOST_SHAPES)
+        self._seen_once: deque[Shape] = deque(maxlen=_MAX_SHAPES)
         self._numbers, self._declined = itertools.count(), itertools.count()
         self.feed = Feed(llm)
         self._chooser = Chooser(llm, self.feed)
@@ -125,7 +125,7 @@ class DirectPath:
 
     def _learn(self, shape: Shape) -> "asyncio.Task[Pattern | None] | None":
         """Learning costs more than serving, so among many shapes, one must come twice."""
-        if len(self._patterns) >= _MOST_SHAPES:
+        if len(self._patterns) >= _MAX_SHAPES:
             if shape not in self._seen_once:
                 self._seen_once.append(shape)
                 return None
@@ -143,7 +143,7 @@ class DirectPath:
             cause = "vLLM builds their prompts in a way of its own"
         except Exception as error:
             cause = describe(error)
-        if next(self._declined) < _MOST_LOGGED_SHAPES:
+        if next(self._declined) < _MAX_LOGGED_SHAPES:
             log.warning("Some %s requests go through vLLM's serving code: %s", shape.kind, cause)
         return None
 

@@ -21,8 +21,8 @@ class Format:
 
     render: Callable[[list[Any]], list[str]] | None  # None for pairs that the tokenizer joins
     add_special_tokens: bool
-    most_chars: int
-    most_tokens: int
+    max_chars: int
+    max_tokens: int
 
 
 class PairIds(list[int]):
@@ -91,7 +91,7 @@ class PromptEncoder:
         texts: list[str] = []
         pairs: list[tuple[str, str]] = []
         for format_, alike in groupby(orders, lambda order: order.format):
-            prompts, most = [order.prompt for order in alike], format_.most_chars
+            prompts, most = [order.prompt for order in alike], format_.max_chars
             if format_.render:
                 texts += [text if len(text) <= most else "" for text in format_.render(prompts)]
             else:
@@ -102,12 +102,12 @@ class PromptEncoder:
         for order in orders:
             if order.format.render is None:
                 ids: list[int] = next(of_pairs)
-                ids = ids if sum(map(len, order.prompt)) <= order.format.most_chars else []
+                ids = ids if sum(map(len, order.prompt)) <= order.format.max_chars else []
             elif (ids := next(of_texts)) and order.format.add_special_tokens:
                 ids = tokenizer.before + ids + tokenizer.after
             if self._first_unknown and max(ids, default=0) >= self._first_unknown:
                 ids = []
-            encoded.append(ids if 0 < len(ids) <= order.format.most_tokens else None)
+            encoded.append(ids if 0 < len(ids) <= order.format.max_tokens else None)
         return encoded
 
     def _joined(self, pairs: list[tuple[str, str]]) -> list[PairIds]:

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 # A prefix is worth finding when it is this many characters longer than the one known.
-_LEAST_GAIN = 128
+_MIN_GAIN = 128
 # A pre-tokenizer's pattern may look this many characters past the run that it is matching.
 _LOOKAHEAD = 16
-_MOST_TRIES = 4
+_MAX_TRIES = 4
 
 
 class _Prefix(NamedTuple):
@@ -49,7 +49,7 @@ class PrefixTokenizer:
         text, known = texts[at], self._prefixes
         while not text.startswith(known[-1].text):
             known.pop()
-        while len(text) >= (length := len(known[-1].text) + _LEAST_GAIN):
+        while len(text) >= (length := len(known[-1].text) + _MIN_GAIN):
             start, end = text[:length], at + 1
             while end < len(texts) and texts[end].startswith(start):
                 end += 1
@@ -76,7 +76,7 @@ class PrefixTokenizer:
             # This catches a tokenizer that treats the start of a text differently.
             if self._backend.encode(text[cut:], add_special_tokens=False).ids == ids[at:]:
                 return _Prefix(shared, base.cut + cut, base.ids + ids[:at])
-            if (tries := tries + 1) == _MOST_TRIES:
+            if (tries := tries + 1) == _MAX_TRIES:
                 break
         return base._replace(text=shared)
 

@@ -1,4 +1,4 @@
-"""Says what engines a run needs. Runs that need the same ones share a pool."""
+"""Says which engines a run needs. Runs that need the same ones share a pool."""
 
 import hashlib
 import json
@@ -29,13 +29,13 @@ _OF_THE_JOB = {
 
 
 @dataclass(frozen=True)
-class Need:
+class PoolSpec:
     key: str  # see `engine_key`
     revision: str | None  # the model's commit
     context: Context
     placement: Placement
 
-    def unshared(self) -> "Need":
+    def unshared(self) -> "PoolSpec":
         """Undoes what `replicas_per_gpu: auto` chose, so that each replica has a whole GPU."""
         if self.placement.unshared is None:
             return self

@@ -11,7 +11,7 @@ import msgspec
 from batchgen.state.output import Document, Output
 
 
-class Shelf(Generic[Document]):
+class DocumentStore(Generic[Document]):
     """The service is its only writer, so a team's ids are listed once and then kept in memory."""
 
     def __init__(self, state: Output, name: str, kind: type[Document], ids: re.Pattern[str]):

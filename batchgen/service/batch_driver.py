@@ -78,7 +78,7 @@ class _Progress:
                 self.not_before = 0
 
 
-class Conductor:
+class BatchDriver:
     def __init__(
         self, store: Store, models: Models, engines: Engines, webhooks: Webhooks, teams: set[str]
     ) -> None:
