@@ -4,13 +4,12 @@ The digests are keyed by what they cover, in words for an error. Jobs store both
 cannot come to cover more files, so further files need a new key.
 """
 
-import hashlib
-import json
 import os
 from contextlib import suppress
 from fnmatch import fnmatch
 
 from batchgen.engines import models
+from batchgen.spec.fingerprint import digest_of
 from batchgen.spec.job import Job
 
 # Beside its weights and config.json, these decide what a model reads and writes.
@@ -30,14 +29,14 @@ _HUB_TIMEOUT_S = 5
 def of_folders(job: Job) -> dict[str, str | None]:
     """Covers what is on a disk or in a bucket. On the hub, the model's commit does."""
     spec = job.engine
-    if spec.type == "vllm":
-        return _of_vllm(job)
+    if spec.traits.loads_model:
+        return _of_loaded_model(job)
     names = [job.model.name] if spec.is_custom or spec.command else []
     for word in spec.command or ():
         names.append(word.rpartition("=")[2])  # as in --model=PATH
     paths = dict.fromkeys(os.path.abspath(name) for name in names if _is_part_of_model(name))
     digests = [(models.weights_digest(path, job), _settings_digest(path, job)) for path in paths]
-    return {"the model's files": _digest(digests)} if digests else {}
+    return {"the model's files": digest_of(digests)} if digests else {}
 
 
 def of_hub_companions(job: Job) -> dict[str, str | None]:
@@ -56,7 +55,7 @@ def of_hub_companions(job: Job) -> dict[str, str | None]:
     }
 
 
-def _of_vllm(job: Job) -> dict[str, str | None]:
+def _of_loaded_model(job: Job) -> dict[str, str | None]:
     model = job.model
     found = {
         "the model's files": models.weights_digest(model.name, job),
@@ -101,12 +100,8 @@ def _hub_digest(
             for file in about.siblings or ()
             if "/" not in file.rfilename and _matches(file.rfilename, patterns)
         )
-        return _digest(files)
+        return digest_of(files)
     return None
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def _matches(path: str, patterns: tuple[str, ...]) -> bool:

@@ -6,6 +6,7 @@ import mimetypes
 import os
 import random
 import re
+import shutil
 import urllib.request
 from contextlib import suppress
 from functools import partial
@@ -32,6 +33,12 @@ from batchgen.spec.job import EngineSpec, Job
 _LISTING_S = 5
 _REQUEST_SEED_BITS = 62  # vLLM adds each choice's index, and takes 63
 _LOGIN_OR_QUERY = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]+")
+
+
+def check_settings(spec: EngineSpec) -> None:
+    secret_headers(spec)
+    if spec.command and not shutil.which(spec.command[0]):
+        raise UsageError(f"engine.command starts {spec.command[0]}, which cannot be found.")
 
 
 def secret_headers(spec: EngineSpec) -> dict[str, str]:

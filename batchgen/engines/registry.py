@@ -5,22 +5,16 @@ import pkgutil
 from pathlib import Path
 
 from batchgen.engines.base import Engine, EngineConfig
-from batchgen.engines.vllm import launch as vllm_launch
 from batchgen.errors import UsageError, describe
-
-_BUILT_IN = {
-    "vllm": "batchgen.engines.vllm.engine:VllmEngine",
-    "openai": "batchgen.engines.openai:OpenAIEngine",
-    "sagemaker": "batchgen.engines.sagemaker:SageMakerEngine",
-}
 
 
 def build_engine(config: EngineConfig) -> Engine:
     name = config.engine.type
-    if name == "vllm":
-        vllm_launch.begin_import(config)
+    traits = config.engine.traits
+    if traits.before_import:
+        pkgutil.resolve_name(traits.before_import)(config)
     try:
-        kind = pkgutil.resolve_name(_BUILT_IN.get(name, name))
+        kind = pkgutil.resolve_name(traits.engine_class)
     except (ImportError, AttributeError) as error:
         raise _not_found(name, describe(error)) from None
     if not (isinstance(kind, type) and issubclass(kind, Engine)):

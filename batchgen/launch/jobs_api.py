@@ -1,7 +1,5 @@
 """Runs a command through the Ray Jobs API: one job for each output."""
 
-import hashlib
-import json
 import shutil
 import tempfile
 import time
@@ -19,7 +17,7 @@ from batchgen.launch.handover import Package
 from batchgen.launch.jobs_client import PATIENCE_S, JobsClient
 from batchgen.pool import credentials
 from batchgen.preflight import node
-from batchgen.spec.fingerprint import fingerprint
+from batchgen.spec.fingerprint import digest_of, fingerprint
 from batchgen.spec.job import Job, OutputSpec
 from batchgen.storage.space import explaining_full_scratch
 
@@ -73,7 +71,7 @@ class _Cluster(JobsClient):
 def _find_or_submit(cluster: _Cluster, command: Command, say: Callable[[str], None]) -> str:
     job = command.job
     writes = job is not None and command.name in ("submit", "retry")
-    prefix = f"batchgen-{_digest(job.output.path if job and writes else uuid.uuid4().hex)}-"
+    prefix = f"batchgen-{_short_digest(job.output.path if job and writes else uuid.uuid4().hex)}-"
     metadata: dict[str, str] = {"batchgen_command": command.name}
     if job:
         metadata["job_name"] = job.name
@@ -123,7 +121,7 @@ def settings_digest(command: Command) -> str:
         ]
         for job in command.jobs
     ]
-    return _digest([repr(command.options), steps])
+    return _short_digest([repr(command.options), steps])
 
 
 def _submit(cluster: _Cluster, command: Command, name: str, metadata: dict[str, str]) -> None:
@@ -199,5 +197,5 @@ def _follow(
         signals.sleep(min(10, 0.5 + (time.monotonic() - began) / 120))
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+def _short_digest(value: object) -> str:
+    return digest_of(value)[:12]

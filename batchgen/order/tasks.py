@@ -22,7 +22,7 @@ def store_tasks(
 ) -> list[TaskRef]:
     """`in_snapshot` is about how many records the snapshot has, which sets the tasks' size."""
     size = ordering.task_size(in_snapshot, replicas or 1)
-    if replicas and job.engine.type == "vllm":
+    if replicas and job.engine.traits.manages_gpus:
         size = max(size, ordering.batch_task_size(in_snapshot, replicas))
     tasks, writer = cut_tasks(records, job.optimize, size), uuid.uuid4().hex[:8]
     refs = [

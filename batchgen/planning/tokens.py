@@ -51,11 +51,11 @@ def find_tokenizer(job: Job) -> TokenizerSource:
     if importlib.util.find_spec("transformers") is None:
         return TokenizerSource(None, why_not=str(missing_extra("Counting tokens", "tokenizer")))
     try:
-        if job.engine.type != "vllm" and "/" not in job.model.name:
+        if not job.engine.traits.loads_model and "/" not in job.model.name:
             raise BatchgenError(f"{job.model.name} is not a hub id or a folder.")
         facts = models.look_up(as_pinned(job))
     except BatchgenError as error:
-        if job.engine.type == "vllm":
+        if job.engine.traits.loads_model:
             raise
         return TokenizerSource(None, why_not=f"Tokens were not counted. {error}")
     written = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", str(job.engine.args.get("max_model_len")))

@@ -41,7 +41,7 @@ def for_workers(job: Job, command: str) -> dict[str, str]:
     # There is no telling what a user's own engine or program reaches.
     may_use_any = runs_engine and (engine.is_custom or bool(job.request.program))
     logins = _aws_logins(job, command)
-    if may_use_any or (runs_engine and engine.type == "sagemaker"):
+    if may_use_any or (runs_engine and engine.traits.uses_aws):
         logins.append({})
     names = list(_AWS_SETTINGS if logins else ())
     if any(not aws_keys.has_login(options) for options in logins):
@@ -73,7 +73,7 @@ def _reads_hub(job: Job, runs_engine: bool) -> bool:
     engine, name = job.engine, job.model.name
     if any(path.startswith(HUB) for path in job.input.path) or (runs_engine and engine.command):
         return True
-    if engine.type == "vllm" or job.input.chunk:
+    if engine.traits.loads_model or job.input.chunk:
         if "/" not in name:  # an id with no owner, such as gpt2
             return True
     elif runs_engine and job.request.task != "classify":

@@ -62,14 +62,14 @@ def place(spec: EngineSpec, capacity: Capacity, *, vllm_is_cpu_build: bool) -> P
     may_grow = spec.wait_for_nodes or capacity.growth is None
     need = dict(spec.resources)
     has_gpus = any(node.get("GPU") for node in possible)
-    if spec.type == "vllm":
+    if spec.traits.manages_gpus:
         on_gpu = spec.device == "gpu" or (
             spec.device == "auto" and (has_gpus or not vllm_is_cpu_build)
         )
     else:
         on_gpu = (
             not spec.base_url
-            and spec.type != "sagemaker"
+            and not spec.only_calls_server
             and not need
             and (has_gpus or capacity.growth is None)
             and ("tensor_parallel_size" in spec.model_fields_set or spec.parallel_size > 1)
@@ -139,12 +139,14 @@ def _no_room(spec: EngineSpec, need: Resources, nodes: list[Resources]) -> Batch
     advice = (
         "Ask for less, or add a node. If nodes will join later, set engine.wait_for_nodes: true."
     )
-    if spec.type == "vllm" and most.get("GPU") == 0:
+    if spec.traits.manages_gpus and most.get("GPU") == 0:
         advice = (
             "Run it where there is a GPU, or install a CPU build of vLLM. "
             "If nodes will join later, set engine.wait_for_nodes: true."
         )
-    elif spec.type == "vllm" and most.get("GPU", spec.parallel_size) < spec.tensor_parallel_size:
+    elif (
+        spec.traits.manages_gpus and most.get("GPU", spec.parallel_size) < spec.tensor_parallel_size
+    ):
         advice = "Lower engine.tensor_parallel_size; pipeline_parallel_size may span nodes."
     elif spec.data_parallel_size > 1:
         advice = "Lower engine.args.data_parallel_size: its GPUs must all be on one node."

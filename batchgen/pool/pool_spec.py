@@ -1,7 +1,5 @@
 """Says which engines a run needs. Runs that need the same ones share a pool."""
 
-import hashlib
-import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +12,8 @@ from batchgen.errors import UsageError
 from batchgen.pool.context import Context
 from batchgen.pool.credentials import words_in
 from batchgen.pool.placement import Placement
-from batchgen.spec.job import Job
+from batchgen.spec.fingerprint import digest_of
+from batchgen.spec.job import EngineSpec, Job
 from batchgen.spec.paths import is_local
 from batchgen.storage import aws_keys
 
@@ -51,25 +50,39 @@ def engine_key(job: Job) -> str:
 
     The environment and batchgen's own code are the same for all the pools of one owner.
     """
-    spec, weights = job.engine, [job.model.name, *job.model.adapters.values()]
+    spec = job.engine
+    traits = spec.traits
     words = list(words_in([spec.args, spec.command]))
-    deciding: list[object] = [job.model.model_dump(), spec.model_dump(exclude=_OF_THE_JOB)]
-    deciding.append(model_digests.of_folders(job))
-    if spec.type == "vllm":
-        deciding.append(job.optimize.direct)
-        deciding += [job.input.storage_options] * (not all(map(is_local, weights)))
-    if spec.type == "openai":
-        deciding.append(job.request.task == "classify")  # for which it looks up the labels
-    if spec.type == "sagemaker" or any("s3://" in word for word in words):
-        deciding.append([os.environ.get(name) for name in aws_keys.NAMES])
-    if any(not os.path.isabs(word) and (word[:1] == "." or os.path.isdir(word)) for word in words):
-        deciding.append(os.getcwd())
-    named = [Path(word).absolute() for word in words if word.endswith((".py", ".sh"))]
+    deciding: dict[str, object] = {
+        "model": job.model.model_dump(),
+        "model's files": model_digests.of_folders(job),
+        "engine": spec.model_dump(exclude=_OF_THE_JOB),
+        "engine's code": versions_of(_code_files(spec, words)),
+    }
+    if traits.has_direct_path:
+        deciding["direct"] = job.optimize.direct
+    weights = [job.model.name, *job.model.adapters.values()]
+    if traits.loads_model and not all(map(is_local, weights)):
+        deciding["storage options"] = job.input.storage_options
+    if traits.calls_server:
+        deciding["looks up labels"] = job.request.task == "classify"
+    if traits.uses_aws or any("s3://" in word for word in words):
+        deciding["AWS keys"] = [os.environ.get(name) for name in aws_keys.NAMES]
+    if any(map(_is_relative_path, words)):
+        deciding["working folder"] = os.getcwd()
+    return digest_of(deciding)
+
+
+def _is_relative_path(word: str) -> bool:
+    return not os.path.isabs(word) and (word.startswith(".") or os.path.isdir(word))
+
+
+def _code_files(spec: EngineSpec, words: list[str]) -> list[Path]:
+    files = [Path(word).absolute() for word in words if word.endswith((".py", ".sh"))]
     if spec.is_custom:
         with suppress(UsageError):  # then it is installed on the nodes
-            named += sources_beside(find_module(spec.type))
-    deciding.append(versions_of(named))
-    return hashlib.sha256(json.dumps(deciding, sort_keys=True, default=str).encode()).hexdigest()
+            files += sources_beside(find_module(spec.type))
+    return files
 
 
 def sources_beside(module: Path) -> Iterator[Path]:

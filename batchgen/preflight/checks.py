@@ -1,7 +1,7 @@
 """Makes the checks that run before every job, and that `doctor` shows. It fetches no weights."""
 
 import os
-import shutil
+import pkgutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 
 from batchgen.engines import models
 from batchgen.engines.registry import find_module
-from batchgen.errors import BatchgenError, StorageError, UsageError, missing_extra
+from batchgen.errors import BatchgenError, StorageError, missing_extra
 from batchgen.pool.placement import Capacity, Growth, Placement, Resources, fits, place
 from batchgen.preflight import findings, node, sharing
 from batchgen.preflight.abilities import check_task
@@ -69,10 +69,11 @@ class Preflight:
 
     def run(self, survey: Survey, model_revision: str | None) -> Iterator[Finding]:
         """The quickest checks come first, and Ray is started last."""
-        job, is_vllm = self._job, self._job.engine.type == "vllm"
+        job = self._job
+        loads_model = job.engine.traits.loads_model
         try:
-            _check_server_settings(job, self._link.is_private)
-            if is_vllm:
+            _check_engine_settings(job, self._link.is_private)
+            if loads_model:
                 self.model = models.look_up(job, model_revision)
                 yield from findings.check_model(job, self.model)
                 check_task(survey, self.model)
@@ -81,8 +82,8 @@ class Preflight:
             else:
                 self.model = models.ModelFacts(model_revision or commit_to_pin(job))
         except BatchgenError as error:
-            yield Finding.of("model" if is_vllm else "engine", error)
-        if is_vllm and self._link.is_private and "vllm" not in self.versions:
+            yield Finding.of("model" if loads_model else "engine", error)
+        if job.engine.traits.speaks_vllm and self._link.is_private and "vllm" not in self.versions:
             yield from findings.check_vllm_node(job.engine, node.inspect_node([]), self.model, 0)
             return
         try:
@@ -115,7 +116,7 @@ class Preflight:
             unshared = place(job.engine, capacity, vllm_is_cpu_build=on_cpu)
             return replace(placement, unshared=unshared)
 
-        if job.engine.type == "vllm":
+        if job.engine.traits.manages_gpus:
             if job.engine.device != "cpu" and (host := _host_of(nodes)):
                 load = partial(sharing.load_of, survey)
                 self.engine = sharing.settled(job.engine, self.model, host, load)
@@ -219,14 +220,10 @@ def _check_audio(job: Job) -> None:
         raise missing_extra("Reading a recording", "audio")
 
 
-def _check_server_settings(job: Job, runs_here: bool) -> None:
+def _check_engine_settings(job: Job, runs_here: bool) -> None:
     spec = job.engine
-    if spec.type == "openai" and runs_here:
-        from batchgen.engines.openai import secret_headers
-
-        secret_headers(spec)
-        if spec.command and not shutil.which(spec.command[0]):
-            raise UsageError(f"engine.command starts {spec.command[0]}, which cannot be found.")
+    if spec.traits.check_settings and runs_here:
+        pkgutil.resolve_name(spec.traits.check_settings)(spec)
     if spec.is_custom and runs_here:
         find_module(spec.type)
 
@@ -237,7 +234,7 @@ def _uses_session_keys(job: Job) -> bool:
         path.startswith("s3://") and not options.keys() & {"key", "profile", "anon"}
         for path, options in (*places, (job.output.path, job.output.storage_options))
     )
-    return aws_keys.uses_session_keys() and (on_s3 or job.engine.type == "sagemaker")
+    return aws_keys.uses_session_keys() and (on_s3 or job.engine.traits.uses_aws)
 
 
 def _local_paths(job: Job, files: list[InputFile], cleanup: ExitStack) -> list[str]:

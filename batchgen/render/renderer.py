@@ -55,7 +55,7 @@ class Renderer:
         self._id_fields = (spec.id_column,) if spec.id_column else _ID_FIELDS
         # Unless `input.keep` names them, these are left out, or each piece would hold the whole.
         self._wholes = set(filter(None, [spec.each, spec.chunk.field if spec.chunk else None]))
-        self._for_vllm = job.engine.type == "vllm"
+        self._for_vllm = job.engine.traits.speaks_vllm
         self.notes: dict[str, str] = {}
         try:
             self._params = parameters(self._understood(request.fields(), KINDS[request.task]))

@@ -25,7 +25,7 @@ class GrammarCheck:
     def allows(self, request: Request) -> bool:
         """Tells whether it has no grammar, or one that the engine is known to enforce."""
         fields = grammars.fields_in(request.body)
-        if not fields or (self._job.engine.type == "vllm" and grammars.VLLM_FIELD in fields):
+        if not fields or (self._job.engine.traits.speaks_vllm and grammars.VLLM_FIELD in fields):
             return True
         return self._is_enforced.get((request.kind, fields), False)
 

@@ -27,7 +27,7 @@ async def find_probe(job: Job, samples: list[Request], refusal_of: Ask) -> Reque
         if samples[0].kind == job.request.kind:
             raise
         return await _probe_of_kind(job, job.request.kind, [], refusal_of)
-    if job.engine.type in ("openai", "sagemaker") and any(map(is_open_ended, samples)):
+    if job.engine.traits.calls_server and any(map(is_open_ended, samples)):
         await _require_known_room(job, refusal_of)
     return probe
 
@@ -61,7 +61,8 @@ async def _probe_of_kind(job: Job, kind: str, samples: list[Request], refusal_of
             answered = body
             break
     # A server may refuse the job's own limit. For vLLM, that was checked before it loaded.
-    if answered and answered is not full and max_tokens(full) and job.engine.type != "vllm":
+    has_unchecked_limit = max_tokens(full) and not job.engine.traits.loads_model
+    if answered and answered is not full and has_unchecked_limit:
         refusal = await refusal_of(Request(kind, params | full), is_tiny=False)
         if refusal:
             refusals = [refusal]

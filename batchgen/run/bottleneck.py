@@ -61,7 +61,7 @@ def advice(cause: Cause, job: Job) -> str:
     if cause == "storage":
         return "Put output.path on faster or nearer storage, or keep fewer fields (input.keep)."
     if cause == "host_cpu":
-        if engine.type != "vllm":
+        if not engine.traits.has_direct_path:
             return "Raise engine.replicas, on nodes with cores to spare."
         if not job.optimize.direct:
             return "Set optimize.direct: true."
@@ -70,6 +70,6 @@ def advice(cause: Cause, job: Job) -> str:
     for key in ("requests_per_minute", "tokens_per_minute", "max_concurrency"):
         if getattr(engine, key):
             return f"Raise engine.{key}, if the engine can take more."
-    if engine.type != "vllm":
+    if not engine.traits.manages_gpus:
         return "Raise engine.max_concurrency or engine.replicas, if the engine can take more."
     return "Add GPUs (engine.replicas). For a small model, try a higher engine.replicas_per_gpu."

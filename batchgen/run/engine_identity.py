@@ -132,7 +132,7 @@ def _settings(job: Job) -> dict[str, Any]:
         "engine.endpoint_name": spec.endpoint_name,
         "engine.args": spec.is_custom and spec.args,
     }
-    if spec.type == "vllm":
+    if spec.traits.loads_model:
         loader = spec.args.get("load_format")
         found["engine.args.load_format"] = loader != "auto" and loader
         found |= model_digests.of_hub_companions(job)

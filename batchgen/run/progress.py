@@ -153,7 +153,7 @@ class Progress:
         return summary
 
     def _paths(self) -> Paths | None:
-        if self._job.engine.type != "vllm":
+        if not self._job.engine.traits.has_direct_path:
             return None
         replicas = self._seen.values()
         return Paths(

@@ -33,7 +33,7 @@ class Stages:
         self._reads_only = reads_only
         self._output, self._ledger, self._pipeline = output, ledger, pipeline
         self._preparation = ledger.preparation
-        loads_model = job.engine.type == "vllm" or job.engine.command
+        loads_model = job.engine.traits.loads_model or job.engine.command
         self._start_s = MODEL_START_S if loads_model else OTHER_START_S
         self._started: set[StepKey] = set()
         self._began: dict[tuple[int, int], tuple[float, float]] = {}  # when, and at what share

@@ -39,7 +39,7 @@ class Models:
         if (job := self.by_name.get(batch.model or "")) is None:
             raise UsageError(f"The model {batch.model} is no longer served.")
         # A server that is not vLLM may refuse the salt. With one team there is nothing to hide.
-        is_salted = self._has_teams or job.engine.type == "vllm"
+        is_salted = self._has_teams or job.engine.traits.speaks_vllm
         is_salted &= job.request.params.get("cache_salt", "") is not None
         params = {k: v for k, v in job.request.params.items() if k != "cache_salt"}
         reading = InputSpec(path=[source], format="jsonl", id_column="custom_id", keep=[])

@@ -106,7 +106,9 @@ def as_written(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def digest_of(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    """Jobs store these, so the method cannot change."""
+    text = json.dumps(value, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def digest_of_text(text: str) -> str:

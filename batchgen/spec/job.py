@@ -23,6 +23,7 @@ from batchgen.errors import suggest
 from batchgen.requests.answer_schema import inner_schema
 from batchgen.requests.chat import ROLES
 from batchgen.requests.kinds import KINDS, TASKS
+from batchgen.spec.engine_types import DEFAULT_ENGINE_TYPE, ENGINE_TYPES, EngineType, engine_type
 from batchgen.spec.resolving import RESOLVED, Resolver
 
 # Each value of `input.format`, and the source that reads it.
@@ -54,7 +55,6 @@ Quantity = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 # This stands for the input of a job that is given its records in Python.
 NO_INPUT = "/(data)"
-BUILT_IN_ENGINES = ("vllm", "openai", "sagemaker")
 _IMPORT_PATH = re.compile(r"[\w.]+:\w+")
 
 
@@ -390,7 +390,7 @@ class TokenPrices(Section):
 
 
 class EngineSpec(Section):
-    type: str = "vllm"
+    type: str = DEFAULT_ENGINE_TYPE
     """`vllm`, `openai`, `sagemaker`, or your own as `package.module:Class`."""
     replicas: ReplicaRange | None = None
     """A number, or `{min, max}`. Default: as many as the GPUs hold, 1 with none."""
@@ -459,10 +459,10 @@ class EngineSpec(Section):
     @field_validator("type")
     @classmethod
     def _known_type(cls, value: str) -> str:
-        if value not in BUILT_IN_ENGINES and not _IMPORT_PATH.fullmatch(value):
+        if value not in ENGINE_TYPES and not _IMPORT_PATH.fullmatch(value):
             raise ValueError(
-                "must be vllm, openai, sagemaker or package.module:Class."
-                + suggest(value, BUILT_IN_ENGINES)
+                f"must be {', '.join(ENGINE_TYPES)} or package.module:Class."
+                + suggest(value, ENGINE_TYPES)
             )
         return value
 
@@ -487,24 +487,30 @@ class EngineSpec(Section):
 
     @model_validator(mode="after")
     def _suits_type(self) -> Self:
-        if self.type == "openai" and bool(self.base_url) == bool(self.command):
-            raise ValueError("of type openai needs either base_url or command")
-        if self.type == "sagemaker" and not self.endpoint_name:
-            raise ValueError("of type sagemaker needs endpoint_name")
-        for key, owner in _ENGINE_KEYS.items():
-            if getattr(self, key) and self.type in BUILT_IN_ENGINES and self.type != owner:
-                raise ValueError(f"has `{key}`, which needs `type: {owner}`")
+        if not self.is_custom:
+            self._check_own_keys()
         for name in ("data_parallel_size", "prefill_context_parallel_size"):
             self._vllm_size(name)
         if self.sharers > 1:
             self._check_sharing()
         for name, home in _MOVED_ARGS.items():
-            if self.type == "vllm" and name in self.args:
+            if self.traits.speaks_vllm and name in self.args:
                 raise ValueError(f"has args.{name}; set {home} instead")
         return self
 
+    def _check_own_keys(self) -> None:
+        needed = self.traits.needs_one_of
+        given = [key for key in needed if getattr(self, key)]
+        if needed and len(given) != 1:
+            choice = f"either {' or '.join(needed)}" if len(needed) > 1 else needed[0]
+            raise ValueError(f"of type {self.type} needs {choice}")
+        for name, other in ENGINE_TYPES.items():
+            for key in other.own_keys:
+                if getattr(self, key) and key not in self.traits.own_keys:
+                    raise ValueError(f"has `{key}`, which needs `type: {name}`")
+
     def _check_sharing(self) -> None:
-        if self.type != "vllm":
+        if not self.traits.manages_gpus:
             raise ValueError(
                 "has `replicas_per_gpu`, which needs `type: vllm`; "
                 "other engines share a GPU through `resources`, such as {GPU: 0.25}"
@@ -521,15 +527,25 @@ class EngineSpec(Section):
         return 1 if self.replicas_per_gpu == "auto" else self.replicas_per_gpu
 
     @property
+    def traits(self) -> EngineType:
+        return engine_type(self.type)
+
+    @property
+    def only_calls_server(self) -> bool:
+        """Tells whether the model runs somewhere else, so that a replica needs no device."""
+        return self.traits.calls_server and not self.command
+
+    @property
     def is_custom(self) -> bool:
-        return self.type not in BUILT_IN_ENGINES
+        return self.type not in ENGINE_TYPES
 
     @property
     def is_one_client(self) -> bool:
         """Tells whether it is a single replica that only calls a server, and reserves nothing."""
-        is_client = self.type == "sagemaker" or (self.type == "openai" and bool(self.base_url))
         is_single = self.replicas is None or self.replicas.max == 1
-        return is_client and is_single and not (self.resources or self.accelerator_type)
+        return (
+            self.only_calls_server and is_single and not (self.resources or self.accelerator_type)
+        )
 
     @property
     def has_price(self) -> bool:
@@ -546,18 +562,12 @@ class EngineSpec(Section):
         return self._vllm_size("data_parallel_size")
 
     def _vllm_size(self, name: str) -> int:
-        size = self.args.get(name) if self.type == "vllm" else None
+        size = self.args.get(name) if self.traits.speaks_vllm else None
         if size is not None and (not str(size).isdigit() or int(size) < 1):
             raise ValueError(f"has args.{name}, which must be a whole number from 1")
         return int(size or 1)
 
 
-_ENGINE_KEYS = {
-    "base_url": "openai",
-    "command": "openai",
-    "headers_env": "openai",
-    "endpoint_name": "sagemaker",
-}
 _MOVED_ARGS = {
     "model": "model.name",
     "revision": "model.revision",
@@ -683,9 +693,11 @@ class Job(Section):
     @classmethod
     def _has_the_route(cls, engine: EngineSpec, info: ValidationInfo) -> EngineSpec:
         kind = request.kind if (request := info.data.get("request")) else ""
-        if engine.type == "sagemaker" and kind.endswith(("labels", "likelihood", "transcription")):
+        is_unusual = kind.endswith(("labels", "likelihood", "transcription"))
+        if is_unusual and not engine.traits.has_every_route:
             raise ValueError(
-                "of type sagemaker has no route for likelihoods, probabilities or transcriptions"
+                f"of type {engine.type} has no route for likelihoods, probabilities or "
+                "transcriptions"
             )
         return engine
 

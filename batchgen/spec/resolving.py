@@ -8,6 +8,7 @@ from typing import Any
 
 from batchgen.errors import UsageError
 from batchgen.spec import params, paths, yamltext
+from batchgen.spec.engine_types import DEFAULT_ENGINE_TYPE, engine_type
 from batchgen.spec.program_source import read_program
 from batchgen.spec.yamltext import KeyPath
 
@@ -38,7 +39,8 @@ class Resolver:
         self._read_params()
         self._read_program()
         engine = self.data.get("engine")
-        if not isinstance(engine, dict) or engine.get("type", "vllm") == "vllm":
+        section = engine if isinstance(engine, dict) else {}
+        if engine_type(str(section.get("type", DEFAULT_ENGINE_TYPE))).loads_model:
             self._change(("model", "name"), paths.resolve_model)
             self._change(("model", "adapters", "*"), paths.resolve_model)
             self._change(("engine", "args", "chat_template"), _read_chat_template)

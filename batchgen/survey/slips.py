@@ -40,7 +40,7 @@ class Braces(NamedTuple):
 
 def check_settings(job: Job) -> None:
     request = job.request
-    vllm_kind = KINDS[request.task] if job.engine.type == "vllm" else None
+    vllm_kind = KINDS[request.task] if job.engine.traits.speaks_vllm else None
     for name in request.params:
         if meant := meant_by(name, vllm_kind):
             raise UsageError(
