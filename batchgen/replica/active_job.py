@@ -128,7 +128,9 @@ class ActiveJob:
             # Batches leave the engine underused, so only a task's next few are run that way.
             size = self.max_in_flight
             careful = min(len(others), size * 2**deaths)
-            batches = self._after_replica_death(suspected)
+            batches = self.suspects.narrow(
+                suspected, suspects.UNCERTAIN_BLAME, suspects.REPLICA_DIED
+            )
             batches += [others[at : at + size] for at in range(0, careful, size)]
             others = others[careful:]
         for batch in filter(None, batches):
@@ -351,15 +353,6 @@ class ActiveJob:
         if not self._may_need_preparing:
             self._may_need_preparing = grammars.may_be_in([pending.body for pending in requests])
         self._loop.wake()
-
-    def _after_replica_death(self, suspected: list[PendingRequest]) -> list[list[PendingRequest]]:
-        """Returns the next trials of the requests that were in flight when it died."""
-        if len(suspected) != 1:
-            middle = len(suspected) // 2
-            return [suspected[:middle], suspected[middle:]]
-        cause = "The replica's process died."
-        is_found = self.suspects.blame(suspected[0], suspects.UNCERTAIN_BLAME, cause)
-        return [] if is_found else [suspected]
 
     def _begin_warm_up(self) -> None:
         """Takes a few requests of one kind as samples, once there is any work."""

@@ -9,11 +9,11 @@ import time
 from collections import Counter, deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from batchgen.errors import PoisonRecordsError
 from batchgen.replica.pacing import Ceiling
-from batchgen.replica.suspects import CERTAIN_BLAME, UNCERTAIN_BLAME
+from batchgen.replica.suspects import CERTAIN_BLAME, UNCERTAIN_BLAME, halves
 from batchgen.replica.tasks import PendingRequest
 
 if TYPE_CHECKING:
@@ -28,7 +28,6 @@ _MIN_OPEN_S = 4.0
 MAX_SHARED_POISON_RECORDS = 3
 MAX_SHARED_DEATHS = 12
 
-Item = TypeVar("Item")
 Batch = dict["ActiveJob", list[PendingRequest]]
 
 
@@ -144,7 +143,7 @@ class Isolation:
         search.deaths += 1
         search.smallest_fatal_load = min(search.smallest_fatal_load, load)
         if len(suspects) > 1:
-            for half in reversed(_halves(list(suspects))):
+            for half in reversed(halves(list(suspects))):
                 self._batches.appendleft({job: suspects[job] for job in half})
             return
 
@@ -163,14 +162,11 @@ class Isolation:
     ) -> bool:
         """Queues one job's suspects for their next trials. Returns whether it found the record."""
         blame = CERTAIN_BLAME if load == 1 else UNCERTAIN_BLAME
-        is_found = False
-        if len(suspects) > 1:
-            self._batches.extendleft({job: half} for half in reversed(_halves(suspects)))
-        elif job.suspects.blame(suspects[0], blame, cause):
-            is_found = True
+        trials = job.suspects.narrow(suspects, blame, cause)
+        self._batches.extendleft({job: trial} for trial in reversed(trials))
+        is_found = not trials
+        if is_found:
             self._rule_out_load()
-        else:
-            self._batches.appendleft({job: suspects})
         job.suspects.note([] if is_found else suspects)
         return is_found
 
@@ -226,8 +222,3 @@ class Isolation:
 def _on_trial(batch: Batch) -> Batch:
     tried = {job: [one for one in requests if one.is_on_trial] for job, requests in batch.items()}
     return {job: requests for job, requests in tried.items() if requests}
-
-
-def _halves(items: list[Item]) -> list[list[Item]]:
-    middle = len(items) // 2
-    return [items[:middle], items[middle:]]

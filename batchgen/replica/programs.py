@@ -13,7 +13,7 @@ from batchgen.replica.active_job import ActiveJob, Precaution
 from batchgen.replica.host import EngineHost
 from batchgen.replica.program_processes import ProgramProcesses
 from batchgen.replica.program_record import ProgramRecord
-from batchgen.replica.suspects import QUARANTINE_BLAME, SUSPICIOUS_DEATHS, UNCERTAIN_BLAME
+from batchgen.replica.suspects import SUSPICIOUS_DEATHS, UNCERTAIN_BLAME, next_trials
 from batchgen.replica.tasks import OpenTask, PendingRequest
 from batchgen.secrets import redact
 from batchgen.spec.job import Job
@@ -67,17 +67,19 @@ class Programs:
 
     def add(self, task: OpenTask, deaths: int) -> None:
         """After `deaths` of replicas, a request may be what kills them, as for any other job."""
-        marked = set(task.notes.suspects) if deaths >= SUSPICIOUS_DEATHS else set()
+        is_suspicious = deaths >= SUSPICIOUS_DEATHS
+        marked = set(task.notes.suspects) if is_suspicious else set()
+        suspects = [pending for pending in task.requests if pending.position in marked]
+        trials = next_trials(suspects, UNCERTAIN_BLAME)
+        if suspects and not trials:
+            cause = "The replica's process died each time it ran this record alone."
+            self._finish(suspects[0], Result.error(ErrorCode.ENGINE_CRASH, cause, 1))
+        # A program's requests come one by one, so they cannot be tried in halves.
+        for trial in trials:
+            self._waiting.extendleft((pending, "alone") for pending in trial)
         for pending in task.requests:
-            is_marked = pending.position in marked
-            pending.blame += UNCERTAIN_BLAME * (is_marked and len(marked) == 1)
-            if pending.blame >= QUARANTINE_BLAME:
-                cause = "The replica's process died each time it ran this record alone."
-                self._finish(pending, Result.error(ErrorCode.ENGINE_CRASH, cause, 1))
-            elif is_marked:
-                self._waiting.appendleft((pending, "alone"))
-            else:
-                self._waiting.append((pending, "noted" if deaths >= SUSPICIOUS_DEATHS else None))
+            if pending.position not in marked:
+                self._waiting.append((pending, "noted" if is_suspicious else None))
         self.wants_task.clear()
         self._changed.set()
 

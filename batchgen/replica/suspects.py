@@ -5,6 +5,7 @@ A replica may die with its engine, so a trial's requests are named there before 
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from batchgen.records import ErrorCode, Result
 from batchgen.replica.request_queue import RequestQueue
@@ -19,6 +20,32 @@ UNCERTAIN_BLAME = 2
 QUARANTINE_BLAME = 6
 # A task on which this many replicas have died may hold a record that kills them.
 SUSPICIOUS_DEATHS = 2
+
+REPLICA_DIED = "The replica's process died."
+
+Item = TypeVar("Item")
+
+
+def next_trials(suspects: list[PendingRequest], blame: int) -> list[list[PendingRequest]]:
+    """Takes one step of the search, after the suspects were in a death. Every search uses this.
+
+    Several suspects are halved. One alone gets the blame, and has no next trial if that is enough.
+    """
+    if len(suspects) > 1:
+        return halves(suspects)
+    for suspect in suspects:
+        suspect.blame += blame
+    return [[suspect] for suspect in suspects if suspect.blame < QUARANTINE_BLAME]
+
+
+def halves(items: list[Item]) -> list[list[Item]]:
+    middle = len(items) // 2
+    return [items[:middle], items[middle:]]
+
+
+def poison_result(pending: PendingRequest, cause: str) -> Result:
+    message = f"The engine died or hung each time it ran this record alone. {cause}"
+    return Result.error(ErrorCode.ENGINE_CRASH, message, pending.attempts + 2)
 
 
 class Suspects:
@@ -59,16 +86,14 @@ class Suspects:
             pending.is_on_trial = False
             self._queue.put_back(pending)
 
-    def blame(self, pending: PendingRequest, blame: int, cause: str) -> bool:
-        """Returns whether that is enough to fail the record, as it then has been."""
-        pending.blame += blame
-        if pending.blame < QUARANTINE_BLAME:
-            return False
-        message = f"The engine died or hung each time it ran this record alone. {cause}"
-        self._finish(
-            [pending], [Result.error(ErrorCode.ENGINE_CRASH, message, pending.attempts + 2)]
-        )
-        return True
+    def narrow(
+        self, suspects: list[PendingRequest], blame: int, cause: str
+    ) -> list[list[PendingRequest]]:
+        """Returns the next trials after a death. A poison record that is found is failed."""
+        trials = next_trials(suspects, blame)
+        if suspects and not trials:
+            self._finish(suspects, [poison_result(suspects[0], cause)])
+        return trials
 
     def note(self, suspects: list[PendingRequest]) -> None:
         """Marks them in their tasks' notes, in place of earlier ones."""
