@@ -72,6 +72,10 @@ class PoisonRecordsError(BatchgenError):
 class LimitError(BatchgenError):
     """The job has spent what a key under `limits` allows."""
 
+    def __init__(self, message: str, limits: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.limits = tuple(limits)  # the keys that it has reached
+
 
 _ERROR_TYPES = {
     kind.__name__: kind
@@ -107,6 +111,7 @@ class Failure:
     message: str
     exit_code: int = 1
     error_type: str = "BatchgenError"  # the name of one of the classes above
+    limits: tuple[str, ...] = ()  # of a LimitError
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -114,7 +119,8 @@ class Failure:
             error = error.exceptions[0]
         if isinstance(error, BatchgenError):
             nearest = next(kind for kind in type(error).__mro__ if kind.__module__ == __name__)
-            return cls(str(error), error.exit_code, nearest.__name__)
+            limits = error.limits if isinstance(error, LimitError) else ()
+            return cls(str(error), error.exit_code, nearest.__name__, limits)
         if isinstance(error, KeyboardInterrupt):
             message = "Stopped, with finished records saved. Run the same command to resume."
             return cls(message, getattr(error, "exit_code", 130))
@@ -124,6 +130,8 @@ class Failure:
     def error(self) -> BatchgenError:
         error = _ERROR_TYPES.get(self.error_type, BatchgenError)(self.message)
         error.exit_code = self.exit_code
+        if isinstance(error, LimitError):
+            error.limits = self.limits
         return error
 
 

@@ -382,7 +382,7 @@ class _Run:
         failures = Tally()
         if self._is_open:
             self._ledger.catch_up()
-        if isinstance(error, LimitError) and "max_failed_records" in str(error):
+        if isinstance(error, LimitError) and "max_failed_records" in error.limits:
             failures = journalled_failures(self._output, self._ledger)
             name_causes(error, Tally.sum([self._ledger.tally, failures]))
         if self._is_open and not self._heartbeat.is_superseded():

@@ -81,7 +81,8 @@ def enforce_limits(job: Job, spent: Spending) -> None:
         )
         raise LimitError(
             f"A limit was reached: {' '.join(found)}\n"
-            "Finished records are saved. Raise the limit, and run the same command to go on."
+            "Finished records are saved. Raise the limit, and run the same command to go on.",
+            reached,
         )
 
 
