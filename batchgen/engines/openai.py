@@ -7,7 +7,6 @@ import os
 import random
 import re
 import shutil
-import urllib.request
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -24,6 +23,7 @@ from batchgen.engines.room import Room
 from batchgen.engines.server import Server
 from batchgen.errors import BatchgenError, UsageError, describe
 from batchgen.jsontext import JsonObject
+from batchgen.proxies import proxy_for
 from batchgen.records import ErrorCode, Request
 from batchgen.requests.generation import Generation
 from batchgen.requests.kinds import KINDS
@@ -73,16 +73,6 @@ def _keep_secret(address: SplitResult) -> None:
     secrets.remember(forms, secret=True)
 
 
-def _proxy_for(url: str) -> str | None:
-    """aiohttp can read these variables too, but it does so for each request, on a thread."""
-    address = urlsplit(url)
-    is_here = address.scheme == "http" and address.hostname in ("localhost", "127.0.0.1", "::1")
-    proxy = urllib.request.getproxies().get(address.scheme)
-    if not proxy or is_here or urllib.request.proxy_bypass(address.netloc):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
-
-
 def _form(stored: JsonObject, fields: JsonObject) -> aiohttp.FormData:
     """OpenAI tells a recording's format by its file's name."""
     form, (media_type, data) = aiohttp.FormData(quote_fields=False), recording_in(stored)
@@ -113,7 +103,7 @@ class OpenAIEngine(Engine):
         # They go with each request: aiohttp would show a session's own headers to a proxy.
         self._headers = {"Content-Type": "application/json"} | secret_headers(spec)
         self._session = aiohttp.ClientSession(
-            proxy=_proxy_for(spec.base_url) if spec.base_url else None,
+            proxy=proxy_for(spec.base_url) if spec.base_url else None,
             # Below uvicorn's 5 s, so that no request meets a connection as it is being closed.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
             timeout=aiohttp.ClientTimeout(total=self._timeout_s, sock_connect=15),

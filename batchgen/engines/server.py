@@ -11,8 +11,9 @@ from contextlib import suppress
 import aiohttp
 
 from batchgen.engines.base import EngineDied
-from batchgen.engines.processes import OutputTail, end_processes, guard_group, members_of
+from batchgen.engines.output_tail import OutputTail
 from batchgen.errors import BatchgenError, UsageError
+from batchgen.processes import end_processes, guard_group, members_of
 
 
 class Server:

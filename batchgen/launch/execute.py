@@ -11,8 +11,9 @@ from batchgen.chain.stored import Ending
 from batchgen.errors import Failure, OutputBusyError, Stopped, UsageError
 from batchgen.launch import signals
 from batchgen.launch.commands import Command, Outcome
-from batchgen.launch.notify import notify, webhook_of
+from batchgen.launch.notify import notify
 from batchgen.launch.session import Session
+from batchgen.launch.webhook import webhook_of
 from batchgen.planning.reading import plan_input
 from batchgen.planning.tokens import as_pinned, find_tokenizer
 from batchgen.preflight.doctor import examine

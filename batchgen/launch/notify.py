@@ -2,18 +2,12 @@
 
 import html
 import json
-import os
-import threading
-import urllib.error
-import urllib.request
-from urllib.parse import urlsplit
 
 from batchgen import errors, secrets
-from batchgen.errors import UsageError, describe
+from batchgen.launch import webhook
 from batchgen.launch.commands import Outcome
 from batchgen.spec.job import Job
 
-PATIENCE_S = 4.0
 # A message may quote a record, so the webhook gets one of these in its place.
 _CAUSES = {
     errors.UsageError.__name__: "The command, the job file or the input is wrong.",
@@ -31,38 +25,13 @@ _CAUSES = {
 _SIGNAL_EXIT_CODES_FROM = 128
 
 
-def webhook_of(job: Job) -> str | None:
-    """No message names the variable: the address itself may have been typed in its place."""
-    if job.notify is None:
-        return None
-    url = os.environ.get(job.notify.url_env, "").strip()
-    if not url.lower().startswith(("http://", "https://")):
-        problem = "does not hold an http(s):// address" if url else "is not set"
-        raise UsageError(f"The variable that notify.url_env names {problem}. Export the address.")
-    return url
-
-
 def notify(url: str, job: Job, outcome: Outcome) -> str | None:
     """Returns a warning if the webhook did not take it."""
-    data = json.dumps(_message(job, outcome)).encode()
-    problems: list[str | None] = [f"No reply in {PATIENCE_S:g} s."]
-
-    def post() -> None:
-        try:
-            secrets.remember(urlsplit(url).path, secret=True)
-            request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-            urllib.request.urlopen(request, timeout=PATIENCE_S).close()
-            problems.append(None)
-        except urllib.error.HTTPError as error:
-            problems.append(f"It answered HTTP {error.code}.")
-        except Exception as error:
-            cause = getattr(error, "reason", error)
-            problems.append(describe(cause) if isinstance(cause, OSError) else type(error).__name__)
-
-    # A thread, because no timeout covers a name's lookup or a reply that trickles in.
-    (posting := threading.Thread(target=post, daemon=True)).start()
-    posting.join(PATIENCE_S)
-    return problems[-1] and secrets.redact(f"The webhook was not notified. {problems[-1]}")
+    try:
+        webhook.post(url, json.dumps(_message(job, outcome)).encode())
+    except webhook.WebhookError as error:
+        return f"The webhook was not notified. {error}"
+    return None
 
 
 def _message(job: Job, outcome: Outcome) -> dict[str, object]:

@@ -4,8 +4,6 @@ import os
 import secrets
 import shutil
 import site
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from batchgen.launch import reaper
+from batchgen import processes
 from batchgen.pool.lone_ray import without_cluster_services
 from batchgen.storage.space import no_space
 
@@ -51,11 +49,7 @@ def private_ray() -> Iterator[None]:
     home = str(Path.home())
     # Ray asks the cloud metadata addresses which provider it is on, unless it finds this at home.
     Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    watcher = subprocess.Popen(
-        [sys.executable, "-P", reaper.__file__, str(os.getpid()), folder],
-        stdin=subprocess.PIPE,
-        start_new_session=True,
-    )
+    watcher = processes.guard_descendants(folder)
     try:
         os.environ["HOME"] = folder
         try:
@@ -71,7 +65,7 @@ def private_ray() -> Iterator[None]:
     finally:
         # Quicker than ray.shutdown, and it reaches engines too. All state is in storage by now.
         family = psutil.Process().children(recursive=True)
-        reaper.kill_all(family)
+        processes.kill_all(family)
         watcher.wait()
-        reaper.wait_until_dead(family, 10)  # so that the next job finds the GPUs free
+        processes.wait_until_dead(family, 10)  # so that the next job finds the GPUs free
         shutil.rmtree(folder, ignore_errors=True)

@@ -18,9 +18,10 @@ from typing import Any, Self
 import psutil
 from pydantic import BaseModel
 
+from batchgen import processes
 from batchgen.errors import UsageError
 from batchgen.jsontext import JsonObject
-from batchgen.launch import reaper, sockets
+from batchgen.launch import sockets
 from batchgen.launch.python_path import python_path
 from batchgen.launch.sockets import Caller, OwnerLost
 from batchgen.pool.placement import Resources
@@ -149,7 +150,7 @@ def _release(*, only_with_devices: bool, but: Path | None = None) -> int:
         with suppress(psutil.Error):
             if ending_pid:
                 # It ends all its Ray's processes before itself.
-                reaper.wait_until_dead([psutil.Process(ending_pid)], _EXIT_S)
+                processes.wait_until_dead([psutil.Process(ending_pid)], _EXIT_S)
     return total
 
 

@@ -9,11 +9,11 @@ from typing import Any, cast
 import ray
 import uvloop
 
-from batchgen.engines.processes import guard_group
 from batchgen.pool.context import Context
 from batchgen.pool.metrics import export_metrics
 from batchgen.pool.pool_spec import PoolSpec
 from batchgen.pool.spanning import engine_for
+from batchgen.processes import guard_group
 from batchgen.replica.replica import Replica, scheduler_of
 from batchgen.results.summary import ReplicaStatus
 from batchgen.scheduler.dispatcher import Dispatcher

@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any
 
 from batchgen import jsontext
-from batchgen.engines.processes import guard_group
 from batchgen.errors import UsageError
+from batchgen.processes import guard_group
 from batchgen.programs.process import MAX_MESSAGE_BYTES
 from batchgen.spec.job import Job
 

@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import time
-import urllib.request
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
@@ -14,7 +13,7 @@ import tenacity
 
 from batchgen import secrets
 from batchgen.errors import UsageError
-from batchgen.launch.notify import PATIENCE_S, webhook_of
+from batchgen.launch.webhook import WebhookError, post, webhook_of
 from batchgen.service.documents import Batch
 from batchgen.spec.job import Job
 
@@ -53,8 +52,8 @@ class Webhooks:
             )
             try:
                 retrying(self._post, url, batch)
-            except Exception as error:
-                log.warning("The webhook was not told of %s: %s", batch.id, type(error).__name__)
+            except WebhookError as error:
+                log.warning("The webhook was not told of %s: %s", batch.id, error)
 
     def _post(self, url: str, batch: Batch) -> None:
         id_, now = batch.id.replace("batch_", "evt_"), str(int(time.time()))
@@ -63,9 +62,8 @@ class Webhooks:
         body = json.dumps(event_).encode()
         signature = hmac.digest(self._key, f"{id_}.{now}.".encode() + body, "sha256")
         headers = {
-            "Content-Type": "application/json",
             "webhook-id": id_,
             "webhook-timestamp": now,
             "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
         }
-        urllib.request.urlopen(urllib.request.Request(url, body, headers), None, PATIENCE_S).close()
+        post(url, body, headers)

@@ -9,15 +9,15 @@ import posixpath
 import re
 import string
 import threading
-import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote
 
 from batchgen.errors import AccessDeniedError, describe
 from batchgen.jsontext import JsonObject
+from batchgen.proxies import proxy_for
 from batchgen.records import InvalidRecord
 from batchgen.spec.job import InputSpec
 from batchgen.spec.paths import is_inside, is_local
@@ -208,9 +208,7 @@ async def _download(url: str) -> bytes:
         address = URL(quote(url, safe=string.punctuation), encoded=True)
         async with (
             asyncio.timeout(PATIENCE_S) as limit,
-            aiohttp.ClientSession(
-                proxy=_proxy_for(url), timeout=aiohttp.ClientTimeout()
-            ) as session,
+            aiohttp.ClientSession(proxy=proxy_for(url), timeout=aiohttp.ClientTimeout()) as session,
             session.get(address, allow_redirects=False) as reply,
         ):
             if reply.status >= 300:
@@ -229,15 +227,6 @@ async def _download(url: str) -> bytes:
     if not data:
         raise InvalidRecord(f"{url} is empty.")
     return bytes(data)
-
-
-def _proxy_for(url: str) -> str | None:
-    """aiohttp's own `trust_env` would also send the logins in ~/.netrc."""
-    parts = urlsplit(url)
-    proxy = urllib.request.getproxies().get(parts.scheme)
-    if not proxy or urllib.request.proxy_bypass(parts.netloc):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _data_url(data: bytes, name: str) -> str:

@@ -71,7 +71,7 @@ def test_a_webhook_that_is_not_set_is_a_mistake_and_one_is_told_of_other_mistake
 
 
 def test_a_webhook_that_is_down_or_silent_is_a_warning(tmp_path, webhook, monkeypatch):
-    monkeypatch.setattr(notify, "PATIENCE_S", 0.2)
+    monkeypatch.setattr("batchgen.launch.webhook.PATIENCE_S", 0.2)
     webhook.delay = 1
     for url in (webhook.url, f"http://127.0.0.1:{free_port()}{PATH}", f"http://127.0.0.1:x{PATH}"):
         warning = notify.notify(url, make_job(tmp_path), Outcome())

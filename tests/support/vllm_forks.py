@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing import forkserver, get_context
 from unittest import mock
 
-from batchgen.engines.processes import end_processes, guard_group, members_of
+from batchgen.processes import end_processes, guard_group, members_of
 from tests.support.jobs import ROOT, free_port, wait_for
 
 # vLLM's CPU build then starts no worker beside its core, which would import all of vLLM again.

@@ -24,13 +24,14 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 from batchgen.engines import hub_retries, models
 from batchgen.engines.base import Engine, EngineConfig, EngineDied, Misconfigured, TryAgain
-from batchgen.engines.processes import OutputTail, end_processes
+from batchgen.engines.output_tail import OutputTail
 from batchgen.engines.vllm import launch as vllm_launch
 from batchgen.engines.vllm import settings as vllm_settings
 from batchgen.engines.vllm.admission import Admission, claim_of
 from batchgen.engines.vllm.serving import Serving
 from batchgen.errors import BatchgenError, UsageError, describe, suggest
 from batchgen.jsontext import JsonObject
+from batchgen.processes import end_processes
 from batchgen.records import Request
 
 if TYPE_CHECKING:

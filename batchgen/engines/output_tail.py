@@ -1,70 +1,18 @@
-"""Keeps child processes from outliving this one, and keeps their last lines of output."""
+"""Keeps the last lines that an engine's processes have printed, to explain a failure."""
 
-import asyncio
 import os
 import re
-import subprocess
 import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import psutil
-
 from batchgen.secrets import redact
 
-_POLL_S = 0.05
 _ERROR_LINE = re.compile(r"\b\w*(Error|Exception): |\berror: |\bFATAL\b")
 _PREFIX = re.compile(r"^(\(.*?pid=\d+\) )*([A-Z]+ [\d: -]+\[.*?\] )?")
 # vLLM's outer errors only point at the one that came first.
 _POINTER = re.compile(r"root cause|initialization failed", re.I)
-
-
-def guard_group(group: int) -> int:
-    """Kill a process group once the returned descriptor is closed, as it is when we die.
-
-    The watcher is detached, so whatever kills this process and its children spares it.
-    """
-    reader, writer = os.pipe()
-    script = 'exec 3<&0; (read -r _ <&3; kill -s KILL -- "-$0") &'
-    quiet = subprocess.DEVNULL
-    subprocess.run(
-        ["/bin/sh", "-c", script, str(group)],
-        stdin=reader,
-        stdout=quiet,
-        stderr=quiet,
-        start_new_session=True,
-        check=True,
-    )
-    os.close(reader)
-    return writer
-
-
-def members_of(group: int) -> list[psutil.Process]:
-    found = []
-    for pid in psutil.pids():
-        with suppress(OSError, psutil.NoSuchProcess):
-            if os.getpgid(pid) == group:
-                found.append(psutil.Process(pid))
-    return found
-
-
-async def end_processes(processes: list[psutil.Process]) -> None:
-    """Kills them, and returns once they are gone. Until then they hold their GPU's memory."""
-    for process in processes:
-        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-            process.kill()
-    while any(map(_is_alive, processes)):
-        await asyncio.sleep(_POLL_S)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    """A killed process shows as a zombie while its other threads are still freeing memory."""
-    try:
-        is_over = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
-        return bool(process.is_running() and not is_over)
-    except psutil.NoSuchProcess:
-        return False
 
 
 class OutputTail:
