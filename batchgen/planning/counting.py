@@ -127,7 +127,7 @@ class Counts:
 def count_window(
     job: Job, source: TokenizerSource, files: list[InputFile], window: Window
 ) -> tuple[Counts, list[bytes]]:
-    """Also returns the distinct requests that a duplicate in another window could be merged with."""
+    """Also returns the distinct requests, which a duplicate in another window could join."""
     records = window.all_records()
     lines = itertools.chain.from_iterable(window.lines.values())
     line_of = {

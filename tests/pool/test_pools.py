@@ -22,7 +22,7 @@ class Idle:
     is_lost, warm_until, ending, execution = False, 0.0, None, "running"
 
     def __init__(self, pool_spec, is_kept):
-        self.pool_spec, self.is_kept, self.runs = pool_spec, is_kept, {}
+        self.spec, self.is_kept, self.runs = pool_spec, is_kept, {}
 
     def add_run(self, name):
         self.runs[run := uuid.uuid4().hex] = name
@@ -87,7 +87,7 @@ def test_only_a_pool_that_is_not_kept_shrinks_to_its_run(clock):
     sizes = [
         pools.Pools(is_warm=is_warm)
         .attach(pool_spec("a", replicas=8), 2)[0]
-        .pool_spec.placement.replicas
+        .spec.placement.replicas
         for is_warm in (False, True)
     ]
     assert sizes == [2, 8]

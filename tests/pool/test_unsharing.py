@@ -13,7 +13,7 @@ from tests.preflight.test_sharing import GIB, SMALL
 from tests.support.jobs import make_job, prompts
 
 
-def checked_need(folder, monkeypatch, **engine):
+def checked_pool_spec(folder, monkeypatch, **engine):
     request = {"params": {"max_tokens": 300}}
     job = make_job(folder, prompts(12_000), request=request, engine=engine)
     facts = NodeFacts("h", {"vllm": "0.35.0"}, gpus=[Gpu("H100", 80 * GIB)] * 2)
@@ -28,12 +28,12 @@ def checked_need(folder, monkeypatch, **engine):
 
 
 def test_the_next_pool_has_whole_gpus_and_vllms_own_cache(tmp_path, monkeypatch):
-    pool_spec = checked_need(tmp_path, monkeypatch, args={"max_model_len": 999})
+    pool_spec = checked_pool_spec(tmp_path, monkeypatch, args={"max_model_len": 999})
     owner = pools.Pools(is_warm=True)
     shared, _ = owner.attach(pool_spec)
-    assert shared.pool_spec.placement.gpus == 0.5 and owner.stop_sharing(shared)
+    assert shared.spec.placement.gpus == 0.5 and owner.stop_sharing(shared)
     alone, _ = owner.attach(pool_spec)
-    spec, placement = alone.pool_spec.context.job.engine, alone.pool_spec.placement
+    spec, placement = alone.spec.context.job.engine, alone.spec.placement
     assert (placement.replicas, placement.gpus) == (2, 1)
     assert (spec.sharers, spec.args) == (1, {"max_model_len": 999})
     assert not owner.stop_sharing(alone)
@@ -41,5 +41,5 @@ def test_the_next_pool_has_whole_gpus_and_vllms_own_cache(tmp_path, monkeypatch)
 
 def test_a_number_that_the_user_set_is_kept(tmp_path, monkeypatch):
     owner = pools.Pools()
-    shared, _ = owner.attach(checked_need(tmp_path, monkeypatch, replicas_per_gpu=2))
+    shared, _ = owner.attach(checked_pool_spec(tmp_path, monkeypatch, replicas_per_gpu=2))
     assert not owner.stop_sharing(shared)
