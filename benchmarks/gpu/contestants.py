@@ -82,7 +82,7 @@ def _batchgen(
     found = rows["text"].to_pylist()
     if not rows["embedding"].null_count:
         found = [peers.vector_digest(vector.values) for vector in rows["embedding"]]
-    elif not rows["score"].null_count:
+    elif rows["text"].null_count and not rows["score"].null_count:
         found = [peers.vector_digest([score]) for score in rows["score"].to_pylist()]
     return began, dict(zip(rows["id"].to_pylist(), found, strict=True))
 
