@@ -7,7 +7,7 @@ import numpy as np
 
 
 def packed(rows: Any) -> bytes:
-    """Takes the rows' positions. The same rows always give the same bytes."""
+    """Returns the bitmap of these row positions. The same rows always give the same bytes."""
     positions = np.asarray(rows, np.int64)
     if not positions.size:
         return b""
@@ -17,14 +17,16 @@ def packed(rows: Any) -> bytes:
 
 
 def positions_in(bitmap: bytes) -> Any:
-    return np.flatnonzero(np.unpackbits(np.frombuffer(unpacked(bitmap), np.uint8)))
+    bits = np.unpackbits(np.frombuffer(unpacked(bitmap), np.uint8))
+    return np.flatnonzero(bits)
 
 
 def positions_beside(bitmap: bytes, count: int) -> Any:
     """Returns the first `count` positions that are not in the set."""
     taken = positions_in(bitmap)
-    return np.setdiff1d(np.arange(count + len(taken)), taken)[:count]
+    candidates = np.arange(count + len(taken))
+    return np.setdiff1d(candidates, taken)[:count]
 
 
 def unpacked(bitmap: bytes) -> bytes:
-    return bitmap and zlib.decompress(bitmap)
+    return zlib.decompress(bitmap) if bitmap else b""

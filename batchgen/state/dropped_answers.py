@@ -1,7 +1,7 @@
 """Stores the answers whose rows were dropped, so that a record which comes back costs nothing.
 
-Each sync writes all of them anew, under the number of its snapshot. Its mark under `reuses/`
-then makes that set the current one.
+Each sync writes the whole set again, under the number of its snapshot. It then writes a mark under
+`reuses/`, which makes that set the current one.
 """
 
 from collections.abc import Iterable, Iterator
@@ -23,9 +23,9 @@ class KeyedAnswer(NamedTuple):
 
 
 def current_number(output: Output) -> int:
-    """Returns the latest snapshot that has been given the answers that it can keep, or 0."""
-    marks = filter(str.isdigit, output.storage.children(output.reuses))
-    return max(map(int, marks), default=0)
+    """Returns the number of the snapshot whose set is the current one, or 0 if there is none."""
+    marks = output.storage.children(output.reuses)
+    return max((int(mark) for mark in marks if mark.isdigit()), default=0)
 
 
 def exist(output: Output) -> bool:
@@ -33,7 +33,8 @@ def exist(output: Output) -> bool:
 
 
 def read(output: Output) -> Iterator[list[KeyedAnswer]]:
-    for entry in output.storage.files(output.dropped, _prefix(current_number(output))):
+    prefix = _prefix(current_number(output))
+    for entry in output.storage.files(output.dropped, prefix):
         if data := output.storage.read(entry.url):
             yield _decode(tables.from_bytes(data))
 
@@ -46,9 +47,11 @@ def write(output: Output, snapshot: int, batches: Iterable[list[KeyedAnswer]]) -
 
 
 def make_current(output: Output, snapshot: int) -> None:
+    """Writes the snapshot's mark, and removes the sets of earlier snapshots."""
     output.storage.put(f"{output.reuses}/{snapshot:06}", b"")
+    current = f"{output.dropped}/{_prefix(snapshot)}"
     for entry in output.storage.files(output.dropped):
-        if entry.url < f"{output.dropped}/{_prefix(snapshot)}":
+        if entry.url < current:
             output.storage.delete(entry.url)
 
 
@@ -65,4 +68,6 @@ def _encode(answers: list[KeyedAnswer]) -> pa.Table:
 
 def _decode(table: pa.Table) -> list[KeyedAnswer]:
     files = [msgspec.json.decode(data, type=Files) for data in table["files"].to_pylist()]
-    return list(map(KeyedAnswer, table["key"].to_pylist(), tables.results_of(table), files))
+    keys = table["key"].to_pylist()
+    results = tables.results_of(table)
+    return list(map(KeyedAnswer, keys, results, files))

@@ -1,31 +1,43 @@
 """Finds the rows that a later snapshot has taken out of the job."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from batchgen.state import bitmaps
-from batchgen.state.documents import Scope
+from batchgen.state.documents import Change, Scope
 from batchgen.state.tally import PartInfo
 
 
 def kept(rows: pa.Table, scope: Scope, snapshot: int) -> pa.Array:
-    """Returns a flag for each of these rows, which came into the job with `snapshot`."""
+    """Returns, for each row, whether it still counts. The rows joined the job in `snapshot`."""
     sources = rows["source"].unique().to_pylist()
-    dropped = [url for url in sources if scope.drops(url, snapshot)]
-    gone = pc.is_in(rows["source"], pa.array(dropped, pa.string())).to_numpy()
+    dropped_files = [url for url in sources if scope.drops(url, snapshot)]
+    is_dropped = pc.is_in(rows["source"], pa.array(dropped_files, pa.string())).to_numpy()
     for url in scope.changes.keys() & sources:
-        for number, change in scope.changes[url].items():
-            if snapshot < number:
-                places = rows["row"].to_numpy() // change.stride
-                is_changed = np.isin(places, bitmaps.positions_in(change.dropped))
-                gone = gone | (is_changed & pc.equal(rows["source"], url).to_numpy())
-    return pa.array(~gone, pa.bool_())
+        for changed_in, change in scope.changes[url].items():
+            if snapshot < changed_in:
+                is_dropped = is_dropped | _dropped_by(change, url, rows)
+    return pa.array(~is_dropped, pa.bool_())
 
 
-def noting_removed(info: PartInfo, flags: pa.Array) -> PartInfo:
-    """A job that reads this part goes on knowing each row by the position that it first had."""
-    gone = bitmaps.positions_beside(info.removed, len(flags))[~flags.to_numpy(False)]
-    removed = np.concatenate([bitmaps.positions_in(info.removed), gone])
+def _dropped_by(change: Change, url: str, rows: pa.Table) -> Any:
+    """Returns, for each row, whether the change to another job's part at `url` drops it."""
+    positions_in_part = rows["row"].to_numpy() // change.stride
+    is_at_dropped_position = np.isin(positions_in_part, bitmaps.positions_in(change.dropped))
+    is_from_part = pc.equal(rows["source"], url).to_numpy()
+    return is_at_dropped_position & is_from_part
+
+
+def noting_removed(info: PartInfo, is_kept: pa.Array) -> PartInfo:
+    """Returns `info` with the rows that are not kept added to its `removed`.
+
+    The bitmap goes by the position that each row first had, because a later job knows it by that.
+    """
+    first_positions = bitmaps.positions_beside(info.removed, len(is_kept))
+    removed_now = first_positions[~is_kept.to_numpy(zero_copy_only=False)]
+    removed = np.concatenate([bitmaps.positions_in(info.removed), removed_now])
     return replace(info, removed=bitmaps.packed(removed))

@@ -17,10 +17,11 @@ class InputPaths:
 
 
 def remember_input(output: Output, spec: InputSpec) -> None:
-    if stored_input(output) != (now := InputPaths(list(spec.path), spec.format)):
-        output.storage.put(f"{output.url}/{_DOCUMENT}", msgspec.json.encode(now))
+    current = InputPaths(list(spec.path), spec.format)
+    if stored_input(output) != current:
+        output.storage.put(f"{output.url}/{_DOCUMENT}", msgspec.json.encode(current))
 
 
 def stored_input(output: Output) -> InputPaths | None:
-    """Returns the latest submit's, or None if none are stored."""
+    """Returns the input paths of the latest submit, or None if none are stored."""
     return output.read(f"{output.url}/{_DOCUMENT}", InputPaths)

@@ -13,13 +13,13 @@ from batchgen.state.media_versions import TaskFiles
 from batchgen.state.output import Output
 from batchgen.storage.base import in_parallel
 
-# What programs have been told, as JSON: by a record's position, and then by a key for the call.
+# The replies that programs have had, as JSON: by a record's position, and then by a call's key.
 Calls = dict[int, dict[str, str]]
 
 
 @dataclass(frozen=True)
 class Notes:
-    """Says how far the search for an engine-killing record has come, by position in the task."""
+    """Says how far the search for a poison record has come. Records go by position in the task."""
 
     suspects: list[int] = field(default_factory=list)
     blame: dict[int, int] = field(default_factory=dict)
@@ -32,33 +32,42 @@ class Journal:
         self._output = output
         self._prefix = f"{task}.r{round_}."
         self._writer = uuid.uuid4().hex[:8]
-        self._entries: list[str] = []
-        self.calls: Calls = {}  # of the records that have no result, once it is replayed
-        self.files: TaskFiles = {}  # that each record's requests held, once it is replayed
+        self._entry_urls: list[str] = []
+        # `replay` fills in these two.
+        self.calls: Calls = {}  # only for the records that have no result yet
+        self.files: TaskFiles = {}  # the images and recordings in each record's requests
 
     def entries(self) -> list[pa.Table]:
         storage = self._output.storage
-        self._entries = [entry.url for entry in storage.files(self._output.journal, self._prefix)]
-        found = in_parallel(storage.read, self._entries)
-        stored = [data for data in found if data is not None]  # the others were swept meanwhile
+        listing = storage.files(self._output.journal, self._prefix)
+        self._entry_urls = [entry.url for entry in listing]
+        contents = in_parallel(storage.read, self._entry_urls)
+        stored = [data for data in contents if data is not None]  # the others were swept meanwhile
         return [upgrade.result_rows(tables.from_bytes(data)) for data in stored]
 
     def replay(self) -> tuple[dict[int, Result], Notes]:
+        """Returns the saved results, by position in the task, and the latest notes."""
         results: dict[int, Result] = {}
         notes = Notes()
         for table in self.entries():
             positions = table["position"].to_pylist()
             results.update(zip(positions, tables.results_of(table), strict=True))
-            notes = msgspec.json.decode(table.schema.metadata[b"notes"], type=Notes)
-            stored = table.schema.metadata.get(b"calls", b"{}")
-            for position, calls in msgspec.json.decode(stored, type=Calls).items():
-                self.calls[position] = calls | self.calls.get(position, {})
-            stored = table.schema.metadata.get(b"files", b"{}")
-            for position, files in msgspec.json.decode(stored, type=TaskFiles).items():
-                self.files.setdefault(position, {}).update(files)
+            metadata = table.schema.metadata
+            notes = msgspec.json.decode(metadata[b"notes"], type=Notes)
+            self._add_calls(msgspec.json.decode(metadata.get(b"calls", b"{}"), type=Calls))
+            self._add_files(msgspec.json.decode(metadata.get(b"files", b"{}"), type=TaskFiles))
         for position in results.keys() & self.calls.keys():
             del self.calls[position]
         return results, notes
+
+    def _add_calls(self, calls: Calls) -> None:
+        """If a call was saved twice, its first reply is kept."""
+        for position, replies in calls.items():
+            self.calls[position] = replies | self.calls.get(position, {})
+
+    def _add_files(self, files: TaskFiles) -> None:
+        for position, versions in files.items():
+            self.files.setdefault(position, {}).update(versions)
 
     def append(
         self,
@@ -69,24 +78,32 @@ class Journal:
     ) -> None:
         table = tables.results_table(list(results.values()))
         table = table.append_column("position", pa.array(list(results), pa.int32()))
-        beside = {"notes": notes, "calls": calls or {}, "files": files or {}}
-        table = table.replace_schema_metadata(
-            {k: msgspec.json.encode(v) for k, v in beside.items()}
-        )
-        url = f"{self._output.journal}/{self._prefix}{len(self._entries):07}.{self._writer}"
+        metadata = {
+            "notes": msgspec.json.encode(notes),
+            "calls": msgspec.json.encode(calls or {}),
+            "files": msgspec.json.encode(files or {}),
+        }
+        table = table.replace_schema_metadata(metadata)
+        number = len(self._entry_urls)
+        url = f"{self._output.journal}/{self._prefix}{number:07}.{self._writer}"
         self._output.storage.put(url, tables.to_bytes(table))
-        self._entries.append(url)
+        self._entry_urls.append(url)
 
     def sweep(self) -> None:
-        in_parallel(self._output.storage.delete, self._entries)
+        """Deletes the entries that this object has listed or written."""
+        in_parallel(self._output.storage.delete, self._entry_urls)
 
 
 def rows_in(output: Output, task: TaskRef) -> pa.Table:
-    """Returns the results of a task's first round so far, each with its record's id and place."""
-    results, _ = Journal(output, task.name, 0).replay()
-    data = output.storage.read(output.task_url(task)) if results else None
-    rows = tables.results_table(list(results.values()) if data else [])
-    records = tables.from_bytes(data).take(list(results)) if data else tables.task_table([])
+    """Returns the results of a task's first round so far, with their `id`, `source` and `row`."""
+    results, _ = Journal(output, task.name, round_=0).replay()
+    task_data = output.storage.read(output.task_url(task)) if results else None
+    if task_data:
+        rows = tables.results_table(list(results.values()))
+        records = tables.from_bytes(task_data).take(list(results))
+    else:
+        rows = tables.results_table([])
+        records = tables.task_table([])
     for column in ("id", "source", "row"):
         rows = rows.append_column(column, records[column])
     return rows

@@ -15,10 +15,11 @@ import psutil
 from batchgen.errors import OutputBusyError
 from batchgen.state.output import Output
 
-# Each beat is a new version of one object, which a versioned bucket keeps.
+# Heartbeats are few, because each rewrites one object, and a versioned bucket keeps every version.
 HEARTBEAT_S = 5.0
-# A heartbeat that has not moved for this long, by the watcher's own clock, is a dead run's.
+# A run is dead if its heartbeat has not moved for this long, by the watcher's own clock.
 SILENCE_S = 12.0
+_WATCH_INTERVAL_S = 0.25
 
 
 class Standing(Enum):
@@ -40,12 +41,16 @@ class Holder:
     @property
     def is_over(self) -> bool:
         """Tells whether the run is known to have ended, without waiting for its silence."""
-        if self.released or not self.pid_space or self.pid_space != _pid_space():
-            return self.released
+        if self.released:
+            return True
+        if not self.pid_space or self.pid_space != _pid_space():
+            return False  # its process cannot be seen from here
         try:
             return bool(psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE)
-        except psutil.Error as error:
-            return isinstance(error, psutil.NoSuchProcess)
+        except psutil.NoSuchProcess:
+            return True
+        except psutil.Error:
+            return False
 
 
 class Lease:
@@ -57,22 +62,29 @@ class Lease:
 
     @classmethod
     def acquire(cls, output: Output) -> "Lease":
+        """Raises OutputBusyError if a live run holds the lease."""
         previous = latest_holder(output)
-        if previous and (alive := watch(output, previous)):
-            raise _busy(output, alive)
-        number = previous.number + 1 if previous else 1
+        number = 1
+        if previous:
+            if alive := watch(output, previous):
+                raise _busy(output, alive)
+            number = previous.number + 1
         mine = Holder(
-            number, uuid.uuid4().hex, socket.gethostname(), os.getpid(), _pid_space(), time.time()
+            number=number,
+            token=uuid.uuid4().hex,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            pid_space=_pid_space(),
+            beat_at=time.time(),
         )
         winner = output.create_once(_url(output, number), mine)
         if winner != mine or standing(output, number) is Standing.SUPERSEDED:
             raise _busy(output, winner)
-        for name in _names(output):
-            if _number(name) < number - 1:
-                output.storage.delete(f"{output.leases}/{name}")
+        _delete_leases_before(output, number - 1)
         return cls(output, mine, previous)
 
     def store_honours_conditions(self) -> bool:
+        """Tries to create the lease a second time, which a store must refuse."""
         data = msgspec.json.encode(self._holder)
         return not self._output.storage.create(_url(self._output, self.number), data)
 
@@ -83,14 +95,16 @@ class Lease:
 
 def latest_holder(output: Output) -> Holder | None:
     numbers = [_number(name) for name in _names(output) if name.endswith(".json")]
-    return output.read(_url(output, max(numbers)), Holder) if numbers else None
+    if not numbers:
+        return None
+    return output.read(_url(output, max(numbers)), Holder)
 
 
 def watch(output: Output, holder: Holder) -> Holder | None:
-    """Wait until the run shows life (returning its holder) or proves to be over (None)."""
+    """Waits for a sign of life, and returns the live holder. Returns None if the run is over."""
     deadline = time.monotonic() + SILENCE_S
     while not holder.is_over and time.monotonic() < deadline:
-        time.sleep(min(0.25, SILENCE_S))
+        time.sleep(min(_WATCH_INTERVAL_S, SILENCE_S))
         latest = latest_holder(output) or holder
         if latest != holder and not latest.is_over:
             return latest
@@ -102,7 +116,9 @@ def standing(output: Output, number: int) -> Standing:
     names = _names(output)
     if any(_number(name) > number for name in names):
         return Standing.SUPERSEDED
-    return Standing.CANCELLED if f"{number:08}.cancel" in names else Standing.HELD
+    if f"{number:08}.cancel" in names:
+        return Standing.CANCELLED
+    return Standing.HELD
 
 
 def request_cancel(output: Output, number: int) -> None:
@@ -111,6 +127,12 @@ def request_cancel(output: Output, number: int) -> None:
 
 def superseded(output: Output) -> OutputBusyError:
     return OutputBusyError(f"A newer run has taken over {output.url}, so this one has stopped.")
+
+
+def _delete_leases_before(output: Output, number: int) -> None:
+    for name in _names(output):
+        if _number(name) < number:
+            output.storage.delete(f"{output.leases}/{name}")
 
 
 def _names(output: Output) -> list[str]:
@@ -127,6 +149,7 @@ def _url(output: Output, number: int) -> str:
 
 
 def _pid_space() -> str:
+    """Names this boot and this PID namespace. Returns "" where the system does not tell."""
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}/{os.readlink('/proc/self/ns/pid')}"

@@ -6,7 +6,8 @@ from batchgen.state.output import Output
 
 
 class FileVersion(msgspec.Struct, frozen=True, array_like=True):
-    content_tag: str  # the store's, which spares reading an untouched file. Empty for HTTP
+    # The store's tag for the content, so that an untouched file need not be read. Empty for HTTP.
+    content_tag: str
     digest: str
 
 
@@ -15,7 +16,7 @@ TaskFiles = dict[int, Files]  # by a record's position in its task
 
 
 def store(output: Output, task: str, round_: int, files: TaskFiles) -> None:
-    """Call it before the task's part is published, when its journal still has them."""
+    """Call this before the part is published, since the journal, which has them, is then swept."""
     output.storage.put(_url(output, task, round_), msgspec.json.encode(files))
 
 

@@ -64,10 +64,10 @@ class Output:
         return cls(spec.path, storage_for(spec.path, spec.storage_options))
 
     def of_chain(self, key: str) -> "Output":
-        """Returns this folder with the leases of a chain that begins here, in place of its own."""
-        other = Output(self.url, self.storage)
-        other.leases = f"{self.url}/_state/chains/{key}"
-        return other
+        """Returns the same folder, but with `leases` set to those of a chain that begins here."""
+        chain_output = Output(self.url, self.storage)
+        chain_output.leases = f"{self.url}/_state/chains/{key}"
+        return chain_output
 
     def part_url(self, task: str) -> str:
         return f"{self.results}/part-{task}.parquet"
@@ -91,14 +91,15 @@ class Output:
             return upgrade.decode(data, JobState)
 
     def require_job(self) -> JobState:
-        if (state := self.read_job()) is None:
+        state = self.read_job()
+        if state is None:
             raise UsageError(
                 f"{self.url} holds no batchgen job. Check the path, or run `batchgen submit` first."
             )
         return state
 
     def update_job(self, state: JobState) -> None:
-        """Stores it in today's format, unless that is how it is stored already."""
+        """Rewrites `job.json`, unless it already holds exactly this."""
         entry = self.storage.stat(self.job)
         data = msgspec.json.encode(state)
         if entry and self.storage.read(self.job) != data:
@@ -122,10 +123,11 @@ class Output:
         return f"{folder}/{window_name(snapshot, stage, group, window)}.json"
 
     def create_once(self, url: str, document: Document) -> Document:
-        """Create a document once. Returns the one that is stored, whoever wrote it."""
+        """Stores the document, unless one is there. Returns the stored one, whoever wrote it."""
         if self.storage.create(url, msgspec.json.encode(document)):
             return document
-        if (stored := self.read(url, type(document))) is None:
+        stored = self.read(url, type(document))
+        if stored is None:
             raise StorageError(f"{url} can be neither created nor read.")
         return stored
 
@@ -142,7 +144,7 @@ class Output:
         return [document for document in documents if document is not None]
 
     def cleaned_snapshots(self) -> int:
-        """Returns the number up to which snapshots have lost their tasks, and allow no retry."""
+        """Returns the last snapshot that cannot be retried because its tasks are gone, or 0."""
         return upgrade.last_snapshot_without_tasks(self.storage, self.url)
 
     def clear(self, folder: str, prefix: str = "") -> None:
@@ -151,8 +153,14 @@ class Output:
 
 
 def window_name(snapshot: int, stage: int, group: int, window: int) -> str:
-    mark = {COUNTING: "c-", READING: ""}.get(stage, f"m{stage}-")
-    return f"{snapshot:04}-{mark}{group:05}-{window:05}"
+    """Names a window's manifest. The names of its tasks, or of its segment, begin the same."""
+    if stage == COUNTING:
+        stage_mark = "c-"
+    elif stage == READING:
+        stage_mark = ""
+    else:
+        stage_mark = f"m{stage}-"
+    return f"{snapshot:04}-{stage_mark}{group:05}-{window:05}"
 
 
 def _scratch(url: str) -> str:

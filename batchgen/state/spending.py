@@ -16,7 +16,7 @@ class Spending(Struct, frozen=True):
 
     prompt_tokens: int = 0
     completion_tokens: int = 0
-    estimated_tokens: int = 0  # of those two, the ones that no engine reported
+    estimated_tokens: int = 0  # how many of the tokens above no engine has reported
     failed_records: int = 0
     gpu_hours: float = 0
 
@@ -29,6 +29,7 @@ class Spending(Struct, frozen=True):
         return self.prompt_tokens + self.completion_tokens
 
     def cost(self, spec: EngineSpec) -> float | None:
+        """Returns None if the job names no price."""
         cost = self.gpu_hours * (spec.price_per_gpu_hour or 0)
         if price := spec.price_per_million_tokens:
             cost += self.prompt_tokens * price.prompt / 1e6
@@ -36,54 +37,60 @@ class Spending(Struct, frozen=True):
         return cost if spec.has_price else None
 
     def __add__(self, other: "Spending") -> "Spending":
-        return self._with(other, operator.add)
+        return self._combine(other, operator.add)
 
     def __sub__(self, other: "Spending") -> "Spending":
-        return self._with(other, operator.sub)
+        return self._combine(other, operator.sub)
 
     def __mul__(self, times: int) -> "Spending":
         return Spending(*(value * times for value in astuple(self)))
 
     def at_least(self, other: "Spending") -> "Spending":
-        return self._with(other, max)
+        """Returns the larger of the two in each field."""
+        return self._combine(other, max)
 
-    def _with(self, other: "Spending", operation: Callable[[Any, Any], Any]) -> "Spending":
+    def _combine(self, other: "Spending", operation: Callable[[Any, Any], Any]) -> "Spending":
         return Spending(*map(operation, astuple(self), astuple(other)))
 
 
 def limits_reached(job: Job, spent: Spending) -> dict[str, float]:
-    """Returns the keys under `limits` that have been reached, each with what it counts."""
-    return {key: used for key, most, used in _measures(job, spent) if used >= most}
+    """Returns the keys under `limits` that have been reached, each with the amount used."""
+    return {key: used for key, limit, used in _usage(job, spent) if used >= limit}
 
 
 def takes_share(job: Job, spent: Spending, share: float) -> bool:
-    """Tells whether so much is over that share of any limit."""
-    return any(used > most * share for _, most, used in _measures(job, spent))
+    """Tells whether `spent` is more than that share of any limit."""
+    return any(used > limit * share for _, limit, used in _usage(job, spent))
 
 
-def _measures(job: Job, spent: Spending) -> list[tuple[str, float, float]]:
+def _usage(job: Job, spent: Spending) -> list[tuple[str, float, float]]:
+    """Returns the key, the limit and the amount used, for each limit that is set."""
     limits = job.limits
-    failures = limits.max_failed_records
-    measures = (
+    max_failed = limits.max_failed_records
+    if max_failed == 0:  # the job stops at its first failure, and not before it starts
+        max_failed = 1
+    usage = (
         ("max_tokens", limits.max_tokens, spent.tokens),
         ("max_cost", limits.max_cost, spent.cost(job.engine) or 0),
         ("max_gpu_hours", limits.max_gpu_hours, spent.gpu_hours),
-        ("max_failed_records", 1 if failures == 0 else failures, spent.failed_records),
+        ("max_failed_records", max_failed, spent.failed_records),
     )
-    return [(key, most, used) for key, most, used in measures if most is not None]
+    return [(key, limit, used) for key, limit, used in usage if limit is not None]
 
 
 def enforce_limits(job: Job, spent: Spending) -> None:
-    if reached := limits_reached(job, spent):
-        found = (
-            f"limits.{key} is {amount(getattr(job.limits, key))}, and the job is at {amount(used)}."
-            for key, used in reached.items()
-        )
-        raise LimitError(
-            f"A limit was reached: {' '.join(found)}\n"
-            "Finished records are saved. Raise the limit, and run the same command to go on.",
-            reached,
-        )
+    reached = limits_reached(job, spent)
+    if not reached:
+        return
+    sentences = []
+    for key, used in reached.items():
+        limit = getattr(job.limits, key)
+        sentences.append(f"limits.{key} is {amount(limit)}, and the job is at {amount(used)}.")
+    raise LimitError(
+        f"A limit was reached: {' '.join(sentences)}\n"
+        "Finished records are saved. Raise the limit, and run the same command to go on.",
+        reached,
+    )
 
 
 def amount(value: float) -> str:

@@ -40,12 +40,12 @@ RESULT_SCHEMA = pa.schema(
 )
 SCORE_COLUMNS = ("score", "probabilities")
 _WITHOUT_SCORES = pa.schema([field for field in RESULT_SCHEMA if field.name not in SCORE_COLUMNS])
+
+# These two schemas have a column for each field of `Result` and of `Record`, in the same order.
 _RESULT = pa.schema([RESULT_SCHEMA.field(name) for name in Result.__struct_fields__])
-_OWN_TYPES = {"kind": pa.string(), "body": pa.binary()}
-_RECORD = pa.schema(
-    (name, _OWN_TYPES.get(name) or RESULT_SCHEMA.field(name).type)
-    for name in Record.__struct_fields__
-)
+_COLUMN_TYPES = {field.name: field.type for field in RESULT_SCHEMA}
+_COLUMN_TYPES |= {"kind": pa.string(), "body": pa.binary()}
+_RECORD = pa.schema([(name, _COLUMN_TYPES[name]) for name in Record.__struct_fields__])
 
 
 def result_schema(has_scores: bool) -> pa.Schema:
@@ -53,10 +53,10 @@ def result_schema(has_scores: bool) -> pa.Schema:
 
 
 def task_table(requests: Sequence[Sequence[Record]]) -> pa.Table:
-    """Lists a task's records in sending order. Identical requests share a `unit` number."""
-    table = _table([record for records in requests for record in records], _RECORD)
-    numbers = [number for number, records in enumerate(requests) for _ in records]
-    return table.append_column("unit", pa.array(numbers, pa.int32()))
+    """Lists a task's records in sending order. Duplicates share a `unit` number."""
+    records = list(itertools.chain.from_iterable(requests))
+    units = [unit for unit, duplicates in enumerate(requests) for _ in duplicates]
+    return _table(records, _RECORD).append_column("unit", pa.array(units, pa.int32()))
 
 
 def results_table(results: Sequence[Result]) -> pa.Table:
@@ -64,13 +64,18 @@ def results_table(results: Sequence[Result]) -> pa.Table:
 
 
 def results_of(table: pa.Table) -> list[Result]:
-    def values(name: str) -> Sequence[Any]:
-        if name == "embedding":  # as lists, vectors would take eight times the memory
-            return list(table[name].to_numpy())
-        column = table[name].cast(pa.int64()) if name == "finished_at" else table[name]
-        return list(column.to_pylist())
+    columns = [_values_of(table, name) for name in _RESULT.names]
+    return [Result(*row) for row in zip(*columns, strict=True)]
 
-    return [Result(*row) for row in zip(*map(values, _RESULT.names), strict=True)]
+
+def _values_of(table: pa.Table, name: str) -> list[Any]:
+    """Returns a column's values, as a `Result` holds them."""
+    column = table[name]
+    if name == "embedding":  # as lists, vectors would take eight times the memory
+        return list(column.to_numpy())
+    if name == "finished_at":
+        column = column.cast(pa.int64())
+    return list(column.to_pylist())
 
 
 def to_bytes(table: pa.Table) -> bytes:
@@ -93,13 +98,15 @@ def _table(rows: Sequence[msgspec.Struct], schema: pa.Schema) -> pa.Table:
     return pa.table(arrays, schema=schema)
 
 
-def _array(values: tuple[Any, ...], kind: pa.DataType) -> pa.Array:
-    """Most columns of most jobs are empty, and Arrow is slow to find that out."""
-    if values[0] is None:
-        if pa.types.is_list(kind):  # `count` would compare each NumPy vector with None
-            is_empty = not any(map(operator.is_not, values, itertools.repeat(None)))
-        else:
-            is_empty = values.count(None) == len(values)
-        if is_empty:
-            return pa.nulls(len(values), kind)
-    return pa.array(values, kind)
+def _array(values: tuple[Any, ...], type_: pa.DataType) -> pa.Array:
+    # Most columns of most jobs are all null, and Arrow is slow to find that out.
+    if values[0] is None and _are_all_none(values, type_):
+        return pa.nulls(len(values), type_)
+    return pa.array(values, type_)
+
+
+def _are_all_none(values: tuple[Any, ...], type_: pa.DataType) -> bool:
+    """Neither way runs any Python code for each value."""
+    if pa.types.is_list(type_):  # `count` would compare a NumPy vector with None, item by item
+        return all(map(operator.is_, values, itertools.repeat(None)))
+    return values.count(None) == len(values)

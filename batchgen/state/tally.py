@@ -24,16 +24,16 @@ class Tally:
     invalid: int = 0
     failed: int = 0
     truncated: int = 0
-    refused: int = 0  # invalid by the engine's word
+    refused: int = 0  # the invalid rows that the engine itself refused
     deduplicated: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
-    cut_by_context: int = 0  # of the truncated
-    failed_by_limit: int = 0
-    failed_by_context: int = 0
+    cut_by_context: int = 0  # the truncated rows that the context cut
+    failed_by_limit: int = 0  # the rows that failed with an answer that max_tokens cut
+    failed_by_context: int = 0  # the rows that failed with an answer that the context cut
     longest_cut: int = 0  # the tokens of the longest answer that max_tokens cut
-    cut_tokens: int = 0  # of all the answers that max_tokens cut
+    cut_tokens: int = 0  # the tokens of all the answers that max_tokens cut
     errors: dict[str, int] = field(default_factory=dict)
     examples: dict[str, Example] = field(default_factory=dict)
 
@@ -42,10 +42,16 @@ class Tally:
         return self.ok + self.invalid + self.failed
 
     def selected_by(self, selection: Selection) -> int:
-        return self.failed + self.truncated * selection.truncated + self.refused * selection.invalid
+        """Returns how many of the rows a retry with this selection runs again."""
+        count = self.failed
+        if selection.truncated:
+            count += self.truncated
+        if selection.invalid:
+            count += self.refused
+        return count
 
     def count(self, results: Collection[Result]) -> None:
-        """Adds the records' results, for progress alone."""
+        """Adds only the results' statuses and tokens, which is all that progress shows."""
         for result in results:
             if result.status == "ok":
                 self.ok += 1
@@ -59,7 +65,7 @@ class Tally:
                 self.cached_tokens += result.cached_tokens or 0
 
     def add(self, other: "Tally") -> None:
-        for name in _COUNTS:
+        for name in _SUMMED_FIELDS:
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.longest_cut = max(self.longest_cut, other.longest_cut)
         if other.errors:
@@ -74,18 +80,18 @@ class Tally:
         return total
 
 
-_COUNTS = [
-    name for name, kind in Tally.__annotations__.items() if kind is int and name != "longest_cut"
+_SUMMED_FIELDS = [
+    name for name, type_ in Tally.__annotations__.items() if type_ is int and name != "longest_cut"
 ]
 
 
 class PartInfo(msgspec.Struct, frozen=True):
     """Holds what a part says of itself, in its Parquet footer."""
 
-    snapshot: int = msgspec.field(name="plan")  # the latest whose dropped files it leaves out
+    snapshot: int = msgspec.field(name="plan")  # the latest snapshot whose drops it reflects
     round: int  # the latest round applied to it
     tally: Tally
     size: int = 0  # of its rows in memory, or 0 if that is not known
-    lineage: str = ""  # drawn when it is first written, and kept when it is rewritten
-    removed: bytes = b""  # a bitmap of the rows that it has lost since, by their first positions
+    lineage: str = ""  # a random id, made when it is first written and kept when it is rewritten
+    removed: bytes = b""  # a bitmap of the rows dropped from it, by the positions they first had
     version: str = ""  # of the stored file; filled in on reading

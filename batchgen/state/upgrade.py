@@ -1,4 +1,4 @@
-"""Reads what any release has stored, and hands it up in today's form.
+"""Reads what any release has stored, and returns it in today's form.
 
 No other file knows the earlier formats. Where old data must behave differently, the document gets
 a plain field that says how, and the rest of the code goes by that field.
@@ -8,11 +8,11 @@ Each format, and how it differs from the next:
 1. Parts and journals have no score columns. Another job's output is read as Parquet files. A
    Python job's paths are stored as they were written, relative ones too.
 2. Blank chunks are records, and each item or chunk with no id gets one of its own. A doubtful
-   encoding or header is guessed. Credentials are stored among the parameters, and a run's
-   engine with its variables expanded. `clean` removes whole tasks.
+   encoding or header is guessed. Credentials are stored among the parameters. A run's engine
+   settings are stored with their variables expanded. `clean` removes whole tasks.
 3. Other libraries turn PDF and Word files into text. Fewer engine arguments are recorded.
 
-A job keeps its data when its version is raised, so one folder may hold documents of several.
+A job keeps its data when its version is raised, so one folder may hold several formats.
 """
 
 import os
@@ -76,10 +76,12 @@ _ARGS_ADDED_IN_FORMAT_4 = (
 
 
 class _Stamp(Struct):
-    """Holds the keys that tell who wrote a document. Each default is what its absence means."""
+    """Holds the keys that tell a document's format. Each default is what a missing key means."""
 
-    format_version: int = 2  # or lower. Snapshots have it since format 3, and manifests since 4
-    is_first_release: bool = True  # in job.json, up to format 3: the job began in format 1
+    # Snapshots have this key since format 3, and manifests since format 4.
+    format_version: int = 2
+    # Up to format 3, job.json says with this whether the job began in format 1.
+    is_first_release: bool = True
 
 
 def decode(data: bytes, kind: type[Document]) -> Document:
@@ -98,7 +100,7 @@ def decode(data: bytes, kind: type[Document]) -> Document:
 
 
 def refuse_newer(output_url: str, job_data: bytes) -> None:
-    """Comes before `decode`, since a newer job.json may have any shape."""
+    """Call this before `decode`, since a newer job.json may have any shape."""
     version = _stamp(job_data).format_version
     if version > FORMAT_VERSION:
         raise UsageError(
@@ -126,8 +128,8 @@ def _job(state: JobState, stamp: _Stamp) -> JobState:
 
 
 def _is_credential(key: str) -> bool:
-    name = key.removeprefix("request.params.")
-    return name != key and secrets.is_credential(name)
+    prefix = "request.params."
+    return key.startswith(prefix) and secrets.is_credential(key.removeprefix(prefix))
 
 
 def _snapshot(snapshot: Snapshot, stamp: _Stamp) -> Snapshot:
@@ -140,11 +142,13 @@ def _snapshot(snapshot: Snapshot, stamp: _Stamp) -> Snapshot:
 
 def _manifest(manifest: Manifest, stamp: _Stamp) -> Manifest:
     if stamp.format_version < 4 and manifest.next and manifest.next.pieces:
-        return structs.replace(manifest, next=replace(manifest.next, has_other_converter=True))
+        cursor = replace(manifest.next, has_other_converter=True)
+        return structs.replace(manifest, next=cursor)
     return manifest
 
 
 def _run_record(record: RunRecord) -> RunRecord:
+    """Format 2 stored the engine's settings expanded, and no digests of them."""
     if record.digests or not record.engine:
         return record
     return structs.replace(
@@ -156,23 +160,25 @@ def _run_record(record: RunRecord) -> RunRecord:
 
 
 def resolved_settings(state: JobState, job: Job) -> dict[str, Any]:
-    """Returns the stored settings, spelt as `job`'s fingerprint is wherever they mean the same."""
+    """Returns the stored settings. One that means the same as `job`'s is spelt as `job`'s is."""
     settings = dict(state.settings)
     if not state.has_unresolved_settings:
         return settings
-    now = fingerprint(job)
-    given = {f"request.params.{name}": value for name, value in job.request.params.items()}
-    for key in settings.keys() & now.keys():
-        then = settings[key]
-        is_same_param = key in given and given[key] == then
-        is_same_path = key.startswith("model.") and now[key] == resolve_model(str(then), Path.cwd())
-        if is_same_param or is_same_path:
-            settings[key] = now[key]
+    current = fingerprint(job)
+    params = {f"request.params.{name}": value for name, value in job.request.params.items()}
+    for key in settings.keys() & current.keys():
+        stored = settings[key]
+        if key.startswith("model."):
+            is_same = current[key] == resolve_model(str(stored), Path.cwd())
+        else:
+            is_same = key in params and params[key] == stored
+        if is_same:
+            settings[key] = current[key]
     return settings
 
 
 def listed_url(stored_url: str) -> str:
-    """Returns a snapshot's file as a listing names it. Its rows keep the stored name."""
+    """Returns the URL that a listing gives for a stored file. Its rows keep the stored URL."""
     return os.path.abspath(stored_url) if is_local(stored_url) else stored_url
 
 
@@ -182,14 +188,14 @@ def is_place_lost(file: InputFile, cursor: Cursor) -> bool:
 
 
 def last_snapshot_without_tasks(storage: Storage, output_url: str) -> int:
-    """Format 2's `clean` left a mark before it removed tasks. Returns 0 if there is none."""
+    """Returns the last snapshot whose tasks format 2's `clean` removed, or 0. It left marks."""
     marks = storage.files(f"{output_url}/_state/cleanings")
     names = (mark.url.rpartition("/")[2] for mark in marks)
     return max((int(name) for name in names if name.isdigit()), default=0)
 
 
 def result_rows(rows: "pa.Table", columns: Sequence[str] | None = None) -> "pa.Table":
-    """Returns those columns of a part or a journal entry, or all. Absent scores are null."""
+    """Returns a part's or a journal entry's `columns`, or all. Missing score columns are null."""
     import pyarrow as pa
 
     from batchgen.state.tables import RESULT_SCHEMA, SCORE_COLUMNS
@@ -202,7 +208,7 @@ def result_rows(rows: "pa.Table", columns: Sequence[str] | None = None) -> "pa.T
 
 
 def task_records(records: "pa.Table") -> "pa.Table":
-    """Format 2 gave one `unit` number to equal bodies of different kinds. These get one each."""
+    """Format 2 gave one `unit` number to equal bodies of different kinds. This separates them."""
     import pyarrow.compute as pc
 
     kinds = pc.unique(records["kind"])
