@@ -9,16 +9,16 @@ from batchgen.requests.kinds import KINDS
 
 Duplicates = list[Record]  # identical requests, which are sent once
 
-# An answer's token takes far longer than a prompt's byte.
+# One token of an answer takes about as long as this many bytes of a prompt.
 _COST_OF_ANSWER_TOKEN = 100
-_UNLIMITED_TOKENS = 1 << 20
+_UNLIMITED_TOKENS = 1 << 20  # stands in for a request with no `max_tokens`
 
 
-class Answer(NamedTuple):
+class ExpectedAnswer(NamedTuple):
     """Holds rough figures for an answer that has yet to be made."""
 
     cost: int  # in bytes of prompt that would take as long
-    size: int
+    size: int  # in bytes
     is_deterministic: bool
 
 
@@ -35,37 +35,48 @@ class _Params(msgspec.Struct):
 
 
 _read_params = msgspec.json.Decoder(_Params).decode
-_NO_ANSWER = Answer(0, 0, False)
-_OF_A_PROGRAM = Answer(_UNLIMITED_TOKENS * _COST_OF_ANSWER_TOKEN, 64 << 10, False)
+_NO_ANSWER = ExpectedAnswer(cost=0, size=0, is_deterministic=False)
+_PROGRAM_ANSWER = ExpectedAnswer(
+    cost=_UNLIMITED_TOKENS * _COST_OF_ANSWER_TOKEN, size=64 << 10, is_deterministic=False
+)
 
 
-def expected_answer(record: Record) -> Answer:
+def expected_answer(record: Record) -> ExpectedAnswer:
     if not record.body:
         return _NO_ANSWER
     if record.kind == PROGRAM:
-        return _OF_A_PROGRAM
-    kind, params = KINDS[record.kind], msgspec.structs.asdict(_read_params(record.body))
-    limit = kind.answer_tokens(params)
-    cost = (_UNLIMITED_TOKENS if limit is None else limit) * _COST_OF_ANSWER_TOKEN
-    return Answer(cost, kind.answer_bytes(params), kind.is_deterministic(params))
+        return _PROGRAM_ANSWER
+    kind = KINDS[record.kind]
+    params = msgspec.structs.asdict(_read_params(record.body))
+    tokens = kind.answer_tokens(params)
+    if tokens is None:
+        tokens = _UNLIMITED_TOKENS
+    cost = tokens * _COST_OF_ANSWER_TOKEN
+    return ExpectedAnswer(cost, kind.answer_bytes(params), kind.is_deterministic(params))
 
 
 def find_duplicates(
     records: list[Record], deduplicate: bool
-) -> tuple[list[Duplicates], list[Answer]]:
+) -> tuple[list[Duplicates], list[ExpectedAnswer]]:
+    """Returns the requests to send, each as the list of its records, and each one's answer."""
     requests: list[Duplicates] = []
-    answers: list[Answer] = []
-    shared: dict[tuple[str, bytes], Duplicates] = {}
-    latest = None
+    answers: list[ExpectedAnswer] = []
+    mergeable: dict[tuple[str, bytes], Duplicates] = {}  # by kind and body
+    previous_settings = None
     for record in records:
-        if (duplicates := shared.get((record.kind, record.body))) is not None:
+        duplicates = mergeable.get((record.kind, record.body))
+        if duplicates is not None:
             duplicates.append(record)
             continue
-        key = record.kind, record.body and _read_params(record.body)
-        if key != latest:  # seldom, in most jobs
-            latest, answer = key, expected_answer(record)
-        requests.append([record])
+        # Most records have the parameters of the one before, and so the same expected answer.
+        params = _read_params(record.body) if record.body else None
+        settings = record.kind, params
+        if settings != previous_settings:
+            answer = expected_answer(record)
+            previous_settings = settings
+        duplicates = [record]
+        requests.append(duplicates)
         answers.append(answer)
         if deduplicate and answer.is_deterministic:
-            shared[record.kind, record.body] = requests[-1]
+            mergeable[record.kind, record.body] = duplicates
     return requests, answers

@@ -19,55 +19,87 @@ from batchgen.storage.base import in_parallel
 _Blocks = dict[SegmentRef, list[Block]]
 
 
-def merge_windows(job: Job, output: Output, step: Step, replicas: int | None) -> Iterator[Manifest]:
+def merge_windows(job: Job, output: Output, item: Step, replicas: int | None) -> Iterator[Manifest]:
     """Yields a manifest for each window, which the caller has yet to store."""
-    url = output.exchange_url(step.snapshot, step.stage)
-    if (exchange := output.read(url, Exchange)) is None:
-        raise StorageError(f"{url} is missing. Choose a new output.path.")
-    merge = exchange.merges[step.group]
-    refs, low = exchange.sets[merge.set], max(merge.low, step.cursor.key)
-    found = in_parallel(
-        lambda ref: _within(segments.read_index(output, ref), low, merge.high), refs
-    )
-    blocks = dict(zip(refs, found, strict=True))
-    for number in itertools.count(step.window):
+    exchange = _read_exchange(output, item)
+    merge = exchange.merges[item.group]
+    low = max(merge.low, item.cursor.key)
+    blocks = _read_indexes(output, exchange.sets[merge.set], low, merge.high)
+    for number in itertools.count(item.window):
         end = _end_of_window(blocks, low)
         keyed = _read(output, blocks, low, end or merge.high)
-        name, next_ = window_name(*step.key, number), Cursor(key=end) if end else None
-        manifest = Manifest(step.snapshot, step.group, number, [], {}, next_, stage=step.stage)
+        manifest = Manifest(
+            snapshot=item.snapshot,
+            stage=item.stage,
+            group=item.group,
+            window=number,
+            tasks=[],
+            records={},
+            next=Cursor(key=end) if end else None,
+        )
+        name = window_name(*item.key, number)
         if exchange.is_last:
-            tasks = store_tasks(
-                job, output, name, [r for _, r in keyed], exchange.records, replicas
-            )
+            records = [record for _, record in keyed]
+            tasks = store_tasks(job, output, name, records, exchange.records, replicas)
             manifest = replace(manifest, tasks=tasks, new_bytes=segments.new_bytes(keyed))
+            del records
         else:
             manifest = replace(manifest, segment=segments.store(output, name, keyed))
-        del keyed
+        del keyed  # or this window's records would stay in memory while the next is read
         yield manifest
         if end is None:
             return
         low = end
 
 
-def _within(blocks: list[Block], low: bytes, high: bytes | None) -> list[Block]:
-    return [b for b in blocks if b.last >= low and (high is None or b.first < high)]
+def _read_exchange(output: Output, item: Step) -> Exchange:
+    url = output.exchange_url(item.snapshot, item.stage)
+    exchange = output.read(url, Exchange)
+    if exchange is None:
+        raise StorageError(f"{url} is missing. Choose a new output.path.")
+    return exchange
+
+
+def _read_indexes(
+    output: Output, refs: list[SegmentRef], low: bytes, high: bytes | None
+) -> _Blocks:
+    """Returns the blocks of each segment that may hold keys of the range."""
+
+    def blocks_of(ref: SegmentRef) -> list[Block]:
+        return _overlapping(segments.read_index(output, ref), low, high)
+
+    return dict(zip(refs, in_parallel(blocks_of, refs), strict=True))
+
+
+def _overlapping(blocks: list[Block], low: bytes, high: bytes | None) -> list[Block]:
+    return [block for block in blocks if block.last >= low and (high is None or block.first < high)]
 
 
 def _end_of_window(blocks: _Blocks, low: bytes) -> bytes | None:
     """Returns the key at which a window from `low` on is full, or None if the rest fits."""
-    records = size = 0
-    ahead = (block for some in blocks.values() for block in some if block.first >= low)
+    all_blocks = itertools.chain.from_iterable(blocks.values())
+    ahead = [block for block in all_blocks if block.first >= low]
+    records = 0
+    size = 0
     for block in sorted(ahead, key=lambda block: block.first):
         if records >= windows.WINDOW_RECORDS or size >= windows.WINDOW_BYTES:
             return block.first
-        records, size = records + block.records, size + block.size
+        records += block.records
+        size += block.size
     return None
 
 
 def _read(output: Output, blocks: _Blocks, low: bytes, high: bytes | None) -> list[Keyed]:
-    wanted = {ref: some for ref, all_ in blocks.items() if (some := _within(all_, low, high))}
+    """Returns the records with keys from `low` to just before `high`, in key order."""
+    wanted: _Blocks = {}
+    for ref, segment_blocks in blocks.items():
+        if overlapping := _overlapping(segment_blocks, low, high):
+            wanted[ref] = overlapping
     fetched = in_parallel(lambda ref: segments.fetch(output, ref, wanted[ref]), wanted)
-    found = itertools.chain.from_iterable(fetched)
-    keyed = [pair for pair in found if pair[0] >= low and (high is None or pair[0] < high)]
+    keyed = []
+    for pair in itertools.chain.from_iterable(fetched):
+        key, _ = pair
+        if key >= low and (high is None or key < high):
+            keyed.append(pair)
     keyed.sort(key=segments.by_key)
     return keyed

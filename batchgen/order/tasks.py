@@ -17,16 +17,17 @@ def store_tasks(
     output: Output,
     window: str,
     records: list[Record],
-    in_snapshot: float,
+    snapshot_records: float,
     replicas: int | None,
 ) -> list[TaskRef]:
-    """`in_snapshot` is about how many records the snapshot has, which sets the tasks' size."""
-    size = ordering.task_size(in_snapshot, replicas or 1)
+    """`snapshot_records`, roughly how many records the whole snapshot has, sets the tasks' size."""
+    size = ordering.task_size(snapshot_records, replicas or 1)
     if replicas and job.engine.traits.manages_gpus:
-        size = max(size, ordering.batch_task_size(in_snapshot, replicas))
-    tasks, writer = cut_tasks(records, job.optimize, size), uuid.uuid4().hex[:8]
+        size = max(size, ordering.batch_task_size(snapshot_records, replicas))
+    tasks = cut_tasks(records, job.optimize, size)
+    writer = uuid.uuid4().hex[:8]
     refs = [
-        TaskRef(f"{window}-{n:04}", writer, sum(map(len, requests)))
+        TaskRef(name=f"{window}-{n:04}", writer=writer, records=sum(map(len, requests)))
         for n, requests in enumerate(tasks)
     ]
     # Encoded in this thread: Arrow's allocator keeps memory for each thread that has used it.

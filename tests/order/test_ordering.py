@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from batchgen import jsontext
 from batchgen.order import keys, ordering
-from batchgen.order.cutting import cut_tasks
+from batchgen.order.cutting import cut, cut_tasks
 from batchgen.records import Record
 from batchgen.spec.job import OptimizeSpec
 
@@ -82,13 +82,14 @@ def test_ordering_shares_as_much_as_sorting_and_cutting_loses_nothing(items, tar
     places = ordering.order(bodies, costs)
     assert sorted(item for item, _ in places) == list(range(len(items)))
     shared = [
-        ordering.shared_steps(bodies[a], bodies[b]) for (a, _), (b, _) in itertools.pairwise(places)
+        ordering.shared_blocks(bodies[a], bodies[b])
+        for (a, _), (b, _) in itertools.pairwise(places)
     ]
-    assert [steps for _, steps in places] == [0, *shared]
+    assert [count for _, count in places] == [0, *shared]
     assert sum(shared) == sum(
-        itertools.starmap(ordering.shared_steps, itertools.pairwise(sorted(bodies)))
+        itertools.starmap(ordering.shared_blocks, itertools.pairwise(sorted(bodies)))
     )
-    tasks = ordering.cut([0, *shared], [1] * len(items), target)
+    tasks = cut([0, *shared], [1] * len(items), target)
     assert [n for task in tasks for n in task] == list(range(len(items)))
     assert all(0 < len(task) <= 2 * target for task in tasks)
 
@@ -131,8 +132,8 @@ def test_keys_bring_a_document_together_behind_a_system_prompt_of_any_length(sys
 @given(blocks, blocks, blocks)
 def test_keys_say_how_much_two_bodies_share(common, a, b):
     a, b = (b'{"model":"m","' + common + own for own in (a, b))
-    shared = keys.bytes_under(keys.shared_marks(keys.sort_key(a), keys.sort_key(b)))
-    assert shared == 64 * ordering.shared_steps(keys.sort_text(a), keys.sort_text(b))
+    shared = keys.prefix_length(keys.shared_marks(keys.sort_key(a), keys.sort_key(b)))
+    assert shared == 64 * ordering.shared_blocks(keys.sort_text(a), keys.sort_text(b))
 
 
 def test_a_task_mixes_long_prompts_with_long_answers_and_keeps_documents_whole():
@@ -145,7 +146,7 @@ def test_a_task_mixes_long_prompts_with_long_answers_and_keeps_documents_whole()
 
 
 @pytest.mark.parametrize(
-    ("kind", "body", "kept", "most"),
+    ("kind", "body", "kept", "max_records"),
     [
         ("chat", {"messages": [], "temperature": 0, "max_tokens": 1}, 0, 16_384),
         ("embedding", {"input": "a"}, 0, 4096),  # 64 MiB of 4,096-wide vectors
@@ -153,9 +154,9 @@ def test_a_task_mixes_long_prompts_with_long_answers_and_keeps_documents_whole()
         ("embedding", {"input": "a", "dimensions": 8}, 1 << 20, 16),
     ],
 )
-def test_a_task_of_identical_records_is_bounded(kind, body, kept, most):
+def test_a_task_of_identical_records_is_bounded(kind, body, kept, max_records):
     one = Record("", "f", 0, "x" * kept, kind, jsontext.encode({"model": "m"} | body))
     tasks = cut_tasks([replace(one, row=n) for n in range(40_000)], OptimizeSpec(), 300)
     sizes = [sum(map(len, task)) for task in tasks]
-    assert sum(sizes) == 40_000 and most / 4 < max(sizes) <= most
-    assert sum(map(len, tasks)) <= 3 * 40_000 / most  # they are still merged
+    assert sum(sizes) == 40_000 and max_records / 4 < max(sizes) <= max_records
+    assert sum(map(len, tasks)) <= 3 * 40_000 / max_records  # they are still merged
