@@ -1,1 +1,1 @@
-"""Leads a job's files to stored tasks: snapshots, and the steps that read them."""
+"""Turns a job's files into stored tasks: takes snapshots, and runs their readers and merges."""

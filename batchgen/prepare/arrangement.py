@@ -14,9 +14,9 @@ from batchgen.survey.aliases import first_alias
 from batchgen.survey.sampling import fraction_for_count
 from batchgen.survey.survey import Survey
 
-# For less than this, ordering the whole job is not worth the later start.
+# Ordering the whole job delays its start, so it must save at least this share of the work.
 MIN_SAVING = 0.1
-# A reader takes about 40 s over this many, however short they are.
+# The most records in a group. A reader takes about 40 s over them, however short they are.
 GROUP_RECORDS = 2_000_000
 
 
@@ -28,12 +28,35 @@ class Layout(NamedTuple):
 
 
 def arranged(survey: Survey, snapshot: Snapshot, earlier: Sequence[Snapshot]) -> Snapshot:
-    """The survey is of its files. Those added later are sampled at the rate of the first."""
-    fraction = next((one.sample_fraction for one in earlier if one.sample_fraction), None)
-    snapshot = replace(snapshot, sample_fraction=fraction or fraction_for_count(survey))
-    alias = next((one.alias for one in earlier if one.alias), None) or first_alias(survey)
-    snapshot = replace(snapshot, alias=alias)
-    return replace(snapshot, **lay_out(survey)._asdict())
+    """Returns the snapshot with its layout, sample fraction and alias. `survey` is of its files."""
+    fraction = _sample_fraction(survey, earlier)
+    alias = _alias(survey, earlier)
+    layout = lay_out(survey)
+    return replace(
+        snapshot,
+        sample_fraction=fraction,
+        alias=alias,
+        groups=layout.groups,
+        pieces=layout.pieces,
+        order=layout.order,
+        estimated_saving=layout.estimated_saving,
+    )
+
+
+def _sample_fraction(survey: Survey, earlier: Sequence[Snapshot]) -> float | None:
+    """Files that are added later are sampled at the same rate as the first ones."""
+    for snapshot in earlier:
+        if snapshot.sample_fraction:
+            return snapshot.sample_fraction
+    return fraction_for_count(survey)
+
+
+def _alias(survey: Survey, earlier: Sequence[Snapshot]) -> str | None:
+    """A job keeps the first alias that it met."""
+    for snapshot in earlier:
+        if snapshot.alias:
+            return snapshot.alias
+    return first_alias(survey)
 
 
 def lay_out(survey: Survey) -> Layout:
@@ -45,19 +68,29 @@ def lay_out(survey: Survey) -> Layout:
 
 
 def choose_order(survey: Survey, groups: list[list[InputFile]]) -> tuple[Order, float | None]:
-    """Also returns what `job` would save, if a sample was drawn. The same input gives the same."""
+    """Returns the order, and the share of the work that `job` would save if a sample was drawn.
+
+    The same input always gives the same answer.
+    """
     setting = survey.job.optimize.order
-    if setting in (False, "window"):
-        return "window" if setting else "none", None
+    if not setting:
+        return "none", None
+    if setting == "window":
+        return "window", None
     sample = draw_sample(survey, groups)
     saving = estimate_saving(sample) if sample else None
-    return "job" if setting == "job" or (saving or 0) >= MIN_SAVING else "window", saving
+    is_worth_it = saving is not None and saving >= MIN_SAVING
+    if setting == "job" or is_worth_it:
+        return "job", saving
+    return "window", saving
 
 
 def _bytes_per_group(survey: Survey) -> float:
     """Short records make smaller groups, so that more readers can share them."""
     size = sum(map(weight, survey.files))
-    records = estimate_records(survey) if size > GROUP_RECORDS else 0
+    if size <= GROUP_RECORDS:  # a record takes at least a byte, so no estimate is needed
+        return snapshots.GROUP_BYTES
+    records = estimate_records(survey)
     if records <= GROUP_RECORDS:
         return snapshots.GROUP_BYTES
     return min(snapshots.GROUP_BYTES, size * GROUP_RECORDS / records)

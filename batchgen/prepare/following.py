@@ -14,22 +14,33 @@ from batchgen.state import bitmaps, parts
 from batchgen.state.documents import Change, InputFile, Origin
 
 
-def has_changed(then: Origin, now: Origin) -> bool:
-    return (then.round, then.removed) != (now.round, now.removed)
+def has_changed(before: Origin, now: Origin) -> bool:
+    return before.round != now.round or before.removed != now.removed
 
 
-def follow(then: Origin, file: InputFile, spec: InputSpec) -> tuple[Change, InputFile | None]:
-    """Also returns the file, as far as it has rows to run."""
-    now, with_failed = file.origin, takes_failed(spec)
+def follow(before: Origin, file: InputFile, spec: InputSpec) -> tuple[Change, InputFile | None]:
+    """Returns the change to a part since `before`, and the file to read for its new rows.
+
+    The file is None if the job has no new row to run.
+    """
+    now = file.origin
     assert now
-    root, _, name = file.url.removesuffix(".parquet").rpartition("/results/part-")
-    rows = parts.read_rows(open_output(root, spec), name, ["round", "status"])
-    is_new = rows["round"].to_numpy() > then.round
-    dropped = np.setdiff1d(bitmaps.positions_in(now.removed), bitmaps.positions_in(then.removed))
+    with_failed = takes_failed(spec)
+    output_url, _, task = file.url.removesuffix(".parquet").rpartition("/results/part-")
+    rows = parts.read_rows(open_output(output_url, spec), task, ["round", "status"])
+    is_new = rows["round"].to_numpy() > before.round
+
+    dropped = np.setdiff1d(bitmaps.positions_in(now.removed), bitmaps.positions_in(before.removed))
     # Most retries replace only failed rows, of which this job has made no record.
-    if with_failed or now.replacing_round > then.round:
+    if with_failed or now.replacing_round > before.round:
         replaced = bitmaps.positions_beside(now.removed, rows.num_rows)[is_new]
         dropped = np.concatenate([dropped, replaced])
-    to_run = is_new if with_failed else is_new & parts.is_status(rows, Status.OK).to_numpy()
-    rest = replace(file, origin=msgspec.structs.replace(now, after_round=then.round))
-    return Change(now, bitmaps.packed(dropped), stride_of(spec)), rest if to_run.any() else None
+    change = Change(origin=now, dropped=bitmaps.packed(dropped), stride=stride_of(spec))
+
+    to_run = is_new
+    if not with_failed:
+        to_run = is_new & parts.is_status(rows, Status.OK).to_numpy()
+    if not to_run.any():
+        return change, None
+    only_new_rows = msgspec.structs.replace(now, after_round=before.round)
+    return change, replace(file, origin=only_new_rows)

@@ -17,31 +17,44 @@ from batchgen.survey.survey import Survey
 def split_groups(
     survey: Survey, groups: list[list[InputFile]], max_bytes: float
 ) -> tuple[list[list[InputFile]], dict[int, Piece]]:
-    """Returns the groups with one for each piece, and the pieces by the number of their group."""
+    """Returns the groups, with a large file's group repeated once for each of its pieces.
 
-    def pieces_of(group: list[InputFile]) -> list[Piece]:
-        count = math.ceil(weight(group[0]) / max_bytes)
-        # With items or chunks, a piece's first row is known only once all before it are read.
-        if len(group) > 1 or count < 2 or survey.job.input.splits_records:
-            return []
-        file = OpenFile(group[0], survey.job.input, survey.renderer)
-        try:
-            with explaining_damage():
-                return source_for(file).split(file, count)
-        except UnreadableFileError:  # its reader meets that too, and reports it
-            return []
-
-    split: list[list[InputFile]] = []
+    Also returns the pieces, by the number of their group.
+    """
+    pieces_of_groups = in_parallel(lambda group: _pieces_of(survey, group, max_bytes), groups)
+    new_groups: list[list[InputFile]] = []
     pieces: dict[int, Piece] = {}
-    for group, found in zip(groups, in_parallel(pieces_of, groups), strict=True):
-        if len(found) > 1:
-            pieces |= enumerate(found, len(split))
-        split += [group] * max(1, len(found))
-    return split, pieces
+    for group, pieces_of_group in zip(groups, pieces_of_groups, strict=True):
+        if len(pieces_of_group) < 2:
+            new_groups.append(group)
+            continue
+        for piece in pieces_of_group:
+            pieces[len(new_groups)] = piece
+            new_groups.append(group)
+    return new_groups, pieces
+
+
+def _pieces_of(survey: Survey, group: list[InputFile], max_bytes: float) -> list[Piece]:
+    """Returns no pieces, unless the group is one large file that can be split."""
+    count = math.ceil(weight(group[0]) / max_bytes)
+    if len(group) > 1 or count < 2:
+        return []
+    # With items or chunks, a piece's first row is known only once all before it are read.
+    if survey.job.input.splits_records:
+        return []
+    file = OpenFile(group[0], survey.job.input, survey.renderer)
+    try:
+        with explaining_damage():
+            return source_for(file).split(file, count)
+    except UnreadableFileError:  # the file's reader will meet the same error, and report it
+        return []
 
 
 def count_piece(job: Job, stored: InputFile, piece: Piece) -> Cursor:
-    """A wrong count would misnumber every later row, so trouble here ends the run."""
+    """Returns how many records and lines the piece has, and the offset at which they end.
+
+    A wrong count would misnumber every later row, so any trouble here ends the run.
+    """
     file = OpenFile(stored, job.input, Renderer(job), piece=piece)
     try:
         with explaining_damage():

@@ -1,4 +1,8 @@
-"""Runs one step, a window at a time. A create-once manifest makes each window's work real."""
+"""Runs one work item, which is a reader's or a merge's, a window at a time.
+
+A window's work counts only once its manifest is stored, and a manifest is created once. So several
+attempts at one work item can run at the same time, and no record is taken twice.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,26 +16,29 @@ from batchgen.state.preparation import OpenGroup, Step
 
 
 def run_step(
-    job: Job, output: Output, scope: Scope, step: Step, replicas: int | None = None
+    job: Job, output: Output, scope: Scope, item: Step, replicas: int | None = None
 ) -> Iterator[Manifest]:
     """Yields each window's stored manifest. If another attempt stored one first, it is adopted."""
 
-    def windows_from(rest: Step) -> Iterator[Manifest]:
+    def windows_from(window: int, cursor: Cursor) -> Iterator[Manifest]:
+        rest = replace(item, window=window, cursor=cursor)
         if isinstance(rest, OpenGroup):
             return read_group(job, output, scope, rest, replicas)
         return merge_windows(job, output, rest, replicas)
 
-    number = step.window
-    cursor: Cursor | None = step.cursor
+    number = item.window
+    cursor: Cursor | None = item.cursor
     windows: Iterator[Manifest] | None = None
     while cursor is not None:
-        stored = output.read(output.manifest_url(*step.key, number), Manifest)
+        stored = output.read(output.manifest_url(*item.key, number), Manifest)
         mine = None
         if stored is None:
-            windows = windows or windows_from(replace(step, window=number, cursor=cursor))
+            if windows is None:
+                windows = windows_from(number, cursor)
             mine = next(windows)
             stored = output.add_manifest(mine)
         if stored != mine:
-            windows = None
+            windows = None  # the other attempt's window may end elsewhere, so start again there
         yield stored
-        cursor, number = stored.next, number + 1
+        cursor = stored.next
+        number += 1
