@@ -1,4 +1,4 @@
-"""Lists the built-in engines, and what each can do. Other code asks these, and never a name.
+"""Lists the built-in engines, and what each can do. Other code asks these, and tests no name.
 
 The driver reads them without importing an engine, which may not even be installed on its machine.
 """
@@ -15,8 +15,8 @@ class EngineType:
     check_settings: str | None = None  # takes the `engine` section, on the engine's machine
     before_import: str | None = None  # takes the `EngineConfig`, before the class is imported
 
-    own_keys: tuple[str, ...] = ()  # under `engine`; other built-in engines refuse them
-    needs_one_of: tuple[str, ...] = ()  # of its own keys
+    own_keys: tuple[str, ...] = ()  # keys under `engine` that other built-in engines refuse
+    needs_one_of: tuple[str, ...] = ()  # exactly one of these keys must be set
 
     # batchgen finds the model's files, checks them and loads them in the replica.
     loads_model: bool = False

@@ -5,10 +5,10 @@ import json
 from typing import Any
 
 from batchgen import secrets
-from batchgen.spec.job import Job, RequestSpec
+from batchgen.spec.job import InputSpec, Job, ModelSpec, RequestSpec
 
-# Every other engine argument is taken to be about capacity. No stored job has recorded one that is
-# added here, so `state/upgrade.py` must name it too.
+# The engine arguments that decide answers. Any other is taken to be about capacity. If you add one,
+# name it in `state/upgrade.py` too, since no stored job has recorded it.
 DECIDING_ARGS = (
     "chat_template",
     "chat_template_content_format",
@@ -62,39 +62,61 @@ DECIDING_ARGS = (
     "video_pruning_rate",
     "watermark_config",
 )
-_NOT_AS_THEY_ARE = ("params", "program_source", "program_timeout_s", "program_max_requests")
+# Under `request`, the first two are stored in another form, and the others decide no answer.
+_SPECIAL_REQUEST_KEYS = ("params", "program_source", "program_timeout_s", "program_max_requests")
 _MAY_HOLD_SECRETS = ("input.where", "engine.args.")
-PROGRAM_KEYS = ("request.program", "request.program's code")
+_PROGRAM_CODE_KEY = "request.program's code"
+PROGRAM_KEYS = ("request.program", _PROGRAM_CODE_KEY)
+_NOT_SET = object()  # a setting's value may be None
+_MAX_SHOWN_CHARS = 100
 
 
 def fingerprint(job: Job) -> dict[str, Any]:
     """Returns key paths and values. Defaults are left out, so that new keys break no old job."""
-    settings: dict[str, Any] = {"model.name": job.model.name}
-    if job.model.revision not in (None, "main"):
-        settings["model.revision"] = job.model.revision
-    settings |= {f"model.adapters.{name}": path for name, path in job.model.adapters.items()}
+    settings = _model_settings(job.model)
+    settings |= _request_settings(job.request)
+    settings |= _input_settings(job.input)
+    for key in DECIDING_ARGS:
+        if key in job.engine.args:
+            settings[f"engine.args.{key}"] = job.engine.args[key]
+    return dict(json.loads(json.dumps(settings)))  # as they would be read back from storage
+
+
+def _model_settings(model: ModelSpec) -> dict[str, Any]:
+    settings: dict[str, Any] = {"model.name": model.name}
+    if model.revision not in (None, "main"):
+        settings["model.revision"] = model.revision
+    for name, path in model.adapters.items():
+        settings[f"model.adapters.{name}"] = path
+    return settings
+
+
+def _request_settings(request: RequestSpec) -> dict[str, Any]:
+    settings = {}
     for key, field in RequestSpec.model_fields.items():
-        if key not in _NOT_AS_THEY_ARE and getattr(job.request, key) != field.default:
-            settings[f"request.{key}"] = getattr(job.request, key)
-    if job.request.program_source:
-        settings[PROGRAM_KEYS[1]] = job.request.program_source.digest
-    settings |= {f"request.params.{key}": value for key, value in job.request.plain_params.items()}
-    if job.input.id_column is not None:
-        settings["input.id_column"] = job.input.id_column
-    if job.input.where is not None:
-        settings["input.where"] = job.input.where
-    if job.input.sheet is not None:
-        settings["input.sheet"] = job.input.sheet
-    if job.input.each is not None:
-        settings["input.each"] = job.input.each
-    for key, section in (("chunk", job.input.chunk), ("sample", job.input.sample)):
-        if section:
-            settings[f"input.{key}"] = section.model_dump(exclude_none=True)
-    if job.input.keep is not None:
-        settings["input.keep"] = sorted(job.input.keep)
-    args = job.engine.args
-    settings |= {f"engine.args.{key}": args[key] for key in DECIDING_ARGS if key in args}
-    return dict(json.loads(json.dumps(settings)))
+        value = getattr(request, key)
+        if key not in _SPECIAL_REQUEST_KEYS and value != field.default:
+            settings[f"request.{key}"] = value
+    if request.program_source:
+        settings[_PROGRAM_CODE_KEY] = request.program_source.digest
+    for name, value in request.plain_params.items():
+        settings[f"request.params.{name}"] = value
+    return settings
+
+
+def _input_settings(spec: InputSpec) -> dict[str, Any]:
+    settings = {}
+    for key in ("id_column", "where", "sheet", "each"):
+        value = getattr(spec, key)
+        if value is not None:
+            settings[f"input.{key}"] = value
+    if spec.chunk:
+        settings["input.chunk"] = spec.chunk.model_dump(exclude_none=True)
+    if spec.sample:
+        settings["input.sample"] = spec.sample.model_dump(exclude_none=True)
+    if spec.keep is not None:
+        settings["input.keep"] = sorted(spec.keep)
+    return settings
 
 
 def as_written(settings: dict[str, Any]) -> dict[str, Any]:
@@ -117,17 +139,26 @@ def digest_of_text(text: str) -> str:
 
 
 def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Describes each setting that has changed."""
     keys = sorted(then.keys() | now.keys())
-    return [difference(key, then, now) for key in keys if then.get(key, ...) != now.get(key, ...)]
+    return [difference(key, then, now) for key in keys if _differs(key, then, now)]
 
 
 def difference(key: str, then: dict[str, Any], now: dict[str, Any]) -> str:
-    """Describes the change of a setting. Both sides are as they were written."""
-    if then.get(key, ...) == now.get(key, ...):
+    """Describes a setting that is known to have changed. Both sides are as they were written."""
+    if not _differs(key, then, now):
         return f"{key}: a variable in it has another value"
     return f"{key}: {_shown(then, key)} then, {_shown(now, key)} now"
 
 
+def _differs(key: str, then: dict[str, Any], now: dict[str, Any]) -> bool:
+    return bool(then.get(key, _NOT_SET) != now.get(key, _NOT_SET))
+
+
 def _shown(settings: dict[str, Any], key: str) -> str:
-    text = json.dumps(settings[key], ensure_ascii=False) if key in settings else "not set"
-    return text if len(text) <= 100 else f"{text[:97]}..."
+    if key not in settings:
+        return "not set"
+    text = json.dumps(settings[key], ensure_ascii=False)
+    if len(text) <= _MAX_SHOWN_CHARS:
+        return text
+    return text[: _MAX_SHOWN_CHARS - len("...")] + "..."

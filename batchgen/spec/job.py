@@ -1,4 +1,8 @@
-"""Defines the job file's keys. Their descriptions become the schema and the reference page."""
+"""Defines the job file's keys.
+
+Each key's docstring goes into `schemas/job.json`, and is a row of a table in `docs/job-file.md`, so
+it must be one line. Run `make schemas` after changing one.
+"""
 
 import re
 from functools import cached_property
@@ -88,15 +92,15 @@ class Section(BaseModel):
 
 class CsvSpec(Section):
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    """The character between cells. Default: told from the file."""
+    """The character between cells, or `tab`. Default: detected from the file."""
     encoding: str | None = None
-    """A Python codec name, such as `cp1252`, for every text format. Default: UTF-8."""
+    """The encoding, such as `cp1252`. Applies to every text format. Default: UTF-8."""
     header_row: Annotated[int, Field(ge=0)] | None = None
-    """The line that holds the field names, from 1. With 0 they are `column_1`, `column_2`..."""
+    """The header's line, from 1. With 0 there is none: fields are `column_1`, `column_2`..."""
     quote: Annotated[str, Field(pattern=r"^([^\r\n]|none)$")] = '"'
-    """The character around a cell, or `none` for a file that quotes nothing."""
+    """The character that quotes a cell, or `none` if the file quotes nothing."""
     escape: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    """The character before a quote inside a cell, such as Spark's backslash."""
+    """The character that escapes a quote inside a cell, such as Spark's backslash."""
 
     @field_validator("quote", mode="before")
     @classmethod
@@ -104,7 +108,7 @@ class CsvSpec(Section):
         return "none" if str(value).lower() in ("none", "false", "") else value
 
     @model_validator(mode="after")
-    def _distinct(self) -> Self:
+    def _delimiter_is_distinct(self) -> Self:
         if self.delimiter and self.delimiter in (self.quote, self.escape):
             raise ValueError("has a delimiter that is also its quote or escape")
         return self
@@ -126,14 +130,14 @@ class CsvSpec(Section):
 
 class ChunkSpec(Section):
     field: Text = "text"
-    """The field whose text is cut into pieces."""
+    """The field whose text is cut into chunks."""
     tokens: Count
-    """The most tokens in a piece, by the model's tokenizer."""
+    """The most tokens in a chunk, counted with the model's tokenizer."""
     overlap: Annotated[int, Field(ge=0)] = 0
-    """About so many tokens of each piece are repeated in the next."""
+    """Roughly how many tokens at the end of each chunk are repeated in the next one."""
 
     @model_validator(mode="after")
-    def _moves_on(self) -> Self:
+    def _overlap_is_below_tokens(self) -> Self:
         if self.overlap >= self.tokens:
             raise ValueError("has an overlap that is not below its tokens")
         return self
@@ -141,11 +145,11 @@ class ChunkSpec(Section):
 
 class SampleSpec(Section):
     count: Count | None = None
-    """Run so many records, drawn from all the input."""
+    """Run this many records, drawn from all the input. Set either this or `fraction`."""
     fraction: Annotated[float, Field(gt=0, le=1)] | None = None
-    """Or run each record with this chance."""
+    """Run about this share of the records, such as `0.01` for 1%."""
     seed: int = 0
-    """Another seed draws other records."""
+    """Change this to draw a different sample."""
 
     @model_validator(mode="after")
     def _has_one_size(self) -> Self:
@@ -160,32 +164,32 @@ class InputSpec(Section):
     path: Annotated[list[Text], Field(min_length=1)]
     """A file, folder or glob, or a list of them: local, `s3://`, `gs://` or `hf://datasets/`."""
     format: Format = "auto"
-    """`auto` goes by each file's name, then by its content."""
+    """The files' format, such as `csv`. `auto` goes by each file's name, then by its content."""
     id_column: str | None = None
-    """The field that holds the id. Default: `custom_id`, else `id`, else `<source>:<row>`."""
+    """The field with each record's id. Default: `custom_id`, else `id`, else `<source>:<row>`."""
     keep: list[str] | None = None
-    """Fields copied to the result's `input`. Default: all."""
+    """The fields to copy to each result's `input` column. Default: all."""
     where: Text | None = None
-    """Run only the records for which this sandboxed Jinja2 expression is true."""
+    """Run only the records for which this Jinja2 expression is true, such as `stars < 3`."""
     each: Text | None = None
-    """Make a record of each item of this list field, with `item` and `item_index`."""
+    """A list field. Each of its items becomes a record, with `item` and `item_index` added."""
     chunk: ChunkSpec | None = None
-    """Make a record of each piece of a text, with `chunk`, `chunk_index` and `chunk_start`."""
+    """Cut a text into chunks. Each is a record, with `chunk`, `chunk_index` and `chunk_start`."""
     sample: SampleSpec | None = None
-    """Run a random sample, drawn after `where`, `each` and `chunk`."""
+    """Run only a random sample. It is drawn after `where`, `each` and `chunk` are applied."""
     sheet: Text | None = None
-    """The sheet of a workbook. Default: the only one that has the fields which the job uses."""
+    """The name of a workbook's sheet. Default: the only sheet with the fields the job uses."""
     csv: CsvSpec = CsvSpec()
     allow_cut: bool = False
-    """In a chain: also take answers that were cut short."""
+    """When the input is another job's output, also read its truncated answers."""
     allow_scanned_pages: bool = False
-    """Run a PDF that has some scanned pages. The model does not get what those pages show."""
+    """Accept a PDF with some scanned pages. The model does not see what is on those pages."""
     allow_removed: bool = False
-    """Files may be moved away once they have been read."""
+    """Allow input files to be moved or deleted once they have been read. Their results stay."""
     media_paths: list[Text] = []
-    """Folders, buckets and URL prefixes that records may take images and audio from."""
+    """The folders, buckets and URL prefixes from which records may take images and audio."""
     storage_options: dict[str, Any] = Field(default={}, repr=False)
-    """Passed to fsspec."""
+    """Options for fsspec when it reads the input, such as credentials or an endpoint."""
 
     @field_validator("path", "keep", "media_paths", mode="before")
     @classmethod
@@ -194,12 +198,13 @@ class InputSpec(Section):
 
     @property
     def takes_cut(self) -> bool:
-        """A filter that asks how an earlier job's answers ended is also shown the cut ones."""
+        """Tells whether truncated answers are read. A `where` on `finish_reason` asks for them."""
         return self.allow_cut or bool(re.search(r"\bfinish_reason\b", self.where or ""))
 
     def read_as(
         self, format_: str, csv: dict[str, Any], allow_scanned_pages: bool | None = None
     ) -> Self:
+        """Returns a copy with other reading settings, such as those that a snapshot has stored."""
         reading: dict[str, Any] = {"format": format_, "csv": CsvSpec(**csv)}
         if allow_scanned_pages is not None:
             reading["allow_scanned_pages"] = allow_scanned_pages
@@ -215,11 +220,11 @@ class ModelSpec(Section):
     short_key = "name"
 
     name: Text
-    """A hub id, a folder, an `s3://` or `gs://` folder, or the name that a server knows."""
+    """A Hugging Face id, a folder (local, `s3://` or `gs://`), or a server's model name."""
     revision: str | None = None
-    """A hub branch, tag or commit. The job keeps the commit that it first resolves to."""
+    """A Hugging Face branch, tag or commit. Later runs use the same commit as the first run."""
     adapters: dict[str, Text] = {}
-    """LoRA adapters, name to path. A record picks one with its `model` field."""
+    """LoRA adapters, as `{name: path}`. A record picks one by naming it in its `model` field."""
 
 
 class ProgramSource(BaseModel):
@@ -228,51 +233,54 @@ class ProgramSource(BaseModel):
     name: str
     digest: str
     root: str | None  # the folder that its modules are in, unless it is installed
-    modules: dict[str, tuple[str, str]]  # each with its path and its text
+    modules: dict[str, tuple[str, str]]  # by a module's name, its path and its text
 
 
 class RequestSpec(Section):
     task: KindName = "chat"
-    """What to ask for. An OpenAI batch line's `url` wins."""
+    """The kind of request, such as `embedding`. An OpenAI batch line's `url` overrides it."""
     system: str | None = None
-    """A system message for chats that have none. Plain text; `{% raw %}` marks braces."""
+    """A system message for chats that have none. Not a template: put `{{` inside `{% raw %}`."""
     prompt: Text | None = None
-    """A sandboxed Jinja2 template over the record's fields."""
+    """A sandboxed Jinja2 template over the record's fields, such as `Summarise: {{ body }}`."""
     messages: Annotated[list[dict[str, Any] | str], Field(min_length=1)] | None = None
-    """In place of `system` and `prompt`: turns with templates, or expressions for stored turns."""
+    """Replaces `system` and `prompt`: each item is a turn, or an expression that gives turns."""
     program: str | None = None
-    """In place of all those: an async Python function for each record, as `module:function`."""
+    """An async function to run for each record in place of a prompt, as `module:function`."""
     program_timeout_s: Amount = 600
-    """For a record's own Python time. Waiting for the model does not count."""
+    """Seconds that the program may run for one record. Waiting for the model does not count."""
     program_max_requests: Count = 1000
     """The most requests that the program may make for one record."""
     program_source: SkipJsonSchema[ProgramSource | None] = Field(default=None, repr=False)
     query: Text | None = None
-    """`score`: a template for the first of the pair. Default: the field `query`."""
+    """For `score`: a template for the pair's first text. Default: the field `query`."""
     continuation: Text | None = None
-    """`likelihood`: a template for the text after `prompt`. Default: the field `continuation`."""
+    """For `likelihood`: a template for the text after `prompt`. Default: field `continuation`."""
     params: dict[str, Any] = {}
-    """Any OpenAI request field, and vLLM's extra ones. A record's own win."""
+    """OpenAI or vLLM request fields, such as `max_tokens`. A record's own values override them."""
     json_schema: dict[str, Any] | None = None
-    """A schema that answers must meet: inline, or the path of a JSON or YAML file."""
+    """A JSON Schema that answers must meet: inline, or the path of a JSON or YAML file."""
     regex: Text | None = None
     """A regular expression that answers must match."""
     choices: Annotated[list[Text], Field(min_length=1)] | None = None
-    """The only answers allowed."""
+    """A list of the only answers allowed, such as `[yes, no]`."""
     probabilities: bool = False
     """With `choices`: work out how likely each one is, and answer with the likeliest."""
     audio_field: str | None = None
-    """`transcription`: the field that holds a recording or its path. Default: `audio`."""
+    """For `transcription`: the field that holds a recording or its path. Default: `audio`."""
     image_field: str | None = None
     """The field that holds an image or its path, or a list of them."""
     on_overflow: Literal["invalid", "truncate"] = "invalid"
-    """What to do with a prompt that is too long for the model."""
+    """If a prompt is too long for the model: mark its record `invalid`, or `truncate` it."""
 
     @field_validator("messages", mode="before")
     @classmethod
     def _are_turns(cls, turns: Any) -> Any:
-        turns = [turns] if isinstance(turns, str) else turns
-        for number, turn in enumerate(turns if isinstance(turns, list) else (), 1):
+        if isinstance(turns, str):
+            return [turns]
+        if not isinstance(turns, list):  # Pydantic reports that
+            return turns
+        for number, turn in enumerate(turns, 1):
             if not (isinstance(turn, str) or _is_turn(turn)):
                 raise ValueError(
                     f"has an item, number {number}, that is neither an expression nor a turn such "
@@ -289,22 +297,35 @@ class RequestSpec(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for key, replaced in _IN_PLACE_OF.items():
-            if getattr(self, key) and (others := [one for one in replaced if getattr(self, one)]):
-                raise ValueError(f"has `{key}`, which takes the place of `{others[0]}`. Remove one")
-        if sum(form is not None for form in (self.json_schema, self.regex, self.choices)) > 1:
+        self._check_exclusive_keys()
+        self._check_keys_suit_task()
+        self._check_probabilities()
+        return self
+
+    def _check_exclusive_keys(self) -> None:
+        for key, replaced_keys in _IN_PLACE_OF.items():
+            for other in replaced_keys:
+                if getattr(self, key) and getattr(self, other):
+                    raise ValueError(f"has `{key}`, which takes the place of `{other}`. Remove one")
+        forms = [form for form in (self.json_schema, self.regex, self.choices) if form is not None]
+        if len(forms) > 1:
             raise ValueError("takes only one of json_schema, regex and choices")
+
+    def _check_keys_suit_task(self) -> None:
         if self.image_field and not KINDS[self.task].takes_images:
             raise ValueError("needs `task: chat` to use image_field")
         for key, task in _TASK_KEYS.items():
             if getattr(self, key) and self.task != task:
                 raise ValueError(f"needs `task: {task}` to use {key}")
-        writes = self.task in ("chat", "completion")
-        if self.probabilities and self.task != "classify" and not (self.choices and writes):
+
+    def _check_probabilities(self) -> None:
+        if not self.probabilities:
+            return
+        has_labels = self.choices and self.task in ("chat", "completion")
+        if not has_labels and self.task != "classify":
             raise ValueError("needs `choices`, and a chat or a completion, to give probabilities")
-        if self.probabilities and self.image_field:
+        if self.image_field:
             raise ValueError("gives probabilities only for text, and not with image_field")
-        return self
 
     @property
     def makes_requests(self) -> bool:
@@ -314,18 +335,21 @@ class RequestSpec(Section):
     @property
     def kind(self) -> str:
         """Returns the kind of the requests that the job makes, unless a record asks otherwise."""
-        return (
-            f"{self.task}_labels" if self.probabilities and self.task != "classify" else self.task
-        )
+        if self.probabilities and self.task != "classify":
+            return f"{self.task}_labels"
+        return self.task
 
     @cached_property
     def credentials(self) -> dict[str, Any]:
         """Returns the parameters that are added to a request as it is sent, and never stored."""
-        return _split_credentials(self.params)[1]
+        _, credentials = _split_credentials(self.params)
+        return credentials
 
     @property
     def plain_params(self) -> dict[str, Any]:
-        return _split_credentials(self.params)[0]
+        """Returns the parameters that are not credentials."""
+        plain, _ = _split_credentials(self.params)
+        return plain
 
     def fields(self) -> dict[str, Any]:
         """Returns the request fields that this section sets for every record."""
@@ -341,12 +365,13 @@ class RequestSpec(Section):
 
 
 def _split_credentials(params: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    hidden = {name: value for name, value in params.items() if secrets.is_credential(name)}
-    plain = {name: value for name, value in params.items() if name not in hidden}
-    if isinstance(plain.get("extra_body"), dict):  # which is unwrapped
-        plain["extra_body"], inner = _split_credentials(plain["extra_body"])
-        hidden |= inner
-    return plain, hidden
+    """Returns the plain parameters, and then the credentials."""
+    credentials = {name: value for name, value in params.items() if secrets.is_credential(name)}
+    plain = {name: value for name, value in params.items() if name not in credentials}
+    if isinstance(plain.get("extra_body"), dict):  # its fields are sent as parameters too
+        plain["extra_body"], extra_credentials = _split_credentials(plain["extra_body"])
+        credentials |= extra_credentials
+    return plain, credentials
 
 
 def _is_turn(turn: Any) -> bool:
@@ -356,6 +381,7 @@ def _is_turn(turn: Any) -> bool:
     return isinstance(content, str) or (content is None and "tool_calls" in turn)
 
 
+# Each of these keys needs that `task`.
 _TASK_KEYS = {
     "query": "score",
     "continuation": "likelihood",
@@ -363,6 +389,7 @@ _TASK_KEYS = {
     "messages": "chat",
     "program": "chat",
 }
+# Each of these keys takes the place of those others.
 _IN_PLACE_OF = {
     "messages": ("system", "prompt"),
     "program": ("system", "prompt", "messages", "image_field", "probabilities"),
@@ -371,12 +398,12 @@ _IN_PLACE_OF = {
 
 class ReplicaRange(Section):
     min: Count = 1
-    """Warn when the cluster cannot hold this many."""
+    """Warn if the cluster cannot hold this many replicas."""
     max: Count
-    """Grow to this many as nodes join."""
+    """The most replicas. The job grows to this many as nodes join."""
 
     @model_validator(mode="after")
-    def _ordered(self) -> Self:
+    def _min_is_not_above_max(self) -> Self:
         if self.min > self.max:
             raise ValueError("has a min above its max")
         return self
@@ -384,60 +411,60 @@ class ReplicaRange(Section):
 
 class TokenPrices(Section):
     prompt: Quantity = 0
-    """For a million prompt tokens, cached or not."""
+    """The price of a million prompt tokens, cached or not."""
     completion: Quantity = 0
-    """For a million tokens of answers, reasoning included."""
+    """The price of a million answer tokens, reasoning included."""
 
 
 class EngineSpec(Section):
     type: str = DEFAULT_ENGINE_TYPE
-    """`vllm`, `openai`, `sagemaker`, or your own as `package.module:Class`."""
+    """`vllm`, `openai`, `sagemaker`, or your own engine as `package.module:Class`."""
     replicas: ReplicaRange | None = None
-    """A number, or `{min, max}`. Default: as many as the GPUs hold, 1 with none."""
+    """A number, or `{min, max}`. Default: as many as the GPUs can hold, or 1 with no GPU."""
     replicas_per_gpu: Annotated[int, Field(ge=1, le=64)] | Literal["auto"] = "auto"
-    """`vllm`: replicas that share one GPU. `auto` shares it for a small model and a long job."""
+    """For `vllm`: replicas on each GPU. `auto` picks several for a small model and a long job."""
     tensor_parallel_size: Count = 1
-    """GPUs that share each layer, inside one node."""
+    """Split each layer of the model over this many GPUs, all on one node."""
     pipeline_parallel_size: Count = 1
-    """Stages of layers, which may sit on different nodes."""
+    """Split the model's layers into this many stages, which may be on different nodes."""
     accelerator_type: str | None = None
     """Ray's name for the GPU to run on, such as `H100`."""
     device: Literal["auto", "gpu", "cpu"] = "auto"
-    """Where vLLM runs. `auto` takes the CPU only where there is no GPU."""
+    """Where vLLM runs: `gpu`, `cpu` or `auto`, which takes the CPU only if there is no GPU."""
     wait_for_nodes: bool = False
-    """Wait for room for a replica even if Ray reports no autoscaler."""
+    """If no replica fits the cluster, wait for new nodes even though Ray has no autoscaler."""
     args: dict[str, Any] = Field(default={}, repr=False)
-    """vLLM's arguments by vLLM's names, or your own engine's."""
+    """Arguments for vLLM, such as `{max_model_len: 8192}`, or for your own engine."""
     base_url: str | None = None
-    """`openai`: the server's address, such as `http://127.0.0.1:8000/v1`."""
+    """For `openai`: the server's address, such as `http://127.0.0.1:8000/v1`."""
     command: Annotated[list[str], Field(min_length=1)] | None = Field(default=None, repr=False)
-    """`openai`: starts a server for each replica. `{port}` stands for its port."""
+    """For `openai`: a command that starts a server for each replica. `{port}` is filled in."""
     start_timeout_s: Amount = 3600
-    """How long an engine may take to start, with its download. Then its replica gives up."""
+    """Seconds that an engine may take to start, including the model's download."""
     keep_warm_s: Quantity = 0
-    """Keep the engines this long after the job, for the next one. Not with `--address`."""
+    """Seconds to keep the engines running for the next job. Does not work with `--address`."""
     resources: dict[str, Amount] = {}
     """Ray resources for each replica, such as `{GPU: 2}` or `{neuron_cores: 2}`."""
     api_key_env: VariableName | None = None
-    """`openai`: the name of the variable that holds the key."""
+    """For `openai`: the name of the environment variable that holds the API key."""
     headers_env: dict[str, VariableName] = {}
-    """`openai`: headers to send, each with the name of the variable that holds its value."""
+    """For `openai`: headers to send, as `{api-key: MY_KEY}`. Each value names a variable."""
     endpoint_name: str | None = None
-    """`sagemaker`: the endpoint."""
+    """For `sagemaker`: the endpoint's name."""
     region: str | None = None
-    """`sagemaker`: its region. Default: boto's."""
+    """For `sagemaker`: the endpoint's region. Default: the one in your AWS settings."""
     max_concurrency: Count | None = None
-    """Most requests in flight for each replica. Default: vLLM's own capacity, or 64."""
+    """The most requests in flight per replica. Default: what vLLM can hold; 64 for others."""
     request_timeout_s: Amount | None = None
-    """How long a server may take over one request. Default: an hour."""
+    """Seconds that a server may take over one request. Default: 3600, or 70 for `sagemaker`."""
     requests_per_minute: Amount | None = None
-    """For the whole job."""
+    """The most requests to send in a minute, over all replicas together."""
     tokens_per_minute: Amount | None = None
-    """For the whole job."""
+    """The most tokens to use in a minute, over all replicas together."""
     price_per_gpu_hour: Annotated[float, Field(ge=0)] | None = None
-    """Adds a cost to the summary."""
+    """The price of one GPU for an hour. The summary then shows the cost."""
     price_per_million_tokens: TokenPrices | None = None
-    """Adds a cost to the summary and to `plan`, as `{prompt: 0.1, completion: 0.4}`."""
+    """Prices, as `{prompt: 0.1, completion: 0.4}`. The summary and `plan` then show the cost."""
 
     @field_validator("replicas", mode="before")
     @classmethod
@@ -483,6 +510,7 @@ class EngineSpec(Section):
     @field_validator("args")
     @classmethod
     def _python_names(cls, args: dict[str, Any]) -> dict[str, Any]:
+        """Turns `--max-model-len` into `max_model_len`."""
         return {name.lstrip("-").replace("-", "_"): value for name, value in args.items()}
 
     @model_validator(mode="after")
@@ -490,12 +518,12 @@ class EngineSpec(Section):
         if not self.is_custom:
             self._check_own_keys()
         for name in ("data_parallel_size", "prefill_context_parallel_size"):
-            self._vllm_size(name)
+            self._vllm_size(name)  # raises if it is not a count
         if self.sharers > 1:
             self._check_sharing()
-        for name, home in _MOVED_ARGS.items():
+        for name, key in _MOVED_ARGS.items():
             if self.traits.speaks_vllm and name in self.args:
-                raise ValueError(f"has args.{name}; set {home} instead")
+                raise ValueError(f"has args.{name}; set {key} instead")
         return self
 
     def _check_own_keys(self) -> None:
@@ -543,9 +571,8 @@ class EngineSpec(Section):
     def is_one_client(self) -> bool:
         """Tells whether it is a single replica that only calls a server, and reserves nothing."""
         is_single = self.replicas is None or self.replicas.max == 1
-        return (
-            self.only_calls_server and is_single and not (self.resources or self.accelerator_type)
-        )
+        reserves_resources = bool(self.resources or self.accelerator_type)
+        return self.only_calls_server and is_single and not reserves_resources
 
     @property
     def has_price(self) -> bool:
@@ -554,20 +581,28 @@ class EngineSpec(Section):
     @property
     def parallel_size(self) -> int:
         """Returns how many GPUs one engine uses."""
-        own = self.tensor_parallel_size * self.pipeline_parallel_size
-        return own * self.data_parallel_size * self._vllm_size("prefill_context_parallel_size")
+        return (
+            self.tensor_parallel_size
+            * self.pipeline_parallel_size
+            * self.data_parallel_size
+            * self._vllm_size("prefill_context_parallel_size")
+        )
 
     @property
     def data_parallel_size(self) -> int:
         return self._vllm_size("data_parallel_size")
 
     def _vllm_size(self, name: str) -> int:
+        """Returns a parallel size from `args`, or 1 if it is not set."""
         size = self.args.get(name) if self.traits.speaks_vllm else None
-        if size is not None and (not str(size).isdigit() or int(size) < 1):
+        if size is None:
+            return 1
+        if not str(size).isdigit() or int(size) < 1:
             raise ValueError(f"has args.{name}, which must be a whole number from 1")
-        return int(size or 1)
+        return int(size)
 
 
+# These arguments of vLLM's are set by a key of the job file, and not under `engine.args`.
 _MOVED_ARGS = {
     "model": "model.name",
     "revision": "model.revision",
@@ -580,18 +615,18 @@ _MOVED_ARGS = {
 
 class RetrySpec(Section):
     max_attempts: Count = 3
-    """For each record, the first try included."""
+    """The most tries for each record, including the first."""
     stall_timeout_s: Amount = 300
-    """An engine that processes no token this long is restarted. Also bounds a server's outage."""
+    """Seconds to wait for a stuck engine before restarting it, or for a server that is down."""
 
 
 class OptimizeSpec(Section):
     order: bool | Literal["job", "window"] = True
-    """Send shared prefixes together: across the `job`, or in each `window`. `true` chooses."""
+    """Group requests by prefix: in the whole `job`, per `window`, or `false`. `true` chooses."""
     deduplicate: bool = True
-    """Run identical deterministic requests once."""
+    """Send identical requests only once, if they are deterministic (as with `temperature: 0`)."""
     direct: bool = True
-    """`vllm`: feed the engine token ids. With `false`, everything takes vLLM's serving code."""
+    """For `vllm`: skip its slower serving code where possible. Set `false` to always use it."""
 
     @field_validator("order", mode="wrap")
     @classmethod
@@ -605,13 +640,13 @@ class OptimizeSpec(Section):
 
 class LimitsSpec(Section):
     max_tokens: Annotated[int, Field(ge=0)] | None = None
-    """Prompt and completion tokens. Each limit counts all of the job's runs, rounds and tries."""
+    """Stop at this many prompt and completion tokens. Each limit counts all runs and retries."""
     max_cost: Quantity | None = None
-    """By `engine.price_per_gpu_hour` and `engine.price_per_million_tokens`."""
+    """Stop at this cost. Needs `engine.price_per_gpu_hour` or `price_per_million_tokens`."""
     max_gpu_hours: Quantity | None = None
-    """Hours that replicas hold GPUs, loading included."""
+    """Stop at this many GPU hours. The time to load the model counts."""
     max_failed_records: Annotated[int, Field(ge=0)] | None = None
-    """Records that were sent and did not end `ok`. With 0, the first one stops the job."""
+    """Stop when this many records were sent and did not end `ok`. With 0, stop at the first."""
 
     @property
     def is_set(self) -> bool:
@@ -620,31 +655,40 @@ class LimitsSpec(Section):
 
 class NotifySpec(Section):
     url_env: VariableName
-    """The name of the variable that holds a webhook's address. It gets a POST when a run ends."""
+    """The environment variable that holds a webhook's URL. It gets a POST when a run ends."""
 
 
 class OutputSpec(Section):
     short_key = "path"
 
     path: Text
-    """A new or empty folder: local, `s3://` or `gs://`."""
+    """The folder for results: local, `s3://` or `gs://`. It must be new or empty at first."""
     max_failed_fraction: Annotated[float, Field(ge=0, le=1)] = 0.01
-    """Above this share of records not `ok`, the exit code is 3."""
+    """Exit with code 3 if more than this share of the records are not `ok`."""
     single_writer: bool = False
-    """Accept a store that ignores conditional writes. Only one run at a time may then use it."""
+    """Accept a store that ignores conditional writes. You must then never start two runs on it."""
     storage_options: dict[str, Any] = Field(default={}, repr=False)
-    """Passed to fsspec."""
+    """Options for fsspec when it opens the output, such as credentials or an endpoint."""
 
 
 def _plain(value: Any) -> Any:
     """Returns a copy, with sections as dictionaries."""
     if isinstance(value, Section):
         return value.model_dump(exclude_unset=True)
-    return {key: _plain(item) for key, item in value.items()} if isinstance(value, dict) else value
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return value
+
+
+def make_input_optional(values: dict[str, Any]) -> None:
+    """Puts NO_INPUT into a job's values, if they name no input."""
+    section = values.setdefault("input", {})
+    if isinstance(section, dict):
+        section.setdefault("path", NO_INPUT)
 
 
 class Tenant(NamedTuple):
-    """Says whose a job is, among those that a service runs on one pool."""
+    """Says which team a job belongs to, when a service runs several teams' jobs on one pool."""
 
     team: str
     deadline: float
@@ -655,7 +699,7 @@ class Job(Section):
     """Describes a batchgen job."""
 
     name: Text = "job"
-    """Shown in the summary and in Ray. Default: the job file's stem."""
+    """Shown in the summary and in Ray. Default: the job file's name, without its extension."""
     input: InputSpec
     model: ModelSpec
     request: RequestSpec = RequestSpec()
@@ -670,12 +714,11 @@ class Job(Section):
     @model_validator(mode="before")
     @classmethod
     def _resolve(cls, value: Any, info: ValidationInfo) -> Any:
-        """A job that is made in Python means what the same file would, in the current folder."""
+        """Resolves a job that is made in Python as if it were a job file in the current folder."""
         if info.context == RESOLVED or not isinstance(value, dict):
             return value
         values = _plain(value)
-        if isinstance(source := values.setdefault("input", {}), dict):
-            source.setdefault("path", NO_INPUT)
+        make_input_optional(values)
         return Resolver(values).resolve()
 
     @field_validator("limits")
@@ -692,9 +735,11 @@ class Job(Section):
     @field_validator("engine")
     @classmethod
     def _has_the_route(cls, engine: EngineSpec, info: ValidationInfo) -> EngineSpec:
-        kind = request.kind if (request := info.data.get("request")) else ""
-        is_unusual = kind.endswith(("labels", "likelihood", "transcription"))
-        if is_unusual and not engine.traits.has_every_route:
+        request = info.data.get("request")
+        if request is None:  # it has an error of its own
+            return engine
+        needs_rare_route = request.kind.endswith(("labels", "likelihood", "transcription"))
+        if needs_rare_route and not engine.traits.has_every_route:
             raise ValueError(
                 f"of type {engine.type} has no route for likelihoods, probabilities or "
                 "transcriptions"
@@ -703,9 +748,14 @@ class Job(Section):
 
     @property
     def secret_variables(self) -> list[str]:
-        """Returns the names of the variables in which the job file says that its secrets are."""
-        names = self.engine.api_key_env, self.notify.url_env if self.notify else None
-        return [*filter(None, names), *self.engine.headers_env.values()]
+        """Returns the names of the environment variables that the job file names for secrets."""
+        names = []
+        if self.engine.api_key_env:
+            names.append(self.engine.api_key_env)
+        if self.notify:
+            names.append(self.notify.url_env)
+        names.extend(self.engine.headers_env.values())
+        return names
 
     @property
     def tenant(self) -> Tenant | None:
@@ -717,15 +767,18 @@ class Job(Section):
         return job
 
     def at_commit(self, commit: str | None) -> Self:
-        """Returns the job with its model pinned, if it is on the hub."""
+        """Returns the job with its model pinned. Only a model on the hub has a commit."""
+        if not commit:
+            return self
         model = self.model.model_copy(update={"revision": commit})
-        return self.model_copy(update={"model": model}) if commit else self
+        return self.model_copy(update={"model": model})
 
     def remember_secrets(self) -> None:
         """Each process that may print or store a message about this job calls this once."""
         secrets.remember([self.input.storage_options, self.output.storage_options])
         secrets.remember([self.engine.args, self.engine.command])
         secrets.remember(self.request.credentials, secret=True)
+        # Some servers take their key in the address. An `api-version` there is no secret.
         query = parse_qsl(urlsplit(self.engine.base_url or "").query)
         secrets.remember([value for name, value in query if "version" not in name], secret=True)
         secrets.remember_environment(*self.secret_variables)

@@ -1,4 +1,4 @@
-"""Finds what a job's text marks as literal. `request.system` takes a template's own marks."""
+"""Handles `{% raw %}` marks, which work in the plain text of `request.system` too."""
 
 import re
 
@@ -6,9 +6,10 @@ _RAW = re.compile(r"\{%[-+]?\s*raw\s*[-+]?%\}(.*?)\{%[-+]?\s*endraw\s*[-+]?%\}",
 
 
 def without_marks(text: str) -> str:
+    """Removes the marks, and keeps the text between them."""
     return _RAW.sub(r"\1", text)
 
 
 def unmarked(text: str) -> str:
-    """Returns the text that is not between `{% raw %}` and `{% endraw %}`."""
+    """Returns the text outside the marks. A NUL keeps what was before and after them apart."""
     return _RAW.sub("\0", text)

@@ -13,15 +13,16 @@ from pydantic_core import ErrorDetails
 from batchgen import secrets
 from batchgen.errors import UsageError, suggest
 from batchgen.spec import yamltext
-from batchgen.spec.job import NO_INPUT, Job, Section
+from batchgen.spec.job import Job, Section, make_input_optional
 from batchgen.spec.literal import unmarked
 from batchgen.spec.resolving import RESOLVED, SHORT_KEYS, Resolver
 from batchgen.spec.yamltext import KeyPath
 
 Overrides = Mapping[str, Any] | Iterable[str]
 
+# Matches `${NAME}`, `${NAME:-default}`, and either with a second `$`, which escapes it.
 VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
-# Values that are text whatever they look like.
+# With `--set`, the values of these keys are text, whatever they look like.
 _TEXT_KEYS = {
     "input.where",
     "request.prompt",
@@ -32,46 +33,58 @@ _TEXT_KEYS = {
     "model.revision",
 }
 _DATA_FILE = re.compile(r"\.(jsonl|ndjson|csv|tsv|xlsx|parquet|pq|gz|zst|bz2|xz)$", re.I)
+_MAX_PROBLEMS_SHOWN = 10
+# People often put these keys in the wrong section.
+_COMMON_PARAMS = ("temperature", "max_tokens", "top_p", "top_k", "stop", "seed", "n")
+_COMMON_ENGINE_ARGS = ("max_model_len", "gpu_memory_utilization", "dtype", "quantization")
 
 
 def load_job(
     path: str | os.PathLike[str], overrides: Overrides = (), *, needs_input: bool = True
 ) -> Job:
-    """Read a job file. `overrides` are `key.path=value` strings, or a mapping of the same.
+    """Reads a job file. `overrides` are `key.path=value` strings, or a mapping of the same.
 
     A job that will be given its records with `data=` need not name an input.
     """
     file = Path(path)
-    is_data = bool(_DATA_FILE.search(file.name)) and file.is_file()
+    data, lines = _read_job_file(file)
+    draft = _Draft(file, data, lines)
+    pairs = overrides if isinstance(overrides, Mapping) else parse_pairs(overrides, "--set")
+    for key, value in pairs.items():
+        draft.override(key, value)
+    if not needs_input:
+        make_input_optional(draft.data)
+    job = draft.finish()
+    job.remember_secrets()
+    return job
+
+
+def _read_job_file(file: Path) -> tuple[dict[str, Any], dict[KeyPath, int]]:
+    """Returns its values, and the line of each key."""
+    has_data_suffix = bool(_DATA_FILE.search(file.name)) and file.is_file()
     try:
         data, lines = yamltext.read_file(file)
     except UsageError:
-        if not is_data:
+        if not has_data_suffix:
             raise
         data = None
-    if is_data and not (isinstance(data, dict) and data.keys() >= SHORT_KEYS.keys()):
+    has_job_keys = isinstance(data, dict) and all(key in data for key in SHORT_KEYS)
+    if has_data_suffix and not has_job_keys:
         raise UsageError(
             f"{file} holds records, and is not a job file. Write a job.yaml that names it:\n"
             f"  input: {file}\n  model: MODEL\n  output: answers/"
         )
     if not isinstance(data, dict):
         raise UsageError(f"{file} is not a job file: it needs the keys input, model and output.")
-    draft = _Draft(file, data, lines)
-    pairs = overrides if isinstance(overrides, Mapping) else parse_pairs(overrides, "--set")
-    for key, value in pairs.items():
-        draft.override(key, value)
-    if not needs_input and isinstance(source := draft.data.setdefault("input", {}), dict):
-        source.setdefault("path", NO_INPUT)
-    job = draft.finish()
-    job.remember_secrets()
-    return job
+    return data, lines
 
 
 def parse_pairs(pairs: Iterable[str], option: str) -> dict[str, Any]:
+    """Reads the `key.path=value` strings that were given with the command's `option`."""
     values = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
-        if not equals or not all(key.split(".")):
+        if not equals or "" in key.split("."):
             raise UsageError(f"{option} takes key=value, but got `{key}`.")
         values[key] = text if key in _TEXT_KEYS else yamltext.read_value(text)
     return values
@@ -99,10 +112,7 @@ class _Draft(Resolver):
         try:
             job = Job.model_validate(self.resolve(), context=RESOLVED)
         except ValidationError as error:
-            # A misspelt key is also reported as a missing one; the misspelling is the cause.
-            problems = error.errors()
-            unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
-            raise UsageError("\n".join(map(self._explain, (unknown or problems)[:10]))) from None
+            raise UsageError(self._explain_all(error.errors())) from None
         if "{{" in unmarked(job.request.system or ""):
             self.warn(
                 ("request", "system"),
@@ -111,6 +121,7 @@ class _Draft(Resolver):
         return job
 
     def _expand(self, value: Any, path: KeyPath) -> Any:
+        """Returns a copy of the value at `path`, with its variables filled in."""
         if isinstance(value, dict):
             return {key: self._expand(item, (*path, key)) for key, item in value.items()}
         if isinstance(value, list):
@@ -118,17 +129,20 @@ class _Draft(Resolver):
         if not isinstance(value, str) or not VARIABLE.search(value):
             return value
         if path[0] == "request":
-            if found := VARIABLE.search(unmarked(value)):
-                self.warn(path, f"keeps {found[0]} as text: nothing is expanded under request")
+            if variable := VARIABLE.search(unmarked(value)):
+                self.warn(path, f"keeps {variable[0]} as text: nothing is expanded under request")
             return value
         text = VARIABLE.sub(lambda match: self._variable(match, path), value)
-        # Engine arguments have no declared types to turn "8192" back into a number.
-        return yamltext.read_value(text) if path[:2] == ("engine", "args") else text
+        if path[:2] == ("engine", "args"):
+            # Engine arguments have no declared types to turn "8192" back into a number.
+            return yamltext.read_value(text)
+        return text
 
     def _variable(self, match: re.Match[str], path: KeyPath) -> str:
         escape, name, default = match.groups()
         if escape:
-            return match[0][1:]
+            return match[0].removeprefix("$")
+        # These settings are stored, and the variable's name must then stand in for its value.
         is_stored = path[0] == "engine" or path == ("input", "where")
         if is_stored and os.environ.get(name):
             secrets.remember_expansion(name, os.environ[name])
@@ -149,6 +163,13 @@ class _Draft(Resolver):
         self._overridden = [key for key in self._overridden if key != ("request", "program")]
         super()._read_program()
 
+    def _explain_all(self, problems: list[ErrorDetails]) -> str:
+        # A misspelt key is also reported as a missing one; the misspelling is the cause.
+        unknown_keys = [problem for problem in problems if problem["type"] == "extra_forbidden"]
+        if unknown_keys:
+            problems = unknown_keys
+        return "\n".join(self._explain(problem) for problem in problems[:_MAX_PROBLEMS_SHOWN])
+
     def _explain(self, problem: ErrorDetails) -> str:
         path = problem["loc"]
         if problem["type"] == "extra_forbidden":
@@ -159,41 +180,61 @@ class _Draft(Resolver):
             return f"{self.place(path)} has no value; give it one, or remove it."
         if problem["type"] in ("model_type", "dict_type"):
             return f"{self.place(path)} should hold `key: value` pairs."
+        # The key takes the place of the subject of Pydantic's sentence.
         message = re.sub(r"^(Value error,|Input|String|List|Value) ", "", problem["msg"])
-        return f"{self.place(path)} {message}{'' if message[-1] in '.?' else '.'}"
+        if not message.endswith((".", "?")):
+            message += "."
+        return f"{self.place(path)} {message}"
 
     def _is_overridden(self, path: KeyPath) -> bool:
-        return any(path[: len(key)] == key for key in self._overridden)
+        return any(_starts_with(path, key) for key in self._overridden)
 
     def place(self, path: KeyPath) -> str:
-        key = ".".join(map(str, path))
-        only_set = path not in self._lines and any(k[: len(path)] == path for k in self._overridden)
-        if self._is_overridden(path) or only_set:
-            return f"--set {key}"
+        name = ".".join(map(str, path))
+        holds_override = any(_starts_with(key, path) for key in self._overridden)
+        is_made_by_override = holds_override and path not in self._lines
+        if self._is_overridden(path) or is_made_by_override:
+            return f"--set {name}"
+        return f"{self._file}:{self._line_of(path)}: {name}"
+
+    def _line_of(self, path: KeyPath) -> int:
+        """A key that the file lacks gets the line of the nearest section around it."""
         while path and path not in self._lines:
             path = path[:-1]
-        return f"{self._file}:{self._lines.get(path, 1)}: {key}"
+        return self._lines.get(path, 1)
+
+
+def _starts_with(path: KeyPath, prefix: KeyPath) -> bool:
+    return path[: len(prefix)] == prefix
 
 
 def sections(model: type[Section] = Job, path: KeyPath = ()) -> dict[KeyPath, type[Section]]:
     """Returns every section of a job file, by its key path."""
-    found = {path: model}
+    by_path = {path: model}
     for name, field in model.model_fields.items():
-        for kind in (field.annotation, *typing.get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
-                found |= sections(kind, (*path, name))
-    return found
+        for type_ in (field.annotation, *typing.get_args(field.annotation)):
+            if isinstance(type_, type) and issubclass(type_, Section):
+                by_path |= sections(type_, (*path, name))
+    return by_path
 
 
 def _nearest_key(path: KeyPath) -> str:
-    key, all_sections = str(path[-1]), sections()
+    """Returns a sentence that says what an unknown key may have been meant to be."""
+    key = str(path[-1])
+    all_sections = sections()
     siblings = [name for name in all_sections[path[:-1]].model_fields if name != "program_source"]
-    if path[0] == "limits":
-        return suggest(key.lower(), siblings) or f" Known here: {', '.join(siblings)}."
-    if key in ("temperature", "max_tokens", "top_p", "top_k", "stop", "seed", "n"):
+    near_miss = suggest(key.lower(), siblings)
+    known_here = f" Known here: {', '.join(siblings)}."
+    if path[0] == "limits":  # a key here is meant as a limit, whatever it means elsewhere
+        return near_miss or known_here
+    if key in _COMMON_PARAMS:
         return f" Did you mean `request.params.{key}`?"
-    if key in ("max_model_len", "gpu_memory_utilization", "dtype", "quantization"):
+    if key in _COMMON_ENGINE_ARGS:
         return f" Did you mean `engine.args.{key}`?"
-    homes = [home for home, section in all_sections.items() if key in section.model_fields]
-    elsewhere = f" Did you mean `{'.'.join(map(str, (*homes[0], key)))}`?" if homes else ""
-    return suggest(key.lower(), siblings) or elsewhere or f" Known here: {', '.join(siblings)}."
+    if near_miss:
+        return near_miss
+    for section_path, section in all_sections.items():
+        if key in section.model_fields:
+            full_name = ".".join(map(str, (*section_path, key)))
+            return f" Did you mean `{full_name}`?"
+    return known_here

@@ -1,6 +1,6 @@
 """Reads request fields as people type them, under `request.params` or with `--param`.
 
-Any name is allowed but a near miss, since each server has its own.
+Each server has parameters of its own, so an unknown name is refused only if it looks misspelt.
 """
 
 import math
@@ -13,6 +13,7 @@ from batchgen.requests.known_parameters import meant_by
 from batchgen.secrets import is_credential
 from batchgen.spec import yamltext
 
+# Each numeric parameter, with its lowest and highest value.
 _ANY = (-math.inf, math.inf)
 _WHOLE_NUMBERS = {
     "max_tokens": _ANY,
@@ -33,7 +34,7 @@ _NUMBERS = _WHOLE_NUMBERS | {
 
 
 def read_param(name: str, value: Any) -> Any:
-    """A number that was quoted becomes a number."""
+    """Checks a parameter, and returns its value. A quoted number becomes a number."""
     if name == "model" or name in PROMPT_KEYS:
         raise UsageError("this is not a parameter; the job or the record supplies it.")
     if name not in _NUMBERS or value is None:

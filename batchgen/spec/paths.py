@@ -15,9 +15,10 @@ def is_local(location: str) -> bool:
 
 def resolve(location: str, folder: Path) -> str:
     """Returns an absolute path, or an `s3://` or `gs://` address, with no final slash."""
-    scheme, separator, rest = location.removeprefix("file://").partition("://")
-    if not separator:
-        return os.path.abspath(folder / os.path.expanduser(scheme))
+    path = location.removeprefix("file://")
+    if is_local(path):
+        return os.path.abspath(folder / os.path.expanduser(path))
+    scheme, _, rest = path.partition("://")
     if scheme.lower() not in _SCHEMES or not rest.strip("/"):
         raise UsageError(f"{location} is not a local path, s3://bucket/... or gs://bucket/...")
     return f"{_SCHEMES[scheme.lower()]}://{rest.rstrip('/')}"
@@ -30,7 +31,9 @@ def resolve_input(location: str, folder: Path) -> str:
 def resolve_model(name: str, folder: Path) -> str:
     """Works like `resolve`, but a name that is no path stays a hub id."""
     is_path = name.startswith(("/", "./", "../", "~")) or not is_local(name)
-    return resolve(name, folder) if is_path or (folder / name).is_dir() else name
+    if is_path or (folder / name).is_dir():
+        return resolve(name, folder)
+    return name
 
 
 def resolve_media(location: str, folder: Path) -> str:
@@ -38,4 +41,5 @@ def resolve_media(location: str, folder: Path) -> str:
 
 
 def is_inside(location: str, folder: str) -> bool:
+    """A folder counts as inside itself."""
     return f"{location}/".startswith(f"{folder.rstrip('/')}/")

@@ -16,32 +16,59 @@ from batchgen.errors import UsageError
 def read_program(name: str, folder: Path) -> dict[str, Any] | None:
     """Returns a `ProgramSource`'s values, or None if the module is not on this machine.
 
-    It takes the module, and those of the user's that it imports. An installed one is only hashed.
+    It holds the module, and the user's own modules that it imports. An installed module is only
+    hashed.
     """
     module = name.partition(":")[0]
-    roots = [folder, Path.cwd(), *(Path(path).absolute() for path in sys.path)]
-    if (root := next((root for root in roots if _file_of(module, root)), None)) is None:
+    root = _root_of(module, folder)
+    if root is None:
         return None
     is_installed = root.name.endswith("-packages")
-    modules: dict[str, tuple[str, str]] = {}
-    todo = [module] if is_installed else [*_with_parents(module)]
-    while todo:
-        if (one := todo.pop()) not in modules and (file := _file_of(one, root)):
-            modules[one] = str(file), (text := _text_of(file))
-            package = one if file.stem == "__init__" else one.rpartition(".")[0]
-            todo += [] if is_installed else _imports_in(text, package)
-    texts = repr(sorted((one, text) for one, (_, text) in modules.items()))
+    modules = _read_modules(module, root, with_imports=not is_installed)
+    # Jobs store this digest, so the method cannot change.
+    texts = sorted((module_name, text) for module_name, (_, text) in modules.items())
     return {
         "name": name,
-        "digest": hashlib.sha256(texts.encode()).hexdigest()[:16],
+        "digest": hashlib.sha256(repr(texts).encode()).hexdigest()[:16],
         "root": None if is_installed else str(root),
         "modules": {} if is_installed else modules,
     }
 
 
+def _root_of(module: str, folder: Path) -> Path | None:
+    """Returns the first folder that has the module: `folder`, the current one, or `sys.path`'s."""
+    import_roots = [Path(path).absolute() for path in sys.path]
+    for root in (folder, Path.cwd(), *import_roots):
+        if _file_of(module, root):
+            return root
+    return None
+
+
+def _read_modules(first: str, root: Path, *, with_imports: bool) -> dict[str, tuple[str, str]]:
+    """Returns the path and the text of each module, by its name. All of them are under `root`."""
+    modules: dict[str, tuple[str, str]] = {}
+    to_read = list(_with_parents(first)) if with_imports else [first]
+    while to_read:
+        module = to_read.pop()
+        if module in modules:
+            continue
+        file = _file_of(module, root)
+        if file is None:  # it is a library's, or the name of something inside a module
+            continue
+        text = _text_of(file)
+        modules[module] = str(file), text
+        if with_imports:
+            package = module if file.stem == "__init__" else module.rpartition(".")[0]
+            to_read.extend(_imports_in(text, package))
+    return modules
+
+
 def _file_of(module: str, root: Path) -> Path | None:
     base = root.joinpath(*module.split("."))
-    return next((f for f in (base / "__init__.py", Path(f"{base}.py")) if os.path.isfile(f)), None)
+    for file in (base / "__init__.py", Path(f"{base}.py")):
+        if os.path.isfile(file):
+            return file
+    return None
 
 
 def _text_of(file: Path) -> str:
@@ -52,17 +79,23 @@ def _text_of(file: Path) -> str:
 
 
 def _imports_in(text: str, package: str) -> Iterator[str]:
-    """A module that does not parse is reported when it is imported."""
+    """Yields each name that may be a module which the text imports, except for batchgen's."""
+    # A module that does not parse is reported later, when it is imported.
     with suppress(SyntaxError, ValueError, ImportError):
         for node in ast.walk(ast.parse(text)):
-            names = []
-            if isinstance(node, ast.Import):
-                names = [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                names = [f"{base}.{alias.name}" for alias in node.names]
-            for name in (name for name in names if name.partition(".")[0] != "batchgen"):
-                yield from _with_parents(name)
+            for name in _names_imported_by(node, package):
+                if name.partition(".")[0] != "batchgen":
+                    yield from _with_parents(name)
+
+
+def _names_imported_by(node: ast.AST, package: str) -> list[str]:
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    if isinstance(node, ast.ImportFrom):
+        relative_name = "." * node.level + (node.module or "")
+        base = importlib.util.resolve_name(relative_name, package)
+        return [f"{base}.{alias.name}" for alias in node.names]
+    return []
 
 
 def _with_parents(module: str) -> Iterator[str]:

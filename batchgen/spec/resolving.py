@@ -12,10 +12,13 @@ from batchgen.spec.engine_types import DEFAULT_ENGINE_TYPE, engine_type
 from batchgen.spec.program_source import read_program
 from batchgen.spec.yamltext import KeyPath
 
+# A plain string in place of one of these sections stands for that key of it.
 SHORT_KEYS = {"input": "path", "model": "name", "output": "path"}
-# Pydantic's context for values that have been through here, perhaps on another machine.
+# Pydantic's context for values that are resolved already, perhaps on another machine.
 RESOLVED = {"resolved": True}
 _SWITCHES = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
+
+_Change = Callable[[str, Path], Any]  # takes a text, and the folder that it is relative to
 
 
 class JobFileWarning(UserWarning):
@@ -23,7 +26,7 @@ class JobFileWarning(UserWarning):
 
 
 class Resolver:
-    """Changes the values in place. A job file knows more of where each came from."""
+    """Resolves a job's values in place. The subclass for job files knows each value's origin."""
 
     def __init__(self, data: dict[str, Any]) -> None:
         self.data = data
@@ -38,9 +41,8 @@ class Resolver:
         self._change(("request", "json_schema"), _read_schema)
         self._read_params()
         self._read_program()
-        engine = self.data.get("engine")
-        section = engine if isinstance(engine, dict) else {}
-        if engine_type(str(section.get("type", DEFAULT_ENGINE_TYPE))).loads_model:
+        type_name = self._section("engine").get("type", DEFAULT_ENGINE_TYPE)
+        if engine_type(str(type_name)).loads_model:
             self._change(("model", "name"), paths.resolve_model)
             self._change(("model", "adapters", "*"), paths.resolve_model)
             self._change(("engine", "args", "chat_template"), _read_chat_template)
@@ -54,71 +56,87 @@ class Resolver:
         return Path.cwd()
 
     def place(self, path: KeyPath) -> str:
+        """Returns how a message names the value at `path`."""
         return ".".join(map(str, path))
 
     def warn(self, path: KeyPath, problem: str) -> None:
         warnings.warn(f"{self.place(path)} {problem}.", JobFileWarning, stacklevel=2)
 
+    def _section(self, *keys: str) -> dict[str, Any]:
+        """Returns the mapping that the keys lead to, or a throwaway empty one if there is none."""
+        section = self.data
+        for key in keys:
+            value = section.get(key)
+            if not isinstance(value, dict):
+                return {}
+            section = value
+        return section
+
     def _read_params(self) -> None:
-        request = self.data.get("request")
-        given = request.get("params") if isinstance(request, dict) else None
-        if not isinstance(given, dict):
-            return
+        given = self._section("request", "params")
         for name, value in given.items():
-            here = ("request", "params", name)
             try:
                 given[name] = params.read_param(name, value)
             except UsageError as error:
-                raise UsageError(f"{self.place(here)}: {error}") from None
+                place = self.place(("request", "params", name))
+                raise UsageError(f"{place}: {error}") from None
 
     def _read_program(self) -> None:
-        """A job that was made from another keeps that one's source."""
-        request, here = self.data.get("request"), ("request", "program")
-        if isinstance(request, dict):
-            name, known = request.get("program"), request.pop("program_source", None)
-            if isinstance(name, str):
-                is_known = isinstance(known, dict) and known.get("name") == name
-                source = known if is_known else read_program(name, self.folder_of(here))
-                request["program_source"] = source
-
-    def _change(self, path: tuple[str, ...], change: Callable[[str, Path], Any]) -> None:
-        """Applies `change` to the text at `path`, with the folder that it is relative to."""
-        section: Any = self.data
-        for key in path[:-1]:
-            section = section.get(key) if isinstance(section, dict) else None
-        if not isinstance(section, dict):
+        """A job that was copied from another keeps that one's source, if the name is the same."""
+        request = self._section("request")
+        name = request.get("program")
+        source = request.pop("program_source", None)
+        if not isinstance(name, str):
             return
-        for key in section.keys() if path[-1] == "*" else section.keys() & {path[-1]}:
-            here, value = (*path[:-1], key), section[key]
-            try:
-                changed = [
-                    change(os.fspath(item), self.folder_of(here))
-                    if item and isinstance(item, str | os.PathLike)
-                    else item
-                    for item in (value if isinstance(value, list) else [value])
-                ]
-            except UsageError as error:
-                raise UsageError(f"{self.place(here)}: {error}") from None
-            section[key] = changed if isinstance(value, list) else changed[0]
+        is_same_program = isinstance(source, dict) and source.get("name") == name
+        if not is_same_program:
+            source = read_program(name, self.folder_of(("request", "program")))
+        request["program_source"] = source
+
+    def _change(self, path: tuple[str, ...], change: _Change) -> None:
+        """Applies `change` to the value at `path`, or to each item if that is a list.
+
+        A last key of `*` stands for every key of its section.
+        """
+        *parents, last = path
+        section = self._section(*parents)
+        for key, value in section.items():
+            if last not in (key, "*"):
+                continue
+            here = (*parents, key)
+            if isinstance(value, list):
+                section[key] = [self._changed(item, here, change) for item in value]
+            else:
+                section[key] = self._changed(value, here, change)
+
+    def _changed(self, value: Any, path: KeyPath, change: _Change) -> Any:
+        """Anything but a text or a path is left as it is, for validation to judge."""
+        if not (value and isinstance(value, str | os.PathLike)):
+            return value
+        try:
+            return change(os.fspath(value), self.folder_of(path))
+        except UsageError as error:
+            raise UsageError(f"{self.place(path)}: {error}") from None
 
 
 def _read_switch(text: str, _folder: Path) -> Any:
-    """As text, `no` would count as true."""
+    """Turns `yes`, `no` and the like into booleans. As text, `no` would count as true."""
     return _SWITCHES.get(text.lower(), text)
 
 
 def _find_plugin(name: str, folder: Path) -> str:
-    """A name that is no file here may be one on the nodes."""
+    """A name that is not a file here is left as it is, since it may be one on the nodes."""
     return paths.resolve(name, folder) if (folder / name).is_file() else name
 
 
 def _read_schema(location: str, folder: Path) -> Any:
-    return yamltext.read_file(Path(paths.resolve(location, folder)))[0]
+    schema, _ = yamltext.read_file(Path(paths.resolve(location, folder)))
+    return schema
 
 
 def _read_chat_template(template: str, folder: Path) -> str:
     """Returns a file's text, so that it travels with the job and a change to it is noticed."""
-    if "{" in template:
+    if "{" in template:  # it is the template itself, and not a path
         return template
     try:
         return (folder / template).read_text(encoding="utf-8")

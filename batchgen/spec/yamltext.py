@@ -1,6 +1,6 @@
 """Reads YAML into plain values, noting the line of every key.
 
-ruamel.yaml would read `007` and some commits as numbers.
+It uses PyYAML with rules of its own, since ruamel.yaml reads `007` and some commits as numbers.
 """
 
 import contextlib
@@ -26,17 +26,19 @@ class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers = {}  # noqa: RUF012
 
 
-for _tag, _pattern in {
+_PLAIN_VALUES = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
     "int": r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*)",
     "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9][eE][-+]?[0-9]{1,2})",
     "merge": r"<<",
-}.items():
+}
+for _tag, _pattern in _PLAIN_VALUES.items():
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
 
 
 def read_file(path: Path) -> tuple[Any, dict[KeyPath, int]]:
+    """Returns the file's value, and the line of each key."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -59,13 +61,7 @@ def read_text(text: str, name: str) -> tuple[Any, dict[KeyPath, int]]:
     try:
         return _Reader(text, name).read()
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        # The cause is often on the line before the one where the parser gives up.
-        line = text.split("\n")[max(0, mark.line - 1) : mark.line + 1] if mark else []
-        raise UsageError(
-            f"{name}:{mark.line + 1 if mark else 1}: not valid YAML: {error.problem}."
-            + _hint("".join(line))
-        ) from None
+        raise _syntax_error(error, text, name) from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         cause = "nested too deeply" if isinstance(error, RecursionError) else str(error)
         raise UsageError(f"{name}: not valid YAML: {cause.splitlines()[0]}.") from None
@@ -77,8 +73,11 @@ def read_value(text: str) -> Any:
         value, _ = read_text(text, "value")
     except UsageError:
         return text
-    structured = text.lstrip().startswith(("{", "[", '"', "'"))
-    return text if isinstance(value, str | dict | list) and not structured else value
+    # Without brackets or quotes, what YAML takes for a mapping or a list, as `a: b`, is text.
+    has_brackets_or_quotes = text.lstrip().startswith(("{", "[", '"', "'"))
+    if isinstance(value, str | dict | list) and not has_brackets_or_quotes:
+        return text
+    return value
 
 
 def section_at(data: dict[str, Any], keys: list[str]) -> dict[str, Any]:
@@ -90,12 +89,23 @@ def section_at(data: dict[str, Any], keys: list[str]) -> dict[str, Any]:
     return data
 
 
-def _hint(line: str) -> str:
-    if "\xa0" in line:
+def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> UsageError:
+    line = 1
+    nearby = ""
+    if mark := error.problem_mark:
+        line = mark.line + 1
+        # The cause is often on the line before the one where the parser gives up.
+        first = max(0, mark.line - 1)
+        nearby = "".join(text.split("\n")[first : mark.line + 1])
+    return UsageError(f"{name}:{line}: not valid YAML: {error.problem}.{_hint(nearby)}")
+
+
+def _hint(text: str) -> str:
+    if "\xa0" in text:
         return " There is a no-break space here or just above; type an ordinary one."
-    if "```" in line:
+    if "```" in text:
         return " Remove the ``` lines."
-    if "\t" in line:
+    if "\t" in text:
         return " Indent with spaces, not tabs."
     return " Check the indentation, and put quotes around text that holds `: ` or starts with `{`."
 
@@ -109,7 +119,8 @@ class _Reader:
 
     def read(self) -> tuple[Any, dict[KeyPath, int]]:
         root = self._loader.get_single_node()
-        return (None if root is None else self._value(root, ())), self._lines
+        value = None if root is None else self._value(root, ())
+        return value, self._lines
 
     def _value(self, node: yaml.Node, path: KeyPath) -> Any:
         self._values += 1
@@ -125,22 +136,23 @@ class _Reader:
         return value
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}  # from `<<`; of several, the first wins
+        written: dict[str, Any] = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise self._error(key, "put quotes around text that starts with `{{`")
             if key.tag.endswith(":merge"):
-                for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                bases = value.value if isinstance(value, yaml.SequenceNode) else [value]
+                for base in bases:
                     if not isinstance(base, yaml.MappingNode):
                         raise self._error(key, "`<<` needs a mapping")
                     merged = self._value(base, path) | merged
-            elif key.value in own:
+            elif key.value in written:
                 raise self._error(key, f"`{key.value}` is set twice; remove one")
             else:
                 self._lines[*path, key.value] = key.start_mark.line + 1
-                own[key.value] = self._value(value, (*path, key.value))
-        return merged | own
+                written[key.value] = self._value(value, (*path, key.value))
+        return merged | written
 
     def _error(self, node: yaml.Node, problem: str) -> UsageError:
         return UsageError(f"{self._name}:{node.start_mark.line + 1}: {problem}.")
