@@ -45,12 +45,13 @@ def submit(
     detach: bool = False,
     keep_warm: float | None = None,
 ) -> Summary:
-    """Run a job to its end, or resume it. Raises BatchgenError unless every record has a result.
+    """Runs a job to its end, or resumes it. Raises BatchgenError unless every record has a result.
 
-    `data` is a table to run in place of `input.path`. With `detach`, it returns once the job has
-    started, and the job outlives this process. A list of jobs is run as a chain, and the summary is
-    that of the last one that ran, with all of them under `steps`. `keep_warm` sets
-    `engine.keep_warm_s`.
+    A list of jobs is run as a chain. The summary is then that of the last job that ran, and has all
+    of them under `steps`.
+
+    `data` is a table to run in place of `input.path`. With `detach`, the call returns once the job
+    has started, and the job outlives this process. `keep_warm` sets `engine.keep_warm_s`.
     """
     selection = Selection() if retry_failed else None
     options = RunOptions(sync_input=sync_input, retry=selection, same_model=same_model)
@@ -71,7 +72,11 @@ def retry(
     detach: bool = False,
     keep_warm: float | None = None,
 ) -> Summary:
-    """Run failed records again, and on request those that were cut or that the engine refused."""
+    """Runs failed records again.
+
+    `truncated` adds the records whose answers were cut, and `invalid` those that the engine
+    refused. `params` override the request parameters for this retry.
+    """
     selection = Selection(truncated, invalid, round_params(params or {}))
     options = RunOptions(add_input=False, retry=selection, same_model=same_model)
     command = command_for(
@@ -81,7 +86,7 @@ def retry(
 
 
 def plan(job: JobLike, *, address: str | None = None) -> PlanReport:
-    """Read all the input and report on it. Loads no weights and writes nothing."""
+    """Reads all the input, and reports on it. Loads no weights and writes nothing."""
     return PlanReport.model_validate(_run(command_for("plan", job, address)))
 
 
@@ -94,14 +99,14 @@ def wait(where: JobLike | Sequence[JobLike]) -> Summary:
     """Waits for a job or a chain to end, wherever it runs. Returns or raises as `submit` does."""
     summary = wait_for(steps_of(where), lambda _: None)
     if summary.state == "interrupted":
-        kind = summary.error_type if isinstance(summary, ChainSummary) else "BatchgenError"
+        error_type = summary.error_type if isinstance(summary, ChainSummary) else "BatchgenError"
         message = summary.error or "The job is not finished."
-        raise Failure(message, summary.exit_code or 1, kind).error()
+        raise Failure(message, summary.exit_code or 1, error_type).error()
     return summary
 
 
 def cancel(where: JobLike | Sequence[JobLike]) -> bool:
-    """Stop a running job or chain, wherever it runs. False if it was not running."""
+    """Stops a job or a chain, wherever it runs. Returns False if it was not running."""
     return stop(steps_of(where))
 
 
@@ -137,13 +142,16 @@ def export(
 
     statuses = [status] if isinstance(status, str) else status
     source, output = input_and_output_of(job)
+    destination = os.fspath(dest)
+    choice = Choice(where, best, per)
+    options = Options(prompt, answer, system, allow_cut, column_names(columns), messages)
     return write(
         output,
-        os.fspath(dest),
+        destination,
         format,
         statuses,
-        Choice(where, best, per),
-        Options(prompt, answer, system, allow_cut, column_names(columns), messages),
+        choice,
+        options,
         source=source,
         overwrite=overwrite,
         partial=partial,
@@ -166,15 +174,16 @@ def compare(
     gold: str | None = None,
     answer: str | None = None,
 ) -> "Comparison | Scores":
-    """Holds two jobs' answers against each other, or any number against the kept field `gold`.
+    """Compares two jobs' answers with each other, or scores any number of jobs against `gold`.
 
-    `answer` is the field of a JSON answer that is scored, in place of the whole text.
+    `gold` names the kept field that holds each right answer. If the answers are JSON, `answer`
+    names the field to score, in place of the whole text.
     """
     from batchgen.results.ancestry import open_job
     from batchgen.results.comparing import compare_jobs
     from batchgen.results.scoring import score_jobs
 
-    jobs = [input_and_output_of(one) for one in (a, b, *more) if one is not None]
+    jobs = [input_and_output_of(job) for job in (a, b, *more) if job is not None]
     if gold:
         return score_jobs([open_job(source, output) for source, output in jobs], gold, answer)
     if answer or len(jobs) != 2:
@@ -188,22 +197,28 @@ def compare(
 
 def steps_of(where: JobLike | Sequence[JobLike], overrides: Overrides = ()) -> list[Step]:
     steps = []
-    for one in (_job_or_output(one, overrides) for one in _listed(where)):
-        name, spec = (one.name, one.output) if isinstance(one, Job) else (Path(one.path).name, one)
-        steps.append(Step(name, Output.open(spec)))
+    for given in _as_list(where):
+        target = _job_or_output(given, overrides)
+        if isinstance(target, Job):
+            steps.append(Step(target.name, Output.open(target.output)))
+        else:
+            steps.append(Step(Path(target.path).name, Output.open(target)))
     return steps
 
 
 def output_of(where: JobLike, overrides: Overrides = ()) -> OutputSpec:
-    return input_and_output_of(where, overrides)[1]
+    _, output = input_and_output_of(where, overrides)
+    return output
 
 
 def input_and_output_of(
     where: JobLike, overrides: Overrides = ()
 ) -> tuple[InputSpec | None, OutputSpec]:
-    """An output folder names no input."""
-    found = _job_or_output(where, overrides)
-    return (found.input, found.output) if isinstance(found, Job) else (None, found)
+    """The input is None if `where` is an output folder."""
+    target = _job_or_output(where, overrides)
+    if isinstance(target, Job):
+        return target.input, target.output
+    return None, target
 
 
 def _job_or_output(where: JobLike, overrides: Overrides) -> Job | OutputSpec:
@@ -216,7 +231,7 @@ def _job_or_output(where: JobLike, overrides: Overrides) -> Job | OutputSpec:
     return OutputSpec(path=resolve(location, Path.cwd()))
 
 
-def _listed(jobs: JobLike | Sequence[JobLike]) -> Sequence[JobLike]:
+def _as_list(jobs: JobLike | Sequence[JobLike]) -> Sequence[JobLike]:
     if isinstance(jobs, Job | str | os.PathLike):
         return [jobs]
     if not jobs:
@@ -233,25 +248,39 @@ def command_for(
     keep_warm: float | None = None,
     **fields: Any,
 ) -> Command:
-    """`data` is the first job's input."""
+    """Loads a job or a chain, and returns the command `name`. `data` is the first job's input."""
     jobs: list[Job] = []
-    paths: list[str] = []
-    for one in _listed(job):
-        needs_input = name != "retry" and (data is None or bool(jobs))
-        beside = [] if isinstance(one, Job) else [str(Path(one).absolute().parent)]
-        loaded = one if isinstance(one, Job) else load_job(one, overrides, needs_input=needs_input)
+    import_paths: list[str] = []
+    for index, given in enumerate(_as_list(job)):
+        is_given_data = index == 0 and data is not None
+        needs_input = name != "retry" and not is_given_data
+        if isinstance(given, Job):
+            loaded = given
+        else:
+            loaded = load_job(given, overrides, needs_input=needs_input)
         if needs_input and loaded.input.path == [NO_INPUT]:
             raise UsageError("The job has no input. Give it one, or pass data= to submit.")
         if loaded.engine.is_custom:
-            paths += [*beside, os.getcwd(), *sys.path]
+            import_paths += _import_paths(given)
         jobs.append(_kept_warm(loaded, keep_warm, address))
-    first = jobs[0] if data is None else with_data(jobs[0], data)
+    first, *later = jobs
+    if data is not None:
+        first = with_data(first, data)
     return Command(
-        name=name, job=first, later=jobs[1:], address=address, import_paths=paths, **fields
+        name=name, job=first, later=later, address=address, import_paths=import_paths, **fields
     )
 
 
+def _import_paths(job: JobLike) -> list[str]:
+    """Returns where to look for a user's own engine: beside the job file, and then as from here."""
+    paths = [os.getcwd(), *sys.path]
+    if not isinstance(job, Job):
+        paths.insert(0, str(Path(job).absolute().parent))
+    return paths
+
+
 def _kept_warm(job: Job, seconds: float | None, address: str | None) -> Job:
+    """Returns the job with `engine.keep_warm_s` set to `seconds`, if that is given."""
     if seconds is not None:
         try:
             seconds = pydantic.TypeAdapter(Quantity).validate_python(seconds, strict=True)
@@ -276,12 +305,15 @@ def _run_job(command: Command) -> Summary:
     assert result
     if "records" not in result:  # it is detached
         return status(command.jobs)
-    return (ChainSummary if command.later else Summary).model_validate(result)
+    if command.later:
+        return ChainSummary.model_validate(result)
+    return Summary.model_validate(result)
 
 
 def _run(command: Command) -> dict[str, Any] | None:
     ray = sys.modules.get("ray")
     if command.address == "auto" and ray and ray.is_initialized():
+        # The child process must join the same cluster as this one.
         command = command.changed(address=ray.get_runtime_context().gcs_address)
     outcome = run_in_child(command)
     if outcome.warning:

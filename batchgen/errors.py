@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from batchgen.secrets import redact
 
+_SIGINT_EXIT_CODE = 130
+
 
 class BatchgenError(Exception):
     """The job could not finish. Running it again resumes it."""
@@ -54,7 +56,7 @@ class UnreadableFileError(BatchgenError):
 
 
 class DoubtfulFileError(UnreadableFileError):
-    """A file could be read in several ways. A guess would take the `likely` one."""
+    """A file could be read in several ways. `likely` holds the settings that a guess would take."""
 
     def __init__(self, message: str, **likely: object) -> None:
         super().__init__(message)
@@ -62,7 +64,7 @@ class DoubtfulFileError(UnreadableFileError):
 
 
 class Misconfigured(BatchgenError):
-    """No record could pass, as with a wrong key. The job stops, and its records stay pending."""
+    """No record could succeed, as with a wrong key. The job stops, and its records stay pending."""
 
 
 class PoisonRecordsError(BatchgenError):
@@ -101,7 +103,7 @@ class Stopped(KeyboardInterrupt):
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
-        self.exit_code = 128 + signal_number
+        self.exit_code = 128 + signal_number  # as a shell reports a signal
 
 
 @dataclass(frozen=True)
@@ -118,17 +120,19 @@ class Failure:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error, BatchgenError):
+            # A subclass from another module crosses as its nearest base in this one.
             nearest = next(kind for kind in type(error).__mro__ if kind.__module__ == __name__)
             limits = error.limits if isinstance(error, LimitError) else ()
             return cls(str(error), error.exit_code, nearest.__name__, limits)
         if isinstance(error, KeyboardInterrupt):
             message = "Stopped, with finished records saved. Run the same command to resume."
-            return cls(message, getattr(error, "exit_code", 130))
+            return cls(message, getattr(error, "exit_code", _SIGINT_EXIT_CODE))
         trace = "".join(traceback.format_exception(error)).rstrip()
         return cls(redact(f"{describe(error)}\n{trace}"))
 
     def error(self) -> BatchgenError:
-        error = _ERROR_TYPES.get(self.error_type, BatchgenError)(self.message)
+        error_class = _ERROR_TYPES.get(self.error_type, BatchgenError)
+        error = error_class(self.message)
         error.exit_code = self.exit_code
         if isinstance(error, LimitError):
             error.limits = self.limits
@@ -152,9 +156,10 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f" Did you mean `{nearest[0]}`?" if nearest else ""
 
 
-def listed(items: Iterable[str], most: int = 10) -> str:
-    """Returns the items as indented lines, cut off after `most`."""
-    lines = list(items)
-    if len(lines) > most:
-        lines[most:] = [f"and {len(lines) - most:,} more"]
+def listed(items: Iterable[str], max_items: int = 10) -> str:
+    """Returns the first items as indented lines, and then how many more there are."""
+    all_items = list(items)
+    lines = all_items[:max_items]
+    if len(all_items) > max_items:
+        lines.append(f"and {len(all_items) - max_items:,} more")
     return "\n".join(f"  {line}" for line in lines)

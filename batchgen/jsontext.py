@@ -30,9 +30,11 @@ class Padded(JsonObject):
 
 
 def _encode_other(value: object) -> object:
-    if isinstance(value, bytes):  # a subclass; plain bytes become base64
+    if isinstance(value, bytes):  # msgspec writes plain bytes as base64, but no subclass
         return bytes(value)
-    return msgspec.Raw(value.text.encode()) if isinstance(value, WrittenFloat) else str(value)
+    if isinstance(value, WrittenFloat):
+        return msgspec.Raw(value.text.encode())
+    return str(value)
 
 
 _strict = msgspec.json.Decoder(float_hook=WrittenFloat)
@@ -54,11 +56,13 @@ def parse(text: str) -> Any:
             return clean(lenient.decode(text))
     except RecursionError:
         raise _too_deep() from None
-    return clean(value) if text.count("[") + text.count("{") > MAX_DEPTH else value
+    # Counting brackets is far faster than walking the value, and rules out most texts.
+    may_be_too_deep = text.count("[") + text.count("{") > MAX_DEPTH
+    return clean(value) if may_be_too_deep else value
 
 
 def clean(value: Any, depth: int = 0) -> Any:
-    """Check the nesting, and put U+FFFD for lone surrogates, which UTF-8 cannot hold."""
+    """Replaces lone surrogates, which UTF-8 cannot hold. Raises ValueError for deep nesting."""
     if depth > MAX_DEPTH:
         raise _too_deep()
     if isinstance(value, str):

@@ -1,4 +1,4 @@
-"""Defines the few types that every part of batchgen speaks."""
+"""Defines records, requests and results, which every part of batchgen uses."""
 
 import time
 from collections.abc import Collection
@@ -11,11 +11,11 @@ from batchgen.jsontext import JsonObject
 from batchgen.secrets import redact
 
 LENGTH_KEYS = ("max_completion_tokens", "max_tokens")
-# A cut answer's `error_message` ends in one of these. An `ok` row has only the first, or none.
+# A cut answer's `error_message` ends in one of these. An `ok` row has the first, or no message.
 CUT_BY_CONTEXT = "The context, or the server's own limit, ended it before max_tokens did."
 CUT_BY_LIMIT = "Raise max_tokens."
 _MAX_MESSAGE_CHARS = 2000
-# The kind of a record whose body is no request, but its fields for `request.program`.
+# The kind of a record for `request.program`. Its body holds its fields, and not a request.
 PROGRAM = "program"
 
 
@@ -53,7 +53,7 @@ _INVALID = {
 
 
 class InvalidRecord(Exception):
-    """This record cannot be run as it is. Its neighbours can."""
+    """This record cannot be run as it is. The rest of the job goes on."""
 
     def __init__(self, message: str, code: ErrorCode = ErrorCode.BAD_REQUEST) -> None:
         super().__init__(message)
@@ -66,7 +66,7 @@ class Request:
 
     kind: str  # a value of `request.task`
     body: JsonObject
-    # Asks for a refusal, and not for a shorter answer, if the context lacks room for `max_tokens`.
+    # If the context lacks room for `max_tokens`, the engine must refuse, not shorten the answer.
     needs_room: bool = False
 
 
@@ -76,7 +76,7 @@ class Record(msgspec.Struct, frozen=True, gc=False):
     id: str
     source: str
     row: int
-    input: str
+    input: str  # the kept fields, as JSON
     kind: str  # a value of `request.task`
     body: bytes
     error_code: str | None = None
@@ -85,11 +85,12 @@ class Record(msgspec.Struct, frozen=True, gc=False):
     @property
     def size(self) -> int:
         """Estimates its bytes in memory. One emoji makes every character of a text take four."""
-        return len(self.body) + len(self.input) * (1 if self.input.isascii() else 4)
+        bytes_per_char = 1 if self.input.isascii() else 4
+        return len(self.body) + len(self.input) * bytes_per_char
 
 
 class Result(msgspec.Struct, gc=False):
-    """Says what became of a record. It is a row, less the columns that come from the record."""
+    """Says what became of a record. With the record's own columns, it makes a result row."""
 
     status: str
     finished_at: int  # microseconds since 1970
@@ -116,7 +117,8 @@ class Result(msgspec.Struct, gc=False):
         return cls(code.status, now_micros(), attempts=attempts).with_error(code, message)
 
     def with_error(self, code: ErrorCode, message: str) -> "Result":
-        message = redact(message)[:_MAX_MESSAGE_CHARS].encode(errors="replace").decode()
+        message = redact(message)[:_MAX_MESSAGE_CHARS]
+        message = message.encode(errors="replace").decode()  # UTF-8 cannot hold a lone surrogate
         return msgspec.structs.replace(
             self, status=code.status.value, error_code=code.value, error_message=message
         )
@@ -128,13 +130,14 @@ def now_micros() -> int:
 
 def max_tokens(body: JsonObject) -> int | None:
     for key in LENGTH_KEYS:
-        if isinstance(limit := body.get(key), int):
+        limit = body.get(key)
+        if isinstance(limit, int):
             return limit
     return None
 
 
 def overlay(base: JsonObject, winning: JsonObject) -> JsonObject:
-    """Merge request fields. The two names for the answer's length count as one field."""
+    """Merges request fields. The two names for the answer's length count as one field."""
     if any(key in winning for key in LENGTH_KEYS):
         base = {key: value for key, value in base.items() if key not in LENGTH_KEYS}
     return base | winning

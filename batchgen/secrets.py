@@ -6,19 +6,20 @@ import re
 from contextlib import suppress
 from typing import Any
 
-# No request parameter or column that holds anything else has one of these names.
+# A request parameter or a column with one of these names can only hold a credential.
 _CREDENTIAL = (
     r"secret|password|passwd|credential|authorization|headers$"
     r"|(api|access|auth|bearer|private|subscription)[_-]?(key|token)(_id)?$|^(key|token)$"
 )
 _CREDENTIAL_NAME = re.compile(_CREDENTIAL, re.I)
 _SECRET_NAME = re.compile(rf"{_CREDENTIAL}|[_-](key|token)(_id)?$|(?-i:[a-z](Key|Token))$", re.I)
+_NAME_AND_VALUE = re.compile(r"(?P<name>[\w-]+)(?:=|: *)(?P<value>.+)")  # a flag, or a header
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
 # Shorter values, such as the token "anon", would blank out ordinary words.
-_SHORTEST = 6
+_MIN_SECRET_CHARS = 6
 
-_known: set[str] = set()
-_expanded: dict[str, str] = {}
+_known: set[str] = set()  # the secrets to blank out
+_expanded: dict[str, str] = {}  # the job file's variables, and their values
 
 
 def is_credential(name: str) -> bool:
@@ -26,37 +27,39 @@ def is_credential(name: str) -> bool:
 
 
 def is_secret_name(name: str) -> bool:
-    """Also takes names that only may be a credential's, such as `eos_token`."""
+    """Is wider than `is_credential`. It also takes doubtful names, such as `eos_token`."""
     return bool(_SECRET_NAME.search(name))
 
 
 def remember(value: object, *, secret: bool = False) -> None:
-    """Learn the strings in `value` that sit under a secret-looking key or flag."""
+    """Learns the strings in `value` that sit under a secret-looking key or flag."""
     if isinstance(value, dict):
         for name, inner in value.items():
             remember(inner, secret=secret or is_secret_name(str(name)))
     elif isinstance(value, list):
-        flag = ""
+        previous = ""
         for inner in value:
-            remember(inner, secret=secret or (flag.startswith("-") and is_secret_name(flag)))
-            flag = str(inner)
+            follows_secret_flag = previous.startswith("-") and is_secret_name(previous)
+            remember(inner, secret=secret or follows_secret_flag)
+            previous = str(inner)
     elif isinstance(value, str):
-        if secret and len(value) >= _SHORTEST:
+        if secret and len(value) >= _MIN_SECRET_CHARS:
             _known.add(value)
-        if pair := re.fullmatch(r"([\w-]+)(?:=|: *)(.+)", value):  # as a flag or a header has it
-            remember(pair[2], secret=is_secret_name(pair[1]))
+        if pair := _NAME_AND_VALUE.fullmatch(value):
+            remember(pair["value"], secret=is_secret_name(pair["name"]))
 
 
 def remember_environment(*names: str) -> None:
-    """Learn the usual credential variables, and the named ones."""
+    """Learns the usual credential variables, and the named ones."""
     for name, value in os.environ.items():
-        usual = name.startswith(("AWS_", "HF_", "HUGGING", "RAY_AUTH")) and is_secret_name(name)
-        if name in names or (usual and not name.endswith(("_FILE", "_PATH", "_URI"))):
+        is_usual = name.startswith(("AWS_", "HF_", "HUGGING", "RAY_AUTH")) and is_secret_name(name)
+        holds_location = name.endswith(("_FILE", "_PATH", "_URI"))
+        if name in names or (is_usual and not holds_location):
             remember(value.strip(), secret=True)
 
 
 def remember_expansion(name: str, value: str) -> None:
-    """Learn what a job file's `${name}` stood for. Nothing says whether that is a secret."""
+    """Learns what a job file's `${name}` stood for. It may be a secret, whatever its name."""
     _expanded[name] = value
     remember({name: value})
 
@@ -67,17 +70,23 @@ def expansions() -> dict[str, str]:
 
 def as_written(value: Any) -> Any:
     """Puts `${NAME}` back wherever a setting holds that variable's value."""
-    for name, text in sorted(_expanded.items(), key=lambda pair: -len(pair[1])):
-        if len(text) < _SHORTEST:
+    # One value may be part of another, so the longest goes first.
+    longest_first = sorted(_expanded.items(), key=lambda pair: len(pair[1]), reverse=True)
+    for name, text in longest_first:
+        if len(text) < _MIN_SECRET_CHARS:
             break
+        variable = f"${{{name}}}"
+        # An engine's argument is parsed after its expansion, so it may be a number or a mapping.
         with suppress(ValueError):
-            if value == json.loads(text):  # an engine's argument is read once it is expanded
-                return f"${{{name}}}"
+            if value == json.loads(text):
+                return variable
         if isinstance(value, str):
-            value = value.replace(text, f"${{{name}}}")
+            value = value.replace(text, variable)
     if isinstance(value, dict):
         return {key: as_written(inner) for key, inner in value.items()}
-    return list(map(as_written, value)) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [as_written(inner) for inner in value]
+    return value
 
 
 def without_secrets(value: Any) -> Any:
@@ -85,7 +94,7 @@ def without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: without_secrets(inner) for key, inner in value.items()}
     if isinstance(value, list):
-        return list(map(without_secrets, value))
+        return [without_secrets(inner) for inner in value]
     return redact(value) if isinstance(value, str) else value
 
 

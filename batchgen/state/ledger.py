@@ -215,10 +215,11 @@ class Ledger:
         by_number = self.preparation.manifests.get((snapshot.number, READING, group), {})
         windows = [by_number[number] for number in sorted(by_number)]
         unreadable: dict[int, str] = {}
-        digests: dict[int, str] = {}
+        digests: dict[int, list[str]] = {}
         for manifest in windows:
             unreadable |= manifest.unreadable
-            digests |= manifest.digests
+            for index, digest in manifest.digests.items():
+                digests[index] = [digest]
         for index, file in enumerate(snapshot.groups[group]):
             is_behind_cursor = cursor is None or index < cursor.file
             is_place_lost = False
@@ -230,7 +231,7 @@ class Ledger:
                 windows=[manifest for manifest in windows if index in manifest.records],
                 fully_read=is_behind_cursor and index not in unreadable,
                 unreadable=unreadable.get(index),
-                digests=[digests[index]] if index in digests else [],
+                digests=digests.get(index, []),
                 is_place_lost=is_place_lost,
             )
 
@@ -307,7 +308,8 @@ def _origins(snapshots: list[Snapshot]) -> dict[str, Origin]:
 
 def _join_pieces(pieces: list[FileState]) -> FileState:
     digests = [digest for piece in pieces for digest in piece.digests]
-    has_every_digest = len(digests) == len(pieces) and all(digests)
+    if len(digests) != len(pieces) or not all(digests):
+        digests = []  # they are of use only if every piece has one
     causes = (piece.unreadable for piece in pieces if piece.unreadable)
     return FileState(
         file=pieces[0].file,
@@ -315,7 +317,7 @@ def _join_pieces(pieces: list[FileState]) -> FileState:
         windows=[manifest for piece in pieces for manifest in piece.windows],
         fully_read=all(piece.fully_read for piece in pieces),
         unreadable=next(causes, None),
-        digests=digests if has_every_digest else [],
+        digests=digests,
         is_place_lost=any(piece.is_place_lost for piece in pieces),
     )
 
