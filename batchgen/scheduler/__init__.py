@@ -1,1 +1,1 @@
-"""Hands tasks to replicas from one queue. It is the only scheduler, and it imports no Ray."""
+"""Hands tasks to replicas from one queue. Nothing here imports Ray."""

@@ -16,12 +16,14 @@ class Dispatcher:
     """All of its methods run on one event loop. On Ray, that is an actor beside the owner."""
 
     def __init__(self, restart: Callable[[Any], None]) -> None:
+        """`restart` is given a replica's actor, and replaces that replica with a new one."""
         self._restart = restart
+        # All four are by the run's name.
         self._schedulers: dict[str, Scheduler] = {}
-        self._visits: dict[str, Any] = {}  # what a replica does for each run that wants replicas
-        self._closed: set[str] = set()
-        self._takers: dict[str, str] = {}
+        self._visits: dict[str, Any] = {}  # the async function that a replica calls for the run
+        self._claimed_by: dict[str, str] = {}  # a slot
         self._outcomes: dict[str, Any] = {}
+        self._closed: set[str] = set()
         self._is_kept = True
         self._has_loaded = False
         self._changed = asyncio.Event()
@@ -29,28 +31,34 @@ class Dispatcher:
     # The owner calls these.
 
     async def open(self, run: str, *arguments: Any, **options: Any) -> None:
-        """Takes the arguments of the run's scheduler, up to `restart`."""
+        """Makes the run's scheduler. The arguments are those of `Scheduler`, except `restart`."""
         self._schedulers[run] = Scheduler(*arguments, restart=self._restart, **options)  # type: ignore[misc]
         self._announce()
 
     async def invite(self, run: str, visit: Any, is_kept: bool) -> None:
-        """Unless the pool `is_kept`, a replica with nothing to do ends, and frees its GPUs."""
-        self._visits[run], self._is_kept = visit, is_kept
+        """Has every replica call `visit` for this run.
+
+        Unless the pool `is_kept`, a replica with nothing left to do ends, and frees its GPUs.
+        """
+        self._visits[run] = visit
+        self._is_kept = is_kept
         self._announce()
 
     async def close(self, run: str) -> bool:
-        """Returns whether any replica has loaded an engine."""
+        """Forgets the run. Returns whether any replica of the pool has loaded an engine."""
         self._closed.add(run)
-        for of_runs in (self._schedulers, self._visits, self._takers, self._outcomes):
-            of_runs.pop(run, None)
+        for by_run in (self._schedulers, self._visits, self._claimed_by, self._outcomes):
+            by_run.pop(run, None)
         self._announce()
         return self._has_loaded
 
     async def end(self) -> None:
+        """Has each replica end once it is idle."""
         self._is_kept = False
         self._announce()
 
     async def outcome(self, run: str, wait_s: float) -> Any:
+        """Returns what a replica has delivered for the run, or None if nothing comes in time."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._until(lambda: run in self._outcomes), wait_s)
         return self._outcomes.get(run)
@@ -58,11 +66,19 @@ class Dispatcher:
     # Replicas call these.
 
     async def next_runs(self, known: Collection[str], is_idle: bool) -> dict[str, Any] | None:
-        """Waits until the runs differ from the `known` ones. None tells the replica to end."""
-        await self._until(
-            lambda: self._visits.keys() != {*known} or (is_idle and not self._is_kept)
-        )
-        if self._visits.keys() == {*known}:
+        """Waits until the runs differ from the `known` ones, and returns them all.
+
+        Only a new run comes with its visit. Returns None if the replica should end.
+        """
+
+        def have_runs_changed() -> bool:
+            return self._visits.keys() != set(known)
+
+        def should_end() -> bool:
+            return is_idle and not self._is_kept
+
+        await self._until(lambda: have_runs_changed() or should_end())
+        if not have_runs_changed():
             return None
         return {run: None if run in known else visit for run, visit in self._visits.items()}
 
@@ -70,27 +86,30 @@ class Dispatcher:
         self._has_loaded = True
 
     async def claim(self, run: str, slot: str) -> str | None:
-        """For a visit that one replica makes alone. Returns the slot that had claimed it before."""
-        earlier = self._takers.get(run)
-        self._takers.setdefault(run, slot)
+        """Claims a run that needs only one replica, such as a preview.
+
+        Returns None to the first caller, and the first caller's slot to all later ones.
+        """
+        earlier = self._claimed_by.get(run)
+        self._claimed_by.setdefault(run, slot)
         return earlier
 
     async def deliver(self, run: str, outcome: Any) -> None:
         self._outcomes[run] = outcome
         self._announce()
 
-    # So do readers and the driver.
+    # Replicas, readers and the driver call this.
 
     async def call(self, run: str, method: str, *arguments: Any) -> Any:
-        """Calls a method of the run's scheduler. It may overtake the call that opens the run."""
+        """Calls a method of the run's scheduler. A call that arrives before `open` waits for it."""
         if run not in self._schedulers:
             await self._until(lambda: run in self._schedulers or run in self._closed)
         if run in self._closed:
             raise RunClosed(run)
         return await getattr(self._schedulers[run], method)(*arguments)
 
-    async def _until(self, holds: Callable[[], bool]) -> None:
-        while not holds():
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
             await self._changed.wait()
 
     def _announce(self) -> None:

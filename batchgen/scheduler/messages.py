@@ -9,7 +9,8 @@ from batchgen.state.documents import Manifest, TaskRef
 from batchgen.state.spending import Spending
 from batchgen.state.tally import PartInfo, Tally
 
-# Work a second, by the whole replica or for one request; or the engine's own steps a second.
+# The three measures of a replica's speed, each per second: the work that the whole replica does,
+# the work that is done for one request, and the engine's steps.
 Rate = Literal["replica", "request", "steps"]
 
 
@@ -18,14 +19,14 @@ class Assignment:
     """Gives a replica its next task."""
 
     task: TaskRef
-    deaths: int = 0  # of replicas while they ran it, in this run
-    was_reserved: bool = False  # so what the replica read ahead is still current
-    ahead: list[TaskRef] = field(default_factory=list)  # all that is reserved for it now, in order
+    deaths: int = 0  # how many replicas have died while they ran it, in this run
+    was_reserved: bool = False  # for this replica, so what it has read ahead is still current
+    ahead: list[TaskRef] = field(default_factory=list)  # the replica's reserved tasks, in order
 
 
 @dataclass(frozen=True)
 class Report:
-    """Says how a replica stands. Each report replaces the one before."""
+    """Describes a replica's state. Each report replaces the one before."""
 
     status: ReplicaStatus
     unpublished: dict[str, Tally] = field(default_factory=dict)  # for each task that it runs
@@ -61,7 +62,7 @@ class StatusUpdate:
     restarts: int = 0
     is_finished: bool = False  # every task has been reported done
     failure: Failure | None = None
-    no_replica_starts: bool = False  # and that is the failure
+    no_replica_starts: bool = False  # the failure is that no replica could start its engine
     waiting_for: str | None = None
     printed: str = ""
     failed_starts: list[tuple[str, Failure]] = field(default_factory=list)  # each with its node

@@ -2,16 +2,18 @@
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 
 from batchgen.scheduler.messages import Rate, Report
 
-# Taking a live replica for dead only repeats some work.
+# A replica whose report is this late is taken for dead. A mistake only repeats some work.
 SILENCE_S = 10.0
-# A replica is slow if it is this many times worse than usual, and its requests take this long.
+# A replica is slow if it is this many times worse than the baseline...
 _SLOW_RATIO = 3
+# ...and its requests take at least this long.
 MIN_SLOW_S = 2.0
 _MIN_REPORT_INTERVAL_S = 0.5
 _MAX_REPORTS_PER_S = 125
@@ -30,43 +32,53 @@ def report_interval(replicas: int) -> float:
 
 
 @dataclass(frozen=True)
-class Usual:
+class Baseline:
     """Holds what is to be expected of a replica in this pool."""
 
     latency_s: float = math.inf
     rates: dict[Rate, float] = field(default_factory=dict)
 
 
-def usual_of(reports: Iterable[Report]) -> Usual:
-    """Takes the better median, so that of two replicas the quicker one is the measure."""
-    known = [report for report in reports if report.status.records and report.latency_s]
-    if not known:
-        return Usual()
-    rates = {
-        name: statistics.median_high(one.rates[name] for one in known if name in one.rates)
-        for name in {name for one in known for name in one.rates}
-    }
-    return Usual(statistics.median_low(one.latency_s for one in known), rates)
-
-
-def pace_of(report: Report, usual: Usual, stall_timeout_s: float) -> Pace:
-    """A copy finishes sooner only on a replica that works much faster, by every measure.
-
-    Long answers lower one rate, and long prompts or a short queue another. A stall alone may be
-    one long answer, so it takes lateness as well to be stuck.
-    """
-    is_late = report.latency_s > max(MIN_SLOW_S, _SLOW_RATIO * usual.latency_s)
-    is_slow = is_late and all(
-        rate * _SLOW_RATIO < usual.rates.get(name, math.inf) for name, rate in report.rates.items()
+def baseline_of(reports: Iterable[Report]) -> Baseline:
+    """Takes medians. Of two middle values it takes the better, so the quicker replica counts."""
+    measured = [report for report in reports if report.status.records and report.latency_s]
+    if not measured:
+        return Baseline()
+    rates: dict[Rate, list[float]] = defaultdict(list)
+    for report in measured:
+        for name, rate in report.rates.items():
+            rates[name].append(rate)
+    return Baseline(
+        latency_s=statistics.median_low(report.latency_s for report in measured),
+        rates={name: statistics.median_high(values) for name, values in rates.items()},
     )
+
+
+def pace_of(report: Report, baseline: Baseline, stall_timeout_s: float) -> Pace:
+    """Judges whether other replicas should run copies of this replica's tasks.
+
+    A copy finishes sooner only if this replica is much slower by every rate: long answers alone
+    lower one rate, and long prompts or a short queue another. A stall may be just one long
+    answer, so a stalled replica is stuck only if it is late as well.
+    """
+    is_late = report.latency_s > max(MIN_SLOW_S, _SLOW_RATIO * baseline.latency_s)
     is_stalled = report.stalled_s > stall_timeout_s
-    if is_late and is_stalled:
-        return Pace.STUCK
-    return Pace.BEHIND if is_slow or is_stalled else Pace.KEEPING_UP
+    if is_stalled:
+        return Pace.STUCK if is_late else Pace.BEHIND
+    if is_late and _is_slow_by_every_rate(report, baseline):
+        return Pace.BEHIND
+    return Pace.KEEPING_UP
+
+
+def _is_slow_by_every_rate(report: Report, baseline: Baseline) -> bool:
+    return all(
+        rate * _SLOW_RATIO < baseline.rates.get(name, math.inf)
+        for name, rate in report.rates.items()
+    )
 
 
 def is_proven_stuck(report: Report, stall_timeout_s: float) -> bool:
-    """Judges a replica one of whose tasks another has just finished."""
+    """Judges a replica after another has finished one of its tasks, when a short stall will do."""
     return report.status.state == "running" and report.stalled_s > min(SILENCE_S, stall_timeout_s)
 
 

@@ -16,10 +16,10 @@ class _Task:
     ref: TaskRef
     deaths: int = 0
     reserved_for: str | None = None
-    runners: set[str] = field(default_factory=set)
+    runners: set[str] = field(default_factory=set)  # the replicas that have started it
 
 
-_Line = OrderedDict[str, _Task]
+_Tasks = OrderedDict[str, _Task]  # by name, in the order in which they are handed out
 
 
 class TaskQueue:
@@ -32,12 +32,16 @@ class TaskQueue:
     def __init__(self, pool_size: int) -> None:
         self._pool_size = pool_size
         self._unfinished: dict[str, _Task] = {}
-        self._waiting = _Line()
-        self._reserved = _Line()
-        self._orphaned = _Line()  # their replicas are gone
-        self._overdue = _Line()  # their replicas are stuck
-        self._lagging = _Line()  # their replicas are far behind
-        self._reserved_for: dict[str, _Line] = defaultdict(_Line)
+
+        # The tasks that can be handed out.
+        self._waiting = _Tasks()
+        self._reserved = _Tasks()
+        self._orphaned = _Tasks()  # their replicas are gone
+        self._overdue = _Tasks()  # their replicas are stuck
+        self._lagging = _Tasks()  # their replicas are far behind
+
+        # These are about replicas.
+        self._reserved_for: dict[str, _Tasks] = defaultdict(_Tasks)
         self._running_on: dict[str, dict[str, _Task]] = defaultdict(dict)
         self._stuck: set[str] = set()
         self._behind: set[str] = set()
@@ -53,7 +57,9 @@ class TaskQueue:
 
     def add(self, refs: Iterable[TaskRef]) -> None:
         for ref in refs:
-            self._unfinished[ref.name] = self._waiting[ref.name] = _Task(ref)
+            task = _Task(ref)
+            self._unfinished[ref.name] = task
+            self._waiting[ref.name] = task
 
     def has_spare_task(self) -> bool:
         """Tells whether a replica that keeps up might be given a task now."""
@@ -63,73 +69,92 @@ class TaskQueue:
         """Starts a task on the replica, and reserves up to `ahead` more for it."""
         if replica in self._stuck:
             return None
-        own = self._reserved_for[replica]
-        lines = [self._orphaned, self._overdue, own, self._waiting]
-        if replica not in self._behind:
-            lines += [self._reserved, self._lagging]
-        found = (task for line in lines for task in line.values() if replica not in task.runners)
-        if (task := next(found, None)) is None:
+        task = self._next_task(replica)
+        if task is None:
             return None
         was_reserved = task.reserved_for == replica
-        self._leave_lines(task)
+        self._dequeue(task)
         task.runners.add(replica)
         self._running_on[replica][task.ref.name] = task
-        # It reserves no more than its share, so that replicas which start later can read ahead too.
-        while len(own) < ahead and len(self._waiting) > len(own) * (self._pool_size - 1):
-            name, following = self._waiting.popitem(last=False)
-            following.reserved_for = replica
-            own[name] = self._reserved[name] = following
-        return Assignment(task.ref, task.deaths, was_reserved, [one.ref for one in own.values()])
+        self._reserve(replica, ahead)
+        reserved = [later.ref for later in self._reserved_for[replica].values()]
+        return Assignment(task.ref, task.deaths, was_reserved, reserved)
 
     def done(self, name: str) -> set[str]:
         """Returns the replicas that were running the task."""
-        if (task := self._unfinished.pop(name, None)) is None:
+        task = self._unfinished.pop(name, None)
+        if task is None:
             return set()
-        self._leave_lines(task)
+        self._dequeue(task)
         for replica in task.runners:
             del self._running_on[replica][name]
         return task.runners
 
     def remove_replica(self, replica: str, *, blame: bool) -> None:
         """Frees a replica's tasks. With `blame`, its death counts against those it had started."""
+        # Its reserved tasks go back to the front of the waiting ones, in their order.
         for task in reversed(list(self._reserved_for[replica].values())):
-            self._leave_lines(task)
+            self._dequeue(task)
             self._waiting[task.ref.name] = task
             self._waiting.move_to_end(task.ref.name, last=False)
         del self._reserved_for[replica]
         for name, task in self._running_on.pop(replica, {}).items():
             task.runners.remove(replica)
-            task.deaths += blame
+            if blame:
+                task.deaths += 1
             if not task.runners:
                 self._orphaned[name] = task
 
     def give_up_shared(self, replica: str) -> None:
-        """Takes from a replica those of its tasks that others have started too."""
+        """Takes from a replica each task that another replica, which is not stuck, runs too."""
         running = self._running_on[replica]
-        for name in [
-            name for name, task in running.items() if task.runners - self._stuck - {replica}
-        ]:
-            running.pop(name).runners.remove(replica)
+        for name, task in list(running.items()):
+            working_others = task.runners - self._stuck - {replica}
+            if working_others:
+                del running[name]
+                task.runners.remove(replica)
 
     def mark(self, stuck: set[str], behind: set[str]) -> None:
-        """Replaces the earlier marks, so a replica that recovers keeps what nobody has taken.
+        """Offers the tasks of replicas that are stuck or behind to the other replicas.
 
-        A stuck replica's tasks go before all others. Those of one that is behind go after them.
+        It replaces the earlier marks, so a replica that recovers keeps what nobody has taken.
         """
-        self._stuck, self._behind = stuck, behind
-        self._overdue, self._lagging = _Line(), _Line()
+        self._stuck = stuck
+        self._behind = behind
+        self._overdue = _Tasks()
+        self._lagging = _Tasks()
         for replica in sorted(stuck | behind):
             for name, task in self._running_on.get(replica, {}).items():
                 working = task.runners - stuck
                 if not working:
                     self._overdue[name] = task
-                elif working <= behind and len(working) < MAX_COPIES:
+                elif working.issubset(behind) and len(working) < MAX_COPIES:
                     self._lagging[name] = task
 
-    def _leave_lines(self, task: _Task) -> None:
+    def _next_task(self, replica: str) -> _Task | None:
+        by_priority = [self._orphaned, self._overdue, self._reserved_for[replica], self._waiting]
+        if replica not in self._behind:
+            by_priority += [self._reserved, self._lagging]
+        for tasks in by_priority:
+            for task in tasks.values():
+                if replica not in task.runners:
+                    return task
+        return None
+
+    def _reserve(self, replica: str, ahead: int) -> None:
+        """Reserves no more than its share, so that replicas which start later can read ahead."""
+        reserved = self._reserved_for[replica]
+        other_replicas = self._pool_size - 1
+        while len(reserved) < ahead and len(self._waiting) > len(reserved) * other_replicas:
+            name, task = self._waiting.popitem(last=False)
+            task.reserved_for = replica
+            reserved[name] = task
+            self._reserved[name] = task
+
+    def _dequeue(self, task: _Task) -> None:
         name = task.ref.name
-        for line in (self._waiting, self._reserved, self._orphaned, self._overdue, self._lagging):
-            line.pop(name, None)
+        for tasks in (self._waiting, self._reserved, self._orphaned, self._overdue, self._lagging):
+            tasks.pop(name, None)
         if task.reserved_for:
             del self._reserved_for[task.reserved_for][name]
             task.reserved_for = None

@@ -8,7 +8,8 @@ from batchgen.errors import Failure
 
 MAX_TRIES = 3
 FIRST_PAUSE_S = 30.0
-# If every replica so far has failed, those whose nodes have yet to come get this long.
+_PAUSE_GROWTH = 4.0
+# If every replica so far has failed, the job waits this long for those that have no node yet.
 _LATECOMERS_S = 600.0
 
 
@@ -20,34 +21,46 @@ class StartRules:
 
 
 class FailedStarts:
-    """Counts by slot and node, so that a replica which moves gets its tries anew."""
+    """Counts tries by slot and node, so that a replica on a new node begins again at zero."""
 
     def __init__(self, expected: int) -> None:
         self._expected = expected
         self._tries: Counter[tuple[str, str]] = Counter()
-        self._failing: dict[str, str] = {}  # the node of each slot whose latest start failed
-        self._latest: tuple[Failure, float] | None = None
+        self._failing_slots: set[str] = set()
+        self._latest_failure: Failure | None = None
+        self._latest_failure_at = 0.0
 
-    def __contains__(self, slot: str) -> bool:
-        return slot in self._failing
+    def is_failing(self, slot: str) -> bool:
+        """Tells whether the slot's latest start failed."""
+        return slot in self._failing_slots
 
     def add(self, slot: str, node: str, failure: Failure, now: float, *, is_final: bool) -> None:
+        """A failure that `is_final` uses up all of the slot's tries on that node."""
         self._tries[slot, node] += MAX_TRIES if is_final else 1
-        self._failing[slot], self._latest = node, (failure, now)
+        self._failing_slots.add(slot)
+        self._latest_failure = failure
+        self._latest_failure_at = now
 
     def started(self, slot: str) -> None:
-        self._failing.pop(slot, None)
+        self._failing_slots.discard(slot)
 
     def pause_s(self, slot: str, node: str) -> float:
-        """Returns how long a new replica waits before it starts its engine: maybe for ever."""
-        if not (tries := self._tries[slot, node]):
-            self.started(slot)
+        """Returns how long a new replica waits to start its engine: infinity with no try left."""
+        tries = self._tries[slot, node]
+        if not tries:
+            self._failing_slots.discard(slot)  # if it has failed, that was on another node
             return 0
-        return FIRST_PAUSE_S * 4.0 ** (tries - 1) if tries < MAX_TRIES else math.inf
+        if tries >= MAX_TRIES:
+            return math.inf
+        return FIRST_PAUSE_S * _PAUSE_GROWTH ** (tries - 1)
 
     def verdict(self, slots_seen: int, now: float) -> Failure | None:
-        """Ask this when no replica that is left can work. Returns why the job ends, if it does."""
-        if not self._failing or not self._latest:
+        """Returns the failure to end the job with, should every replica so far be failing.
+
+        Returns None if no start is failing, or if more replicas may still come.
+        """
+        if not self._failing_slots:
             return None
-        failure, at = self._latest
-        return failure if slots_seen >= self._expected or now - at > _LATECOMERS_S else None
+        if slots_seen >= self._expected or now - self._latest_failure_at > _LATECOMERS_S:
+            return self._latest_failure
+        return None

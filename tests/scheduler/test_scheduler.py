@@ -1,4 +1,4 @@
-"""The scheduler's judgements about replicas, on a clock that the test turns."""
+"""The scheduler's judgements about replicas, on a clock that the test moves."""
 
 import asyncio
 import functools
@@ -55,7 +55,7 @@ class Pool:
 
 
 @pytest.mark.parametrize(
-    ("latency_s", "usual_s", "stalled_s", "pace"),
+    ("latency_s", "baseline_s", "stalled_s", "pace"),
     [
         (20, 10, 0, Pace.KEEPING_UP),
         (1, 0.01, 0, Pace.KEEPING_UP),  # too short to be worth a copy
@@ -64,9 +64,9 @@ class Pool:
         (600, 10, 600, Pace.STUCK),
     ],
 )
-def test_a_replica_is_judged_against_the_others(latency_s, usual_s, stalled_s, pace):
+def test_a_replica_is_judged_against_the_others(latency_s, baseline_s, stalled_s, pace):
     one = report("one", latency_s=latency_s, stalled_s=stalled_s)
-    assert policy.pace_of(one, policy.Usual(usual_s), STALL_S) is pace
+    assert policy.pace_of(one, policy.Baseline(baseline_s), STALL_S) is pace
 
 
 @pytest.mark.parametrize(
@@ -79,14 +79,16 @@ def test_a_replica_is_judged_against_the_others(latency_s, usual_s, stalled_s, p
     ],
 )
 def test_a_late_replica_is_slow_only_if_it_does_less_work(rates, pace):
-    usual = policy.Usual(1, {"replica": 1000, "request": 30, "steps": 40})
-    assert policy.pace_of(replace(report("one", latency_s=9), rates=rates), usual, STALL_S) is pace
+    baseline = policy.Baseline(1, {"replica": 1000, "request": 30, "steps": 40})
+    assert (
+        policy.pace_of(replace(report("one", latency_s=9), rates=rates), baseline, STALL_S) is pace
+    )
 
 
 def test_of_two_replicas_the_quicker_is_the_measure_unless_it_has_answered_nothing():
     slow, quick = report("a", latency_s=9), report("b", latency_s=1)
-    assert policy.usual_of([slow, quick]).latency_s == 1
-    assert policy.usual_of([slow, report("b", records=0)]).latency_s == 9
+    assert policy.baseline_of([slow, quick]).latency_s == 1
+    assert policy.baseline_of([slow, report("b", records=0)]).latency_s == 9
 
 
 @on_a_loop
@@ -163,15 +165,15 @@ async def test_a_window_that_is_reported_twice_is_queued_once():
     assert (await pool.after(0)).manifests == [manifest] and not asking.done()
 
 
-@pytest.mark.parametrize(("has_loaded", "most"), [(False, 3), (True, 20)])
+@pytest.mark.parametrize(("has_loaded", "max_deaths"), [(False, 3), (True, 20)])
 @on_a_loop
-async def test_replicas_that_keep_dying_with_nothing_done_end_the_run(has_loaded, most):
+async def test_replicas_that_keep_dying_with_nothing_done_end_the_run(has_loaded, max_deaths):
     pool = Pool("a", size=1)
-    for deaths in range(most + 2):
+    for deaths in range(max_deaths + 2):
         await pool.join(str(deaths), slot="only")
         if has_loaded:
             await pool.ask(str(deaths))
-        assert bool((await pool.after(0)).failure) == (deaths > most)
+        assert bool((await pool.after(0)).failure) == (deaths > max_deaths)
 
 
 @on_a_loop
