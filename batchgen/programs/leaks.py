@@ -1,4 +1,4 @@
-"""Tells when a program's process holds so much that a new one should take over."""
+"""Tells when a program's process has leaked so much that a new one should take over."""
 
 import resource
 
@@ -7,8 +7,8 @@ import psutil
 MAX_GROWTH_BYTES = 1 << 30
 _MAX_THREADS = 2000
 _MAX_DESCRIPTORS = 4096
-# The records that are under way must be able to finish with what is left.
-_USABLE_SHARE = 0.7
+# Its running records must be able to finish with the descriptors that are left.
+_USABLE_DESCRIPTOR_SHARE = 0.7
 
 
 class LeakWatch:
@@ -27,9 +27,10 @@ class LeakWatch:
             return False
         if self._first_bytes is None:
             self._first_bytes = held_bytes
-        allowed = min(_MAX_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        max_descriptors = min(_MAX_DESCRIPTORS, soft_limit)
         return (
             held_bytes - self._first_bytes > MAX_GROWTH_BYTES
-            or descriptors > _USABLE_SHARE * allowed
+            or descriptors > _USABLE_DESCRIPTOR_SHARE * max_descriptors
             or threads > _MAX_THREADS
         )

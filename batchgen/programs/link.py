@@ -1,7 +1,27 @@
 """Starts a program's process, and talks to it in lines of JSON.
 
-To it go `start`, `reply` and `stop`. From it come `ready` or `unusable`, then `tick`, and about a
-record `request`, `cancel`, `ran`, `replayed`, and one of `done`, `failed` and `stopped`.
+The first line to it has the program and the job. Every other line is a list: the name of a
+message, and then its values. `record` is a record's number, and `call` is the number of one of its
+calls. `runs` are the keys of the calls of `model.run` that a call was made in.
+
+To the process:
+
+    start     record, its fields, its saved results of `model.run`
+    reply     record, call, an `Outcome`
+    stop      record
+
+From the process:
+
+    ready     the function's file and line, the user's files    (it begins with one of these two)
+    unusable  the reason
+    tick                                                        (every `TICK_S`)
+    request   record, call, the kind, `[prompt, params]` as JSON, runs
+    cancel    record, call
+    ran       record, key, result                               (a `model.run` has finished)
+    replayed  record, call, key, runs                           (one has taken a saved result)
+    done      record, text                                      (a record ends with one of these)
+    failed    record, error code, message
+    stopped   record, the file and line that it was at
 """
 
 import asyncio
@@ -17,7 +37,7 @@ import tempfile
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchgen import jsontext
 from batchgen.errors import UsageError
@@ -25,38 +45,37 @@ from batchgen.processes import guard_group
 from batchgen.programs.process import MAX_MESSAGE_BYTES
 from batchgen.spec.job import Job
 
-_IMPORT_S = 300
+_IMPORT_TIMEOUT_S = 300
+_TRACE_WRITING_S = 0.2
+_STDERR = 2
+# A line of the stack that `faulthandler` writes.
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_checked: set[object] = set()
+# The name and the digest of each program that `check_program` has passed.
+_checked_programs: set[tuple[str, str | None]] = set()
+
+
+class ProcessExit(NamedTuple):
+    location: str  # the user's file and line, as far as they are known
+    cause: str  # an exit code or a signal, in words
 
 
 class Link:
     def __init__(self, job: Job, output: int) -> None:
         """What the process prints goes to the descriptor `output`."""
-        self._name, source = job.request.program, job.request.program_source
-        self._socket, theirs = socket.socketpair()
+        self._name = job.request.program
+        self._socket, child_socket = socket.socketpair()
+        # The process writes its stack to this file when it crashes, exits or is interrupted.
         self._trace = tempfile.TemporaryFile()  # noqa: SIM115
-        given = theirs.fileno(), self._trace.fileno()
-        paths = os.pathsep.join([*filter(None, sys.path), str(Path(__file__).parents[2])])
-        # With one hash seed, a prompt that is made from a set is the same after a resume.
-        environment = {"PYTHONHASHSEED": "0"} | dict(os.environ) | {"PYTHONPATH": paths}
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-Pum", "batchgen.programs.process", *map(str, given)],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=given,
-                start_new_session=True,
-            )
+        with child_socket:
+            self._process = _start_process(child_socket.fileno(), self._trace.fileno(), output)
         self._guard: int | None = guard_group(self._process.pid)
         self._writer: asyncio.StreamWriter | None = None
-        self._unsent: list[bytes] = []
-        self._place, self._files = str(self._name), list[str]()
+        self._unsent: list[bytes] = []  # until `messages` has connected
+        # `ready` brings the function's real location, and the user's files.
+        self._location = str(self._name)
+        self._user_files: list[str] = []
         self.is_ready = False
-        program = self._name, source and source.root, source.modules if source else {}
-        self._write({"program": program, "job": base64.b64encode(pickle.dumps(job)).decode()})
+        self._write(_setup_of(job))
 
     @property
     def has_ended(self) -> bool:
@@ -70,29 +89,27 @@ class Link:
         self._write(message)
 
     async def messages(self) -> AsyncIterator[list[Any]]:
-        """Begins with `ready`, and ends with the process. Raises if the program cannot load."""
+        """Yields `ready`, and then each message until the process ends.
+
+        Raises UsageError if the program cannot be loaded.
+        """
         reader, self._writer = await asyncio.open_unix_connection(
             sock=self._socket, limit=MAX_MESSAGE_BYTES + 1
         )
         self._writer.writelines(self._unsent)
         self._unsent.clear()
-        try:
-            first = await asyncio.wait_for(_next_message(reader), _IMPORT_S)
-        except TimeoutError:
-            first = ["unusable", f"Importing it took over {_IMPORT_S} s."]
-        if not first or first[0] != "ready":
-            cause = first[1] if first else "Importing it ended its process."
-            raise UsageError(f"request.program, {self._name}, cannot be used.\n  {cause}")
-        self._place, self._files, self.is_ready = first[1], first[2], True
-        yield first
+        ready = await self._until_ready(reader)
+        _, self._location, self._user_files = ready
+        self.is_ready = True
+        yield ready
         while message := await _next_message(reader):
             yield message
 
     async def interrupt(self) -> None:
-        """Ends a process that no longer answers, once it has noted where it is."""
+        """Kills a process that no longer answers, after it has written down where it is."""
         with suppress(OSError):
             self._process.send_signal(signal.SIGUSR1)
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(_TRACE_WRITING_S)
         self.kill()
 
     def kill(self) -> None:
@@ -102,21 +119,44 @@ class Link:
             os.close(self._guard)
             self._guard = None
 
-    def ending(self) -> tuple[str, str]:
-        """Returns the user's line at which the process ended, as far as it is known, and how."""
+    def read_exit(self) -> ProcessExit:
+        """Kills the process if it still runs, and returns where and how it ended."""
         self.kill()
-        self._trace.seek(0)
-        frames = _FRAME.findall(self._trace.read().decode(errors="replace"))
-        own = (f"{file}:{line}" for file, line in frames if file in self._files)
+        location = self._location_in_trace()
         code = self._process.wait()
-        how = f"exit code {code}" if code >= 0 else signal.strsignal(-code) or f"signal {-code}"
-        return next(own, self._place), how
+        if code >= 0:
+            return ProcessExit(location, f"exit code {code}")
+        signal_number = -code
+        return ProcessExit(location, signal.strsignal(signal_number) or f"signal {signal_number}")
 
     def close(self) -> None:
         self.kill()
         self._process.wait()
         self._trace.close()
-        (self._writer or self._socket).close()
+        if self._writer:
+            self._writer.close()
+        else:
+            self._socket.close()
+
+    async def _until_ready(self, reader: asyncio.StreamReader) -> list[Any]:
+        try:
+            message = await asyncio.wait_for(_next_message(reader), _IMPORT_TIMEOUT_S)
+        except TimeoutError:
+            message = ["unusable", f"Importing it took over {_IMPORT_TIMEOUT_S} s."]
+        if not message:
+            message = ["unusable", "Importing it ended its process."]
+        if message[0] == "ready":
+            return message
+        raise UsageError(f"request.program, {self._name}, cannot be used.\n  {message[1]}")
+
+    def _location_in_trace(self) -> str:
+        """Returns the user's innermost line in the trace, or else the function's first line."""
+        self._trace.seek(0)
+        trace = self._trace.read().decode(errors="replace")
+        for file, line in _FRAME.findall(trace):
+            if file in self._user_files:
+                return f"{file}:{line}"
+        return self._location
 
     def _write(self, value: Any) -> None:
         line = jsontext.encode(value) + b"\n"
@@ -126,27 +166,60 @@ class Link:
             self._writer.write(line)
 
 
+def _start_process(socket_fd: int, trace_fd: int, output_fd: int) -> "subprocess.Popen[bytes]":
+    import_paths = [path for path in sys.path if path]
+    import_paths.append(str(Path(__file__).parents[2]))  # the folder that holds this batchgen
+    environment = dict(os.environ)
+    environment["PYTHONPATH"] = os.pathsep.join(import_paths)
+    # With one hash seed, a prompt that is made from a set is the same after a resume.
+    environment.setdefault("PYTHONHASHSEED", "0")
+    # -P keeps the working folder off the import path, and -u leaves the output unbuffered.
+    return subprocess.Popen(
+        [sys.executable, "-Pum", "batchgen.programs.process", str(socket_fd), str(trace_fd)],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=output_fd,
+        stderr=output_fd,
+        pass_fds=(socket_fd, trace_fd),
+        start_new_session=True,
+    )
+
+
+def _setup_of(job: Job) -> dict[str, Any]:
+    """Returns the first line that the process reads."""
+    source = job.request.program_source
+    return {
+        "name": job.request.program,
+        "root": source.root if source else None,
+        "modules": source.modules if source else {},
+        "job": base64.b64encode(pickle.dumps(job)).decode(),
+    }
+
+
 async def _next_message(reader: asyncio.StreamReader) -> list[Any] | None:
-    with suppress(OSError, ValueError):  # it died, perhaps in the middle of a line
-        message: list[Any] = jsontext.parse((await reader.readline()).decode())
-        return message
-    return None
+    """Returns None if the process has died, perhaps in the middle of a line."""
+    try:
+        line = await reader.readline()
+        message: list[Any] = jsontext.parse(line.decode())
+    except (OSError, ValueError):
+        return None
+    return message
 
 
 def check_program(job: Job) -> None:
     """Raises UsageError if the job has a program that does not import, or has the wrong shape."""
-
-    async def load() -> None:
-        link = Link(job, 2)
-        try:
-            await anext(link.messages())
-        finally:
-            link.close()
-
+    if not job.request.program:
+        return
     source = job.request.program_source
-    if (
-        job.request.program
-        and (key := (job.request.program, source and source.digest)) not in _checked
-    ):
-        asyncio.run(load())
-        _checked.add(key)
+    key = (job.request.program, source.digest if source else None)
+    if key not in _checked_programs:
+        asyncio.run(_load_once(job))
+        _checked_programs.add(key)
+
+
+async def _load_once(job: Job) -> None:
+    link = Link(job, output=_STDERR)
+    try:
+        await anext(link.messages())
+    finally:
+        link.close()

@@ -59,8 +59,9 @@ class Model(ABC):
 
     async def chat(self, messages: str | Sequence[Message], **params: Any) -> Reply:
         """`params` are as under `request.params`, or `json_schema`, `choices` or `regex`."""
-        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        return await self._request("chat", turns, params)
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        return await self._request("chat", messages, params)
 
     async def complete(self, text: str, **params: Any) -> Reply:
         return await self._request("completion", text, params)
@@ -72,7 +73,10 @@ class Model(ABC):
     async def run(self, function: Callable[..., Value], *args: Any) -> Value: ...
 
     async def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Calls a plain or async function once, whatever is killed. Its result must be JSON."""
+        """Calls a plain or async function, and saves its result, which must be JSON.
+
+        After a kill, a call whose result was saved returns it, and does not run the function again.
+        """
         return json.loads(await self._result_of(function, args))
 
     def split(self, text: str, tokens: int, overlap: int = 0) -> list[str]:
@@ -85,10 +89,15 @@ class Model(ABC):
         return [piece for _, piece in without_blanks(pieces)]
 
     async def _result_of(self, function: Callable[..., Any], args: tuple[Any, ...]) -> str:
-        is_async = inspect.iscoroutinefunction(function)
-        value = function(*args) if is_async else await asyncio.to_thread(function, *args)
-        value = await value if inspect.isawaitable(value) else value
-        return as_json(value, f"The result of {getattr(function, '__name__', 'the function')}")
+        """Returns the function's result as JSON."""
+        if inspect.iscoroutinefunction(function):
+            value = function(*args)
+        else:
+            value = await asyncio.to_thread(function, *args)
+        if inspect.isawaitable(value):  # a plain function, such as a lambda, may return one too
+            value = await value
+        name = getattr(function, "__name__", "the function")
+        return as_json(value, f"The result of {name}")
 
     @abstractmethod
     async def _request(

@@ -2,6 +2,7 @@
 
 Two calls have the same key only if they have the same function, and arguments with the same
 content. The key must be the same in every process, so nothing in it comes from an address.
+Keys are stored in journals: after a change to what is hashed, a resumed job runs its calls again.
 """
 
 import asyncio
@@ -18,7 +19,8 @@ from typing import Any
 from batchgen.programs.model import Model
 
 _PICKLE_PROTOCOL = 4
-_PRINTED_EXACTLY = (type(None), bool, float, complex)
+_KEY_CHARS = 24
+_TYPES_WITH_EXACT_REPR = (type(None), bool, float, complex)
 # A function may hold one of these. It decides when the function runs, and not what it returns.
 _LOCKS = (
     type(threading.Lock()),
@@ -38,18 +40,19 @@ class GlobalNames:
 
     def __init__(self, modules: Iterable[ModuleType]) -> None:
         self._modules = {module.__name__: module for module in modules}
-        # Each object is kept, so that no later one can take its id.
-        self._found: dict[int, tuple[str, Any]] = {}
+        self._names: dict[int, str] = {}  # by the object's id
+        self._objects: list[Any] = []  # each is kept alive, so that no later one can take its id
         for module_name, module in sorted(self._modules.items()):
             for name, value in sorted(vars(module).items()):
-                self._found.setdefault(id(value), (f"{module_name}.{name}", value))
+                self._names.setdefault(id(value), f"{module_name}.{name}")
+                self._objects.append(value)
 
     def of(self, value: Any) -> str | None:
-        found = self._found.get(id(value))
-        return found[0] if found else None
+        """Returns `module.name` if the value is one of those objects."""
+        return self._names.get(id(value))
 
     def of_owner(self, owner: Any) -> str | None:
-        """Also knows a library's own instance, such as the one behind `random.choice`."""
+        """Names a method's object. It may be a library's global, as that of `random.choice` is."""
         if name := self.of(owner):
             return name
         library = sys.modules.get(type(owner).__module__)
@@ -67,7 +70,7 @@ def run_key(function: Callable[..., Any], args: tuple[Any, ...], names: GlobalNa
     for number, argument in enumerate(args, 1):
         hasher = _Hasher(names, is_function=False)
         parts.append(_checked_digest(f"its argument {number}", argument, hasher))
-    return _hash("call", *parts).hex()[:24]
+    return _hash("call", *parts).hex()[:_KEY_CHARS]
 
 
 def _checked_digest(what: str, value: Any, hasher: "_Hasher") -> bytes:
@@ -86,10 +89,14 @@ def _checked_digest(what: str, value: Any, hasher: "_Hasher") -> bytes:
 
 class _Hasher:
     def __init__(self, names: GlobalNames, *, is_function: bool) -> None:
-        """With `is_function`, a global counts by its name, as one in the function's body does."""
+        """With `is_function`, a global that the value holds counts by its name, not its content.
+
+        The same is true of a global that the function's body uses.
+        """
         self._names = names
         self._is_function = is_function
-        self._depths: dict[int, int] = {}  # of the values that are being read, by id
+        # The depth of each value that is being read, by its id. Meeting one again is a cycle.
+        self._depths: dict[int, int] = {}
 
     def digest(self, value: Any) -> bytes:
         kind = type(value)
@@ -99,7 +106,7 @@ class _Hasher:
             return _hash(kind.__name__, value)
         if kind is int:
             return _hash("int", hex(value).encode())
-        if kind in _PRINTED_EXACTLY:
+        if kind in _TYPES_WITH_EXACT_REPR:
             return _hash(kind.__name__, repr(value).encode())
         if id(value) in self._depths:
             return self._combine("cycle", self._depths[id(value)])
@@ -119,8 +126,9 @@ class _Hasher:
 
     def _compound(self, value: Any) -> bytes:
         kind = type(value)
-        if self._is_function and (name := self._names.of(value)):
-            return self._combine("global", name)
+        global_name = self._names.of(value)
+        if self._is_function and global_name:
+            return self._combine("global", global_name)
         if kind in (list, tuple):
             return self._combine(kind.__name__, *value)
         if kind is dict:
@@ -153,18 +161,18 @@ class _Hasher:
         name = f"{function.__module__}.{function.__qualname__}"
         if _is_importable(function):
             return self._combine("global", name)
-        held = []
+        cells = []
         for cell in function.__closure__ or ():
             try:
-                held.append([cell.cell_contents])
+                cells.append([cell.cell_contents])
             except ValueError:  # it is not set yet
-                held.append([])
-        defaults = function.__defaults__, function.__kwdefaults__
-        return self._combine("function", name, function.__code__, defaults, held, vars(function))
+                cells.append([])
+        defaults = (function.__defaults__, function.__kwdefaults__)
+        return self._combine("function", name, function.__code__, defaults, cells, vars(function))
 
     def _code(self, code: CodeType) -> bytes:
-        """Two lambdas may share a name and a line."""
-        names = code.co_names, code.co_varnames, code.co_freevars
+        """Two lambdas may share a name and a line, so the bytecode counts too."""
+        names = (code.co_names, code.co_varnames, code.co_freevars)
         return self._combine("code", code.co_firstlineno, code.co_code, code.co_consts, names)
 
     def _method(self, method: MethodType | BuiltinMethodType) -> bytes:
@@ -186,7 +194,7 @@ class _Hasher:
         return self._combine("class", name, cls.__bases__, members)
 
     def _object(self, value: Any) -> bytes:
-        """Reads what `pickle` would. Its bytes will not do, as they differ for equal values."""
+        """Hashes the parts that `pickle` would store. A pickle's bytes differ for equal values."""
         kind = type(value)
         name = self._names.of(value)
         if kind is object and name is None:  # it has nothing but its address
@@ -198,16 +206,18 @@ class _Hasher:
             raise UnreadableValue(kind.__name__) from None
         if isinstance(reduced, str):  # a name, as that of a function behind `functools.cache`
             return self._combine("named", kind, reduced, getattr(value, "__wrapped__", None))
-        # The fourth and fifth parts run through the items of a list and of a dictionary.
-        items = [list(part or ()) for part in reduced[3:5]]
-        return self._combine("object", name, *reduced[:3], *items)
+        # The parts are a constructor, its arguments, a state, and iterators over the items of a
+        # list and of a dictionary. All but the first two may be None or missing.
+        construction = reduced[:3]
+        items = [list(iterator or ()) for iterator in reduced[3:5]]
+        return self._combine("object", name, *construction, *items)
 
 
 def _is_importable(value: FunctionType | type) -> bool:
-    found: Any = sys.modules.get(value.__module__)
+    imported: Any = sys.modules.get(value.__module__)
     for name in value.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is value or getattr(found, "__func__", None) is value
+        imported = getattr(imported, name, None)
+    return imported is value or getattr(imported, "__func__", None) is value
 
 
 def _hash(label: str, *parts: bytes) -> bytes:

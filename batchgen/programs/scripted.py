@@ -12,10 +12,10 @@ Scripted = str | Reply | RequestError
 
 
 class ScriptedModel(Model):
-    """Gives the listed replies in turn, or what a function makes of each request.
+    """Answers with the listed replies in order, or with what a function returns for each request.
 
-    `requests` holds each one as its parameters, with `messages` or `prompt`. `split` takes each
-    word for a token.
+    `requests` lists what the program has asked: each request's parameters, with its `messages` or
+    its `prompt`. `split` takes each word for a token.
     """
 
     def __init__(self, replies: Iterable[Scripted] | Callable[[dict[str, Any]], Scripted]) -> None:
@@ -23,9 +23,11 @@ class ScriptedModel(Model):
         self.requests: list[dict[str, Any]] = []
 
     async def _request(self, kind: str, prompt: Any, params: dict[str, Any]) -> Reply:
-        request = {"messages" if kind == "chat" else "prompt": prompt} | params
-        as_json(request, "A request")
-        self.requests.append(request := copy.deepcopy(request))
+        prompt_key = "messages" if kind == "chat" else "prompt"
+        request = {prompt_key: prompt} | params
+        as_json(request, "A request")  # raises as a real run would
+        request = copy.deepcopy(request)  # the program may go on to change its list of turns
+        self.requests.append(request)
         reply = self._replies(request) if callable(self._replies) else next(self._replies, None)
         if reply is None:
             raise LookupError(f"There is no scripted reply for request {len(self.requests)}.")

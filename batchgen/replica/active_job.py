@@ -1,4 +1,4 @@
-"""Represents one job in an engine's loop: what it sends next, and how it stands."""
+"""Represents one job in an engine's loop: what it sends next, and what state it is in."""
 
 import asyncio
 import itertools
@@ -35,13 +35,14 @@ from batchgen.spec.job import Job
 if TYPE_CHECKING:
     from batchgen.replica.loop import EngineLoop
 
-WAITING_FOR_GPUS = "waiting for GPUs on several nodes"
 # No new task is taken while this many times the job's share are backing off.
 _MAX_BACKING_OFF = 8
+# Nor while the requests that wait, here and in the engine, will last this long.
 _BACKLOG_S = 3.0
 _WARM_UP_SAMPLES = 3
 
-# A request that may kill the replica is named in the journal before it is sent, perhaps alone.
+# For a program's request that may kill the replica. It is "noted" in the journal before it is sent,
+# together with others, or it is noted and sent "alone".
 Precaution = Literal["noted", "alone"]
 
 _decode = msgspec.json.Decoder().decode
@@ -76,39 +77,40 @@ class ActiveJob:
         self.suspects = suspects.Suspects(self.queue, finish, save, self._in_background)
         self._limit = ConcurrencyLimit()
         self._settler = Settler(
-            job,
-            self.queue,
-            self.health,
-            budget,
-            self.pacer,
-            self._limit,
-            self.rates,
-            self.errors,
-            finish,
-            self.fail,
+            job=job,
+            queue=self.queue,
+            health=self.health,
+            budget=budget,
+            pacer=self.pacer,
+            limit=self._limit,
+            rates=self.rates,
+            errors=self.errors,
+            finish=finish,
+            fail=self.fail,
         )
         self._preparer = Preparer(
             job.input, self.queue, self._settler, GrammarCheck(job, self.health)
         )
 
-        self._share = DEFAULT_CONCURRENCY
+        self._share = DEFAULT_CONCURRENCY  # of the engine's capacity
         self._left_share_unused = False
-        self._task_size = 0
+        self._task_size = 0  # the requests of its latest task
         self._may_need_preparing = bool(job.input.media_paths)
-        self._noted_calls: list[PendingRequest] = []  # the batch that more such calls join
+        self._noted_calls: list[PendingRequest] = []  # the latest batch of "noted" requests
         self._senders: Senders | None = None
         self._replies: Replies = []
         self._background: set[asyncio.Task[None]] = set()
         self._warming_up: asyncio.Task[None] | None = None
         self._admitting: asyncio.Task[None] | None = None
         self._checking_health: asyncio.Task[None] | None = None
-        self._moved_at = time.monotonic()
+        self._moved_at = time.monotonic()  # when it was last known not to be stalled
 
         self.is_warm = False  # the current engine has answered its warm-up
         self.is_held = False  # it may send nothing but a trial
         self.recomputed_tokens = 0
         self.first_request_at: float | None = None
         self.death: EngineDied | None = None  # for the loop to act on
+        # Its result is the error that ends the job on this replica.
         self.failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self.has_engine = asyncio.Event()  # set once the first one has loaded
         self.wants_task = asyncio.Event()  # set while another task would be welcome
@@ -119,22 +121,13 @@ class ActiveJob:
     def add(self, task: OpenTask, deaths: int) -> None:
         """`deaths` counts the replicas that have died while they ran the task."""
         self._before_adding(task.requests)
-        marked = set(task.notes.suspects)
-        suspected = [pending for pending in task.requests if pending.position in marked]
-        others = [pending for pending in task.requests if pending.position not in marked]
-        batches = [suspected]
+        positions = set(task.notes.suspects)
+        suspected = [pending for pending in task.requests if pending.position in positions]
+        others = [pending for pending in task.requests if pending.position not in positions]
         if deaths >= suspects.SUSPICIOUS_DEATHS:
-            # Its death would go unseen, so each batch is named in the journal before it is sent.
-            # Batches leave the engine underused, so only a task's next few are run that way.
-            size = self.max_in_flight
-            careful = min(len(others), size * 2**deaths)
-            batches = self.suspects.narrow(
-                suspected, suspects.UNCERTAIN_BLAME, suspects.REPLICA_DIED
-            )
-            batches += [others[at : at + size] for at in range(0, careful, size)]
-            others = others[careful:]
-        for batch in filter(None, batches):
-            self._loop.isolation.add(self, batch)
+            others = self._add_trials(suspected, others, deaths)
+        elif suspected:
+            self._loop.isolation.add(self, suspected)
         self.queue.ready.extend(others)
         self._task_size = len(task.requests)
         self._update_wants_task()
@@ -174,13 +167,14 @@ class ActiveJob:
     @property
     def stalled_s(self) -> float:
         """Returns how long it has held requests, with no answer and no token."""
-        moved_at = max(self._moved_at, self.rates.answered_at)
-        return time.monotonic() - moved_at if self.has_work else 0
+        if not self.has_work:
+            return 0
+        return time.monotonic() - max(self._moved_at, self.rates.answered_at)
 
     @property
     def state(self) -> str:
         if self._loop.host.is_reserving:
-            return WAITING_FOR_GPUS
+            return "waiting for GPUs on several nodes"
         if self.is_warm:
             return "running"
         if self._warming_up:
@@ -195,12 +189,14 @@ class ActiveJob:
 
     def demand(self) -> Demand:
         in_flight = self.queue.in_flight
-        may_send = self.is_warm and not (self.is_held or self.queue.is_paused)
+        may_send = self.is_warm and not self.is_held and not self.queue.is_paused
         more = len(self.queue.ready) if may_send else 0
-        wanted = in_flight + (min(more, 1) if self._left_share_unused else more)
+        if self._left_share_unused:
+            more = min(more, 1)
         if tenant := self._tenant:
-            return Demand(tenant.team, tenant.deadline, wanted, in_flight)
-        return Demand(id(self), 0, wanted, in_flight)
+            return Demand(tenant.team, tenant.deadline, in_flight + more, in_flight)
+        # A job that no team sent is a team by itself.
+        return Demand(team=id(self), deadline=0, wanted=in_flight + more, in_flight=in_flight)
 
     def submit(self, senders: Senders, share: int) -> None:
         """Sends its next requests, until `share` of them are in flight."""
@@ -241,17 +237,20 @@ class ActiveJob:
             self.recomputed_tokens += recomputed
             if steps is not None:
                 self.rates.progressed(span_s, steps)
-        # Neither a slow host, a limit on the rate nor another job is a stall.
-        is_held_up = self.queue.preparing or self.pacer.is_on or self.is_held or not self._share
+        # Waiting for files, for a limit on the rate or for another job is no stall.
+        waits_for_others = self.is_held or not self._share
+        is_held_up = bool(self.queue.preparing) or self.pacer.is_on or waits_for_others
         if steps or (is_held_up and not in_flight):
             self._moved_at = time.monotonic()
-        has_room = not self._has_unsent and in_flight < self.max_in_flight
-        # A limit on the rate holds requests back, so the engine's queue shows nothing.
-        self.meter.look(None if self.pacer.is_on else queued, has_room)
+        if self.pacer.is_on:  # it holds requests back, so the engine's queue shows nothing
+            queued = None
+        lacks_requests = not self._has_unsent and in_flight < self.max_in_flight
+        self.meter.sample(queued, lacks_requests)
 
     def check_health(self) -> None:
-        """With a `request_timeout_s`, the requests' own timeouts lead to a check."""
-        if not (self._job.engine.request_timeout_s or _is_running(self._checking_health)):
+        if self._job.engine.request_timeout_s:
+            return  # the requests' own timeouts will lead to a check
+        if not _is_running(self._checking_health):
             self._checking_health = self._in_background(self.health.confirm())
 
     def fail(self, error: Exception) -> None:
@@ -263,17 +262,22 @@ class ActiveJob:
         self._loop.wake()
 
     def fail_with_engine(self, error: Exception) -> None:
-        """Takes what kept the engine from starting. Unless it is a mistake, another may start."""
-        self.fail(error if isinstance(error, UsageError | LimitError) else EngineUnusable(error))
+        """Takes what kept the engine from starting."""
+        if isinstance(error, UsageError | LimitError):  # every replica would meet it
+            self.fail(error)
+        else:
+            self.fail(EngineUnusable(error))
 
     def leave_engine(self) -> list[PendingRequest]:
         """Returns the requests that were in flight."""
         self.settle()
         self._give_up_tries(list(self.queue.sent))
-        for task in filter(None, (self._warming_up, self._checking_health)):
-            task.cancel()
+        for task in (self._warming_up, self._checking_health):
+            if task:
+                task.cancel()
         self.health.reset()
-        self._senders = self._warming_up = None
+        self._senders = None
+        self._warming_up = None
         self.is_warm = False
         return self.queue.recall()
 
@@ -288,17 +292,34 @@ class ActiveJob:
         for task in self._background:
             task.cancel()
 
+    def _add_trials(
+        self, suspected: list[PendingRequest], others: list[PendingRequest], deaths: int
+    ) -> list[PendingRequest]:
+        """Searches a task that kills whole replicas. Returns the requests to send as usual.
+
+        A dead replica cannot say what was in flight, so requests go in batches that are named in
+        the journal first. Batches leave the engine underused, so only the next few go that way.
+        """
+        batch_size = self.max_in_flight
+        careful_count = min(len(others), batch_size * 2**deaths)
+        batches = self.suspects.narrow(suspected, suspects.UNCERTAIN_BLAME, suspects.REPLICA_DIED)
+        for start in range(0, careful_count, batch_size):
+            batches.append(others[start : start + batch_size])
+        for batch in batches:
+            self._loop.isolation.add(self, batch)
+        return others[careful_count:]
+
     def _take_next(self) -> dict[PendingRequest, Request]:
-        line = self._line_to_send()
-        if not line or not self._may_spend():
+        unsent = self._queue_to_send()
+        if not unsent or not self._may_spend():
             return {}
         count = self.max_in_flight - self.queue.in_flight if self._share else 0
         if self.pacer.is_on:
             count = min(count, self.pacer.allowance())
         if self._may_need_preparing:
-            taken = self._preparer.take_prepared(line, count)
+            taken = self._preparer.take_prepared(unsent, count)
         else:
-            taken = [line.popleft() for _ in range(min(count, len(line)))]
+            taken = [unsent.popleft() for _ in range(min(count, len(unsent)))]
 
         now = time.monotonic()
         needs_room = self._job.request.on_overflow == "truncate"
@@ -315,11 +336,12 @@ class ActiveJob:
         return requests
 
     def _note_unused_share(self) -> None:
-        """Places that its own pace or its own files keep it from using should go to other jobs."""
+        """If its pacer or its files keep it from using its share, other jobs should get it."""
         could_send = self.is_warm and not self.is_held and bool(self.queue.ready)
         self._left_share_unused = could_send and self.queue.in_flight < self._share
 
-    def _line_to_send(self) -> deque[PendingRequest] | None:
+    def _queue_to_send(self) -> deque[PendingRequest] | None:
+        """Returns None if nothing may go now. A trial waits until the journal names it."""
         if self.queue.is_paused:
             return None
         if self.queue.trial:
@@ -329,7 +351,7 @@ class ActiveJob:
     def _may_spend(self) -> bool:
         if _is_running(self._admitting):
             return False
-        if self._budget.is_clear():
+        if self._budget.can_send_now():
             return True
         self._admitting = self._in_background(self._budget.admit())
         return False
@@ -359,13 +381,15 @@ class ActiveJob:
         if self._warming_up:
             return
         queued = [*self.queue.ready, *self.queue.trial, *self._loop.isolation.suspects_of(self)]
-        if queued:
-            usual = self._job.request.kind
-            kind = usual if any(pending.kind == usual for pending in queued) else queued[0].kind
-            alike = (pending for pending in queued if pending.kind == kind)
-            few = itertools.islice(alike, _WARM_UP_SAMPLES)
-            samples = [Request(kind, _decode(pending.body)) for pending in few]
-            self._warming_up = self._in_background(self._warm_up(samples))
+        if not queued:
+            return
+        kind: str = self._job.request.kind
+        if not any(pending.kind == kind for pending in queued):
+            kind = queued[0].kind
+        of_that_kind = (pending for pending in queued if pending.kind == kind)
+        chosen = itertools.islice(of_that_kind, _WARM_UP_SAMPLES)
+        samples = [Request(kind, _decode(pending.body)) for pending in chosen]
+        self._warming_up = self._in_background(self._warm_up(samples))
 
     async def _warm_up(self, samples: list[Request]) -> None:
         try:
@@ -382,7 +406,7 @@ class ActiveJob:
         self.first_request_at = self.first_request_at or time.time()
 
     def _in_background(self, work: Awaitable[None]) -> "asyncio.Task[None]":
-        """The loop goes round when it ends. What it raises is taken as by `fail`."""
+        """Runs `work` beside the loop, and wakes the loop at its end. An error goes to `fail`."""
 
         def ended(task: asyncio.Task[None]) -> None:
             self._background.discard(task)
@@ -401,9 +425,10 @@ class ActiveJob:
         return self.queue.has_unsent or self._loop.isolation.has_suspects(self)
 
     def _update_wants_task(self) -> None:
-        enough = max(self.max_in_flight // 2, self._task_size // 4, 1)
+        # The next task is asked for in time: with half an engine or a quarter of a task to go.
+        min_ready = max(self.max_in_flight // 2, self._task_size // 4, 1)
         has_enough = (
-            len(self.queue.ready) >= enough
+            len(self.queue.ready) >= min_ready
             or len(self.queue.backing_off) > max(1, self._share) * _MAX_BACKING_OFF
             or self._loop.isolation.has_suspects(self)
             or self._has_backlog()
@@ -414,13 +439,18 @@ class ActiveJob:
             self.wants_task.set()
 
     def _has_backlog(self) -> bool:
-        """Tells whether the engine's queue will last. Long answers there are lost to others."""
+        """Tells whether the requests that wait, here and in the engine, will last for a while.
+
+        Another task would then only wait too, when another replica might have run it.
+        """
+        min_backlog = self._share // 8
         if not (self.is_warm and self._senders):
-            return len(self.queue.ready) > self._share // 8
-        if (queued := self._senders.engine.queued()) is None:
+            return len(self.queue.ready) > min_backlog
+        queued = self._senders.engine.queued()
+        if queued is None:
             return False
-        lasting = max(self._share // 8, _BACKLOG_S * self.rates.answers_per_s())
-        return len(self.queue.ready) + queued > lasting
+        answered_soon = _BACKLOG_S * self.rates.answers_per_s()
+        return len(self.queue.ready) + queued > max(min_backlog, answered_soon)
 
 
 def _is_running(task: "asyncio.Task[None] | None") -> bool:

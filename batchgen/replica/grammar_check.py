@@ -12,30 +12,38 @@ from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import Job
 
 _ODD_WORD = "zq7"
-_COPIED = ("model", "chat_template_kwargs", "reasoning_effort")
+# A probe takes these from the request.
+_COPIED_FIELDS = ("model", "chat_template_kwargs", "reasoning_effort")
 
 
 class GrammarCheck:
     def __init__(self, job: Job, health: Health) -> None:
         self._job = job
         self._health = health
-        self._asking = asyncio.Lock()
+        self._probe_lock = asyncio.Lock()
+        # By the kind of request, and the fields that hold its grammar.
         self._is_enforced: dict[tuple[str, tuple[str, ...]], bool] = {}
 
     def allows(self, request: Request) -> bool:
         """Tells whether it has no grammar, or one that the engine is known to enforce."""
         fields = grammars.fields_in(request.body)
-        if not fields or (self._job.engine.traits.speaks_vllm and grammars.VLLM_FIELD in fields):
+        if not fields:
+            return True
+        if self._job.engine.traits.speaks_vllm and grammars.VLLM_FIELD in fields:
             return True
         return self._is_enforced.get((request.kind, fields), False)
 
     async def require_enforced(self, request: Request) -> None:
-        """Refuses the record, or the job if the grammar is its own. May raise as an engine does."""
+        """Raises if the engine ignores the request's grammar.
+
+        That is a UsageError if the job file has a grammar, and otherwise an InvalidRecord. The
+        probe may also raise whatever an engine does.
+        """
         if self.allows(request):
             return
         fields = grammars.fields_in(request.body)
-        key = request.kind, fields
-        async with self._asking:
+        key = (request.kind, fields)
+        async with self._probe_lock:
             if key not in self._is_enforced:
                 self._is_enforced[key] = await self._probe(request, fields)
         if self._is_enforced[key]:
@@ -51,12 +59,14 @@ class GrammarCheck:
         raise InvalidRecord(problem)
 
     async def _probe(self, request: Request, fields: tuple[str, ...]) -> bool:
-        """It has the request's own length, since a model may think before the grammar applies."""
+        """Returns whether the engine keeps to a grammar in those fields."""
+        # The last probe has the request's own length: a model may think before a grammar applies.
         body = KINDS[request.kind].probes(request.body)[-1]
-        body |= {key: request.body[key] for key in _COPIED if key in request.body}
+        body |= {key: request.body[key] for key in _COPIED_FIELDS if key in request.body}
         probe = Request(request.kind, body | grammars.allowing_only(_ODD_WORD, fields))
-        await self._health.wait_for_turn(probe)
-        result = read_answer(probe, await self._health.send(probe), attempts=1, truncated=False)
+        await self._health.wait_for_pacer(probe)
+        response = await self._health.send_probe(probe)
+        result = read_answer(probe, response, attempts=1, truncated=False)
         text = (result.text or "").strip()
         if not text:
             raise TryAgain(f"A test of the engine's grammars got no text. {result.error_message}")

@@ -1,4 +1,4 @@
-"""Tells a record's trouble from the engine's, with a tiny request that is known to be good."""
+"""Tells a record's trouble from the engine's, with a probe: a tiny request known to be good."""
 
 import asyncio
 import time
@@ -20,8 +20,16 @@ from batchgen.spec.job import Job
 
 # An engine that has never answered is more likely a wrong address than an outage.
 FIRST_CONTACT_S = 20.0
-_PROBES = 5
+_MAX_FAILED_PROBES = 5
+# A request that has not been refused after this long counts as accepted.
 _REFUSAL_S = 10.0
+# A cold engine compiles on its first request, which is no stall.
+_MIN_FIRST_ANSWER_S = 30
+# The pause between probes doubles with each try, up to this try.
+_CHECK_FIRST_BACKOFF_S = 0.04
+_CHECK_LAST_DOUBLING = 8
+_WARM_UP_FIRST_BACKOFF_S = 0.1
+_WARM_UP_LAST_DOUBLING = 6
 _PROTOCOL_ERRORS = (InvalidRecord, TryAgain, SlowDown, EngineDied, BatchgenError)
 
 
@@ -49,11 +57,12 @@ class Health:
         self.latest_answered_send = max(self.latest_answered_send, sent_at)
         self._host.latest_answered_send = max(self._host.latest_answered_send, sent_at)
 
-    async def send(self, probe: Request) -> JsonObject:
+    async def send_probe(self, probe: Request) -> JsonObject:
         """Sends a request that is no record's, and counts what it spends."""
-        if not self._budget.is_clear():
+        if not self._budget.can_send_now():
             await self._budget.admit()
-        if (engine := self._host.engine) is None:
+        engine = self._host.engine
+        if engine is None:
             raise EngineDied("It has been stopped.")
         request = Request(probe.kind, body_to_send(probe.body, self._job))
         self._budget.sent_probe(request)
@@ -61,25 +70,31 @@ class Health:
             response = await engine.send(request)
         except BaseException as error:
             self._budget.refused()
-            raise as_protocol_error(error) if isinstance(error, Exception) else error from None
-        self._budget.answered(response, 0)
+            if isinstance(error, Exception):
+                raise as_protocol_error(error) from None
+            raise
+        self._budget.answered(response, request_bytes=0)
         return response
 
-    async def wait_for_turn(self, probe: Request) -> None:
+    async def wait_for_pacer(self, probe: Request) -> None:
         if self._pacer.is_on:
             await self._pacer.wait(probe)
 
     async def warm_up(self, samples: list[Request], *, first: bool) -> None:
-        """`samples` are a few of the real requests, all of one kind."""
-        patience = min(FIRST_CONTACT_S, self._stall_s) if first else self._stall_s
+        """Waits until the engine answers, and chooses the probe for later checks.
+
+        `samples` are a few of the real requests, all of one kind. `first` says that no engine has
+        answered this job on this replica yet.
+        """
+        patience_s = min(FIRST_CONTACT_S, self._stall_s) if first else self._stall_s
 
         async def refusal_of(request: Request, *, is_tiny: bool) -> str | None:
-            return await self._ask_until_answered(request, patience, is_tiny)
+            return await self._ask_until_answered(request, patience_s, is_tiny)
 
         self._probe = await find_probe(self._job, samples, refusal_of)
 
     async def confirm(self) -> None:
-        """Returns if the engine still answers. Callers at the same time share one check."""
+        """Raises unless the engine still answers. Callers at the same time share one check."""
         if self._check is None or self._check.done():
             self._check = asyncio.create_task(self._confirm())
             self._check.add_done_callback(_mark_as_seen)
@@ -95,49 +110,61 @@ class Health:
     async def _confirm(self) -> None:
         began = time.monotonic()
         problem: Exception | None = None
-        tries = failures = 0
-        while failures < _PROBES:
+        tries = 0
+        failures = 0
+        while failures < _MAX_FAILED_PROBES:
             tries += 1
-            asked = problem.retry_after if isinstance(problem, SlowDown) else None
-            await asyncio.sleep(min(backoff(min(tries, 8), 0.04, asked), self._stall_s))
-            if self.latest_answered_send > began:  # a real request has shown it
+            await asyncio.sleep(self._pause_before_probe_s(tries, problem))
+            if self.latest_answered_send > began:  # a real request has shown that it answers
                 return
             try:
                 await self._ask(self._probe)
                 return
-            except (TryAgain, SlowDown, InvalidRecord) as error:
+            except SlowDown as error:  # a busy engine is not a dead one
                 problem = error
-                failures += not isinstance(error, SlowDown)  # a busy engine is not a dead one
-                if time.monotonic() - began > self._stall_s:
-                    break
-        if self.latest_answered_send <= began < self._host.latest_answered_send:
+            except (TryAgain, InvalidRecord) as error:
+                problem = error
+                failures += 1
+            if time.monotonic() - began > self._stall_s:
+                break
+
+        if self.latest_answered_send > began:
+            return
+        if self._host.latest_answered_send > began:
             raise BatchgenError(f"The engine answers other jobs, and no longer this one. {problem}")
-        if self.latest_answered_send <= began:
-            raise EngineDied(f"The engine has stopped answering. {problem}")
+        raise EngineDied(f"The engine has stopped answering. {problem}")
+
+    def _pause_before_probe_s(self, tries: int, problem: Exception | None) -> float:
+        retry_after = problem.retry_after if isinstance(problem, SlowDown) else None
+        pause_s = backoff(min(tries, _CHECK_LAST_DOUBLING), _CHECK_FIRST_BACKOFF_S, retry_after)
+        return min(pause_s, self._stall_s)
 
     async def _ask_until_answered(
         self, request: Request, patience_s: float, is_tiny: bool
     ) -> str | None:
-        """Wait out an outage. Returns the engine's reason if it refuses the request."""
+        """Waits out an outage. Returns the engine's reason if it refuses the request."""
         began = time.monotonic()
 
         def seconds_left(error: BaseException | None) -> float:
-            allowed = self._stall_s if isinstance(error, SlowDown) else patience_s
-            return began + allowed - time.monotonic()
+            allowed_s = self._stall_s if isinstance(error, SlowDown) else patience_s
+            return began + allowed_s - time.monotonic()
 
-        def pause(state: tenacity.RetryCallState) -> float:
+        def is_worth_retrying(error: BaseException) -> bool:
+            return isinstance(error, TryAgain | SlowDown) and seconds_left(error) > 0
+
+        def pause_s(state: tenacity.RetryCallState) -> float:
             error = state.outcome.exception() if state.outcome else None
-            wanted = backoff(min(state.attempt_number, 6), 0.1, getattr(error, "retry_after", None))
-            return max(0, min(wanted, seconds_left(error)))
+            tries = min(state.attempt_number, _WARM_UP_LAST_DOUBLING)
+            retry_after = getattr(error, "retry_after", None)
+            wanted_s = backoff(tries, _WARM_UP_FIRST_BACKOFF_S, retry_after)
+            return max(0, min(wanted_s, seconds_left(error)))
 
         retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(
-                lambda error: isinstance(error, TryAgain | SlowDown) and seconds_left(error) > 0
-            ),
-            wait=pause,
+            retry=tenacity.retry_if_exception(is_worth_retrying), wait=pause_s
         )
+        ask = self._ask if is_tiny else self._ask_until_accepted
         try:
-            await retrying(self._ask if is_tiny else self._see_accepted, request)
+            await retrying(ask, request)
         except InvalidRecord as error:
             return str(error)
         except (TryAgain, SlowDown) as error:
@@ -147,19 +174,24 @@ class Health:
             ) from None
         return None
 
-    async def _see_accepted(self, request: Request) -> None:
+    async def _ask_until_accepted(self, request: Request) -> None:
         """A refusal comes at once, so a long answer need not be waited for."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._ask(request), _REFUSAL_S)
 
     async def _ask(self, request: Request) -> None:
-        await self.wait_for_turn(request)
+        """Sends the request once, and raises unless it gets an answer."""
+        await self.wait_for_pacer(request)
+        timeout_s = self._stall_s
+        if not self.latest_answered_send:
+            timeout_s = max(timeout_s, _MIN_FIRST_ANSWER_S)
         sent_at = time.monotonic()
         with suppress(TimeoutError):
-            # A cold engine compiles on its first request, which is no stall.
-            async with asyncio.timeout(max(self._stall_s, 0 if self.latest_answered_send else 30)):
-                read_answer(request, await self.send(request), 0, False)
-                return self.answered(sent_at)
+            async with asyncio.timeout(timeout_s):
+                response = await self.send_probe(request)
+                read_answer(request, response, attempts=0, truncated=False)
+                self.answered(sent_at)
+                return
         raise TryAgain(f"A tiny request got no reply in {time.monotonic() - sent_at:.0f} s.")
 
 

@@ -14,7 +14,7 @@ from batchgen.replica.pacing import backoff
 # For a start that fails on the network, or on memory that another process has yet to free.
 MAX_START_TRIES = 4
 FIRST_START_BACKOFF_S = 5.0
-_STOPPING_S = 60
+_STOP_TIMEOUT_S = 60
 
 # Returns the next start's seed, or None to leave it to chance.
 NextSeed = Callable[[], Awaitable[int | None]]
@@ -23,23 +23,27 @@ log = logging.getLogger(__name__)
 
 
 class EngineHost:
-    def __init__(self, build: Callable[[], Engine], started: Callable[[], Awaitable[None]]) -> None:
+    def __init__(
+        self, build: Callable[[], Engine], on_started: Callable[[], Awaitable[None]]
+    ) -> None:
         self._build = build
-        self._started = started
+        self._on_started = on_started
         self._has_started = False
-        self._built: Engine | None = None
+        self._built: Engine | None = None  # even if its start fails
         self.engine: Engine | None = None  # while it runs
         self.nodes: list[str] = []  # Ray's ids of those that the engine spans
-        self.is_reserving = False
+        self.is_reserving = False  # it is waiting for those nodes
         self.starting_since: float | None = None
         self.start_took_s = 0.0
-        self.latest_answered_send = 0.0  # when the newest request that got an answer was sent
+        # When the newest request that got an answer was sent, by any job.
+        self.latest_answered_send = 0.0
 
     async def start(self, next_seed: NextSeed) -> Engine:
         tries = 1
         while True:
             try:
-                self.engine = await self._start_once(await next_seed())
+                seed = await next_seed()
+                self.engine = await self._start_once(seed)
             except TryAgain as error:
                 if tries == MAX_START_TRIES:
                     raise BatchgenError(f"The engine does not start. {error}") from None
@@ -53,7 +57,8 @@ class EngineHost:
     async def stop(self) -> None:
         """Also frees what a failed start has left."""
         engine = self._built
-        self._built = self.engine = None
+        self._built = None
+        self.engine = None
         self.latest_answered_send = 0.0
         if engine:
             stopping = asyncio.ensure_future(_stop(engine))
@@ -63,17 +68,19 @@ class EngineHost:
                 await stopping  # even a replica that is ending must leave no process behind
 
     async def _start_once(self, seed: int | None) -> Engine:
-        began = self.starting_since = time.monotonic()
+        began = time.monotonic()
+        self.starting_since = began
         try:
-            engine = self._built = await asyncio.to_thread(self._build)  # its imports are slow
-            # A user's engine may keep something of its own under that name.
+            engine = await asyncio.to_thread(self._build)  # its imports are slow
+            self._built = engine
+            # A user's engine may have no `config`, or keep something else under that name.
             if seed is not None and isinstance(getattr(engine, "config", None), EngineConfig):
                 engine.config = replace(engine.config, seed=seed)
             await self._reserve(engine)
             await engine.start()
-            await self._started()
+            await self._on_started()
         except Exception as error:
-            if self._has_started and _is_unexplained(error):
+            if self._has_started and _is_transient_on_restart(error):
                 raise TryAgain(describe(error)) from None
             raise
         finally:
@@ -95,11 +102,11 @@ class EngineHost:
 
 async def _stop(engine: Engine) -> None:
     with suppress(Exception):
-        await asyncio.wait_for(engine.stop(), _STOPPING_S)
+        await asyncio.wait_for(engine.stop(), _STOP_TIMEOUT_S)
 
 
-def _is_unexplained(error: Exception) -> bool:
-    """Judges a failed restart. Settings that have worked before are not what is wrong."""
+def _is_transient_on_restart(error: Exception) -> bool:
+    """The settings have worked before, so an unknown error, or one that blames them, may pass."""
     if isinstance(error, Misconfigured):
         return True
     return not isinstance(error, BatchgenError | EngineDied | TryAgain)

@@ -19,9 +19,10 @@ from batchgen.replica.tasks import PendingRequest
 if TYPE_CHECKING:
     from batchgen.replica.active_job import ActiveJob
 
-# Other jobs wait this long for a trial. For the first half, it waits for their requests to end.
+# Other jobs are held this long for a trial. For up to half of that time, the trial waits for their
+# requests to end.
 MAX_HOLD_S = 2.0
-# Then they have the engine for this long, or for as long as it takes to start.
+# Then they have the engine for this long, or for as long as it takes to start if that is longer.
 _MIN_OPEN_S = 4.0
 # On a shared engine, a job is ended at this many poison records. Once it has one, it is also
 # ended at this many deaths.
@@ -33,28 +34,34 @@ Batch = dict["ActiveJob", list[PendingRequest]]
 
 @dataclass
 class _Search:
-    smallest_fatal_load: float = math.inf
+    smallest_fatal_load: float = math.inf  # the fewest requests that were in flight at a death
     deaths: int = 0
-    may_be_load: bool = True  # no record has been found, and none has left the search untried
+    may_be_load: bool = True  # no poison record has been found, and no suspect has left untried
 
 
 class Isolation:
     def __init__(self) -> None:
         self.ceiling = Ceiling()
-        self._batches: deque[Batch] = deque()
-        self._trial: list[ActiveJob] = []  # the jobs that have a part in it
+        self._batches: deque[Batch] = deque()  # the trials to come
+        self._trial_jobs: list[ActiveJob] = []  # those with requests in the running trial
         self._search: _Search | None = None
-        # The engine died with only their suspects in question, so their other requests wait.
+        # At some death, all the suspects were one job's. Such a job sends nothing but trials.
         self._accused: set[ActiveJob] = set()
+
+        # These divide the engine's time between the trials and the other jobs.
         self._holding_since: float | None = None
-        self._is_trial_overdue = False
+        self._is_trial_overdue = False  # it has outlasted `MAX_HOLD_S`, so the others run beside it
         self._owed_s = 0.0  # to the other jobs, once the engine is back
-        self._open_until = 0.0
+        self._open_until = 0.0  # no trial holds them until then
+
         self._shared_deaths: Counter[ActiveJob] = Counter()
         self._shared_poison_records: Counter[ActiveJob] = Counter()
 
     def suspects_of(self, job: "ActiveJob") -> list[PendingRequest]:
-        return [pending for batch in self._batches for pending in batch.get(job, ())]
+        suspects: list[PendingRequest] = []
+        for batch in self._batches:
+            suspects += batch.get(job, ())
+        return suspects
 
     def has_suspects(self, job: "ActiveJob") -> bool:
         return bool(self._batches) and any(job in batch for batch in self._batches)
@@ -75,13 +82,14 @@ class Isolation:
                 if not batch[job]:
                     del batch[job]
                     self._rule_out_load()
-        self._batches = deque(filter(None, self._batches))
+        self._drop_empty_batches()
 
     def forget_job(self, job: "ActiveJob") -> None:
         self.forget(job, set(self.suspects_of(job)))
-        if job in self._trial:
-            self._trial.remove(job)
-            self._is_trial_overdue &= bool(self._trial)
+        if job in self._trial_jobs:
+            self._trial_jobs.remove(job)
+            if not self._trial_jobs:
+                self._is_trial_overdue = False
             self._rule_out_load()
         self._accused.discard(job)
         del self._shared_deaths[job]
@@ -89,16 +97,17 @@ class Isolation:
 
     def admit(self, jobs: Sequence["ActiveJob"], capacity: int) -> Sequence["ActiveJob"]:
         """Starts the next trial if it is due. Returns the jobs that may send other requests."""
-        if self._trial and not any(job.queue.is_on_trial for job in self._trial):
-            for job in self._end_trial():
+        if self._trial_jobs and not any(job.queue.is_on_trial for job in self._trial_jobs):
+            for job in self._end_trial():  # the engine has survived it
                 job.suspects.note([])
-        if not (self._batches or self._trial):
+        if not (self._batches or self._trial_jobs):
             self._end_search(capacity)
             return jobs
 
-        now = time.monotonic()
-        self._accused &= {job for job in jobs if job in self._trial or self.has_suspects(job)}
+        in_search = {job for job in jobs if job in self._trial_jobs or self.has_suspects(job)}
+        self._accused &= in_search
         others = [job for job in jobs if job not in self._accused]
+        now = time.monotonic()
         if self._owed_s or self._is_trial_overdue:
             self._open_until = now + max(self._owed_s, _MIN_OPEN_S)
             self._owed_s = 0
@@ -106,12 +115,9 @@ class Isolation:
             self._holding_since = None
             return others
 
-        if self._holding_since is None:
-            self._holding_since = now
-        is_shared = sum(job.has_work for job in jobs) > 1
-        held_s = now - self._holding_since if is_shared else 0
-        is_idle = not any(job.queue.in_flight for job in jobs)
-        if not self._trial and (is_idle or held_s > MAX_HOLD_S / 2):
+        held_s = self._hold(jobs, now)
+        is_engine_idle = not any(job.queue.in_flight for job in jobs)
+        if not self._trial_jobs and (is_engine_idle or held_s > MAX_HOLD_S / 2):
             self._start_trial(capacity)
         if held_s <= MAX_HOLD_S:
             return []
@@ -122,40 +128,45 @@ class Isolation:
     def after_death(
         self, jobs: Sequence["ActiveJob"], in_flight: Batch, cause: str, start_s: float
     ) -> None:
-        """Takes the requests that were in flight. A trial among them is taken to be the cause."""
-        is_shared = sum(job in in_flight or job.has_work for job in jobs) > 1
-        unsent = {
-            job: job.suspects.withdraw_trial() for job in self._end_trial() if job.queue.trial
-        }
-        if unsent:
-            self._batches.appendleft(unsent)
+        """Takes the requests that were in flight, and how long the engine takes to start."""
+        working_jobs = [job for job in jobs if job in in_flight or job.has_work]
+        self._interrupt_trial()
         self._holding_since = None
         self._open_until = 0
-        suspects = _on_trial(in_flight) or in_flight
-        for job, requests in in_flight.items():
-            own = set(suspects.get(job, ()))
-            job.suspects.release([pending for pending in requests if pending not in own])
+        suspects = _keep_suspects(in_flight)
         if not suspects:
             return
 
-        load = sum(map(len, in_flight.values()))
-        search = self._search = self._search or _Search()
-        search.deaths += 1
-        search.smallest_fatal_load = min(search.smallest_fatal_load, load)
+        load = sum(len(requests) for requests in in_flight.values())
+        if self._search is None:
+            self._search = _Search()
+        self._search.deaths += 1
+        self._search.smallest_fatal_load = min(self._search.smallest_fatal_load, load)
+
+        # The search first halves the jobs, and then the requests of the one job that is left.
         if len(suspects) > 1:
             for half in reversed(halves(list(suspects))):
                 self._batches.appendleft({job: suspects[job] for job in half})
             return
-
-        ((job, requests),) = suspects.items()
+        (job,) = suspects
         self._accused.add(job)
         self._release_unaccused()
-        is_found = self._narrow(job, requests, load, cause)
+        has_found_record = self._narrow(job, suspects[job], load, cause)
+
+        is_shared = len(working_jobs) > 1
         if is_shared:
             self._owed_s = max(_MIN_OPEN_S, start_s)
             self._shared_deaths[job] += 1
-            self._shared_poison_records[job] += is_found
+            if has_found_record:
+                self._shared_poison_records[job] += 1
             self._end_if_harmful(job)
+
+    def _hold(self, jobs: Sequence["ActiveJob"], now: float) -> float:
+        """Begins or goes on holding the jobs. Returns for how long others have had to wait."""
+        if self._holding_since is None:
+            self._holding_since = now
+        working_jobs = [job for job in jobs if job.has_work]
+        return now - self._holding_since if len(working_jobs) > 1 else 0
 
     def _narrow(
         self, job: "ActiveJob", suspects: list[PendingRequest], load: int, cause: str
@@ -163,12 +174,14 @@ class Isolation:
         """Queues one job's suspects for their next trials. Returns whether it found the record."""
         blame = CERTAIN_BLAME if load == 1 else UNCERTAIN_BLAME
         trials = job.suspects.narrow(suspects, blame, cause)
-        self._batches.extendleft({job: trial} for trial in reversed(trials))
-        is_found = not trials
-        if is_found:
+        if not trials:
             self._rule_out_load()
-        job.suspects.note([] if is_found else suspects)
-        return is_found
+            job.suspects.note([])
+            return True
+        for trial in reversed(trials):
+            self._batches.appendleft({job: trial})
+        job.suspects.note(suspects)
+        return False
 
     def _end_if_harmful(self, job: "ActiveJob") -> None:
         deaths = self._shared_deaths[job]
@@ -182,20 +195,32 @@ class Isolation:
             job.fail(PoisonRecordsError(message))
 
     def _start_trial(self, capacity: int) -> None:
+        """Starts the next batch. What does not fit in the engine becomes the batch after it."""
         batch = self._batches.popleft()
-        rest = {job: suspects[capacity:] for job, suspects in batch.items() if suspects[capacity:]}
-        if rest:
-            self._batches.appendleft(rest)
+        overflow = {}
         for job, suspects in batch.items():
             job.suspects.start_trial(suspects[:capacity])
-        self._trial = list(batch)
+            if len(suspects) > capacity:
+                overflow[job] = suspects[capacity:]
+        if overflow:
+            self._batches.appendleft(overflow)
+        self._trial_jobs = list(batch)
 
     def _end_trial(self) -> list["ActiveJob"]:
-        """Returns the jobs that had a part in it."""
-        jobs = self._trial
-        self._trial = []
+        """Returns the jobs that had requests in it."""
+        jobs = self._trial_jobs
+        self._trial_jobs = []
         self._is_trial_overdue = False
         return jobs
+
+    def _interrupt_trial(self) -> None:
+        """Ends the running trial, if there is one. Its unsent requests become the next batch."""
+        unsent = {}
+        for job in self._end_trial():
+            if job.queue.trial:
+                unsent[job] = job.suspects.withdraw_trial()
+        if unsent:
+            self._batches.appendleft(unsent)
 
     def _release_unaccused(self) -> None:
         """Lets the jobs that nothing points to send their suspects as any other requests."""
@@ -203,7 +228,10 @@ class Isolation:
             for job in batch.keys() - self._accused:
                 job.suspects.release(batch.pop(job))
                 self._rule_out_load()
-        self._batches = deque(filter(None, self._batches))
+        self._drop_empty_batches()
+
+    def _drop_empty_batches(self) -> None:
+        self._batches = deque(batch for batch in self._batches if batch)
 
     def _rule_out_load(self) -> None:
         if self._search:
@@ -212,13 +240,25 @@ class Isolation:
     def _end_search(self, capacity: int) -> None:
         """Lowers the ceiling if every suspect has passed, since the load may be to blame."""
         search = self._search
-        self._search = self._holding_since = None
+        self._search = None
+        self._holding_since = None
         self._accused.clear()
         if search and search.may_be_load and search.smallest_fatal_load > 1:
             fatal_load = capacity if search.deaths == 1 else search.smallest_fatal_load
             self.ceiling.lower_to(int(fatal_load) // 2)
 
 
-def _on_trial(batch: Batch) -> Batch:
-    tried = {job: [one for one in requests if one.is_on_trial] for job, requests in batch.items()}
-    return {job: requests for job, requests in tried.items() if requests}
+def _keep_suspects(in_flight: Batch) -> Batch:
+    """Returns the suspects of a death, and has all other requests sent again as ordinary ones.
+
+    If a trial was in flight, it is taken to be the cause. Otherwise every request is a suspect.
+    """
+    on_trial = {}
+    for job, requests in in_flight.items():
+        if tried := [pending for pending in requests if pending.is_on_trial]:
+            on_trial[job] = tried
+    if not on_trial:
+        return in_flight
+    for job, requests in in_flight.items():
+        job.suspects.release([pending for pending in requests if not pending.is_on_trial])
+    return on_trial

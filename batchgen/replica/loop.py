@@ -80,14 +80,22 @@ class EngineLoop:
 
     def _after_death(self, death: EngineDied) -> None:
         were_warm = [job for job in self.jobs if job.is_warm]
-        in_flight = {job: job.leave_engine() for job in self.jobs}
-        in_flight = {job: requests for job, requests in in_flight.items() if requests}
-        for job in in_flight or self.jobs:
-            job.count_death(death, while_starting=not in_flight and job not in were_warm)
+        in_flight = {}
+        for job in self.jobs:
+            if requests := job.leave_engine():
+                in_flight[job] = requests
+        # It counts for the jobs that had requests in flight, or for all if none had.
+        if in_flight:
+            for job in in_flight:
+                job.count_death(death, while_starting=False)
+        else:
+            for job in self.jobs:
+                job.count_death(death, while_starting=job not in were_warm)
         self.isolation.after_death(self.jobs, in_flight, str(death), self.host.start_took_s)
 
     def _remove_failed(self) -> None:
-        for job in [job for job in self.jobs if job.failure.done()]:
+        failed = [job for job in self.jobs if job.failure.done()]
+        for job in failed:
             self.remove(job)
 
     async def _next_seed(self) -> int | None:
@@ -101,6 +109,6 @@ class EngineLoop:
 
     async def _until_news(self) -> None:
         if self._has_news.is_set():
-            await asyncio.sleep(0)  # the senders and the journal must get their turn
+            await asyncio.sleep(0)  # the senders and the journal must get to run
         await self._has_news.wait()
         self._has_news.clear()

@@ -14,6 +14,11 @@ _CALM_S = 600.0
 _MAX_BACKOFF_S = 30.0
 # A timer may be this late, which must not lower a rate.
 _TIMER_SLACK_S = 0.002
+# After a lull, this many seconds' worth of tokens may go at once.
+_TOKEN_BURST_S = 1
+_MAX_PROBE_SLEEP_S = 0.25
+_OVERLOAD_FACTOR = 0.7
+_MAX_DOUBLINGS = 16
 BYTES_PER_TOKEN = 4
 
 
@@ -37,7 +42,7 @@ class ConcurrencyLimit:
     def overloaded(self, sent_at: float, in_flight: int) -> None:
         # Requests sent before the last cut say nothing about the new limit.
         if sent_at > self._lowered_at:
-            self._limit = max(1.0, min(self._limit, in_flight) * 0.7)
+            self._limit = max(1.0, min(self._limit, in_flight) * _OVERLOAD_FACTOR)
             self._lowered_at = time.monotonic()
 
 
@@ -45,37 +50,37 @@ class Ceiling:
     """Keeps an engine below the load at which it died, and is lifted over time."""
 
     def __init__(self) -> None:
-        self._most = math.inf
+        self._max_load = math.inf
         self._set_at = 0.0
 
-    def lower_to(self, most: int) -> None:
-        self._most = max(1, most)
+    def lower_to(self, max_load: int) -> None:
+        self._max_load = max(1, max_load)
         self._set_at = time.monotonic()
 
     def within(self, capacity: int) -> int:
-        if self._most < math.inf and time.monotonic() - self._set_at > _CALM_S:
-            self._most *= 2
+        if self._max_load < math.inf and time.monotonic() - self._set_at > _CALM_S:
+            self._max_load *= 2
             self._set_at = time.monotonic()
-        return max(1, int(min(capacity, self._most)))
+        return max(1, int(min(capacity, self._max_load)))
 
 
 class Pacer:
     """Holds one replica to its share of the job's requests and tokens a minute."""
 
     def __init__(self, spec: EngineSpec, wake: Callable[[], None]) -> None:
-        """It calls `wake` when a request may go after `allowance` or `charge`."""
+        """After `allowance` or `charge`, `wake` is called as soon as the next request may go."""
         self._spec = spec
         self._wake = wake
         self.share_among(1)
-        self.is_on = bool(self._request_s or self._token_s)
+        self.is_on = bool(self._s_per_request or self._s_per_token)
         self._requests_free_at = 0.0
         self._tokens_free_at = 0.0
         self._probes_waiting = 0
         self._timer: asyncio.TimerHandle | None = None
 
     def share_among(self, replicas: int) -> None:
-        self._request_s = 60 * replicas / (self._spec.requests_per_minute or math.inf)
-        self._token_s = 60 * replicas / (self._spec.tokens_per_minute or math.inf)
+        self._s_per_request = 60 * replicas / (self._spec.requests_per_minute or math.inf)
+        self._s_per_token = 60 * replicas / (self._spec.tokens_per_minute or math.inf)
 
     def allowance(self) -> int:
         """Returns how many requests may go now: one or none."""
@@ -86,30 +91,34 @@ class Pacer:
         self._set_timer()
         return 0
 
-    def charge(self, request: Request, size: int) -> int:
+    def charge(self, request: Request, request_bytes: int) -> int:
         """Counts a request that goes now. Returns the tokens that it set aside, for `correct`."""
-        guess = size // BYTES_PER_TOKEN + (max_tokens(request.body) or 0)
         now = time.monotonic()
-        is_on_time = now - self._requests_free_at < _TIMER_SLACK_S
-        self._requests_free_at = (self._requests_free_at if is_on_time else now) + self._request_s
-        self._tokens_free_at = max(self._tokens_free_at, now - 1) + guess * self._token_s
-        self._set_timer()
-        return guess
+        if now - self._requests_free_at >= _TIMER_SLACK_S:
+            self._requests_free_at = now
+        self._requests_free_at += self._s_per_request
 
-    def correct(self, guess: int, result: Result) -> None:
-        if guess and result.prompt_tokens:
-            used = result.prompt_tokens + (result.completion_tokens or 0)
-            self._tokens_free_at += (used - guess) * self._token_s
+        guessed_tokens = request_bytes // BYTES_PER_TOKEN + (max_tokens(request.body) or 0)
+        self._tokens_free_at = max(self._tokens_free_at, now - _TOKEN_BURST_S)
+        self._tokens_free_at += guessed_tokens * self._s_per_token
+        self._set_timer()
+        return guessed_tokens
+
+    def correct(self, guessed_tokens: int, result: Result) -> None:
+        """Replaces the guess that `charge` made by what the request really used."""
+        if guessed_tokens and result.prompt_tokens:
+            used_tokens = result.prompt_tokens + (result.completion_tokens or 0)
+            self._tokens_free_at += (used_tokens - guessed_tokens) * self._s_per_token
 
     async def wait(self, probe: Request) -> None:
-        """Gives a probe the next turn, before any record."""
+        """Returns when the probe may go. It goes before any record."""
         self._probes_waiting += 1
         try:
             while (delay_s := self._delay_s()) > 0:
-                await asyncio.sleep(min(delay_s, 0.25))
+                await asyncio.sleep(min(delay_s, _MAX_PROBE_SLEEP_S))
         finally:
             self._probes_waiting -= 1
-        self.charge(probe, 0)
+        self.charge(probe, request_bytes=0)
 
     def _delay_s(self) -> float:
         return max(self._requests_free_at, self._tokens_free_at) - time.monotonic()
@@ -121,5 +130,11 @@ class Pacer:
 
 
 def backoff(tries: int, first_s: float, retry_after: float | None = None) -> float:
-    delay = min(_MAX_BACKOFF_S, first_s * 2.0 ** min(tries - 1, 16)) * random.uniform(0.5, 1)
-    return delay if retry_after is None else retry_after + min(delay, 1 + retry_after / 4)
+    """Returns a pause that doubles with each try, and is cut at random by up to a half."""
+    doublings = min(tries - 1, _MAX_DOUBLINGS)
+    delay_s = min(_MAX_BACKOFF_S, first_s * 2.0**doublings) * random.uniform(0.5, 1)
+    if retry_after is None:
+        return delay_s
+    # The server has named a time. A little is added, so that not all requests come back at once.
+    max_extra_s = 1 + retry_after / 4
+    return retry_after + min(delay_s, max_extra_s)

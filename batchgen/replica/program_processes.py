@@ -1,4 +1,4 @@
-"""Spreads records over a program's processes, and finds one that ends or freezes its process."""
+"""Spreads records over a program's processes, and finds a record that ends or freezes one."""
 
 import asyncio
 import itertools
@@ -7,19 +7,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from batchgen.programs.leaks import LeakWatch
-from batchgen.programs.link import Link
+from batchgen.programs.link import Link, ProcessExit
 from batchgen.programs.process import TICK_S
 from batchgen.records import ErrorCode, Result
 from batchgen.replica.program_record import ProgramRecord
+from batchgen.replica.tasks import OpenTask
 from batchgen.spec.job import Job
 
 # Each record takes three descriptors, and a process may have only 1,024.
 _MAX_RECORDS = 200
-# The suspects of a process's end are run again in so many processes, until one is alone.
-_GROUPS = 8
+# When a process ends, its suspects are spread over this many new ones, until each is alone.
+_SUSPECT_PROCESSES = 8
 _RECORDS_BETWEEN_LEAK_CHECKS = 8
-# A process can fall silent in a call that keeps Python's lock, such as a regular expression.
-_QUIET_S, FROZEN_S = 1.0, 10.0
+# A process falls silent during a call that keeps Python's lock, such as a regular expression.
+_QUIET_S = 1.0  # after this long it gets no new record
+_FROZEN_S = 10.0  # after this long it is killed, unless it runs one record alone
 
 
 @dataclass(eq=False)
@@ -27,10 +29,15 @@ class _Process:
     link: Link
     leaks: LeakWatch
     takes_more: bool
-    records: dict[int, ProgramRecord] = field(default_factory=dict)
-    has_had_several: bool = False
+    records: dict[int, ProgramRecord] = field(default_factory=dict)  # by number
+    is_shared: bool = False  # so its end cannot be blamed on one record
+    is_interrupted: bool = False
     silent_s: float = 0
     ended_records: int = 0
+
+    @property
+    def has_room(self) -> bool:
+        return self.takes_more and self.silent_s < _QUIET_S and len(self.records) < _MAX_RECORDS
 
 
 class ProgramProcesses:
@@ -41,45 +48,64 @@ class ProgramProcesses:
         group: asyncio.TaskGroup,
         finish: Callable[[ProgramRecord, Result], None],
     ) -> None:
-        self._job, self._output, self._group, self._finish = job, output, group, finish
+        """What the processes print goes to the descriptor `output`."""
+        self._job = job
+        self._output = output
+        self._group = group
+        self._finish = finish
         self._processes: list[_Process] = []
-        self._numbers = itertools.count()
+        self._record_numbers = itertools.count()
 
     def start(self, record: ProgramRecord) -> None:
-        usable = (one for one in self._processes if one.takes_more and one.silent_s < _QUIET_S)
-        process = next((one for one in usable if len(one.records) < _MAX_RECORDS), None)
-        self._start_in(process or self._new(takes_more=True), record)
-
-    def forget(self, unwanted: Callable[[ProgramRecord], bool]) -> None:
         for process in self._processes:
-            for number in [n for n, record in process.records.items() if unwanted(record)]:
-                process.records.pop(number).stop(ErrorCode.PROGRAM_ERROR, "")
-                process.takes_more = False
+            if process.has_room:
+                self._start_in(process, record)
+                return
+        self._start_in(self._new_process(takes_more=True), record)
 
-    def look(self) -> None:
-        """Call this every `TICK_S`."""
+    def drop(self, task: OpenTask) -> None:
+        """Stops the task's records, and makes no rows for them."""
         for process in self._processes:
-            process.silent_s += TICK_S * process.link.is_ready
-            records = list(process.records.values())
-            if process.link.has_ended or not (records or process.takes_more):
-                if process.link.is_ready:
-                    process.link.kill()
-            elif process.silent_s > _QUIET_S and len(records) == 1 and not process.has_had_several:
-                records[0].spend(TICK_S)
-                if records[0].verdict:
-                    self._interrupt(process)
-            elif process.silent_s > min(FROZEN_S, _QUIET_S + self._job.request.program_timeout_s):
-                self._interrupt(process)
+            for number, record in list(process.records.items()):
+                if record.pending.task is task:
+                    del process.records[number]
+                    record.stop(ErrorCode.PROGRAM_ERROR, "")
+                    process.takes_more = False  # the record's thread may never end
+
+    def check(self) -> None:
+        """Ends the processes that are frozen or no longer needed. Call this every `TICK_S`."""
+        for process in self._processes:
+            if not process.link.is_ready:
+                continue
+            process.silent_s += TICK_S
+            is_needed = process.takes_more or bool(process.records)
+            if process.link.has_ended or not is_needed:
+                process.link.kill()
+            elif not process.is_interrupted:
+                self._check_silence(process)
 
     def close(self) -> None:
         while self._processes:
             self._processes.pop().link.close()
 
+    def _check_silence(self, process: _Process) -> None:
+        has_lone_record = len(process.records) == 1 and not process.is_shared
+        max_silent_s = min(_FROZEN_S, _QUIET_S + self._job.request.program_timeout_s)
+        if has_lone_record and process.silent_s > _QUIET_S:
+            # It holds up no other record, so it gets its full time. No ticks come to count that.
+            (record,) = process.records.values()
+            record.count_time(TICK_S)
+            if record.stop_reason:
+                self._interrupt(process)
+        elif process.silent_s > max_silent_s:
+            self._interrupt(process)
+
     def _interrupt(self, process: _Process) -> None:
-        process.takes_more, process.silent_s = False, float("-inf")
+        process.takes_more = False
+        process.is_interrupted = True
         self._group.create_task(process.link.interrupt())
 
-    def _new(self, *, takes_more: bool) -> _Process:
+    def _new_process(self, *, takes_more: bool) -> _Process:
         link = Link(self._job, self._output)
         process = _Process(link, LeakWatch(link.pid), takes_more)
         self._processes.append(process)
@@ -87,61 +113,96 @@ class ProgramProcesses:
         return process
 
     def _start_in(self, process: _Process, record: ProgramRecord) -> None:
-        # One that has ended may have left a thread behind, so its successor is not alone either.
-        process.has_had_several |= bool(process.records) or process.takes_more
-        process.records[number := next(self._numbers)] = record
+        # A process that takes more records counts as shared even while it has only one, because a
+        # record that has ended may have left a thread behind.
+        if process.records or process.takes_more:
+            process.is_shared = True
+        number = next(self._record_numbers)
+        process.records[number] = record
         record.start(process.link, number)
 
     async def _listen(self, process: _Process) -> None:
+        """Runs as long as the process does. `programs/link.py` lists the messages."""
         async for name, *values in process.link.messages():
-            process.silent_s = min(0, process.silent_s)
+            process.silent_s = 0
             if name == "tick":
-                for one in list(process.records.values()):
-                    one.spend(TICK_S)
-            elif name != "ready" and (record := process.records.get(values[0])):
-                if name in ("request", "cancel", "ran", "replayed"):
-                    getattr(record, name)(*values[1:])
-                else:
-                    del process.records[values[0]]
-                    process.takes_more &= name != "stopped"  # its thread may never end
-                    self._retire_if_leaking(process)
-                    self._finish(record, _row(record, name, values[1:]))
+                for record in list(process.records.values()):
+                    record.count_time(TICK_S)
+            elif name != "ready":
+                number, *details = values
+                if number in process.records:
+                    self._handle_record_message(process, number, name, details)
         self._processes.remove(process)
-        place, how = process.link.ending()
+        process_exit = process.link.read_exit()
         process.link.close()
-        self._after_end(process, place, how)
+        self._after_exit(process, process_exit)
 
-    @staticmethod
-    def _retire_if_leaking(process: _Process) -> None:
-        """It finishes the records that it has, and is then ended."""
-        is_due = process.ended_records % _RECORDS_BETWEEN_LEAK_CHECKS == 0
-        process.ended_records += 1
-        if is_due and process.takes_more and process.leaks.has_leaked():
-            process.takes_more = False
+    def _handle_record_message(
+        self, process: _Process, number: int, name: str, details: list[Any]
+    ) -> None:
+        record = process.records[number]
+        match name:
+            case "request":
+                record.on_request(*details)
+            case "cancel":
+                record.on_cancel(*details)
+            case "ran":
+                record.on_ran(*details)
+            case "replayed":
+                record.on_replayed(*details)
+            case "done" | "failed" | "stopped":
+                del process.records[number]
+                if name == "stopped":
+                    process.takes_more = False  # the record's thread may never end
+                _retire_if_leaking(process)
+                self._finish(record, _final_row(record, name, details))
 
-    def _after_end(self, process: _Process, place: str, how: str) -> None:
-        records, suspects = list(process.records.values()), []
-        for record in records:
-            if record.verdict or not process.has_had_several:
-                ended = ErrorCode.PROGRAM_ERROR, f"The program ended its process ({how})."
-                code, cause = record.verdict or ended
-                self._finish(record, record.row(None).with_error(code, f"{place}: {cause}"))
-            elif record.awaits_model and not record.is_suspect:
-                record.is_suspect = True  # it is trusted once
+    def _after_exit(self, process: _Process, process_exit: ProcessExit) -> None:
+        """Fails the records that are to blame, and starts the others again."""
+        location = process_exit.location
+        suspects = []
+        for record in list(process.records.values()):
+            if reason := record.stop_reason:
+                self._finish(record, record.error_row(reason.code, f"{location}: {reason.message}"))
+            elif not process.is_shared:
+                message = f"{location}: The program ended its process ({process_exit.cause})."
+                self._finish(record, record.error_row(ErrorCode.PROGRAM_ERROR, message))
+            elif record.awaits_model and not record.has_lost_process:
+                # It was only waiting for a reply, so it is trusted, but just once.
+                record.has_lost_process = True
                 self.start(record)
             else:
                 suspects.append(record)
-        for group in filter(None, (suspects[n::_GROUPS] for n in range(_GROUPS))):
-            own = self._new(takes_more=False)
-            for record in group:
-                self._start_in(own, record)
+        self._start_apart(suspects)
+
+    def _start_apart(self, suspects: list[ProgramRecord]) -> None:
+        """Deals the suspects out, like cards, to new processes that take no other records."""
+        count = min(_SUSPECT_PROCESSES, len(suspects))
+        for first in range(count):
+            process = self._new_process(takes_more=False)
+            for record in suspects[first::count]:
+                self._start_in(process, record)
 
 
-def _row(record: ProgramRecord, name: str, values: list[Any]) -> Result:
-    if record.verdict:
-        place = f"{values[0]}: " if name == "stopped" else ""
-        return record.row(None).with_error(record.verdict[0], place + record.verdict[1])
+def _retire_if_leaking(process: _Process) -> None:
+    """Call this when a record ends. A retired process finishes its records, and is then ended."""
+    is_due = process.ended_records % _RECORDS_BETWEEN_LEAK_CHECKS == 0
+    process.ended_records += 1
+    if is_due and process.takes_more and process.leaks.has_leaked():
+        process.takes_more = False
+
+
+def _final_row(record: ProgramRecord, name: str, details: list[Any]) -> Result:
+    """Takes `done`, `failed` or `stopped`. A record that was told to stop always fails."""
+    if reason := record.stop_reason:
+        if name == "stopped":
+            (location,) = details
+            return record.error_row(reason.code, f"{location}: {reason.message}")
+        return record.error_row(reason.code, reason.message)
     if name == "done":
-        return record.row(values[0])
-    code = values[0] if values[0] in list(ErrorCode) else ErrorCode.PROGRAM_ERROR
-    return record.row(None).with_error(ErrorCode(code), values[1])
+        (text,) = details
+        return record.row(text)
+    code, message = details
+    if code not in list(ErrorCode):  # a program may raise a RequestError with any code
+        code = ErrorCode.PROGRAM_ERROR
+    return record.error_row(ErrorCode(code), message)

@@ -30,31 +30,43 @@ class ReadAhead:
 
     async def open(self, assignment: Assignment) -> OpenTask | PartInfo:
         """Returns the assigned task, and goes on with those that are reserved behind it."""
-        name, self._reserved = assignment.task.name, assignment.ahead
-        fetch = self._fetches.pop(name, None) if assignment.was_reserved else None
-        fetch = fetch or asyncio.ensure_future(self._fetch(assignment.task))
-        for taken_over in self._fetches.keys() - {ref.name for ref in self._reserved}:
-            self._fetches.pop(taken_over).cancel()
-        self._sizes = {name: size for name, size in self._sizes.items() if name in self._fetches}
+        self._reserved = assignment.ahead
+        fetch = None
+        if assignment.was_reserved:
+            fetch = self._fetches.pop(assignment.task.name, None)
+        if fetch is None:
+            fetch = asyncio.ensure_future(self._fetch(assignment.task))
+        self._forget_unreserved()
         self._fetch_more()
         task = await fetch
-        if not self._largest:
+        if not self._largest:  # the first size that is known may allow more fetches
             self._largest = _size(task)
             self._fetch_more()
         return task
 
     def close(self) -> None:
         self._reserved = []
-        while self._fetches:
-            self._fetches.popitem()[1].cancel()
+        for fetch in self._fetches.values():
+            fetch.cancel()
+        self._fetches.clear()
+
+    def _forget_unreserved(self) -> None:
+        """Other replicas may have taken over some of the tasks that it has fetched."""
+        reserved_names = {ref.name for ref in self._reserved}
+        for name in self._fetches.keys() - reserved_names:
+            self._fetches.pop(name).cancel()
+        self._sizes = {name: size for name, size in self._sizes.items() if name in self._fetches}
 
     def _fetch_more(self) -> None:
         """A task on its way counts as the largest so far. One is fetched whatever its size."""
-        held = sum(self._sizes.values())
-        for ref in self._reserved[len(self._fetches) :]:
+        arrived_bytes = sum(self._sizes.values())
+        bytes_each = self._largest or MAX_BYTES
+        unfetched = self._reserved[len(self._fetches) :]
+        for ref in unfetched:
             on_the_way = len(self._fetches) - len(self._sizes)
-            needed = held + (on_the_way + 1) * (self._largest or MAX_BYTES)
-            if self._fetches and (on_the_way >= _MAX_AT_ONCE or needed > MAX_BYTES):
+            needed_bytes = arrived_bytes + (on_the_way + 1) * bytes_each
+            is_full = on_the_way >= _MAX_AT_ONCE or needed_bytes > MAX_BYTES
+            if is_full and self._fetches:
                 return
             self._fetches[ref.name] = asyncio.ensure_future(self._fetch_ahead(ref))
 

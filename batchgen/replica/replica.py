@@ -33,47 +33,60 @@ class Replica:
         node_id: str = "",
     ) -> None:
         """The `identity`'s id names its slot, a place in the pool that outlives this process."""
-        self.dispatcher, self.slot = dispatcher, identity.id
-        self._identity, self._node_id = identity, node_id
+        self.dispatcher = dispatcher
+        self.slot = identity.id
+        self._identity = identity
+        self._node_id = node_id
         self._loop = EngineLoop(EngineHost(build, dispatcher.note_loaded))
+        self._visits: dict[str, asyncio.Task[None]] = {}  # of each open run, even once it has ended
+        self._unfinished_visits: set[asyncio.Future[Any]] = set()  # even of runs that have closed
 
     async def run(self) -> None:
         """Returns when the pool no longer needs it, with its engine stopped."""
-        visits: dict[str, asyncio.Task[None]] = {}
-        under_way: set[asyncio.Future[Any]] = set()  # with those of closed runs, until they end
         engine_loop = asyncio.create_task(self._loop.run())
         try:
-            while True:
-                asking = asyncio.ensure_future(self.dispatcher.next_runs([*visits], not under_way))
-                try:
-                    ended, _ = await asyncio.wait(
-                        [asking, engine_loop, *under_way], return_when="FIRST_COMPLETED"
-                    )
-                finally:
-                    asking.cancel()
-                under_way -= ended
-                for visit in ended - {asking}:
-                    if not visit.cancelled():
-                        visit.result()
-                if asking not in ended:
-                    continue
-                if (runs := asking.result()) is None:
-                    return
-                for run in visits.keys() - runs.keys():
-                    visits.pop(run).cancel()
-                for run in runs.keys() - visits.keys():
-                    visits[run] = asyncio.create_task(self._visit(runs[run], run))
-                    under_way.add(visits[run])
+            while (runs := await self._next_runs(engine_loop)) is not None:
+                self._update_visits(runs)
         finally:
-            for visit in under_way:
+            for visit in self._unfinished_visits:
                 visit.cancel()
-            await asyncio.gather(*under_way, return_exceptions=True)
+            await asyncio.gather(*self._unfinished_visits, return_exceptions=True)
             engine_loop.cancel()
             await asyncio.wait([engine_loop])
 
     def worker(self, job: Job, output: Output, scope: Scope, scheduler: Scheduler) -> Worker:
         identity = replace(self._identity, id=uuid.uuid4().hex[:8])
         return Worker(job, output, scope, scheduler, self._loop, identity, self._node_id)
+
+    async def _next_runs(self, engine_loop: asyncio.Task[None]) -> dict[str, Visit] | None:
+        """Waits for `Dispatcher.next_runs`, and meanwhile raises what a visit or the loop raises.
+
+        It asks again whenever a visit ends, since the replica may then be idle.
+        """
+        while True:
+            is_idle = not self._unfinished_visits
+            asking = asyncio.ensure_future(self.dispatcher.next_runs(list(self._visits), is_idle))
+            try:
+                ended, _ = await asyncio.wait(
+                    [asking, engine_loop, *self._unfinished_visits],
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
+            finally:
+                asking.cancel()
+            self._unfinished_visits -= ended
+            for task in ended - {asking}:
+                if not task.cancelled():
+                    task.result()
+            if asking in ended:
+                return asking.result()
+
+    def _update_visits(self, runs: dict[str, Visit]) -> None:
+        for closed_run in self._visits.keys() - runs.keys():
+            self._visits.pop(closed_run).cancel()
+        for new_run in runs.keys() - self._visits.keys():
+            visit = asyncio.create_task(self._visit(runs[new_run], new_run))
+            self._visits[new_run] = visit
+            self._unfinished_visits.add(visit)
 
     async def _visit(self, visit: Visit, run: str) -> None:
         """One job's trouble, such as a missing bucket, must not end an engine that others use."""
@@ -86,13 +99,16 @@ class Replica:
                 await scheduler_of(self.dispatcher, run).fail(Failure.of(error))
 
 
-class _OfRun:
+class _SchedulerProxy:
+    """Passes each call of a method through the dispatcher, to one run's scheduler."""
+
     def __init__(self, dispatcher: Dispatcher, run: str) -> None:
-        self._dispatcher, self._run = dispatcher, run
+        self._dispatcher = dispatcher
+        self._run = run
 
     def __getattr__(self, method: str) -> Any:
         return partial(self._dispatcher.call, self._run, method)
 
 
 def scheduler_of(dispatcher: Dispatcher, run: str) -> Scheduler:
-    return cast(Scheduler, _OfRun(dispatcher, run))
+    return cast(Scheduler, _SchedulerProxy(dispatcher, run))

@@ -2,8 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Collection, Coroutine
-from typing import Any
+from collections.abc import Callable, Collection
 
 from batchgen.records import Request
 from batchgen.replica.tasks import PendingRequest
@@ -16,14 +15,14 @@ class RequestQueue:
         self.trial: deque[PendingRequest] = deque()  # suspects that go before all others
         self.preparing: dict[PendingRequest, asyncio.Task[None]] = {}
         self.sent: dict[PendingRequest, Request] = {}
-        # Their tries have failed, and the engine is being asked whether it still answers.
-        self.judged: dict[PendingRequest, asyncio.Task[None]] = {}
+        # Their tries have failed, and it is not known yet whether the engine is at fault.
+        self.diagnosing: dict[PendingRequest, asyncio.Task[None]] = {}
         self.backing_off: dict[PendingRequest, asyncio.TimerHandle] = {}
-        self.is_paused = False  # until the next back-off ends
+        self.is_paused = False  # nothing is sent until the next back-off ends
 
     @property
     def in_flight(self) -> int:
-        return len(self.sent) + len(self.judged)
+        return len(self.sent) + len(self.diagnosing)
 
     @property
     def has_unsent(self) -> bool:
@@ -31,17 +30,19 @@ class RequestQueue:
 
     @property
     def is_on_trial(self) -> bool:
-        under_way = (*self.preparing, *self.sent, *self.judged)
-        return bool(self.trial) or any(pending.is_on_trial for pending in under_way)
+        """Tells whether a trial has requests that are unsent or unanswered."""
+        if self.trial:
+            return True
+        under_way = (*self.preparing, *self.sent, *self.diagnosing)
+        return any(pending.is_on_trial for pending in under_way)
 
     def put_back(self, pending: PendingRequest) -> None:
         """Makes it the next to go."""
-        line = self.trial if pending.is_on_trial else self.ready
-        line.appendleft(pending)
+        if pending.is_on_trial:
+            self.trial.appendleft(pending)
+        else:
+            self.ready.appendleft(pending)
         self._wake()
-
-    def judge(self, pending: PendingRequest, judging: Coroutine[Any, Any, None]) -> None:
-        self.judged[pending] = asyncio.create_task(judging)
 
     def back_off(self, pending: PendingRequest, delay_s: float) -> None:
         pending.is_on_trial = False
@@ -51,7 +52,7 @@ class RequestQueue:
     def remove(self, unwanted: Collection[PendingRequest]) -> None:
         for pending in unwanted:
             self.sent.pop(pending, None)
-            for place in (self.preparing, self.judged, self.backing_off):
+            for place in (self.preparing, self.diagnosing, self.backing_off):
                 if waiting := place.pop(pending, None):
                     waiting.cancel()
         self.ready = deque(pending for pending in self.ready if pending not in unwanted)
@@ -61,7 +62,7 @@ class RequestQueue:
 
     def recall(self) -> list[PendingRequest]:
         """Ends every wait for the engine or a timer. Returns the requests that were in flight."""
-        in_flight = [*self.judged, *self.sent]
+        in_flight = [*self.diagnosing, *self.sent]
         waiting = [*self.preparing, *self.backing_off]
         self.remove({*in_flight, *waiting})
         for pending in reversed(waiting):

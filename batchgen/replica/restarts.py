@@ -19,27 +19,27 @@ class EngineUnusable(Exception):
 class Restarts:
     def __init__(self) -> None:
         self.count = 0
-        self.has_started = False  # and answered its warm-up
-        self._failed_starts = 0
-        self._without_answer = 0
+        self.has_started = False  # an engine has answered the job's warm-up
+        self._failed_starts = 0  # in a row
+        self._restarts_without_answer = 0
 
     def note_start(self) -> None:
         self.has_started = True
         self._failed_starts = 0
 
     def note_answer(self) -> None:
-        self._without_answer = 0
+        self._restarts_without_answer = 0
 
     def note_death(self, death: EngineDied, *, while_starting: bool) -> None:
         """Raises EngineUnusable if another restart is not worth trying."""
-        self._failed_starts += while_starting
+        if while_starting:
+            self._failed_starts += 1
         allowed = MAX_FAILED_STARTS if self.has_started else _MAX_FAILED_FIRST_STARTS
         if self._failed_starts >= allowed:
             raise EngineUnusable(BatchgenError(f"The engine does not start. {death}"))
-        if self._without_answer >= MAX_RESTARTS_WITHOUT_ANSWER:
-            message = f"The engine died {self._without_answer + 1} times"
-            raise EngineUnusable(
-                BatchgenError(f"{message} with no record answered in between. {death}")
-            )
+        if self._restarts_without_answer >= MAX_RESTARTS_WITHOUT_ANSWER:
+            deaths = self._restarts_without_answer + 1
+            message = f"The engine died {deaths} times with no record answered in between. {death}"
+            raise EngineUnusable(BatchgenError(message))
         self.count += 1
-        self._without_answer += 1
+        self._restarts_without_answer += 1

@@ -1,4 +1,7 @@
-"""Gives batches of requests to `Engine.send`, from standing coroutines that take them in order."""
+"""Gives batches of requests to `Engine.send`, in their order.
+
+A sender is a coroutine that sends one request after another, so a request costs no new task.
+"""
 
 import asyncio
 import itertools
@@ -23,7 +26,7 @@ class Senders:
         self._unsent: deque[tuple[PendingRequest, Request, Replies]] = deque()
         self._all: set[asyncio.Task[None]] = set()
         self._busy: dict[PendingRequest, asyncio.Task[None]] = {}
-        self._idle: list[asyncio.Future[None]] = []
+        self._idle: list[asyncio.Future[None]] = []  # what each idle sender is waiting for
         self._is_waking = False
 
     def __enter__(self) -> Self:
@@ -46,7 +49,11 @@ class Senders:
 
     def cancel(self, requests: Iterable[PendingRequest]) -> None:
         unwanted = set(requests)
-        kept = [item for item in self._unsent if item[0] not in unwanted]
+        kept = [
+            (pending, request, replies)
+            for pending, request, replies in self._unsent
+            if pending not in unwanted
+        ]
         self._unsent.clear()
         self._unsent.extend(kept)
         for pending in unwanted:
@@ -60,35 +67,35 @@ class Senders:
 
     def _wake_one(self) -> None:
         if self._idle:
-            turn = self._idle.pop()
-            if not turn.done():
-                turn.set_result(None)
+            wake_up = self._idle.pop()
+            if not wake_up.done():
+                wake_up.set_result(None)
         else:
             sender = asyncio.create_task(self._keep_sending())
             self._all.add(sender)
             sender.add_done_callback(self._all.discard)
 
     async def _keep_sending(self) -> None:
-        own = asyncio.current_task()
-        assert own
+        this_sender = asyncio.current_task()
+        assert this_sender
         send = self.engine.send
         reply: JsonObject | Exception
         while True:
             while self._unsent:
                 pending, request, replies = self._unsent.popleft()
-                self._busy[pending] = own
+                self._busy[pending] = this_sender
                 try:
                     reply = await send(request)
                 except Exception as error:
                     reply = error
                 except asyncio.CancelledError:
                     reply = TryAgain("The engine cancelled the request.")
-                if self._busy.pop(pending, None) is not own:
+                if self._busy.pop(pending, None) is not this_sender:
                     return  # it was cancelled, whatever the engine made of that
                 if not replies:
                     self._wake()
                 replies.append((pending, reply))
                 del pending, request, reply  # an idle sender must not keep a task in memory
-            turn = self._loop.create_future()
-            self._idle.append(turn)
-            await turn
+            wake_up = self._loop.create_future()
+            self._idle.append(wake_up)
+            await wake_up

@@ -1,5 +1,6 @@
 """Decides what each reply of the engine means: a result, another try, or the end of the job."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +26,10 @@ from batchgen.spec.job import Job
 FIRST_BACKOFF_S = 0.5
 _FIRST_OVERLOAD_BACKOFF_S = 0.1
 _MAX_RETRY_AFTER_S = 600.0
+# A record is never failed for an overload until it has been refused more often than this.
+_MIN_REFUSALS = 5
+# A record that is refused more often than this says little about the load.
+_MAX_TELLING_REFUSALS = 2
 
 Finish = Callable[[list[PendingRequest], list[Result]], None]
 
@@ -57,13 +62,13 @@ class Settler:
                 continue
             if isinstance(reply, Exception):
                 self.budget.failed(reply)
-                self.judge_error(pending, request, reply)
+                self.diagnose(pending, request, reply)
                 continue
             try:
                 result = read_answer(request, reply, pending.attempts + 1, pending.prompt_truncated)
             except (TryAgain, InvalidRecord) as error:
                 self.budget.answered(reply, len(pending.body))
-                self.judge_error(pending, request, error)
+                self.diagnose(pending, request, error)
                 continue
             pending.attempts += 1
             pending.direct = type(reply) is DirectResponse
@@ -78,9 +83,10 @@ class Settler:
             self._note_answers(answered, results)
             self.finish(answered, results)
 
-    def judge_error(self, pending: PendingRequest, request: Request, error: Exception) -> None:
-        """The request stays in flight until it is known whose fault the error was."""
-        self.queue.judge(pending, self._judge(pending, request, as_protocol_error(error)))
+    def diagnose(self, pending: PendingRequest, request: Request, error: Exception) -> None:
+        """Finds out whose fault the error was. The request counts as in flight until then."""
+        diagnosis = self._diagnose(pending, request, as_protocol_error(error))
+        self.queue.diagnosing[pending] = asyncio.create_task(diagnosis)
 
     def settle_unsent(self, pending: PendingRequest, error: InvalidRecord | TryAgain) -> None:
         """Takes an error in which the engine had no part."""
@@ -91,11 +97,12 @@ class Settler:
     ) -> None:
         """Takes an answer that is bad, or whose tokens the engine has not counted."""
         self.budget.answered(reply, len(pending.body))
-        self.errors.count(result.error_code and result.error_message)
+        self.errors.count(result.error_message if result.error_code else None)
         self._note_answers([pending], [result])
-        may_differ = result.error_code and not KINDS[pending.kind].is_deterministic(request.body)
-        if may_differ and pending.attempts < self.job.retry.max_attempts:
-            self.queue.back_off(pending, 0)
+        kind = KINDS[pending.kind]
+        has_attempts_left = pending.attempts < self.job.retry.max_attempts
+        if result.error_code and has_attempts_left and not kind.is_deterministic(request.body):
+            self.queue.back_off(pending, delay_s=0)  # another draw may give a good answer
         else:
             self.finish([pending], [result])
 
@@ -107,10 +114,10 @@ class Settler:
             for pending, result in zip(answered, results, strict=True):
                 self.pacer.correct(pending.paced_tokens, result)
 
-    async def _judge(self, pending: PendingRequest, request: Request, error: Exception) -> None:
+    async def _diagnose(self, pending: PendingRequest, request: Request, error: Exception) -> None:
         try:
             outcome = await self._outcome_of(pending, request, error)
-            del self.queue.judged[pending]
+            del self.queue.diagnosing[pending]
             self._conclude(pending, outcome)
         except Exception as fatal:
             self.fail(fatal)
@@ -125,7 +132,10 @@ class Settler:
     async def _outcome_of(
         self, pending: PendingRequest, request: Request, error: Exception
     ) -> Result | float:
-        """Raises EngineDied, or a BatchgenError that ends the job."""
+        """Returns the request's result, or the seconds after which it is tried again.
+
+        Raises EngineDied, or a BatchgenError that ends the job.
+        """
         match error:
             case SlowDown():
                 self.errors.count(overload=str(error))
@@ -141,12 +151,13 @@ class Settler:
                 return self._failed_try(pending, error)
             case Misconfigured():
                 self.errors.count(str(error))
-                # With the engine answering others, this either passes or is about this record.
+                # If the engine answers others, the error is transient or about this record.
                 await self.health.confirm()
                 cause = TryAgain(str(error), code=ErrorCode.BAD_REQUEST)
                 outcome = self._failed_try(pending, cause)
-                if isinstance(outcome, Result) and request.body["model"] in self.job.model.adapters:
-                    raise error
+                is_final = isinstance(outcome, Result)
+                if is_final and request.body["model"] in self.job.model.adapters:
+                    raise error  # the probe does not try the adapter, which may be what is wrong
                 return outcome
         raise error
 
@@ -164,19 +175,21 @@ class Settler:
         if not pending.refusals:
             pending.first_refused_at = now
         pending.refusals += 1
-        long_refused = now - pending.first_refused_at > self.job.retry.stall_timeout_s
-        if long_refused and pending.refusals > max(5, self.job.retry.max_attempts):
+        is_long_refused = now - pending.first_refused_at > self.job.retry.stall_timeout_s
+        is_often_refused = pending.refusals > max(_MIN_REFUSALS, self.job.retry.max_attempts)
+        if is_long_refused and is_often_refused:
             await self.health.confirm()
             return Result.error(ErrorCode.RATE_LIMITED, str(error), pending.attempts + 1)
-        # A record that is refused again and again says little about the load.
-        if pending.refusals <= 2:
-            # With nothing left to cut, and no other request passing, all must wait.
-            self.queue.is_paused |= self.limit.is_lowest and self.queue.in_flight == 1
+        if pending.refusals <= _MAX_TELLING_REFUSALS:
+            # If even one request at a time is too many, all must wait for this one's back-off.
+            if self.limit.is_lowest and self.queue.in_flight == 1:
+                self.queue.is_paused = True
             self.limit.overloaded(pending.sent_at, self.queue.in_flight)
         return backoff(pending.refusals, _FIRST_OVERLOAD_BACKOFF_S, _bounded(error.retry_after))
 
 
 def _shorten(pending: PendingRequest) -> bool:
+    """Cuts the request's prompt. Returns False if it cannot be cut any further."""
     body = msgspec.json.decode(pending.body)
     if not KINDS[pending.kind].shorten(body):
         return False

@@ -17,15 +17,17 @@ class StorageThreads:
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(_THREADS, "storage")
-        self._began: dict[object, float] = {}  # oldest first
+        self._began: dict[object, float] = {}  # of each running operation, oldest first
 
     @property
-    def is_out(self) -> bool:
-        return any(time.monotonic() - at > OUTAGE_S for at in list(self._began.values())[:1])
+    def has_outage(self) -> bool:
+        began = list(self._began.values())  # a copy, since other threads change it
+        return bool(began) and time.monotonic() - began[0] > OUTAGE_S
 
     async def run(self, operation: Callable[..., Value], *arguments: Any) -> Value:
         def timed() -> Value:
-            self._began[key := object()] = time.monotonic()
+            key = object()
+            self._began[key] = time.monotonic()
             try:
                 return operation(*arguments)
             finally:

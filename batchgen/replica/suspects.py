@@ -13,11 +13,11 @@ from batchgen.replica.settling import Finish
 from batchgen.replica.tasks import OpenTask, PendingRequest
 from batchgen.state.journal import Notes
 
-# A record is quarantined once it has been alone in two deaths of its engine. It takes three if
-# the cause is less certain: its whole replica died, or other requests ran beside it.
+# A suspect is a poison record once it has been the only suspect in two deaths of its engine. It
+# takes three if the cause is less certain: its whole replica died, or other requests ran beside it.
 CERTAIN_BLAME = 3
 UNCERTAIN_BLAME = 2
-QUARANTINE_BLAME = 6
+POISON_BLAME = 6
 # A task on which this many replicas have died may hold a record that kills them.
 SUSPICIOUS_DEATHS = 2
 
@@ -27,15 +27,16 @@ Item = TypeVar("Item")
 
 
 def next_trials(suspects: list[PendingRequest], blame: int) -> list[list[PendingRequest]]:
-    """Takes one step of the search, after the suspects were in a death. Every search uses this.
+    """Returns the batches to try next, after the suspects were in flight at a death.
 
-    Several suspects are halved. One alone gets the blame, and has no next trial if that is enough.
+    Several suspects are halved. One alone gets the blame, and is tried again unless that makes it
+    a poison record. Every search uses this.
     """
     if len(suspects) > 1:
         return halves(suspects)
     for suspect in suspects:
         suspect.blame += blame
-    return [[suspect] for suspect in suspects if suspect.blame < QUARANTINE_BLAME]
+    return [[suspect] for suspect in suspects if suspect.blame < POISON_BLAME]
 
 
 def halves(items: list[Item]) -> list[list[Item]]:

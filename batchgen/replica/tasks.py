@@ -3,6 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -24,6 +25,7 @@ _RECORD_COLUMNS = ["id", "source", "row", "input"]
 _CONTENT_COLUMNS = ["id", "input", "body", "error_message"]
 # The Python objects around one request and its result take about this much.
 _BYTES_PER_RESULT = 800
+_BYTES_PER_FLOAT = 4
 
 _position = operator.attrgetter("position")
 
@@ -38,75 +40,92 @@ class PendingRequest(msgspec.Struct, eq=False):
     duplicates: Sequence[int] = ()  # the positions of the records that will share its result
     prepared_body: bytes | None = None  # with its files in it
     attempts: int = 0
-    blame: int = 0  # for engine deaths that it was alone with
+    blame: int = 0  # grows with each engine death in which it was the only suspect
     is_on_trial: bool = False
     sent_at: float = 0.0
     paced_tokens: int = 0  # that were set aside for it, under `tokens_per_minute`
-    refusals: int = 0
+    refusals: int = 0  # by an overloaded server
     first_refused_at: float = 0.0
     prompt_truncated: bool = False
     direct: bool = False  # its latest answer came by vLLM's direct path
-    answered: Callable[[Result], None] | None = None  # takes the result of a program's request
+    on_result: Callable[[Result], None] | None = None  # only a program's request has this
+
+
+class JournalEntry(NamedTuple):
+    results: dict[int, Result]  # by position
+    notes: Notes
+    calls: Calls
+    files: TaskFiles
 
 
 class OpenTask:
-    def __init__(self, output: Output, ref: TaskRef, scope: Scope, old: PartInfo | None) -> None:
-        self._output, self._scope, self._old = output, scope, old
+    """Holds a task that has no part yet, or whose `old_part` is to be retried."""
+
+    def __init__(
+        self, output: Output, ref: TaskRef, scope: Scope, old_part: PartInfo | None
+    ) -> None:
+        self._output = output
         self.ref = ref
-        self.round = scope.round.number if old and scope.round else 0
+        self._scope = scope
+        self._old_part = old_part
+        retry = scope.round if old_part else None
+        self.round = retry.number if retry else 0
+
         self._journal = Journal(output, ref.name, self.round)
         self._results, self.notes = self._journal.replay()
-        self._unsaved: dict[int, Result] = {}
         self.calls = self._journal.calls  # what each unfinished record's program has been told
-        self._unsaved_calls: Calls = {}
         self._files = self._journal.files
+        self._unsaved_results: dict[int, Result] = {}
+        self._unsaved_calls: Calls = {}
         self._unsaved_files: TaskFiles = {}
         self._saved_notes = self.notes
-        records = upgrade.task_records(_read_records(output, ref))
-        wanted = dropping.kept(records, scope, ref.snapshot)
-        self._params: jsontext.JsonObject = {}
-        if old and scope.round:
-            self._params = scope.round.selection.params
-            self._old_rows, self._old = _current_rows(output, ref, scope, old)
-            wanted = _records_selected(records, self._old_rows, scope.round.selection)
-        if pc.any(pc.and_(wanted, records["body"].is_null())).as_py():
-            raise StorageError(
-                f"{output.part_url(ref.name)} cannot be made again: `batchgen clean` removed its "
-                "requests. Restore it, or choose a new output.path."
-            )
-        self._records, self._wanted = records, wanted
-        self._positions: list[int] = []
+
+        self._records = upgrade.task_records(_read_records(output, ref))
+        self._wanted = dropping.kept(self._records, scope, ref.snapshot)  # a flag for each record
+        self._retry_params: jsontext.JsonObject = {}
+        if old_part and retry:
+            self._retry_params = retry.selection.params
+            self._old_rows, self._old_part = _current_rows(output, ref, scope, old_part)
+            self._wanted = _records_selected(self._records, self._old_rows, retry.selection)
+        self._require_bodies()
+
+        # `start` sets these.
+        self._positions: list[int] = []  # of the wanted records
         self.requests: list[PendingRequest] = []
-        self.left = 0
+        self.left = 0  # how many of them have no result yet
         self._has_duplicates = False
 
     def start(self) -> None:
         """Makes the requests. Until then the task is kept as Arrow, which takes far less memory."""
         self._positions = pc.indices_nonzero(self._wanted).to_numpy().tolist()
-        self.requests = self._pending_requests(self._records, self._params)
+        self._note_invalid_records()
+        self.requests = self._pending_requests()
         self.left = len(self.requests)
         self._records = self._records.select(_RECORD_COLUMNS)
 
     @property
     def size(self) -> int:
         """Estimates the bytes that it takes in memory."""
-        stored: int = self._records.nbytes + (self._old_rows.nbytes if self._old else 0)
-        bodies = sum([len(pending.body) for pending in self.requests])
-        return stored + bodies + size_of(self._results.values())
+        table_bytes: int = self._records.nbytes
+        if self._old_part:
+            table_bytes += self._old_rows.nbytes
+        body_bytes = sum([len(pending.body) for pending in self.requests])
+        return table_bytes + body_bytes + size_of(self._results.values())
 
     @property
     def results(self) -> list[Result]:
-        return [self._results[at] for at in self._positions if at in self._results]
+        results = self._results
+        return [results[position] for position in self._positions if position in results]
 
     def finish(self, requests: list[PendingRequest], results: list[Result]) -> list[Result]:
-        """Returns a result for each record that they stand for."""
+        """Returns a result for each of their records, with those of their duplicates."""
         finished = dict(zip(map(_position, requests), results, strict=True))
         if self._has_duplicates:
             for pending, result in zip(requests, results, strict=True):
                 copy = msgspec.structs.replace(result, deduplicated=True)
                 finished.update(dict.fromkeys(pending.duplicates, copy))
         self._results.update(finished)
-        self._unsaved.update(finished)
+        self._unsaved_results.update(finished)
         if self.calls:
             for position in finished:
                 self.calls.pop(position, None)
@@ -115,33 +134,37 @@ class OpenTask:
         return list(finished.values())
 
     def note_call(self, position: int, key: str, value: str) -> None:
-        self.calls[position][key] = self._unsaved_calls.setdefault(position, {})[key] = value
+        self.calls[position][key] = value
+        self._unsaved_calls.setdefault(position, {})[key] = value
 
     def note_files(self, pending: PendingRequest, files: Files) -> None:
         for position in (pending.position, *pending.duplicates):
             self._files[position] = self._files.get(position, {}) | files
             self._unsaved_files[position] = self._files[position]
 
-    def take_unsaved(self) -> tuple[dict[int, Result], Notes, Calls, TaskFiles] | None:
-        """Returns what the next journal entry should hold, if one is due."""
-        if not (self._unsaved or self._unsaved_calls) and self.notes == self._saved_notes:
+    def take_unsaved(self) -> JournalEntry | None:
+        """Returns the next entry for `save`, or None if there is nothing new."""
+        has_new_notes = self.notes != self._saved_notes
+        if not (self._unsaved_results or self._unsaved_calls or has_new_notes):
             return None
-        unsaved, self._unsaved, self._saved_notes = self._unsaved, {}, self.notes
-        calls, self._unsaved_calls = self._unsaved_calls, {}
-        files, self._unsaved_files = self._unsaved_files, {}
-        return unsaved, self.notes, calls, files
+        entry = JournalEntry(
+            self._unsaved_results, self.notes, self._unsaved_calls, self._unsaved_files
+        )
+        self._unsaved_results = {}
+        self._unsaved_calls = {}
+        self._unsaved_files = {}
+        self._saved_notes = self.notes
+        return entry
 
-    def save(
-        self, results: dict[int, Result], notes: Notes, calls: Calls, files: TaskFiles
-    ) -> None:
-        self._journal.append(results, notes, calls, files)
+    def save(self, entry: JournalEntry) -> None:
+        self._journal.append(entry.results, entry.notes, entry.calls, entry.files)
         pa.default_memory_pool().release_unused()
 
     def publish(self) -> PartInfo:
         if self._files:
             media_versions.store(self._output, self.ref.name, self.round, self._files)
         info = parts.publish(
-            self._output, self.ref.name, self._rows(), self._scope, self.round, self._old
+            self._output, self.ref.name, self._rows(), self._scope, self.round, self._old_part
         )
         if info.round >= self.round:
             self._journal.sweep()
@@ -150,8 +173,16 @@ class OpenTask:
         return info
 
     def close(self) -> None:
-        """Requests point back at their task, which would keep it in memory until a full sweep."""
+        """Requests point back at their task, which would leave it to the garbage collector."""
         self.requests = []
+
+    def _require_bodies(self) -> None:
+        lacks_body = pc.and_(self._wanted, self._records["body"].is_null())
+        if pc.any(lacks_body).as_py():
+            raise StorageError(
+                f"{self._output.part_url(self.ref.name)} cannot be made again: `batchgen clean` "
+                "removed its requests. Restore it, or choose a new output.path."
+            )
 
     def _rows(self) -> pa.Table:
         rows = tables.results_table(self.results)
@@ -161,52 +192,58 @@ class OpenTask:
         rounds = pa.repeat(pa.scalar(self.round, pa.int32()), rows.num_rows)
         rows = rows.append_column("round", rounds)
         rows = rows.select(tables.RESULT_SCHEMA.names)
-        return _merged(self._old_rows, rows) if self._old else rows
+        return _merged(self._old_rows, rows) if self._old_part else rows
 
-    def _pending_requests(
-        self, records: pa.Table, params: jsontext.JsonObject
-    ) -> list[PendingRequest]:
-        self._note_invalid(records)
-        positions = [at for at in self._positions if at not in self._results]
-        left = records.select(["unit", "kind", "body"])
-        if len(positions) < records.num_rows:
-            left = left.take(pa.array(positions, pa.int32()))
-        kinds = left["kind"].to_numpy().tolist()  # much quicker than to_pylist
-        bodies = left["body"].to_numpy().tolist()
-        if params:
-            bodies = [jsontext.encode(overlay(msgspec.json.decode(one), params)) for one in bodies]
+    def _pending_requests(self) -> list[PendingRequest]:
+        """Returns the requests of the wanted records that have no result yet."""
+        positions = [position for position in self._positions if position not in self._results]
+        unfinished = self._records.select(["unit", "kind", "body"])
+        if len(positions) < unfinished.num_rows:
+            unfinished = unfinished.take(pa.array(positions, pa.int32()))
+        kinds = unfinished["kind"].to_numpy().tolist()  # much quicker than to_pylist
+        bodies = unfinished["body"].to_numpy().tolist()
+        if params := self._retry_params:
+            decoded = map(msgspec.json.decode, bodies)
+            bodies = [jsontext.encode(overlay(body, params)) for body in decoded]
         requests = list(map(PendingRequest, itertools.repeat(self), positions, kinds, bodies))
         if self.notes.blame:
             for pending in requests:
                 pending.blame = self.notes.blame.get(pending.position, 0)
-        self._has_duplicates = pc.count_distinct(left["unit"]).as_py() < len(requests)
+
+        # Duplicates lie side by side, and have the same number in `unit`.
+        units = unfinished["unit"]
+        self._has_duplicates = pc.count_distinct(units).as_py() < len(requests)
         if self._has_duplicates:
-            return _without_duplicates(requests, left["unit"].to_pylist(), is_changed=bool(params))
+            return _without_duplicates(requests, units.to_pylist(), has_retry_params=bool(params))
         return requests
 
-    def _note_invalid(self, records: pa.Table) -> None:
+    def _note_invalid_records(self) -> None:
         """A record that could not be rendered has its result already."""
-        is_invalid = pc.and_(self._wanted, records["error_code"].is_valid())
-        invalid = records.filter(is_invalid)
+        is_invalid = pc.and_(self._wanted, self._records["error_code"].is_valid())
+        invalid = self._records.filter(is_invalid)
         codes = invalid["error_code"].to_pylist()
         messages = invalid["error_message"].to_pylist()
         positions = pc.indices_nonzero(is_invalid).to_pylist()
-        for at, code, message in zip(positions, codes, messages, strict=True):
-            self._results.setdefault(at, Result.error(ErrorCode(code), message))
+        for position, code, message in zip(positions, codes, messages, strict=True):
+            self._results.setdefault(position, Result.error(ErrorCode(code), message))
 
 
 def _without_duplicates(
-    requests: list[PendingRequest], units: list[int], *, is_changed: bool
+    requests: list[PendingRequest], units: list[int], *, has_retry_params: bool
 ) -> list[PendingRequest]:
-    """Equal requests share a unit. A retry's parameters may have made each of them a draw."""
+    """Keeps the first request of each unit, which then stands for the others.
+
+    If a retry's parameters have made their answers random, each is sent after all.
+    """
     kept: list[PendingRequest] = []
-    for _, pairs in itertools.groupby(zip(units, requests, strict=True), operator.itemgetter(0)):
-        first, *others = (pending for _, pending in pairs)
+    with_units = zip(units, requests, strict=True)
+    for _, unit in itertools.groupby(with_units, key=operator.itemgetter(0)):
+        first, *duplicates = [pending for _, pending in unit]
         kept.append(first)
-        if is_changed and not _is_deterministic(first):
-            kept += others
+        if has_retry_params and not _is_deterministic(first):
+            kept += duplicates
         else:
-            first.duplicates = [pending.position for pending in others]
+            first.duplicates = [pending.position for pending in duplicates]
     return kept
 
 
@@ -226,7 +263,7 @@ def open_task(output: Output, ref: TaskRef, scope: Scope) -> OpenTask | PartInfo
 
 
 def drop_stale_rows(output: Output, ref: TaskRef, scope: Scope, info: PartInfo) -> PartInfo:
-    """Rewrite a part without the rows that have been taken out of the job."""
+    """Rewrites a part without the rows that have been taken out of the job."""
     while info.snapshot < scope.snapshot:
         rows, info = _current_rows(output, ref, scope, info)
         info = parts.publish(output, ref.name, rows, scope, info.round, info)
@@ -239,25 +276,28 @@ def keep_only_retryable(output: Output, ref: TaskRef) -> int:
     They keep their places, because a journal knows a record by its position.
     """
     records = _read_records(output, ref)
-    kept = _records_selected(records, parts.read_rows(output, ref.name), ANY_RETRY)
-    # `take` copies, where a mere null would leave the bytes behind it in the file.
-    places = pc.if_else(kept, pa.array(range(records.num_rows), pa.int64()), None)
+    is_retryable = _records_selected(records, parts.read_rows(output, ref.name), ANY_RETRY)
+    # `take` makes a null of a null position. Merely masking a value would leave its bytes there.
+    positions = pa.array(range(records.num_rows), pa.int64())
+    kept_positions = pc.if_else(is_retryable, positions, None)
     for name in _CONTENT_COLUMNS:
-        at = records.schema.get_field_index(name)
-        records = records.set_column(at, name, records[name].take(places))
-    output.storage.put(output.task_url(ref), data := tables.to_bytes(records))
+        index = records.schema.get_field_index(name)
+        records = records.set_column(index, name, records[name].take(kept_positions))
+    data = tables.to_bytes(records)
+    output.storage.put(output.task_url(ref), data)
     return len(data)
 
 
 def size_of(results: Collection[Result]) -> int:
-    """An answer's texts are held twice: in their columns, and in the response."""
-    texts = sum([len(result.response) for result in results if result.response])
-    numbers = sum([len(result.embedding) for result in results if result.embedding is not None])
-    return _BYTES_PER_RESULT * len(results) + 2 * texts + 4 * numbers
+    """Estimates their bytes in memory. A text is there twice: by itself, and in the response."""
+    chars = sum([len(result.response) for result in results if result.response])
+    floats = sum([len(result.embedding) for result in results if result.embedding is not None])
+    return _BYTES_PER_RESULT * len(results) + 2 * chars + _BYTES_PER_FLOAT * floats
 
 
 def _read_records(output: Output, ref: TaskRef) -> pa.Table:
-    if (data := output.storage.read(output.task_url(ref))) is None:
+    data = output.storage.read(output.task_url(ref))
+    if data is None:
         raise StorageError(f"{output.task_url(ref)} is missing. Choose a new output.path.")
     return tables.from_bytes(data)
 
@@ -265,28 +305,34 @@ def _read_records(output: Output, ref: TaskRef) -> pa.Table:
 def _current_rows(
     output: Output, ref: TaskRef, scope: Scope, info: PartInfo
 ) -> tuple[pa.Table, PartInfo]:
+    """Returns a part's rows less those that the job has dropped, and an info that notes them."""
     rows = parts.read_rows(output, ref.name).cast(tables.RESULT_SCHEMA)
-    flags = dropping.kept(rows, scope, ref.snapshot)
-    return rows.filter(flags), dropping.noting_removed(info, flags)
+    is_kept = dropping.kept(rows, scope, ref.snapshot)
+    return rows.filter(is_kept), dropping.noting_removed(info, is_kept)
 
 
 def _records_selected(records: pa.Table, rows: pa.Table, selection: Selection) -> pa.Array:
-    chosen = set(parts.keys_of(rows.filter(_selected(rows, selection))))
-    return pa.array([key in chosen for key in parts.keys_of(records)], pa.bool_())
-
-
-def _selected(rows: pa.Table, selection: Selection) -> pa.ChunkedArray:
-    chosen = parts.is_status(rows, Status.FAILED)
+    """Returns a flag for each record: whether a retry with that selection runs it again."""
+    is_selected = parts.is_status(rows, Status.FAILED)
     if selection.truncated:
-        chosen = pc.or_(chosen, parts.is_truncated(rows))
-    return pc.or_(chosen, parts.is_refused(rows)) if selection.invalid else chosen
+        is_selected = pc.or_(is_selected, parts.is_truncated(rows))
+    if selection.invalid:
+        is_selected = pc.or_(is_selected, parts.is_refused(rows))
+    selected_keys = set(parts.keys_of(rows.filter(is_selected)))
+    return pa.array([key in selected_keys for key in parts.keys_of(records)], pa.bool_())
 
 
 def _merged(old: pa.Table, new: pa.Table) -> pa.Table:
     """New rows replace old ones, except that an error never replaces an answer."""
-    answered = set(parts.keys_of(old.filter(parts.is_status(old, Status.OK))))
-    pairs = zip(parts.keys_of(new), new["status"].to_pylist(), strict=True)
-    new = new.filter(pa.array([s == Status.OK or k not in answered for k, s in pairs], pa.bool_()))
-    replaced = set(parts.keys_of(new))
-    old = old.filter(pa.array([key not in replaced for key in parts.keys_of(old)], pa.bool_()))
+    old_answers = old.filter(parts.is_status(old, Status.OK))
+    answered_keys = set(parts.keys_of(old_answers))
+    keys_and_statuses = zip(parts.keys_of(new), new["status"].to_pylist(), strict=True)
+    is_taken = [
+        status == Status.OK or key not in answered_keys for key, status in keys_and_statuses
+    ]
+    new = new.filter(pa.array(is_taken, pa.bool_()))
+
+    replaced_keys = set(parts.keys_of(new))
+    stays = [key not in replaced_keys for key in parts.keys_of(old)]
+    old = old.filter(pa.array(stays, pa.bool_()))
     return pa.concat_tables([old, new])

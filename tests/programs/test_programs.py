@@ -141,7 +141,7 @@ FAULTS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("some", [[*FAULTS][:6], ["ends", "crashes"], ["freezes"], [*FAULTS][9:]])
 def test_a_function_that_misbehaves_fails_its_own_record(tmp_path, monkeypatch, some):
-    monkeypatch.setattr(program_processes, "_GROUPS", 3)
+    monkeypatch.setattr(program_processes, "_SUSPECT_PROCESSES", 3)
     records = [*prompts(2), *({"prompt": what} for what in some), *prompts(2, "q")]
     job = program_job(tmp_path, MISBEHAVING, records, program_timeout_s=2, program_max_requests=20)
     submit(job, engines := Engines())
@@ -301,15 +301,15 @@ def test_an_engine_that_refuses_the_job_stops_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("open_", "demand", "begun"),
+    ("open_records", "demand", "begun"),
     [(0, 0, 300), (300, 220, 0), (300, 50, 100), (4000, 0, 0), (100, 1000, 24)],
 )
-def test_records_begin_while_the_cache_or_an_idle_engine_has_room(open_, demand, begun):
-    assert records_to_begin(open_, demand, places=1024, cached_at_once=300) == begun
+def test_records_begin_while_the_cache_or_an_idle_engine_has_room(open_records, demand, begun):
+    assert records_to_begin(open_records, demand, capacity=1024, fit_in_cache=300) == begun
 
 
 def test_a_short_lull_begins_no_more_records_than_the_cache_holds():
-    assert records_to_begin(300, 50, places=1024, cached_at_once=300, recent_demand=200) == 0
+    assert records_to_begin(300, 50, capacity=1024, fit_in_cache=300, recent_demand=200) == 0
 
 
 @pytest.mark.slow
