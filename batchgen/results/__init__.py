@@ -1,1 +1,1 @@
-"""Reads a job's results: the summary, comparisons and the report."""
+"""Reads a job's results: its rows in order, the summary, comparisons and the report."""

@@ -18,31 +18,39 @@ class StoredJob:
     output: Output
     state: JobState
     ledger: Ledger
-    earlier: list["StoredJob"]  # those that can still be read
+    earlier: list["StoredJob"]  # the jobs whose results it read, if they can still be opened
 
     @property
     def stride(self) -> int:
-        """A later step's `row`, divided by this, is a position in the earlier job's part."""
+        """This job's `row`, divided by the stride, is a position in the earlier job's part."""
+        # The job file is not stored, and the stride depends only on whether records are split.
         each = "item" if splits_records(self.state) else None
         return stride_of(InputSpec(path=[NO_INPUT], each=each))
 
     def with_earlier(self) -> list["StoredJob"]:
         """Returns this job and all that came before it."""
-        return [self, *(job for earlier in self.earlier for job in earlier.with_earlier())]
+        jobs = [self]
+        for earlier in self.earlier:
+            jobs += earlier.with_earlier()
+        return jobs
 
-    def parts_read_of(self, earlier: "StoredJob") -> dict[str, str]:
-        """Returns their names by their URLs, less any that has been made anew since."""
+    def parts_read_from(self, earlier: "StoredJob") -> dict[str, str]:
+        """Returns the names of the earlier job's parts that this job read, by their URLs.
+
+        A part that has been made anew since then is left out, because its rows are other rows.
+        """
         names = {}
         for name, part in earlier.ledger.parts.items():
             url = earlier.output.part_url(name)
             origin = self.ledger.origins.get(url)
-            if origin and origin.lineage == (part.lineage or earlier.state.created_at):
+            lineage = part.lineage or earlier.state.created_at
+            if origin and origin.lineage == lineage:
                 names[url] = name
         return names
 
-    def positions_in(self, name: str) -> int:
+    def original_row_count(self, part_name: str) -> int:
         """Returns how many rows a part first had. A row keeps its position when others go."""
-        part = self.ledger.parts[name]
+        part = self.ledger.parts[part_name]
         return part.tally.records + len(bitmaps.positions_in(part.removed))
 
 
@@ -53,21 +61,26 @@ def open_job(source: InputSpec | None, spec: OutputSpec) -> StoredJob:
 
 
 def open_with_earlier(
-    output: Output, storage_options: dict[str, Any], later: frozenset[str] = frozenset()
+    output: Output, storage_options: dict[str, Any], later_urls: frozenset[str] = frozenset()
 ) -> StoredJob:
-    """`storage_options` reach the earlier jobs. `later` are the outputs that led here."""
+    """Opens the earlier jobs with `storage_options`.
+
+    `later_urls` are the outputs that led here. They are not opened again, so a cycle ends.
+    """
     state = output.require_job()
     ledger = Ledger(output)
-    seen = later | {output.url}
+    visited = later_urls | {output.url}
+    earlier_urls = {output_of_part(part_url) for part_url in ledger.origins}
     earlier = []
-    for root in sorted({output_of_part(url) for url in ledger.origins} - seen):
+    for url in sorted(earlier_urls - visited):
         with suppress(BatchgenError):  # it may have been deleted
-            found = Output.open(OutputSpec(path=root, storage_options=storage_options))
-            earlier.append(open_with_earlier(found, storage_options, seen))
+            earlier_output = Output.open(OutputSpec(path=url, storage_options=storage_options))
+            earlier.append(open_with_earlier(earlier_output, storage_options, visited))
     return StoredJob(output, state, ledger, earlier)
 
 
 def splits_records(state: JobState) -> bool:
+    """Tells whether the job makes pieces of a record: its items, or its chunks."""
     return "input.each" in state.settings or "input.chunk" in state.settings
 
 

@@ -1,4 +1,4 @@
-"""Holds two jobs' answers to the same records against each other."""
+"""Compares two jobs' answers to the same records."""
 
 import hashlib
 import math
@@ -15,28 +15,30 @@ from pydantic import BaseModel, ConfigDict
 from batchgen import jsontext
 from batchgen.jsontext import JsonObject
 from batchgen.records import Status
-from batchgen.render.cells import MADE_FIELDS
-from batchgen.results import first_input
+from batchgen.results import first_input, pairing
 from batchgen.results.ancestry import StoredJob, open_job
 from batchgen.results.scratch import scratch_database
 from batchgen.results.status import read_status
 from batchgen.results.summary import Records, Tokens
-from batchgen.sources.names import normal
 from batchgen.spec.job import InputSpec, OutputSpec
-from batchgen.state.output import GIVEN_TABLE
 
-_EXAMPLES = 5
+_MAX_EXAMPLES = 5
 _SHOWN_CHARS = 300
-_MAX_LABELS, _LABEL_CHARS = 30, 60
-_SAME_SCORE, _SAME_COSINE = 0.01, 0.99
+_SHOWN_DIMENSIONS = 4
+# Answers count as labels if they are this few and this short.
+_MAX_LABELS = 30
+_MAX_LABEL_CHARS = 60
+# Two scores, or two vectors, agree if they are this close.
+_SCORE_TOLERANCE = 0.01
+_MIN_COSINE = 0.99
 _COLUMNS = ["id", "status", "error_code", "text", "score", "embedding", "response", "input"]
 
 
-class _Part(BaseModel):
+class _Model(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
-class Side(_Part):
+class Side(_Model):
     name: str
     output: str
     model: str
@@ -50,13 +52,13 @@ class Side(_Part):
     only_examples: list[str] = []
 
 
-class Difference(_Part):
+class Difference(_Model):
     id: str
     a: str
     b: str
 
 
-class Comparison(_Part):
+class Comparison(_Model):
     a: Side
     b: Side
     shared: int = 0
@@ -73,103 +75,64 @@ class Comparison(_Part):
 
 
 class _Answer(NamedTuple):
+    """Holds one row, in the columns of a job's table."""
+
     id: str
     is_ok: bool
     shown: str
-    digest: bytes | None  # of a text
-    score: float | None
-    vector: bytes | None
+    text_digest: bytes | None = None
+    score: float | None = None
+    vector: bytes | None = None
 
 
 def compare_jobs(
     a: OutputSpec, b: OutputSpec, sources: Sequence[InputSpec | None] = (None, None)
 ) -> Comparison:
     """`sources` are the job files' inputs, where those are known."""
-    jobs = [open_job(source, spec) for source, spec in zip(sources, (a, b), strict=True)]
-    sides = [Side.model_validate(read_status(job.output), from_attributes=True) for job in jobs]
-    found = Comparison(a=sides[0], b=sides[1])
+    source_a, source_b = sources
+    job_a = open_job(source_a, a)
+    job_b = open_job(source_b, b)
+    comparison = Comparison(a=_side_of(job_a), b=_side_of(job_b))
     with scratch_database() as database:
-        _load(database, "a", jobs[0])
-        _load(database, "b", jobs[1])
-        for side, (mine, other) in zip((found.a, found.b), (("a", "b"), ("b", "a")), strict=True):
-            alone = f"FROM {mine} LEFT JOIN {other} USING (name, nth) WHERE {other}.name IS NULL"
-            (side.only,) = database.execute(f"SELECT count(*) {alone}").fetchone()
-            first = database.execute(f"SELECT {mine}.id {alone} LIMIT {_EXAMPLES}")
-            side.only_examples = [id_ for (id_,) in first]
-        both = ", ".join(f"{side}.{field}" for side in "ab" for field in _Answer._fields)
-        pairs = database.execute(f"SELECT {both} FROM a CROSS JOIN b USING (name, nth)")
-        width = len(_Answer._fields)
-        _count(found, ((_Answer(*row[:width]), _Answer(*row[width:])) for row in pairs))
-    return found
+        pairing.load_table(database, "a", _Answer._fields, _keyed_answers(job_a))
+        pairing.load_table(database, "b", _Answer._fields, _keyed_answers(job_b))
+        _count_unpaired(database, comparison.a, table="a", other="b")
+        _count_unpaired(database, comparison.b, table="b", other="a")
+        _count_agreement(comparison, _pairs(database))
+    return comparison
 
 
-def _load(database: sqlite3.Connection, table: str, job: StoredJob) -> None:
-    batches = first_input.in_order(job, _COLUMNS)
-    rows = (row for rows in batches for row in rows.to_pylist())
-    named = ((_name_of(row), *_answer_of(row)) for row in rows)
-    load_named(database, table, _Answer._fields, named)
+def _side_of(job: StoredJob) -> Side:
+    return Side.model_validate(read_status(job.output), from_attributes=True)
 
 
-def load_named(
-    database: sqlite3.Connection,
-    table: str,
-    columns: Sequence[str],
-    rows: Iterable[Sequence[object]],
-) -> None:
-    """Takes rows that begin with their name. Tables then join on `name` and `nth`.
-
-    So records match by id and piece, and several that share both match in their input order.
-    """
-    database.executescript(
-        f"CREATE TABLE {table} (name, nth, {', '.join(columns)});"
-        f"CREATE UNIQUE INDEX {table}_key ON {table} (name, nth)"
-    )
-    nth = f"(SELECT coalesce(max(nth), 0) + 1 FROM {table} WHERE name = ?1)"
-    others = ", ".join(f"?{number}" for number in range(2, len(columns) + 2))
-    database.executemany(f"INSERT INTO {table} VALUES (?1, {nth}, {others})", rows)
-
-
-def _name_of(row: JsonObject) -> bytes:
-    return _digest(jsontext.dumps([record_of(row), piece_of(row)]))
-
-
-def record_of(row: JsonObject) -> object:
-    """Returns what the row's record is known by in any job, which is usually its id."""
-    made_from, _, number = row["id"].rpartition(":")
-    if not made_from.endswith(f"/{GIVEN_TABLE}"):
-        return row["id"]
-    # An id made for a record of `submit(data=...)` names its own job's copy of the table.
-    kept = jsontext.parse(row["input"])
-    while isinstance(kept.get("input"), dict):
-        kept = kept["input"]
-    names = sorted(kept.keys() - MADE_FIELDS, key=normal)
-    return [number, [kept[name] for name in names]]
-
-
-def piece_of(row: JsonObject) -> list[list[int | None]]:
-    """Returns the row's item and chunk numbers, from each step that split records."""
-    kept = jsontext.parse(row["input"]) if "_index" in row["input"] else None
-    numbers = []
-    while isinstance(kept, dict):
-        if "item_index" in kept or "chunk_index" in kept:
-            numbers.append([kept.get("item_index"), kept.get("chunk_index")])
-        kept = kept.get("input")
-    return numbers
+def _keyed_answers(job: StoredJob) -> Iterator[tuple[object, ...]]:
+    for rows in first_input.in_order(job, _COLUMNS):
+        for row in rows.to_pylist():
+            key = pairing.key_of([pairing.record_identity(row), pairing.piece_numbers(row)])
+            yield key, *_answer_of(row)
 
 
 def _answer_of(row: JsonObject) -> _Answer:
-    id_, text, score = row["id"][:_SHOWN_CHARS], row["text"], row["score"]
+    id_ = row["id"][:_SHOWN_CHARS]
     if row["status"] != Status.OK:
-        return _Answer(id_, False, f"({row['status']}: {row['error_code']})", None, None, None)
-    if vector := row["embedding"]:
-        shown = f"[{', '.join(f'{value:.3f}' for value in vector[:4])}, ...]"
-        return _Answer(id_, True, shown, None, None, np.array(vector, np.float32).tobytes())
+        return _Answer(id_, is_ok=False, shown=f"({row['status']}: {row['error_code']})")
+
+    if embedding := row["embedding"]:
+        start = ", ".join(f"{value:.3f}" for value in embedding[:_SHOWN_DIMENSIONS])
+        vector = np.array(embedding, np.float32).tobytes()
+        return _Answer(id_, is_ok=True, shown=f"[{start}, ...]", vector=vector)
+
+    text = row["text"]
+    score = row["score"]
     if text is None and score is not None:
-        return _Answer(id_, True, f"{score:.6g}", None, score, None)
-    written = _canonical(text or "")
-    unwritten = _unwritten(jsontext.parse(row["response"] or "{}"), has_text=bool(text))
-    text = f"{written} {unwritten}".strip()
-    return _Answer(id_, True, text[:_SHOWN_CHARS], _digest(text), score, None)
+        return _Answer(id_, is_ok=True, shown=f"{score:.6g}", score=score)
+
+    response = jsontext.parse(row["response"] or "{}")
+    rest = _answer_outside_columns(response, has_text=bool(text))
+    whole = f"{_canonical(text or '')} {rest}".strip()
+    digest = hashlib.blake2b(whole.encode(), digest_size=16).digest()
+    return _Answer(id_, is_ok=True, shown=whole[:_SHOWN_CHARS], text_digest=digest, score=score)
 
 
 def _canonical(text: str) -> str:
@@ -180,14 +143,25 @@ def _canonical(text: str) -> str:
     return text.strip()
 
 
-def _unwritten(response: JsonObject, has_text: bool) -> str:
-    """Returns an answer that is in no column: calls to tools, or several scores or vectors."""
-    messages = (choice.get("message") or {} for choice in response.get("choices", ()))
-    calls = [call.get("function") or {} for one in messages for call in one.get("tool_calls") or ()]
-    calls += [item for item in response.get("output", ()) if "arguments" in item]
-    if calls:
+def _answer_outside_columns(response: JsonObject, has_text: bool) -> str:
+    """Returns what only `response` has: calls to tools, or several scores or vectors."""
+    if calls := _tool_calls_in(response):
         return " ".join(map(_call_text, calls))
-    return jsontext.dumps(response["data"]) if response.get("data") and not has_text else ""
+    if response.get("data") and not has_text:
+        return jsontext.dumps(response["data"])
+    return ""
+
+
+def _tool_calls_in(response: JsonObject) -> list[JsonObject]:
+    calls = []
+    for choice in response.get("choices", ()):
+        message = choice.get("message") or {}
+        for call in message.get("tool_calls") or ():
+            calls.append(call.get("function") or {})
+    for item in response.get("output", ()):  # of the Responses API
+        if "arguments" in item:
+            calls.append(item)
+    return calls
 
 
 def _call_text(call: JsonObject) -> str:
@@ -195,49 +169,113 @@ def _call_text(call: JsonObject) -> str:
     return f"{call.get('name')}({arguments})"
 
 
-def _count(found: Comparison, pairs: Iterator[tuple[_Answer, _Answer]]) -> None:
-    counts, sums = Counter[str](), {"scores": 0.0, "vectors": 0.0}
-    confusion: Counter[tuple[str, str]] | None = Counter()
-    labels: set[str] = set()
+def _count_unpaired(database: sqlite3.Connection, side: Side, table: str, other: str) -> None:
+    """Fills in the records that are in `table`, and not in `other`."""
+    unpaired = f"FROM {table} LEFT JOIN {other} USING (row_key, nth) WHERE {other}.row_key IS NULL"
+    (side.only,) = database.execute(f"SELECT count(*) {unpaired}").fetchone()
+    examples = database.execute(f"SELECT {table}.id {unpaired} LIMIT {_MAX_EXAMPLES}")
+    side.only_examples = [id_ for (id_,) in examples]
+
+
+def _pairs(database: sqlite3.Connection) -> Iterator[tuple[_Answer, _Answer]]:
+    a_columns = ", ".join(f"a.{field}" for field in _Answer._fields)
+    b_columns = ", ".join(f"b.{field}" for field in _Answer._fields)
+    # CROSS JOIN makes SQLite go through `a` in the outer loop, so pairs come in A's input order.
+    query = f"SELECT {a_columns}, {b_columns} FROM a CROSS JOIN b USING (row_key, nth)"
+    width = len(_Answer._fields)
+    for row in database.execute(query):
+        yield _Answer(*row[:width]), _Answer(*row[width:])
+
+
+def _count_agreement(comparison: Comparison, pairs: Iterable[tuple[_Answer, _Answer]]) -> None:
+    shared = 0
+    compared = 0
+    agree = 0
+    score_differences = _Mean()
+    cosines = _Mean()
+    confusion = _Confusion()
     for a, b in pairs:
-        counts["shared"] += 1
-        is_same = a.is_ok == b.is_ok
+        shared += 1
         if a.is_ok and b.is_ok:
-            is_same = a.digest is not None and a.digest == b.digest
+            compared += 1
             if a.score is not None and b.score is not None:
-                counts["scores"] += 1
-                sums["scores"] += abs(a.score - b.score)
-                if a.digest is None and b.digest is None:
-                    is_same = math.isclose(a.score, b.score, rel_tol=_SAME_SCORE)
-            if a.vector and b.vector and len(a.vector) == len(b.vector):
-                counts["vectors"] += 1
-                sums["vectors"] += (cosine := _cosine(a.vector, b.vector))
-                is_same = cosine >= _SAME_COSINE
-            counts.update(compared=1, agree=is_same)
-            if confusion is not None:
-                confusion[a.shown, b.shown] += 1
-                labels |= {a.shown, b.shown}
-                are_labels = a.digest and b.digest and max(map(len, labels)) <= _LABEL_CHARS
-                confusion = confusion if are_labels and len(labels) <= _MAX_LABELS else None
-        if not is_same and len(found.examples) < _EXAMPLES:
-            found.examples.append(Difference(id=a.id, a=a.shown, b=b.shown))
-    found.shared, found.compared, found.agree = (
-        counts["shared"],
-        counts["compared"],
-        counts["agree"],
-    )
-    found.agreement = found.agree / found.compared if found.compared else None
-    found.mean_score_difference = sums["scores"] / counts["scores"] if counts["scores"] else None
-    found.mean_cosine = sums["vectors"] / counts["vectors"] if counts["vectors"] else None
-    if confusion:
-        order = sorted(labels)
-        found.confusion = {a: {b: confusion[a, b] for b in order} for a in order}
+                score_differences.add(abs(a.score - b.score))
+            cosine = _cosine(a.vector, b.vector)
+            if cosine is not None:
+                cosines.add(cosine)
+            confusion.add(a, b)
+            is_same = _is_same_answer(a, b, cosine)
+            if is_same:
+                agree += 1
+        else:
+            is_same = a.is_ok == b.is_ok  # two failures are not shown as a difference
+        if not is_same and len(comparison.examples) < _MAX_EXAMPLES:
+            comparison.examples.append(Difference(id=a.id, a=a.shown, b=b.shown))
+
+    comparison.shared = shared
+    comparison.compared = compared
+    comparison.agree = agree
+    comparison.agreement = agree / compared if compared else None
+    comparison.mean_score_difference = score_differences.value()
+    comparison.mean_cosine = cosines.value()
+    comparison.confusion = confusion.table()
 
 
-def _cosine(a: bytes, b: bytes) -> float:
-    x, y = np.frombuffer(a, np.float32), np.frombuffer(b, np.float32)
-    return float(x @ y / (np.linalg.norm(x) * np.linalg.norm(y) or 1))
+def _is_same_answer(a: _Answer, b: _Answer, cosine: float | None) -> bool:
+    if cosine is not None:
+        return cosine >= _MIN_COSINE
+    if a.text_digest is not None or b.text_digest is not None:
+        return a.text_digest == b.text_digest
+    if a.score is not None and b.score is not None:
+        return math.isclose(a.score, b.score, rel_tol=_SCORE_TOLERANCE)
+    return False
 
 
-def _digest(text: str) -> bytes:
-    return hashlib.blake2b(text.encode(), digest_size=16).digest()
+def _cosine(a: bytes | None, b: bytes | None) -> float | None:
+    """Returns None unless there are two vectors, of one length."""
+    if not (a and b and len(a) == len(b)):
+        return None
+    x = np.frombuffer(a, np.float32)
+    y = np.frombuffer(b, np.float32)
+    norms = np.linalg.norm(x) * np.linalg.norm(y)
+    return float(x @ y / (norms or 1))
+
+
+class _Mean:
+    def __init__(self) -> None:
+        self._sum = 0.0
+        self._count = 0
+
+    def add(self, value: float) -> None:
+        self._sum += value
+        self._count += 1
+
+    def value(self) -> float | None:
+        return self._sum / self._count if self._count else None
+
+
+class _Confusion:
+    """Counts the pairs of answers, and gives up once the answers turn out not to be labels."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._labels: set[str] = set()
+        self._are_labels = True
+
+    def add(self, a: _Answer, b: _Answer) -> None:
+        if not self._are_labels:
+            return
+        self._counts[a.shown, b.shown] += 1
+        self._labels |= {a.shown, b.shown}
+        are_texts = a.text_digest is not None and b.text_digest is not None
+        are_short = max(len(a.shown), len(b.shown)) <= _MAX_LABEL_CHARS
+        self._are_labels = are_texts and are_short and len(self._labels) <= _MAX_LABELS
+
+    def table(self) -> dict[str, dict[str, int]] | None:
+        if not (self._are_labels and self._counts):
+            return None
+        labels = sorted(self._labels)
+        table = {}
+        for a in labels:
+            table[a] = {b: self._counts[a, b] for b in labels}
+        return table

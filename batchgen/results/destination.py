@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from batchgen.errors import AccessDeniedError, StorageError, UsageError
-from batchgen.results import places
+from batchgen.results import protected_paths
 from batchgen.spec.job import InputSpec, OutputSpec
 from batchgen.spec.paths import is_local
 from batchgen.state.ledger import Ledger
@@ -24,13 +24,16 @@ from batchgen.storage.opening import storage_for
 
 _PART = re.compile(r"part-\d{4}-[\dm-]+(\.[\da-f]{12})?\.parquet")
 _STAGED_PART = re.compile(r"\.part-.*\.[\da-f]{32}\.new")
+_DIGEST_CHARS_IN_NAME = 12  # of a part in a bucket
+_READ_BUFFER_BYTES = 4 << 20
 
 
 class _Destination:
-    """Checks a file or a folder when it is made.
+    """Stands for the file or folder of an export. Making one checks that it may be written.
 
     Each file that is written leaves an empty receipt in the job's `_state/exports/`, named for the
-    destination and for the file's size and digest.
+    destination and for the file's size and digest. That is how a later export knows the file as
+    this job's own, and unchanged.
     """
 
     is_folder = False
@@ -45,41 +48,43 @@ class _Destination:
         overwrite: bool = False,
     ) -> None:
         self._url = url
-        self._output = output = Output.open(spec)
+        self._output = Output.open(spec)
         self._storage = storage_for(url, spec.storage_options)
         self._overwrite = overwrite
-        places.refuse_outputs(output, self._storage, url)
-        self._earlier = self._earlier_files()
-        files = [known.file for known in ledger.files()]
-        targets = {*self._earlier, *self._planned_files(ledger)}
-        places.refuse_input(output, self._storage, targets, files, source)
-        _check_kind(url, self.is_folder)
-        for earlier in self._earlier:
-            _check_kind(earlier, is_folder=False)
-        folder = f"{output.url}/_state/exports"
-        key = _key_of(url, self.is_folder)
-        self._receipt_start = f"{folder}/{key}"
-        self._old_receipts = {entry.url for entry in output.storage.files(folder, key)}
-        self._new_receipts: set[str] = set()
-        self._checked = set(in_parallel(self._replaceable, self._earlier))
 
-    def _earlier_files(self) -> list[str]:
-        """Returns the files that the export would replace."""
+        protected_paths.refuse_outputs(self._output, self._storage, url)
+        self._old_files = self._files_to_replace()
+        input_files = [state.file for state in ledger.files()]
+        targets = {*self._old_files, *self._files_to_write(ledger)}
+        protected_paths.refuse_input(self._output, self._storage, targets, input_files, source)
+        _refuse_other_file_type(url, self.is_folder)
+        for old_file in self._old_files:
+            _refuse_other_file_type(old_file, is_folder=False)
+
+        receipts_folder = f"{self._output.url}/_state/exports"
+        key = _key_of(url, self.is_folder)
+        self._receipt_prefix = f"{receipts_folder}/{key}"
+        receipts = self._output.storage.files(receipts_folder, key)
+        self._old_receipts = {entry.url for entry in receipts}
+        self._new_receipts: set[str] = set()
+        self._checked = set(in_parallel(self._require_replaceable, self._old_files))
+
+    def _files_to_replace(self) -> list[str]:
         return [self._url]
 
-    def _planned_files(self, ledger: Ledger) -> list[str]:
+    def _files_to_write(self, ledger: Ledger) -> list[str]:
         return [self._url]
 
     def _check_again(self, urls: Collection[str]) -> None:
         """A file may have appeared or changed while the export was written."""
-        in_parallel(lambda url: self._replaceable(url, self._checked), urls)
+        in_parallel(lambda url: self._require_replaceable(url, self._checked), urls)
 
     def _leave_receipt(self, path: Path) -> str:
-        """It comes before the file, so that a killed export can be run again."""
-        with path.open("rb") as made:
-            receipt = self._receipt(made, path.stat().st_size)
+        """Call this before the file is put in place, so that a killed export can be run again."""
+        with path.open("rb") as file:
+            receipt = self._receipt_url(file, path.stat().st_size)
         self._new_receipts.add(receipt)
-        with suppress(StorageError):  # a mere reader leaves none
+        with suppress(StorageError):  # a user who may only read the job's output can still export
             self._output.storage.put(receipt, b"")
         return receipt
 
@@ -87,13 +92,18 @@ class _Destination:
         with suppress(StorageError):
             in_parallel(self._output.storage.delete, self._old_receipts - self._new_receipts)
 
-    def _replaceable(self, url: str, checked: Collection[Entry | None] = ()) -> Entry | None:
-        """Returns the file that is there, if any. Raises UsageError if it must stay."""
+    def _require_replaceable(
+        self, url: str, checked: Collection[Entry | None] = ()
+    ) -> Entry | None:
+        """Raises UsageError if there is a file at the URL that must stay.
+
+        Returns the file that it looked at, if any. One that is among `checked` is not read again.
+        """
         if self._overwrite:
             return None
         try:
             entry = self._storage.stat(url)
-            if entry is None or entry in checked or self._is_own(entry):
+            if entry is None or entry in checked or self._has_receipt(entry):
                 return entry
             problem = f"{url} exists, and is not known as an unchanged export of this job."
         except AccessDeniedError:
@@ -102,25 +112,27 @@ class _Destination:
             f"{problem}\nIt was left as it is. Choose another place, or pass --overwrite."
         )
 
-    def _is_own(self, entry: Entry) -> bool:
-        start = f"{self._receipt_start}-{entry.size}-"
-        if not any(receipt.startswith(start) for receipt in self._old_receipts):
+    def _has_receipt(self, entry: Entry) -> bool:
+        """The file is read only if some receipt is for its size."""
+        prefix = f"{self._receipt_prefix}-{entry.size}-"
+        if not any(receipt.startswith(prefix) for receipt in self._old_receipts):
             return False
-        stored = open_file(self._storage, entry.url, entry.size, 4 << 20)
-        return self._receipt(stored, entry.size) in self._old_receipts
+        file = open_file(self._storage, entry.url, entry.size, _READ_BUFFER_BYTES)
+        return self._receipt_url(file, entry.size) in self._old_receipts
 
-    def _receipt(self, file: IO[bytes], size: int) -> str:
+    def _receipt_url(self, file: IO[bytes], size: int) -> str:
         digest = hashlib.file_digest(cast(BufferedReader, file), "sha256").hexdigest()
-        return f"{self._receipt_start}-{size}-{digest[:32]}"
+        return f"{self._receipt_prefix}-{size}-{digest[:32]}"
 
 
 class FileDestination(_Destination):
     @contextmanager
     def file(self) -> Iterator[IO[bytes]]:
-        """The file appears whole, or not at all."""
+        """Yields a file to write to. It appears at the destination whole, or not at all."""
         with tempfile.TemporaryDirectory(prefix="batchgen-") as folder:
             path = Path(folder) / "export"
-            with gzip.open(path, "wb") if self._url.endswith(".gz") else path.open("wb") as file:
+            is_gzip = self._url.endswith(".gz")
+            with gzip.open(path, "wb") if is_gzip else path.open("wb") as file:
                 yield cast(IO[bytes], file)
             self._check_again([self._url])
             self._leave_receipt(path)
@@ -139,13 +151,13 @@ class FolderDestination(_Destination):
 
     @contextmanager
     def replacing(self) -> Iterator[None]:
-        """Write each `part` within this. They replace the old parts only if it ends well."""
+        """Write each `part` inside this block. They replace the old parts unless it raises."""
         self._staged: dict[str, str] = {}  # where each new part waits, by its final URL
         self._remove_leftovers()
         with tempfile.TemporaryDirectory(prefix="batchgen-") as self._scratch:
             try:
                 yield
-                self._check_again({*self._earlier, *self._staged})
+                self._check_again({*self._old_files, *self._staged})
                 if is_local(self._url):
                     self._rename_staged()
                 else:
@@ -153,7 +165,7 @@ class FolderDestination(_Destination):
             finally:
                 for staged in self._staged.values():
                     Path(staged).unlink(missing_ok=True)
-        in_parallel(self._storage.delete, set(self._earlier) - self._staged.keys())
+        in_parallel(self._storage.delete, set(self._old_files) - self._staged.keys())
         self._remove_old_receipts()
 
     @contextmanager
@@ -167,7 +179,8 @@ class FolderDestination(_Destination):
             self._staged[f"{self._url}/part-{name}.parquet"] = hidden
             self._storage.upload(path, hidden)
         else:
-            self._staged[f"{self._url}/part-{name}.{receipt[-12:]}.parquet"] = str(path)
+            digest = receipt[-_DIGEST_CHARS_IN_NAME:]
+            self._staged[f"{self._url}/part-{name}.{digest}.parquet"] = str(path)
 
     def _rename_staged(self) -> None:
         for url, hidden in self._staged.items():
@@ -180,7 +193,7 @@ class FolderDestination(_Destination):
                 ) from None
 
     def _upload_staged(self) -> None:
-        """If one fails, those before it are taken back."""
+        """If an upload fails, the new parts that were uploaded before it are deleted."""
         begun: set[str] = set()
         try:
             for url, path in self._staged.items():
@@ -188,7 +201,7 @@ class FolderDestination(_Destination):
                 self._storage.upload(Path(path), url)
         except BaseException:
             try:
-                in_parallel(self._storage.delete, begun - set(self._earlier))
+                in_parallel(self._storage.delete, begun - set(self._old_files))
             except StorageError as error:
                 raise StorageError(
                     f"{error}\nThe export failed. The old parts are whole, but some new ones "
@@ -201,30 +214,40 @@ class FolderDestination(_Destination):
         for name in filter(_STAGED_PART.fullmatch, self._storage.children(self._url)):
             self._storage.delete(f"{self._url}/{name}")
 
-    def _earlier_files(self) -> list[str]:
-        names = sorted(self._storage.children(self._url))
-        names = [name for name in names if not name.startswith(".")]
-        if other := next((name for name in names if not _PART.fullmatch(name)), None):
-            raise UsageError(
-                f"{self._url} holds other files, such as {other}.\n"
-                "Nothing was written. Choose an empty folder."
-            )
+    def _files_to_replace(self) -> list[str]:
+        """Returns the folder's parts. Raises UsageError if it holds anything else."""
+        children = self._storage.children(self._url)
+        names = sorted(name for name in children if not name.startswith("."))
+        for name in names:
+            if not _PART.fullmatch(name):
+                raise UsageError(
+                    f"{self._url} holds other files, such as {name}.\n"
+                    "Nothing was written. Choose an empty folder."
+                )
         return [f"{self._url}/{name}" for name in names]
 
-    def _planned_files(self, ledger: Ledger) -> list[str]:
+    def _files_to_write(self, ledger: Ledger) -> list[str]:
         return [f"{self._url}/part-{name}.parquet" for name in ledger.parts]
 
 
-def _check_kind(url: str, is_folder: bool) -> None:
-    is_right = os.path.isdir if is_folder else os.path.isfile
-    if is_local(url) and os.path.exists(url) and not is_right(url):
-        kind = "folder" if is_folder else "plain file"
-        raise UsageError(f"{url} exists, and is not a {kind}. Choose another place.")
+def _refuse_other_file_type(url: str, is_folder: bool) -> None:
+    if not (is_local(url) and os.path.exists(url)):
+        return
+    has_right_type = os.path.isdir(url) if is_folder else os.path.isfile(url)
+    if not has_right_type:
+        file_type = "folder" if is_folder else "plain file"
+        raise UsageError(f"{url} exists, and is not a {file_type}. Choose another place.")
 
 
 def _key_of(url: str, is_folder: bool) -> str:
-    """A link to a folder is followed, and a link to a file is replaced."""
+    """Names a destination in its receipts, however its path is spelt.
+
+    An export follows a link to a folder, but replaces a link to a file, and so does the key.
+    """
     if is_local(url):
-        folder, name = (url, "") if is_folder else os.path.split(url)
-        url = os.path.join(os.path.realpath(folder), name)
+        if is_folder:
+            url = os.path.join(os.path.realpath(url), "")  # which ends it with a slash
+        else:
+            folder, name = os.path.split(url)
+            url = os.path.join(os.path.realpath(folder), name)
     return hashlib.sha256(os.fsencode(url)).hexdigest()[:16]

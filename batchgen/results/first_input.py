@@ -11,12 +11,13 @@ from batchgen import jsontext
 from batchgen.render.cells import MADE_FIELDS
 from batchgen.results import reading
 from batchgen.results.ancestry import StoredJob, splits_records
-from batchgen.results.reading import PART, POSITION, by_source
+from batchgen.results.reading import PART, POSITION, map_urls
 
-# A column that may be asked for. It is equal in the rows that come from one record.
+# This column may be asked for. It has one number for all the rows that come from the same record.
 RECORD = "the record"
 _UNKNOWN_RECORD = 0
-_PIECE_NUMBERS = {"input.each": "item_index", "input.chunk": "chunk_index"}
+# Each setting that splits a record, and the field in which it numbers the pieces.
+_PIECE_FIELDS = {"input.each": "item_index", "input.chunk": "chunk_index"}
 _NO_SLOT = -1
 _SLOTS_AT_ONCE = 1 << 20
 
@@ -24,102 +25,133 @@ _SLOTS_AT_ONCE = 1 << 20
 def in_order(
     job: StoredJob, columns: list[str], *, with_requests: bool = False
 ) -> Iterator[pa.Table]:
-    """Yields the rows in batches. Those of an earlier job that is gone are in its parts' order."""
+    """Yields the job's rows in batches, in the order of its chain's first input.
+
+    If an earlier job is gone, the rows that were made of its results are in its parts' order.
+    """
     with_records = RECORD in columns
     needed = [*columns, "source", "row"]
     if with_records and splits_records(job.state):
         needed += ["id", "input"]
-    stored = [name for name in dict.fromkeys(needed) if name != RECORD]
-    earlier = _EarlierRows(job, with_records)
-    own = _OwnRecords(job)
-    order_of = earlier.order_of if job.earlier else None
-    for rows in reading.in_input_order(
-        job.output, job.ledger, stored, with_requests=with_requests, order_of=order_of
-    ):
+    to_read = [name for name in dict.fromkeys(needed) if name != RECORD]
+    earlier_rows = _EarlierRows(job, with_records)
+    file_records = _FileRecords(job)
+    sort_keys_of = earlier_rows.sort_keys_of if job.earlier else None
+    batches = reading.in_input_order(
+        job.output, job.ledger, to_read, with_requests=with_requests, sort_keys_of=sort_keys_of
+    )
+    for rows in batches:
         if with_records:
-            records = own.records_of(rows)
-            earlier.fill_in_records(rows, records)
+            records = file_records.records_of(rows)
+            earlier_rows.fill_in_records(rows, records)
             rows = rows.append_column(RECORD, pa.array(records))
         yield rows
 
 
 class _EarlierRows:
-    """Has a slot for each row of the jobs that one job read, with its rank and its record."""
+    """Knows the rank and the record of each row of the jobs that one job read.
+
+    A row's rank is its place in its own job's input order, from 1. Ranks and records are in two
+    arrays on disk, in which each earlier part has a run of slots, one for each of its positions.
+    """
 
     def __init__(self, job: StoredJob, with_records: bool) -> None:
         self._stride = job.stride
         self._first_slots: dict[str, int] = {}  # by the part's URL
-        job_of: dict[str, StoredJob] = {}
-        slots = 0
+        job_of_part: dict[str, StoredJob] = {}
+        slot_count = 0
         for earlier in job.earlier:
-            for url, name in job.parts_read_of(earlier).items():
-                self._first_slots[url] = slots
-                job_of[url] = earlier
-                slots += earlier.positions_in(name)
-        self._ranks = _zeros_on_disk(slots)
-        self._records = _zeros_on_disk(slots if with_records else 0)
+            for url, name in job.parts_read_from(earlier).items():
+                self._first_slots[url] = slot_count
+                job_of_part[url] = earlier
+                slot_count += earlier.original_row_count(name)
+        self._ranks = _zeros_on_disk(slot_count)
+        self._records = _zeros_on_disk(slot_count if with_records else 0)
         for earlier in job.earlier:
-            self._read(earlier, with_records)
-        self._starts = self._share_out(reading.sources_in_order(job.ledger), job_of)
+            self._fill_slots(earlier, with_records)
+        self._first_keys = self._assign_keys(reading.sources_in_order(job.ledger), job_of_part)
 
-    def order_of(self, rows: pa.Table) -> pa.Array:
-        places = rows["row"].to_numpy().copy()
-        is_known, slots = self._slots_of(rows, "source", places // self._stride)
+    def sort_keys_of(self, rows: pa.Table) -> pa.Array:
+        """Sorts a row by the rank of the earlier row that it was made of, and then by its piece.
+
+        A row that has no slot, such as one from a plain file, is sorted by its `row`.
+        """
+        offsets = rows["row"].to_numpy().copy()
+        has_slot, slots = self._slots_of(rows["source"], offsets // self._stride)
         ranks = self._ranks[slots]
         # A row that the earlier job has dropped since has no rank, and comes after the others.
-        ranks = np.where(ranks > 0, ranks, len(self._ranks) + 1 + slots)
-        places[is_known] = ranks * self._stride + places[is_known] % self._stride
-        return pa.array(by_source(rows, self._starts.__getitem__) + places)
+        ranks_after_all = len(self._ranks) + 1 + slots
+        ranks = np.where(ranks > 0, ranks, ranks_after_all)
+        piece_numbers = offsets[has_slot] % self._stride
+        offsets[has_slot] = ranks * self._stride + piece_numbers
+        first_keys = map_urls(rows["source"], lambda url: self._first_keys[url])
+        return pa.array(first_keys + offsets)
 
     def fill_in_records(self, rows: pa.Table, records: Any) -> None:
-        is_known, slots = self._slots_of(rows, "source", rows["row"].to_numpy() // self._stride)
-        records[is_known] = self._records[slots]
+        """Gives each row that was made of an earlier row the record of that one."""
+        positions = rows["row"].to_numpy() // self._stride
+        has_slot, slots = self._slots_of(rows["source"], positions)
+        records[has_slot] = self._records[slots]
 
-    def _read(self, earlier: StoredJob, with_records: bool) -> None:
-        columns = [PART, POSITION, RECORD] if with_records else [PART, POSITION]
+    def _fill_slots(self, earlier: StoredJob, with_records: bool) -> None:
+        columns = [PART, POSITION]
+        if with_records:
+            columns.append(RECORD)
         next_rank = 1
         for rows in in_order(earlier, columns):
-            is_known, slots = self._slots_of(rows, PART, rows[POSITION].to_numpy())
+            has_slot, slots = self._slots_of(rows[PART], rows[POSITION].to_numpy())
             self._ranks[slots] = np.arange(next_rank, next_rank + len(slots))
             next_rank += len(slots)
             if with_records:
-                self._records[slots] = rows[RECORD].to_numpy()[is_known]
+                self._records[slots] = rows[RECORD].to_numpy()[has_slot]
 
-    def _slots_of(self, rows: pa.Table, column: str, positions: Any) -> tuple[Any, Any]:
-        """Returns a flag for each row that has a slot, and those slots. `column` names the part."""
-        firsts = by_source(rows, lambda url: self._first_slots.get(url, _NO_SLOT), column)
-        is_known = firsts != _NO_SLOT
-        return is_known, (firsts + positions)[is_known]
+    def _slots_of(self, part_urls: pa.ChunkedArray, positions: Any) -> tuple[Any, Any]:
+        """Returns a mask of the rows that have a slot, and the slots of those rows."""
+        first_slots = map_urls(part_urls, lambda url: self._first_slots.get(url, _NO_SLOT))
+        has_slot = first_slots != _NO_SLOT
+        slots = first_slots + positions
+        return has_slot, slots[has_slot]
 
-    def _share_out(self, sources: list[str], job_of: dict[str, StoredJob]) -> dict[str, int]:
-        """Returns where each source's places start. The parts of one job share a range."""
-        places_of_a_job = (2 * len(self._ranks) + 1) * self._stride
-        starts: dict[StoredJob | str, int] = {}
+    def _assign_keys(self, sources: list[str], job_of_part: dict[str, StoredJob]) -> dict[str, int]:
+        """Gives each source a range of sort keys, and returns where each range starts.
+
+        All the parts of one job share a range, since their rows interleave.
+        """
+        max_rank = 2 * len(self._ranks)  # with the ranks that dropped rows are given
+        keys_for_a_job = (max_rank + 1) * self._stride
+        starts: dict[StoredJob | str, int] = {}  # by the earlier job, or else by the file's URL
+        first_keys = {}
         end = 0
         for url in sources:
-            if (holder := job_of.get(url, url)) not in starts:
-                starts[holder] = end
-                end += places_of_a_job if url in job_of else reading.MAX_ROWS_IN_FILE
-        return {url: starts[job_of.get(url, url)] for url in sources}
+            owner = job_of_part.get(url, url)
+            if owner not in starts:
+                starts[owner] = end
+                end += keys_for_a_job if url in job_of_part else reading.MAX_ROWS_IN_FILE
+            first_keys[url] = starts[owner]
+        return first_keys
 
 
-class _OwnRecords:
-    """Numbers the records that a job read from files. It must see the rows in input order."""
+class _FileRecords:
+    """Numbers the records that a job read from plain files. It must see the rows in input order."""
 
     def __init__(self, job: StoredJob) -> None:
         self._origins = job.ledger.origins
         self._has_pieces = splits_records(job.state)
+        settings = job.state.settings
+        self._piece_fields = [field for key, field in _PIECE_FIELDS.items() if key in settings]
+        # These describe the latest row.
         self._record = _UNKNOWN_RECORD
-        self._shared: object = None
-        self._piece: list[Any] = []
-        self._numbers = [name for key, name in _PIECE_NUMBERS.items() if key in job.state.settings]
+        self._shared_values: object = None
+        self._piece_numbers: list[Any] = []
 
     def records_of(self, rows: pa.Table) -> Any:
-        needed = ["source", "row", "id", "input"] if self._has_pieces else ["source", "row"]
+        needed = ["source", "row"]
+        if self._has_pieces:
+            needed += ["id", "input"]
         return np.fromiter(map(self._record_of, rows.select(needed).to_pylist()), np.int64)
 
     def _record_of(self, row: dict[str, Any]) -> int:
-        if row["source"] in self._origins:
+        if row["source"] in self._origins:  # `_EarlierRows` knows it, if the earlier job is there
             return _UNKNOWN_RECORD
         if not self._has_pieces or self._begins_record(row):
             self._record = hash((row["source"], row["row"]))
@@ -128,19 +160,26 @@ class _OwnRecords:
     def _begins_record(self, row: dict[str, Any]) -> bool:
         """A record's pieces follow each other, count up, and share all their other fields."""
         kept = jsontext.parse(row["input"])
-        others = {name: value for name, value in kept.items() if name not in MADE_FIELDS}
-        shared = (row["source"], row["id"], others)
-        piece = [kept.get(name) for name in self._numbers]
+        other_fields = {name: value for name, value in kept.items() if name not in MADE_FIELDS}
+        shared_values = (row["source"], row["id"], other_fields)
+        numbers = [kept.get(field) for field in self._piece_fields]
         # `input.keep` may have left the numbers out.
-        has_numbers = all(isinstance(number, int) for number in piece)
-        begins = shared != self._shared or (has_numbers and piece <= self._piece)
-        self._shared = shared
-        self._piece = piece if has_numbers else []
-        return begins
+        has_numbers = all(isinstance(number, int) for number in numbers)
+        counts_anew = has_numbers and numbers <= self._piece_numbers
+        begins_record = shared_values != self._shared_values or counts_anew
+        self._shared_values = shared_values
+        if has_numbers:
+            self._piece_numbers = numbers
+        else:
+            self._piece_numbers = []
+        return begins_record
 
 
 def _zeros_on_disk(count: int) -> Any:
-    """The file is written out, since a full disk under a sparse one would kill the process."""
+    """Returns an array that is mapped to a temporary file.
+
+    The zeros are really written. With a sparse file, a full disk would kill the process.
+    """
     if not count:
         return np.zeros(0, np.int64)
     with tempfile.TemporaryFile(prefix="batchgen-") as file:

@@ -12,11 +12,17 @@ class Bucket:
 
 
 def bucket_of(length: int) -> int:
+    """Returns the number of the length's bucket. The first is 1."""
     return max(1, length.bit_length())
 
 
 def buckets(counts: Counter[int]) -> list[Bucket]:
-    return [
-        Bucket(0 if bits == 1 else 1 << (bits - 1), (1 << bits) - 1, counts[bits])
-        for bits in range(min(counts, default=1), max(counts, default=0) + 1)
-    ]
+    """`counts` is by `bucket_of`. Empty buckets between the first and the last are returned too."""
+    if not counts:
+        return []
+    histogram = []
+    for number in range(min(counts), max(counts) + 1):
+        low = 0 if number == 1 else 2 ** (number - 1)
+        high = 2**number - 1
+        histogram.append(Bucket(low, high, counts[number]))
+    return histogram

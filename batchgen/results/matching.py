@@ -1,4 +1,4 @@
-"""Decides when an answer equals the right one: values as values, and labels as people read them."""
+"""Decides whether an answer matches a gold label: values as values, labels as people read them."""
 
 import decimal
 import re
@@ -18,6 +18,7 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _TIME = re.compile(r"\d{4}-\d\d-\d\d(?:[t ]\d\d:\d\d.*)?")
+# This context never rounds.
 _EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
 _PUNCTUATION = ("Pi", "Pf", "Po")  # Unicode's quotation marks, and its other punctuation
 _BRACKETS = ("Ps", "Pe")
@@ -28,31 +29,33 @@ _EMPHASIS = "*_"
 
 def comparable(value: Any) -> str:
     """Returns a text that two values share exactly if they match."""
-    return jsontext.dumps(_normal(value))
+    return jsontext.dumps(_normalized(value))
 
 
-def _normal(value: Any, depth: int = 0) -> Any:
-    """Lists keep their order. An object's keys do not, and one that is null counts as absent."""
+def _normalized(value: Any, depth: int = 0) -> Any:
+    """A list's order counts. The order of an object's keys does not, and a null is as if absent."""
     if value is None:
         return ""
     if isinstance(value, list):
-        return [_normal(item, depth + 1) for item in value]
+        return [_normalized(item, depth + 1) for item in value]
     if isinstance(value, dict):
-        present = [key for key in value if value[key] is not None]
-        return {
-            _folded(key): _normal(value[key], depth + 1) for key in sorted(present, key=_folded)
-        }
+        keys = [key for key in value if value[key] is not None]
+        keys.sort(key=_folded)
+        return {_folded(key): _normalized(value[key], depth + 1) for key in keys}
     text = jsontext.as_text(value)
     unquoted = _without_marks(text, _PUNCTUATION)
     if unquoted.startswith(("[", "{")) and depth < jsontext.MAX_DEPTH:
         with suppress(ValueError):  # a table holds a list as text
-            return _normal(python_repr.parse(unquoted), depth + 1)
+            return _normalized(python_repr.parse(unquoted), depth + 1)
     text = _folded(text)
-    label = _without_marks(text, _PUNCTUATION + _BRACKETS) or text
+    label = _without_marks(text, _PUNCTUATION + _BRACKETS)
+    if not label:  # it is nothing but marks, such as `?` or `:)`
+        label = text
     return _as_number(label) or _as_time(label) or label
 
 
 def _folded(text: str) -> str:
+    """Evens out case, white space, and the two ways in which Unicode writes an accent."""
     folded = unicodedata.normalize("NFD", text).casefold()
     return " ".join(unicodedata.normalize("NFC", folded).split())
 
@@ -88,12 +91,18 @@ def _as_number(label: str) -> str | None:
     if not _NUMBER.fullmatch(label):
         return None
     number = decimal.Decimal(label.replace(",", ""))
-    return str(number.normalize(_EXACT)) if number else "0"
+    if number == 0:
+        return "0"  # and never "-0"
+    return str(number.normalize(_EXACT))
 
 
 def _as_time(label: str) -> str | None:
-    if _TIME.fullmatch(label):
-        with suppress(ValueError, OverflowError):
-            time = datetime.fromisoformat(label.upper())
-            return (time.astimezone(UTC) if time.tzinfo else time).isoformat()
-    return None
+    if not _TIME.fullmatch(label):
+        return None
+    try:
+        time = datetime.fromisoformat(label.upper())
+        if time.tzinfo:
+            time = time.astimezone(UTC)
+    except (ValueError, OverflowError):
+        return None
+    return time.isoformat()

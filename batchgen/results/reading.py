@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.dataset as ds
@@ -19,34 +19,54 @@ from batchgen.state.output import Output
 from batchgen.storage.base import in_parallel
 from batchgen.storage.opening import bucket_for
 
-REQUEST = "the request"  # a column that is joined on from the tasks
-# These columns may be asked for too. They say how a later step knows a row.
-PART = "the part"
-POSITION = "the position"
-MAX_ROWS_IN_FILE = 1 << 38  # which leaves room for 33 million files in 64 bits
-_ORDER = "order"
+# These columns are not stored in a part.
+REQUEST = "the request"  # its `kind` and `body`, which `with_requests` joins on from the task
+# These two may be asked for like any other. Together they are how a later step knows a row.
+PART = "the part"  # its URL
+POSITION = "the position"  # in that part, as it was first written
+
+MAX_ROWS_IN_FILE = 1 << 38  # which leaves room for 33 million files in a 64-bit sort key
+_SORT_KEY = "order"
+
+
+class _Location(NamedTuple):
+    """Says roughly where some records are in the input. Locations sort in input order."""
+
+    file_number: int
+    group: int
+    window: int
+
+
+class _Span(NamedTuple):
+    """Names some tasks whose records were ordered together, and says where those records are."""
+
+    first: _Location
+    last: _Location
+    task_names: list[str]
 
 
 def dataset(spec: OutputSpec) -> ds.Dataset:
     output = Output.open(spec)
     schema = parts.stored_schema(output)
+    # Arrow takes a bucket's paths without their scheme.
     paths = [entry.url.rpartition("://")[2] for entry in parts.list_parts(output).values()]
-    system = (
-        None if is_local(spec.path) else bucket_for(spec.path, spec.storage_options).filesystem()
-    )
-    return ds.dataset(paths, schema=schema, format="parquet", filesystem=system)
+    filesystem = None
+    if not is_local(spec.path):
+        filesystem = bucket_for(spec.path, spec.storage_options).filesystem()
+    return ds.dataset(paths, schema=schema, format="parquet", filesystem=filesystem)
 
 
 def by_part(
     output: Output, ledger: Ledger, columns: list[str]
 ) -> Iterator[tuple[str, Iterator[pa.Table]]]:
     """Yields each part's name, and its rows in batches."""
-    for name, data in _fetched(output, ledger, sorted(ledger.parts)):
+    for name, data in _fetch_parts(output, ledger, sorted(ledger.parts)):
         yield name, _current_rows(output, ledger, name, data, columns)
 
 
 def in_any_order(output: Output, ledger: Ledger, columns: list[str]) -> Iterator[pa.Table]:
-    return itertools.chain.from_iterable(rows for _, rows in by_part(output, ledger, columns))
+    for _, batches in by_part(output, ledger, columns):
+        yield from batches
 
 
 def in_input_order(
@@ -55,60 +75,67 @@ def in_input_order(
     columns: list[str],
     *,
     with_requests: bool = False,
-    order_of: Callable[[pa.Table], pa.Array] | None = None,
+    sort_keys_of: Callable[[pa.Table], pa.Array] | None = None,
 ) -> Iterator[pa.Table]:
     """Yields batches of bounded size. `columns` must include `source` and `row`.
 
-    The order is that of the job's own files, unless `order_of` gives each row another place.
+    The order is that of the job's own files, unless `sort_keys_of` gives the rows another.
     """
-    places = {url: place for place, url in enumerate(sources_in_order(ledger))}
-    tasks = {task.name: task for m in ledger.windows() for task in m.tasks} if with_requests else {}
+    file_numbers = {url: number for number, url in enumerate(sources_in_order(ledger))}
+    tasks = _tasks_by_name(ledger) if with_requests else {}
 
-    def file_order(rows: pa.Table) -> pa.Array:
-        firsts = by_source(rows, lambda url: places[url] * MAX_ROWS_IN_FILE)
-        return pa.array(firsts + rows["row"].to_numpy())
+    def keys_in_file_order(rows: pa.Table) -> pa.Array:
+        file_starts = map_urls(rows["source"], lambda url: file_numbers[url] * MAX_ROWS_IN_FILE)
+        return pa.array(file_starts + rows["row"].to_numpy())
 
-    def numbered(names: list[str]) -> Iterator[pa.Table]:
-        for name, data in _fetched(output, ledger, names):
+    keys_of = sort_keys_of or keys_in_file_order
+
+    def with_sort_keys(part_names: list[str]) -> Iterator[pa.Table]:
+        for name, data in _fetch_parts(output, ledger, part_names):
             batches = _current_rows(output, ledger, name, data, columns)
-            for rows in _with_requests(output, tasks[name], batches) if tasks else batches:
-                yield rows.append_column(_ORDER, (order_of or file_order)(rows))
+            if with_requests:
+                batches = _with_requests(output, tasks[name], batches)
+            for rows in batches:
+                yield rows.append_column(_SORT_KEY, keys_of(rows))
 
-    stretches = list(_stretches(ledger, places))
-    if order_of:
-        stretches = [list(itertools.chain.from_iterable(stretches))]
-    for names in stretches:
-        for rows in sorting.sorted_by(numbered(names), _ORDER):
-            yield from sorting.in_slices(rows.drop_columns(_ORDER), BATCH_BYTES)
+    part_groups = list(_parts_to_sort_together(ledger, file_numbers))
+    if sort_keys_of:  # in another order, any two parts may overlap
+        part_groups = [list(itertools.chain.from_iterable(part_groups))]
+    for part_names in part_groups:
+        for rows in sorting.sorted_by(with_sort_keys(part_names), _SORT_KEY):
+            yield from sorting.in_slices(rows.drop_columns(_SORT_KEY), BATCH_BYTES)
 
 
 def sources_in_order(ledger: Ledger) -> list[str]:
-    files = sorted((state.file for state in ledger.files()), key=lambda f: (f.rank, f.url))
+    """Returns the URLs of the input files, by their entry in `input.path` and then by name."""
+    files = [state.file for state in ledger.files()]
+    files.sort(key=lambda file: (file.rank, file.url))
     return list(dict.fromkeys(file.url for file in files))
 
 
-def by_source(rows: pa.Table, number_of: Callable[[str], int], column: str = "source") -> Any:
-    """Returns a NumPy array with a number for each row, and asks once about each file."""
-    sources = rows[column].combine_chunks().dictionary_encode()
-    numbers = [number_of(url) for url in sources.dictionary.to_pylist()]
-    return pa.array(numbers, pa.int64()).take(sources.indices).to_numpy()
+def map_urls(urls: pa.ChunkedArray, number_of: Callable[[str], int]) -> Any:
+    """Returns a NumPy array with a number for each URL. It asks once about each distinct one."""
+    encoded = urls.combine_chunks().dictionary_encode()
+    numbers = [number_of(url) for url in encoded.dictionary.to_pylist()]
+    return pa.array(numbers, pa.int64()).take(encoded.indices).to_numpy()
 
 
 def _current_rows(
     output: Output, ledger: Ledger, name: str, data: bytes, columns: list[str]
 ) -> Iterator[pa.Table]:
-    """Leaves out the rows that an unfinished job has dropped, and not yet removed."""
+    """Yields a part's rows, less those that an unfinished job has dropped and not yet removed."""
     part = ledger.parts[name]
     may_have_dropped = name in ledger.stale or name in ledger.pending
-    stored = [column for column in columns if column not in (PART, POSITION)]
+    to_read = [column for column in columns if column not in (PART, POSITION)]
     if may_have_dropped:
-        stored = list(dict.fromkeys([*stored, "source", "row"]))
+        to_read = list(dict.fromkeys([*to_read, "source", "row"]))
     start = 0
-    for rows in _batches(output, name, data, stored):
+    for rows in _read_batches(output, name, data, to_read):
         if POSITION in columns:
-            positions = bitmaps.positions_beside(part.removed, start + rows.num_rows)[start:]
+            end = start + rows.num_rows
+            positions = bitmaps.positions_beside(part.removed, end)[start:]
             rows = rows.append_column(POSITION, pa.array(positions, pa.int64()))
-            start += rows.num_rows
+            start = end
         if PART in columns:
             rows = rows.append_column(PART, pa.repeat(output.part_url(name), rows.num_rows))
         if may_have_dropped:
@@ -116,55 +143,71 @@ def _current_rows(
         yield rows.select([column for column in rows.column_names if column in columns])
 
 
+def _tasks_by_name(ledger: Ledger) -> dict[str, TaskRef]:
+    tasks = {}
+    for manifest in ledger.windows():
+        for task in manifest.tasks:
+            tasks[task.name] = task
+    return tasks
+
+
 def _with_requests(
     output: Output, task: TaskRef, batches: Iterator[pa.Table]
 ) -> Iterator[pa.Table]:
-    """A request's `body` is null once `clean` has removed it."""
+    """Adds the column REQUEST. It has no `body` once `clean` has removed the task."""
     data = output.storage.read(output.task_url(task))
     records = tables.from_bytes(data) if data else tables.task_table([])
     requests = records.select(["kind", "body"]).to_struct_array()
-    places = {key: place for place, key in enumerate(parts.keys_of(records))}
+    index_of = {key: index for index, key in enumerate(parts.keys_of(records))}
     for rows in batches:
-        found = pa.array(map(places.get, parts.keys_of(rows)), pa.int64())
-        yield rows.append_column(REQUEST, requests.take(found))
+        indices = pa.array(map(index_of.get, parts.keys_of(rows)), pa.int64())
+        yield rows.append_column(REQUEST, requests.take(indices))
 
 
-def _stretches(ledger: Ledger, places: dict[str, int]) -> Iterator[list[str]]:
+def _parts_to_sort_together(ledger: Ledger, file_numbers: dict[str, int]) -> Iterator[list[str]]:
     """Groups the parts so that each group's rows all come before the next one's."""
-    tasks_of: dict[tuple[int, ...], list[str]] = defaultdict(list)
-    held: dict[tuple[int, ...], list[tuple[int, int, int]]] = defaultdict(list)
+    part_names: list[str] = []
+    end = _Location(file_number=-1, group=0, window=0)  # before any record
+    for span in sorted(_spans(ledger, file_numbers)):
+        if span.first > end and part_names:
+            yield part_names
+            part_names = []
+        part_names += [name for name in span.task_names if name in ledger.parts]
+        end = max(end, span.last)
+    yield part_names
+
+
+def _spans(ledger: Ledger, file_numbers: dict[str, int]) -> list[_Span]:
+    """Returns a span for each window, or for each snapshot that was ordered as a whole."""
+    task_names: dict[tuple[int, ...], list[str]] = defaultdict(list)
+    locations: dict[tuple[int, ...], list[_Location]] = defaultdict(list)
     for manifest in ledger.windows():
-        snapshot, where = ledger.snapshots[manifest.snapshot - 1], (manifest.group, manifest.window)
-        ordered_together = (snapshot.number, *(() if snapshot.order == "job" else where))
-        tasks_of[ordered_together] += (task.name for task in manifest.tasks)
-        for url in (snapshot.groups[manifest.group][index].url for index in manifest.records):
+        snapshot = ledger.snapshots[manifest.snapshot - 1]
+        key: tuple[int, ...] = (snapshot.number,)
+        if snapshot.order != "job":
+            key += (manifest.group, manifest.window)
+        task_names[key] += [task.name for task in manifest.tasks]
+        for index in manifest.records:
+            url = snapshot.groups[manifest.group][index].url
             if not ledger.scope.drops(url, snapshot.number):
-                held[ordered_together].append((places[url], *where))
-    spans = [(min(found), max(found), tasks_of[key]) for key, found in held.items()]
-    names: list[str] = []
-    end = (-1, 0, 0)
-    for first, last, tasks in sorted(spans):
-        if first > end and names:
-            yield names
-            names = []
-        names += [name for name in tasks if name in ledger.parts]
-        end = max(end, last)
-    yield names
+                locations[key].append(_Location(file_numbers[url], manifest.group, manifest.window))
+    return [_Span(min(locations[key]), max(locations[key]), task_names[key]) for key in locations]
 
 
-def _fetched(output: Output, ledger: Ledger, names: list[str]) -> Iterator[tuple[str, bytes]]:
-    """Fetches small parts several at a time."""
-    step = parts.at_once(ledger.parts[name] for name in names)
-    for start in range(0, len(names), step):
-        some = names[start : start + step]
-        contents = in_parallel(lambda name: output.storage.read(output.part_url(name)), some)
-        yield from ((name, contents.pop(0) or b"") for name in some)
+def _fetch_parts(output: Output, ledger: Ledger, names: list[str]) -> Iterator[tuple[str, bytes]]:
+    """Yields each part's name and bytes. It fetches small parts several at a time."""
+    at_once = parts.at_once(ledger.parts[name] for name in names)
+    for start in range(0, len(names), at_once):
+        batch = names[start : start + at_once]
+        contents = in_parallel(lambda name: output.storage.read(output.part_url(name)), batch)
+        for name in batch:
+            yield name, contents.pop(0) or b""  # popped, so that it is freed once it has been read
 
 
-def _batches(output: Output, name: str, data: bytes, columns: list[str]) -> Iterator[pa.Table]:
+def _read_batches(output: Output, name: str, data: bytes, columns: list[str]) -> Iterator[pa.Table]:
     with parts.explaining_damage(output.part_url(name)):
         part = ParquetBatches(pa.BufferReader(data))
-        stored = [name for name in part.names if name in columns]
+        stored = [column for column in part.names if column in columns]
         for group in range(part.metadata.num_row_groups):
             for batch in part.read(group, stored):
                 rows = pa.Table.from_batches([batch]).replace_schema_metadata()

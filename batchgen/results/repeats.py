@@ -20,65 +20,83 @@ from batchgen.storage.space import explaining_full_scratch
 _IDS_IN_MEMORY = 1 << 20
 _MAX_FILES = 256
 _PARTS_AT_ONCE = 8
+_READ_BUFFER_BYTES = 256 << 10
+
+# Ids are handled as NumPy arrays of pairs, which have these two columns.
+_ID_HASH = 0
+_RECORD_NUMBER = 1
 
 
 def repeated_ids(output: Output, rows: int, storage_options: dict[str, Any] | None = None) -> int:
-    """The rows made of one record count once. `storage_options` reach a chain's earlier steps.
+    """Counts the records whose id another has too, less the first of each.
 
-    It deals the ids' hashes into files, of which one is held at a time.
+    The rows made of one record count once. A chain's earlier steps are opened with
+    `storage_options`. The ids are partitioned by their hashes into temporary files, and only one of
+    those is in memory at a time.
     """
     if _has_a_row_for_each_record(output):
-        batches = _of_rows(output)
+        batches = _pairs_of_rows(output)
     else:
-        batches = _of_first_records(output, storage_options or {})
-    count = min(_MAX_FILES, rows // _IDS_IN_MEMORY + 1)
+        batches = _pairs_of_first_input(output, storage_options or {})
+    file_count = min(_MAX_FILES, rows // _IDS_IN_MEMORY + 1)
     with explaining_full_scratch(), ExitStack() as stack:
-        files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(count)]
+        files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(file_count)]
         for pairs in batches:
-            places = pairs[:, 0] % count
-            for place, file in enumerate(files):
-                file.write(pairs[places == place].tobytes())
+            file_numbers = pairs[:, _ID_HASH] % file_count
+            for number, file in enumerate(files):
+                file.write(pairs[file_numbers == number].tobytes())
         return sum(map(_repeats_in, files))
 
 
 def _has_a_row_for_each_record(output: Output) -> bool:
     snapshots = output.read_all(output.snapshots, Snapshot)
-    files = (file for snapshot in snapshots for group in snapshot.groups for file in group)
-    return not (splits_records(output.require_job()) or any(file.origin for file in files))
+    if splits_records(output.require_job()):
+        return False
+    for snapshot in snapshots:
+        for group in snapshot.groups:
+            if any(file.origin for file in group):  # an earlier job may have split them
+                return False
+    return True
 
 
-def _of_rows(output: Output) -> Iterator[Any]:
-    """Yields pairs of an id's hash and a number for its record. It reads only the ids."""
+def _pairs_of_rows(output: Output) -> Iterator[Any]:
+    """Gives each row a record number of its own, so it needs to read only the ids."""
     entries = list(parts.list_parts(output).values())
-    seen = 0
+    rows_seen = 0
     for start in range(0, len(entries), _PARTS_AT_ONCE):
-        some = entries[start : start + _PARTS_AT_ONCE]
-        hashes = np.concatenate(in_parallel(lambda entry: _hashes(output, entry), some))
-        yield np.column_stack([hashes, np.arange(seen, seen + len(hashes))])
-        seen += len(hashes)
+        batch = entries[start : start + _PARTS_AT_ONCE]
+        hashes = np.concatenate(in_parallel(lambda entry: _id_hashes(output, entry), batch))
+        record_numbers = np.arange(rows_seen, rows_seen + len(hashes))
+        yield np.column_stack([hashes, record_numbers])
+        rows_seen += len(hashes)
 
 
-def _of_first_records(output: Output, storage_options: dict[str, Any]) -> Iterator[Any]:
+def _pairs_of_first_input(output: Output, storage_options: dict[str, Any]) -> Iterator[Any]:
+    """Gives the same record number to the rows that come from one record of the first input."""
     job = open_with_earlier(output, storage_options)
     for rows in first_input.in_order(job, ["id", first_input.RECORD]):
         hashes = np.fromiter(map(hash, rows["id"].to_pylist()), np.int64)
         yield np.column_stack([hashes, rows[first_input.RECORD].to_numpy()])
 
 
-def _hashes(output: Output, entry: Entry) -> Any:
+def _id_hashes(output: Output, entry: Entry) -> Any:
     with parts.explaining_damage(entry.url):
-        part = ParquetBatches(open_file(output.storage, entry.url, entry.size, 256 << 10))
-        groups = range(part.metadata.num_row_groups)
-        batches = (batch for group in groups for batch in part.read(group, ["id"]))
-        ids = (id_ for batch in batches for id_ in batch["id"].to_numpy(zero_copy_only=False))
-        return np.fromiter(map(hash, ids), np.int64)
+        part = ParquetBatches(open_file(output.storage, entry.url, entry.size, _READ_BUFFER_BYTES))
+        return np.fromiter(map(hash, _ids_in(part)), np.int64)
+
+
+def _ids_in(part: ParquetBatches) -> Iterator[str]:
+    for group in range(part.metadata.num_row_groups):
+        for batch in part.read(group, ["id"]):
+            yield from batch["id"].to_numpy(zero_copy_only=False)
 
 
 def _repeats_in(file: IO[bytes]) -> int:
+    """Sorts the pairs, and counts the neighbours that have one id and two records."""
     file.seek(0)
     pairs = np.frombuffer(file.read(), np.int64).reshape(-1, 2)
-    pairs = pairs[np.lexsort((pairs[:, 1], pairs[:, 0]))]
-    is_same = pairs[1:] == pairs[:-1]
-    has_same_id = is_same[:, 0]
-    is_other_record = ~is_same[:, 1]
+    pairs = pairs[np.lexsort((pairs[:, _RECORD_NUMBER], pairs[:, _ID_HASH]))]
+    equals_previous = pairs[1:] == pairs[:-1]
+    has_same_id = equals_previous[:, _ID_HASH]
+    is_other_record = ~equals_previous[:, _RECORD_NUMBER]
     return int((has_same_id & is_other_record).sum())

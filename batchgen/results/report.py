@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from importlib import resources
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 import pyarrow as pa
@@ -17,7 +18,7 @@ from batchgen.records import Status
 from batchgen.results import histogram, reading
 from batchgen.results.advice import remedies
 from batchgen.results.destination import FileDestination
-from batchgen.results.spread import spread_of
+from batchgen.results.distributions import distributions_of
 from batchgen.results.status import read_status
 from batchgen.sources.result_fields import Inherited
 from batchgen.spec.job import InputSpec, OutputSpec
@@ -27,15 +28,21 @@ from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 from batchgen.storage.space import explaining_full_scratch
 
-_BARS = 60
-_SAMPLES = 12
-_FIELDS = 12
+_MAX_TIME_BARS = 60
+_MAX_SAMPLES = 12
+_MAX_FIELDS = 12  # of a sample
+_MICROSECONDS_IN_SECOND = 10**6
+
+
+class Bar(NamedTuple):
+    label: str
+    value: float
 
 
 @dataclass(frozen=True)
 class Chart:
     title: str
-    bars: list[tuple[str, float]]
+    bars: list[Bar]
     ticks: list[str]  # spread evenly under the bars
 
 
@@ -44,19 +51,12 @@ def write_report(
 ) -> str:
     """Returns where the page is. `source` is the job file's input, if that is known."""
     output = Output.open(spec)
-    summary, ledger = read_status(output), Ledger(output)
+    summary = read_status(output)
+    ledger = Ledger(output)
     url = resolve(destination, Path.cwd())
-    place = FileDestination(spec, ledger, url, source, overwrite=overwrite)
-    html = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["number"] = lambda value: (
-        f"{value:,.0f}" if value >= 10 or value % 1 == 0 else f"{value:.2f}"
-    )
-    environment.filters["duration"] = lambda seconds: timedelta(seconds=round(seconds))
-    environment.filters["as_text"] = jsontext.as_text
-    environment.filters["fields"] = lambda text: _fields(text, bool(ledger.origins))
-    labels, scores = spread_of(output, ledger)
-    page = environment.from_string(html).render(
+    target = FileDestination(spec, ledger, url, source, overwrite=overwrite)
+    labels, scores = distributions_of(output, ledger)
+    page = _template(is_chained=bool(ledger.origins)).render(
         summary=summary,
         charts=_charts(output, ledger),
         labels=labels,
@@ -64,59 +64,94 @@ def write_report(
         samples=_samples(output, ledger),
         remedies=remedies,
     )
-    with explaining_full_scratch(), place.file() as file:
+    with explaining_full_scratch(), target.file() as file:
         file.write(page.encode())
     return url
 
 
-def _fields(text: str, is_chained: bool) -> list[tuple[str, object]]:
+def _template(is_chained: bool) -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["number"] = _number_text
+    environment.filters["duration"] = lambda seconds: timedelta(seconds=round(seconds))
+    environment.filters["as_text"] = jsontext.as_text
+    environment.filters["fields"] = lambda text: _kept_fields(text, is_chained)
+    html = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+    return environment.from_string(html)
+
+
+def _number_text(value: float) -> str:
+    if value >= 10 or value % 1 == 0:
+        return f"{value:,.0f}"
+    return f"{value:.2f}"
+
+
+def _kept_fields(text: str, is_chained: bool) -> list[tuple[str, object]]:
+    """Returns the first fields in a row's `input`. In a chain, those of earlier steps count too."""
     kept = jsontext.parse(text)
     if is_chained:
         kept = {name: value for name, value in Inherited(kept).items() if name != "input"}
-    return list(kept.items())[:_FIELDS]
+    return list(kept.items())[:_MAX_FIELDS]
 
 
 def _charts(output: Output, ledger: Ledger) -> list[Chart]:
-    seconds: Counter[int] = Counter()
-    lengths: dict[str, Counter[int]] = {"prompt": Counter()}
+    records_by_second: Counter[int] = Counter()
+    records_by_length: dict[str, Counter[int]] = {"prompt": Counter()}
     if ledger.tally.completion_tokens:  # scores and embeddings have none
-        lengths["completion"] = Counter()
+        records_by_length["completion"] = Counter()
     columns = ["finished_at", "prompt_tokens", "completion_tokens"]
     for rows in reading.in_any_order(output, ledger, columns):
-        seconds.update(pc.divide(rows["finished_at"].cast(pa.int64()), 10**6).to_pylist())
-        for name, counts in lengths.items():
-            counts.update(map(histogram.bucket_of, rows[f"{name}_tokens"].drop_null().to_pylist()))
-    bars = _over_time(seconds)
-    charts = [Chart("Records a second", bars, [label for label, _ in bars[:1] + bars[-1:]])]
-    for name, counts in lengths.items():
-        buckets = histogram.buckets(counts)
-        bars = [(f"{b.low:,}-{b.high:,}", float(b.records)) for b in buckets]
-        edges = [b.low for b in buckets[:1]] + [b.high + 1 for b in buckets]
-        ticks = [str(edge) if edge < 1024 else f"{edge >> 10}k" for edge in edges]
-        charts.append(Chart(f"Records by {name} tokens", bars, ticks))
-    return [chart for chart in charts if chart.bars]
+        microseconds = rows["finished_at"].cast(pa.int64())
+        records_by_second.update(pc.divide(microseconds, _MICROSECONDS_IN_SECOND).to_pylist())
+        for name, counts in records_by_length.items():
+            lengths = rows[f"{name}_tokens"].drop_null().to_pylist()
+            counts.update(map(histogram.bucket_of, lengths))
+
+    charts = []
+    if records_by_second:
+        charts.append(_throughput_chart(records_by_second))
+    for name, counts in records_by_length.items():
+        if counts:
+            charts.append(_length_chart(f"Records by {name} tokens", counts))
+    return charts
 
 
-def _over_time(seconds: Counter[int]) -> list[tuple[str, float]]:
-    if not seconds:
-        return []
-    start = min(seconds)
-    step = math.ceil((max(seconds) - start + 1) / _BARS)
-    totals = [0] * ((max(seconds) - start) // step + 1)
-    for second, count in seconds.items():
-        totals[(second - start) // step] += count
-    times = (datetime.fromtimestamp(start + n * step, UTC) for n in range(len(totals)))
-    return [(f"{at:%d %b %H:%M:%S}", n / step) for at, n in zip(times, totals, strict=True)]
+def _throughput_chart(records_by_second: Counter[int]) -> Chart:
+    first = min(records_by_second)
+    last = max(records_by_second)
+    bar_seconds = math.ceil((last - first + 1) / _MAX_TIME_BARS)
+    totals = [0] * ((last - first) // bar_seconds + 1)
+    for second, count in records_by_second.items():
+        totals[(second - first) // bar_seconds] += count
+    bars = []
+    for number, total in enumerate(totals):
+        start = datetime.fromtimestamp(first + number * bar_seconds, UTC)
+        bars.append(Bar(f"{start:%d %b %H:%M:%S}", total / bar_seconds))
+    return Chart("Records a second", bars, ticks=[bars[0].label, bars[-1].label])
+
+
+def _length_chart(title: str, counts: Counter[int]) -> Chart:
+    buckets = histogram.buckets(counts)
+    bars = [Bar(f"{bucket.low:,}-{bucket.high:,}", float(bucket.records)) for bucket in buckets]
+    edges = [buckets[0].low] + [bucket.high + 1 for bucket in buckets]
+    ticks = [str(edge) if edge < 1024 else f"{edge // 1024}k" for edge in edges]
+    return Chart(title, bars, ticks)
 
 
 def _samples(output: Output, ledger: Ledger) -> list[JsonObject]:
+    """Returns the first `ok` rows of a few parts, which are spread over the job."""
     names = [name for name in sorted(ledger.parts) if ledger.parts[name].tally.ok]
-    names = names[:: max(1, len(names) // _SAMPLES)][:_SAMPLES]
+    if not names:
+        return []
+    spacing = max(1, len(names) // _MAX_SAMPLES)
+    spread_out = names[::spacing]
+    chosen = spread_out[:_MAX_SAMPLES]
+    rows_per_part = _MAX_SAMPLES // len(chosen)
     columns = ["id", "status", "input", "text", "finish_reason", "score"]
     samples = []
-    for name in names:
+    for name in chosen:
         rows = parts.read_rows(output, name, columns)
-        samples += rows.filter(parts.is_status(rows, Status.OK))[
-            : _SAMPLES // len(names)
-        ].to_pylist()
+        ok_rows = rows.filter(parts.is_status(rows, Status.OK))
+        samples += ok_rows[:rows_per_part].to_pylist()
     return samples

@@ -15,6 +15,7 @@ def scratch_database() -> Iterator[sqlite3.Connection]:
         tempfile.TemporaryDirectory(prefix="batchgen-") as folder,
         closing(sqlite3.connect(f"{folder}/scratch")) as database,
     ):
+        # It is thrown away afterwards, so it need not survive a crash.
         database.executescript("PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF")
-        database.execute("PRAGMA cache_size=-65536")  # in KiB
+        database.execute("PRAGMA cache_size=-65536")  # 64 MiB; a negative size is in KiB
         yield database

@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 import batchgen
-from batchgen.results.spread import spread_of
+from batchgen.results.distributions import distributions_of
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 from tests.exports.test_export import finished
@@ -68,7 +68,7 @@ def test_a_pydantic_model_gives_typed_columns_and_the_reports_counts(tmp_path):
     typed |= {"extras": '{"a": 1}'}
     assert table.select(list(FLAT)).to_pylist() == [typed, typed | nulls]
     assert (table["floor"].type, table["rent"].type) == (pa.int64(), pa.float64())
-    labels, scores = spread_of(output := Output.open(job.output), Ledger(output))
+    labels, scores = distributions_of(output := Output.open(job.output), Ledger(output))
     assert {one.name for one in labels} == {"answer.lift", "answer.mood", "answer.stars"}
     assert {one.name for one in scores} == {"answer.floor", "answer.rent"}
 

@@ -179,11 +179,11 @@ def test_results_in_a_bucket_are_read_and_exported_to_it(tmp_path, minio, bucket
     assert [json.loads(line)["text"] for line in lines] == ["p0", "p1", "p2"]
 
 
-@pytest.mark.parametrize("most_runs", [2, 128])
-def test_rows_that_do_not_fit_in_memory_are_sorted_on_disk(monkeypatch, most_runs):
+@pytest.mark.parametrize("max_runs", [2, 128])
+def test_rows_that_do_not_fit_in_memory_are_sorted_on_disk(monkeypatch, max_runs):
     monkeypatch.setattr(sorting, "MEMORY_BYTES", 1 << 20)
     monkeypatch.setattr(sorting, "_BLOCK_BYTES", 16 << 10)
-    monkeypatch.setattr(sorting, "MAX_RUNS", most_runs)
+    monkeypatch.setattr(sorting, "MAX_RUNS", max_runs)
     numbers = random.Random(0).sample(range(20_000), 20_000)
     batches = (
         pa.table({"n": some, "text": [f"{n:1000}" for n in some]})

@@ -6,7 +6,7 @@ import pytest
 
 import batchgen
 from batchgen.errors import UsageError
-from batchgen.results import chance
+from batchgen.results import significance
 from tests.exports.test_export import Parrot
 from tests.support.in_process import submit, typed
 from tests.support.jobs import make_job
@@ -27,14 +27,14 @@ def answered(folder, answers, labels, **request):
     [(81, 263, (0.2553, 0.3662)), (0, 20, (0, 0.1611)), (29, 29, (0.8830, 1))],
 )
 def test_the_interval_is_wilsons(right, records, bounds):
-    assert chance.interval(right, records) == pytest.approx(bounds, abs=1e-4)
+    assert significance.wilson_interval(right, records) == pytest.approx(bounds, abs=1e-4)
 
 
 def test_the_paired_test_is_exact():
-    assert chance.p_value(6, 0) == pytest.approx(2 / 64)
-    assert chance.p_value(1, 9) == pytest.approx(22 / 1024)
-    assert chance.p_value(0, 0) == chance.p_value(4, 4) == 1
-    assert chance.p_value(50_000, 48_000) < 1e-9
+    assert significance.mcnemar_p_value(6, 0) == pytest.approx(2 / 64)
+    assert significance.mcnemar_p_value(1, 9) == pytest.approx(22 / 1024)
+    assert significance.mcnemar_p_value(0, 0) == significance.mcnemar_p_value(4, 4) == 1
+    assert significance.mcnemar_p_value(50_000, 48_000) < 1e-9
 
 
 def test_labels_match_loosely_and_a_row_that_is_not_ok_is_wrong(tmp_path):

@@ -14,6 +14,8 @@ from batchgen.state.documents import JobState
 
 
 class Options(NamedTuple):
+    """Holds `--columns`, and the options of `--format chat`."""
+
     prompt: str | None = None
     answer: str | None = None
     system: str | None = None
@@ -23,22 +25,26 @@ class Options(NamedTuple):
 
 
 class Format(ABC):
-    needs_columns = True  # to be worked out from every row
-    is_typed = False  # so its columns take the input's types, and must fit every answer
+    needs_columns = True  # so every row is read beforehand, to find the fields
+    is_typed = False  # its columns take the input's types, and must fit every answer
     has_columns = True  # from which `--columns` may choose
     max_rows = math.inf
-    needs_requests = False
-    leaves_out = False  # some rows, for which `admits` is false
+    needs_requests = False  # so its rows come with the column `reading.REQUEST`
+    filters_rows = False  # so `accepts` is asked about each row
 
     def __init__(self, state: JobState, columns: Columns, options: Options) -> None:
         self.columns = columns
 
     @staticmethod
-    def statuses(asked: Collection[str], options: Options) -> Collection[str]:
-        """Returns those to write, or none for all. Refuses the options that it cannot follow."""
+    def statuses_to_write(asked: Collection[str]) -> Collection[str]:
+        """`asked` are those of `--status`. An empty collection stands for all."""
+        return asked
+
+    @staticmethod
+    def check_options(options: Options) -> None:
+        """Refuses the options that this format cannot follow."""
         if options.prompt or options.answer or options.system or options.messages:
             raise UsageError("--messages, --prompt, --answer and --system need --format chat.")
-        return asked
 
     @classmethod
     def require_room(cls, rows: int) -> None:
@@ -48,16 +54,17 @@ class Format(ABC):
                 "Choose fewer with --where, or export as .csv or .parquet."
             )
 
-    def marked(self, rows: pa.Table) -> pa.Table:
-        """Adds any column that `admits` needs."""
+    def add_filter_columns(self, rows: pa.Table) -> pa.Table:
+        """Adds any column that `accepts` needs."""
         return rows
 
-    def admits(self, fields: JsonObject) -> bool:
+    def accepts(self, fields: JsonObject) -> bool:
+        """Tells whether the row with these fields is fit to be written."""
         return True
 
     @property
-    def left_out(self) -> str:
-        """Says what `admits` has left out, if anything."""
+    def left_out_note(self) -> str:
+        """Tells the user what `accepts` has left out. It is empty if that is nothing."""
         return ""
 
     @abstractmethod
@@ -65,10 +72,11 @@ class Format(ABC):
 
 
 def column_names(given: str | Sequence[str] | None) -> list[str]:
-    """Takes a list, or names with commas between them."""
+    """Parses `--columns`, which is a list, or names with commas between them."""
     if given is None:
         return []
-    names = [name.strip() for name in (given.split(",") if isinstance(given, str) else given)]
-    if not any(names):
+    entries = given.split(",") if isinstance(given, str) else given
+    names = [entry.strip() for entry in entries if entry.strip()]
+    if not names:
         raise UsageError("--columns names no column. Write it as in: --columns id,text")
-    return list(filter(None, names))
+    return names

@@ -17,18 +17,19 @@ _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?")
 
 class Csv(Format):
     def write(self, file: IO[bytes], tables: Iterable[pa.Table]) -> None:
+        names = self.columns.spreadsheet_names
         # The byte-order mark tells Excel that this is UTF-8.
-        names = self.columns.for_people
         text = io.TextIOWrapper(file, encoding="utf-8-sig", newline="")
         writer = csv.writer(text)
         writer.writerow(map(_cell, names))
         for rows in tables:
-            writer.writerows(
-                [_cell(row[name]) for name in names] for row in self.columns.rows(rows)
-            )
-        text.detach()
+            for row in self.columns.rows(rows):
+                writer.writerow([_cell(row[name]) for name in names])
+        text.detach()  # or else the wrapper would close the file
 
 
 def _cell(value: Any) -> str:
     text = "" if value is None else jsontext.as_text(value)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+    if _FORMULA.match(text) and not _NUMBER.fullmatch(text):
+        return f"'{text}"  # so that a spreadsheet does not run it
+    return text

@@ -11,7 +11,7 @@ from batchgen.jsontext import JsonObject
 
 
 class BatchLines(JsonLines):
-    needs_columns = False  # so it can be written whatever the fields are
+    needs_columns = False  # so it works even when the fields are too many for columns
     has_columns = False
 
     def lines(self, rows: pa.Table) -> Iterable[JsonObject]:
@@ -22,8 +22,10 @@ def batch_line(row: JsonObject) -> JsonObject:
     identity = hashlib.sha256(f"{row['source']}:{row['row']}".encode()).hexdigest()[:24]
     line = {"id": f"batch_req_{identity}", "custom_id": row["id"], "response": None, "error": None}
     if row["status"] != "ok":
-        return line | {"error": {"code": row["error_code"], "message": row["error_message"]}}
+        line["error"] = {"code": row["error_code"], "message": row["error_message"]}
+        return line
     body = jsontext.parse(row["response"])
-    if row["embedding"] is not None:
+    if row["embedding"] is not None:  # the stored response has no copy of it
         body["data"][0]["embedding"] = row["embedding"]
-    return line | {"response": {"status_code": 200, "request_id": f"req_{identity}", "body": body}}
+    line["response"] = {"status_code": 200, "request_id": f"req_{identity}", "body": body}
+    return line

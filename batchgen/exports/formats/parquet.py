@@ -16,12 +16,15 @@ class Parquet(Format):
 
     def write(self, file: IO[bytes], tables: Iterable[pa.Table]) -> None:
         with pq.ParquetWriter(file, self.columns.schema, compression="zstd") as writer:
-            held: list[pa.Table] = []
+            row_group: list[pa.Table] = []
             size = 0
             for rows in tables:
-                held.append(self.columns.table(rows))
-                if (size := size + held[-1].nbytes) >= _ROW_GROUP_BYTES:
-                    writer.write_table(pa.concat_tables(held))
-                    held, size = [], 0
-            if held:
-                writer.write_table(pa.concat_tables(held))
+                table = self.columns.table(rows)
+                row_group.append(table)
+                size += table.nbytes
+                if size >= _ROW_GROUP_BYTES:
+                    writer.write_table(pa.concat_tables(row_group))
+                    row_group = []
+                    size = 0
+            if row_group:
+                writer.write_table(pa.concat_tables(row_group))
