@@ -19,7 +19,7 @@ from batchgen.launch.jobs_api import run_as_ray_job
 from batchgen.run.run import RunOptions
 from batchgen.state.documents import Selection
 
-_TOO_MANY_FAILED = 3
+_TOO_MANY_FAILED_EXIT_CODE = 3
 
 
 class BatchgenOperator(BaseOperator):  # type: ignore[misc]
@@ -31,7 +31,7 @@ class BatchgenOperator(BaseOperator):  # type: ignore[misc]
     :param retry_failed: Also run failed records again.
     :param sync_input: Drop the rows of input files that changed or are gone.
     :param deferrable: Wait in the triggerer. Needs an `http(s)://` address.
-    :param poll_interval: Seconds between the triggerer's looks at the job.
+    :param poll_interval: How often the triggerer asks after the job, in seconds.
     """
 
     template_fields: Sequence[str] = ("job", "overrides", "address")
@@ -63,7 +63,7 @@ class BatchgenOperator(BaseOperator):  # type: ignore[misc]
         try:
             command = self._command()
             if self.deferrable:
-                self.defer(trigger=self._hand_over(command), method_name="execute_complete")
+                self.defer(trigger=self._submit_ray_job(command), method_name="execute_complete")
             outcome = run_in_child(command)
         except (BatchgenError, Stopped) as error:
             outcome = Outcome.of_error(error)
@@ -88,33 +88,46 @@ class BatchgenOperator(BaseOperator):  # type: ignore[misc]
             "submit", self.job, self.address or None, self.overrides or {}, options=options
         )
 
-    def _hand_over(self, command: Command) -> RayJobTrigger:
+    def _submit_ray_job(self, command: Command) -> RayJobTrigger:
         if not command.address or not command.uses_jobs_api:
             raise UsageError("deferrable=True needs the address of a Ray Jobs API: http(s)://...")
         limit = self.execution_timeout
         deadline = time.time() + limit.total_seconds() if limit else None
         sys.path.extend(path for path in command.import_paths if path not in sys.path)
-        started = run_as_ray_job(command, self.log.info, follow=False).result
-        assert started
-        return RayJobTrigger(command.address, started["ray_job_id"], self.poll_interval, deadline)
+        result = run_as_ray_job(command, self.log.info, follow=False).result
+        assert result
+        return RayJobTrigger(command.address, result["ray_job_id"], self.poll_interval, deadline)
 
     def _conclude(self, context: Context, outcome: Outcome) -> dict[str, Any] | None:
         if outcome.result and self.do_xcom_push:  # a task that fails has no return value
             context["ti"].xcom_push(key="summary", value=outcome.result)
         if outcome.exit_code == 0:
             return outcome.result
-        warnings = [*(outcome.result or {}).get("warnings", []), outcome.warning]
-        reason = outcome.error or "\n".join(filter(None, warnings))
-        log = f"\nLog: {outcome.log}" if outcome.log else ""
-        message = f"batchgen ended with exit code {outcome.exit_code}. {reason}{log}"
-        would_repeat = outcome.exit_code == UsageError.exit_code or (
-            outcome.exit_code == _TOO_MANY_FAILED and not self.retry_failed
-        )
-        raise AirflowFailException(message) if would_repeat else AirflowException(message)
+        message = _failure_message(outcome)
+        if self._would_fail_again(outcome.exit_code):
+            raise AirflowFailException(message)  # which Airflow does not retry
+        raise AirflowException(message)
+
+    def _would_fail_again(self, exit_code: int) -> bool:
+        if exit_code == _TOO_MANY_FAILED_EXIT_CODE:
+            return not self.retry_failed
+        return exit_code == UsageError.exit_code
+
+
+def _failure_message(outcome: Outcome) -> str:
+    reason = outcome.error
+    if not reason:
+        summary = outcome.result or {}
+        warnings = [*summary.get("warnings", []), outcome.warning]
+        reason = "\n".join(warning for warning in warnings if warning)
+    message = f"batchgen ended with exit code {outcome.exit_code}. {reason}"
+    if outcome.log:
+        message += f"\nLog: {outcome.log}"
+    return message
 
 
 def _as_text(job: Any) -> Any:
     """Airflow renders templates in text, but not in a Path."""
     if isinstance(job, list | tuple):
-        return [_as_text(one) for one in job]
+        return [_as_text(path) for path in job]
     return os.fspath(job) if isinstance(job, os.PathLike) else job

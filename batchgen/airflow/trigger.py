@@ -14,9 +14,11 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from batchgen.errors import BatchgenError
 from batchgen.launch.commands import Outcome
-from batchgen.launch.jobs_client import PATIENCE_S, JobsClient, OutOfReach
+from batchgen.launch.jobs_client import PATIENCE_S, ClusterUnreachable, JobsClient
 
 Value = TypeVar("Value")
+
+_MAX_RECONNECT_PAUSE_S = 5
 
 
 class RayJobTrigger(BaseTrigger):  # type: ignore[misc]
@@ -47,20 +49,21 @@ class RayJobTrigger(BaseTrigger):  # type: ignore[misc]
         await self._ask(JobsClient.stop)
 
     async def _outcome(self) -> Outcome:
-        while not (ending := await self._ask(JobsClient.ending_of)):
+        while not (ended := await self._ask(JobsClient.ended_job)):
             if self.deadline and time.time() > self.deadline:
                 await self._ask(JobsClient.stop)
                 raise BatchgenError(f"The Ray job {self.ray_job_id} ran past execution_timeout.")
             await asyncio.sleep(self.poll_interval)
-        return ending[0]
+        return ended.outcome
 
     async def _ask(self, question: Callable[[JobsClient, str], Value]) -> Value:
+        def connect_and_ask() -> Value:
+            return question(JobsClient(self.address), self.ray_job_id)
+
         retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(OutOfReach),
+            retry=tenacity.retry_if_exception_type(ClusterUnreachable),
             stop=tenacity.stop_after_delay(PATIENCE_S),
-            wait=tenacity.wait_fixed(min(self.poll_interval, 5)),
+            wait=tenacity.wait_fixed(min(self.poll_interval, _MAX_RECONNECT_PAUSE_S)),
             reraise=True,
         )
-        return await retrying(
-            asyncio.to_thread, lambda: question(JobsClient(self.address), self.ray_job_id)
-        )
+        return await retrying(asyncio.to_thread, connect_and_ask)

@@ -17,10 +17,15 @@ from batchgen.state import lease
 from batchgen.state.output import Output
 
 ENTRYPOINT = ("-m", "batchgen", "run-command")
+_POLL_S = 0.2
 
 
 def run_in_child(command: Command) -> Outcome:
-    """Its progress goes to `sys.stderr`. If the caller is interrupted or dies, it stops cleanly."""
+    """The child's progress goes to `sys.stderr`.
+
+    The child stops cleanly when its standard input closes, as it does if the caller is interrupted
+    or dies.
+    """
     process = _start(subprocess.PIPE, subprocess.PIPE, "--attached")
     assert process.stdin and process.stdout and process.stderr
     relay = threading.Thread(target=_relay, args=(process.stderr,), daemon=True)
@@ -52,18 +57,19 @@ def detach(command: Command) -> Outcome:
         holder = lease.latest_holder(output)
         return bool(holder and holder.pid == process.pid)
 
-    whole = StoredChain(outputs).home if command.later else outputs[0]
+    # A chain has a lease of its own, besides that of the step which is running.
+    home = StoredChain(outputs).home if command.later else outputs[0]
     while process.poll() is None:
         for output in outputs:
-            if is_held(output) and _is_under_way(output) and is_held(whole):
+            if is_held(output) and _is_running(output) and is_held(home):
                 started = {"state": "running", "output": output.url, "pid": process.pid}
                 return Outcome(result=started, log=str(log))
-        time.sleep(0.2)
+        time.sleep(_POLL_S)
     return parse_outcome(log.read_text(errors="replace"), process.returncode)
 
 
 def parse_outcome(text: str, exit_code: int) -> Outcome:
-    """The process's own exit code wins over anything that it printed."""
+    """Returns the last Outcome in a process's output, unless its exit code says otherwise."""
     marked = [line for line in text.split("\n") if line.startswith(OUTCOME_MARK)]
     if marked:
         outcome = Outcome.model_validate_json(marked[-1].removeprefix(OUTCOME_MARK))
@@ -75,7 +81,7 @@ def parse_outcome(text: str, exit_code: int) -> Outcome:
     return Outcome(exit_code=1, error=message)
 
 
-def _is_under_way(output: Output) -> bool:
+def _is_running(output: Output) -> bool:
     summary = stored_summary(output)
     return bool(summary and summary.state == "running")
 

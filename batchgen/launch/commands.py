@@ -12,7 +12,7 @@ from batchgen.run.run import RunOptions
 from batchgen.spec.job import Job
 from batchgen.spec.resolving import RESOLVED
 
-# Starts the line on which a Ray job leaves its Outcome.
+# Starts the line on which a child process or a Ray job prints its Outcome.
 OUTCOME_MARK = "batchgen outcome: "
 # Matches a line of progress, which a run prints only once `status` can see it.
 PROGRESS_LINE = re.compile(r"^\d\d:\d\d:\d\d [\d,]+/[\d,]+\+? records", re.M)
@@ -33,16 +33,22 @@ class Command(BaseModel):
 
     @property
     def jobs(self) -> list[Job]:
-        return [*filter(None, [self.job]), *self.later]
+        if self.job is None:
+            return list(self.later)
+        return [self.job, *self.later]
+
+    @property
+    def writes_output(self) -> bool:
+        return self.name in ("submit", "retry")
 
     @property
     def uses_jobs_api(self) -> bool:
         return (self.address or "").startswith(("http://", "https://"))
 
     def pack(self) -> str:
-        """Returns one whole line."""
-        whole = self.changed(expansions=expansions_in(*self.jobs))
-        return whole.model_dump_json(exclude_unset=True) + "\n"
+        """Returns one line of JSON, with its newline."""
+        command = self.changed(expansions=expansions_in(*self.jobs))
+        return command.model_dump_json(exclude_unset=True) + "\n"
 
     @classmethod
     def unpack(cls, packed: str | bytes) -> "Command":

@@ -28,44 +28,54 @@ from batchgen.survey.fields import check_fields
 from batchgen.survey.sampling import first_records, fraction_for_count
 from batchgen.survey.survey import survey_input
 
+Show = Callable[[Summary], None]
 
-def execute(
-    command: Command, session: Session, show: Callable[[Summary], None], log: Path
-) -> Outcome:
+
+def execute(command: Command, session: Session, show: Show, log: Path) -> Outcome:
     aws_keys.lend(command.environment)
     sys.path.extend(path for path in command.import_paths if path not in sys.path)
     for job in command.jobs:
         job.remember_secrets()
-    return (_execute_chain if command.later else _execute_one)(command, session, show, log)
+    if command.later:
+        return _execute_chain(command, session, show, log)
+    return _execute_and_notify(command, session, show, log)
 
 
-def _execute_chain(
-    command: Command, session: Session, show: Callable[[Summary], None], log: Path
-) -> Outcome:
+def _execute_chain(command: Command, session: Session, show: Show, log: Path) -> Outcome:
     """Returns the result of the last job that ran, with every summary under `steps`."""
-    hooks = [(job, webhook_of(job)) for job in command.jobs]
-    ran: list[Outcome] = []
+    webhooks = [webhook_of(job) for job in command.jobs]
+    step_outcomes: list[Outcome] = []
 
-    def run_step(job: Job, later: list[Job], see: Callable[[Summary], None]) -> Ending:
-        def see_and_show(summary: Summary) -> None:
-            see(summary)
+    def run_step(job: Job, later: list[Job], tell_chain: Show) -> Ending:
+        def tell_and_show(summary: Summary) -> None:
+            tell_chain(summary)
             show(summary)
 
         session.begin_step(job, later)
-        ran.append(_execute_one(command.changed(job=job, later=[]), session, see_and_show, log))
-        return Ending(ran[-1].exit_code, ran[-1].error, ran[-1].error_type)
+        step_command = command.changed(job=job, later=[])
+        outcome = _execute_and_notify(step_command, session, tell_and_show, log)
+        step_outcomes.append(outcome)
+        return Ending(outcome.exit_code, outcome.error, outcome.error_type)
 
     ending = run_chain(command.jobs, session, run_step, lambda error: Failure.of(_cause(error)))
     outcome = Outcome(**asdict(ending))
-    warnings = [one.warning for one in ran]
-    # If it ended outside any step, the next webhook that would have been told hears of it.
-    if ending.error and ending.exit_code != OutputBusyError.exit_code:
-        untold = [] if ran and ran[-1].error else hooks[len(ran) :]
-        if found := [(url, job) for job, url in untold if url]:
-            warnings.append(notify(*found[0], outcome))
-    outcome.warning = "\n".join(dict.fromkeys(filter(None, [*warnings, ending.warning]))) or None
-    if steps := [one.result for one in ran if one.result]:
-        outcome.result = (ran[-1].result or {}) | {"steps": steps}
+    warnings = [step.warning for step in step_outcomes]
+
+    # If it failed outside any step, the next webhook that would have been told hears of it.
+    has_failed = bool(ending.error) and ending.exit_code != OutputBusyError.exit_code
+    has_step_failed = bool(step_outcomes and step_outcomes[-1].error)
+    if has_failed and not has_step_failed:
+        for index in range(len(step_outcomes), len(webhooks)):
+            if url := webhooks[index]:
+                warnings.append(notify(url, command.jobs[index], outcome))
+                break
+
+    warnings.append(ending.warning)
+    distinct_warnings = dict.fromkeys(warning for warning in warnings if warning)
+    outcome.warning = "\n".join(distinct_warnings) or None
+    summaries = [step.result for step in step_outcomes if step.result]
+    if summaries:
+        outcome.result = (step_outcomes[-1].result or {}) | {"steps": summaries}
     return outcome
 
 
@@ -74,52 +84,60 @@ def _cause(error: BaseException) -> BaseException:
     return Stopped(signals.received) if signals.received else error
 
 
-def _execute_one(
-    command: Command, session: Session, show: Callable[[Summary], None], log: Path
-) -> Outcome:
-    latest: list[Summary] = []
+def _execute_and_notify(command: Command, session: Session, show: Show, log: Path) -> Outcome:
+    """Carries out a command for one job, turns an error into an Outcome, and tells the webhook."""
+    latest: Summary | None = None
 
-    def remember(summary: Summary) -> None:
+    def remember_and_show(summary: Summary) -> None:
+        nonlocal latest
         summary.ray_job_id = os.environ.get("BATCHGEN_RAY_JOB_ID")
         summary.address = os.environ.get("BATCHGEN_RAY_ADDRESS") or command.address
-        latest[:] = [summary]
+        latest = summary
         show(summary)
         if summary.state == "running":
             signals.check()
 
     job = command.job
-    webhook = webhook_of(job) if job and command.name in ("submit", "retry") else None
+    webhook = webhook_of(job) if job and command.writes_output else None
     try:
         signals.check()
-        outcome = _execute(command, session, remember, log)
+        outcome = _dispatch(command, session, remember_and_show, log)
     except (Exception, KeyboardInterrupt) as error:
         outcome = Outcome.of_error(_cause(error))
-        if latest and latest[0].state == "interrupted":
-            outcome.result = latest[0].model_dump(mode="json")
-    # One that found the output busy has not run; the run that holds it will speak.
-    if job and webhook and (latest or outcome.exit_code != OutputBusyError.exit_code):
-        with signals.held():  # the next job of a chain stops for it
+        if latest and latest.state == "interrupted":
+            outcome.result = latest.model_dump(mode="json")
+    # A command that found the output busy has not run. The run that holds it tells the webhook.
+    found_output_busy = latest is None and outcome.exit_code == OutputBusyError.exit_code
+    if job and webhook and not found_output_busy:
+        with signals.held():  # a signal that comes meanwhile stops a chain's next job
             outcome.warning = notify(webhook, job, outcome)
     return outcome
 
 
-def _execute(
-    command: Command, session: Session, show: Callable[[Summary], None], log: Path
-) -> Outcome:
+def _dispatch(command: Command, session: Session, show: Show, log: Path) -> Outcome:
     job = command.job
     if job is None or command.name == "doctor":
-        findings = list(dict.fromkeys(examine(job, session, command.client_versions)))
-        try:
-            if job and webhook_of(job):
-                findings.append(Finding("ok", "notify", "The webhook's address is set"))
-        except UsageError as error:
-            findings.append(Finding.of("notify", error))
-        codes = (finding.exit_code for finding in findings if finding.level == "error")
-        result = {"findings": [finding.as_json() for finding in findings]}
-        return Outcome(exit_code=max(codes, default=0), result=result)
-    if command.name in ("submit", "retry"):
+        return _doctor(command, session)
+    if command.writes_output:
         summary = run_job(job, command.options, Output.open(job.output), session, show, log)
         return Outcome(exit_code=summary.exit_code or 0, result=summary.model_dump(mode="json"))
+    return _plan_or_preview(command, job, session)
+
+
+def _doctor(command: Command, session: Session) -> Outcome:
+    job = command.job
+    findings = list(dict.fromkeys(examine(job, session, command.client_versions)))
+    try:
+        if job and webhook_of(job):
+            findings.append(Finding("ok", "notify", "The webhook's address is set"))
+    except UsageError as error:
+        findings.append(Finding.of("notify", error))
+    exit_codes = [finding.exit_code for finding in findings if finding.level == "error"]
+    result = {"findings": [finding.as_json() for finding in findings]}
+    return Outcome(exit_code=max(exit_codes, default=0), result=result)
+
+
+def _plan_or_preview(command: Command, job: Job, session: Session) -> Outcome:
     survey = survey_input(as_pinned(job))
     check_fields(survey)
     fraction = fraction_for_count(survey)
@@ -127,9 +145,8 @@ def _execute(
     if command.name == "plan":
         report = plan_input(job, survey, find_tokenizer(job), session.context)
         report.warnings += survey.listing_notes
-        return Outcome(
-            exit_code=int(bool(report.unreadable)), result=report.model_dump(mode="json")
-        )
+        exit_code = 1 if report.unreadable else 0
+        return Outcome(exit_code=exit_code, result=report.model_dump(mode="json"))
     records = first_records(survey, command.count, fraction)
     revision = session.check(job, survey, None).model_revision
     return Outcome(result={"records": session.preview(job, revision, records)})

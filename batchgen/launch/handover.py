@@ -23,11 +23,12 @@ class Package:
     def __init__(self, client: Any) -> None:
         self._client = client
         name = f"batchgen-command-{uuid.uuid4().hex}.zip"  # Ray takes only an archive's name
-        self._uri, self._route = f"gcs://{name}", f"/api/packages/gcs/{name}"
+        self._uri = f"gcs://{name}"
+        self._route = f"/api/packages/gcs/{name}"
 
     @property
     def variables(self) -> dict[str, str]:
-        """Tells a job where to look."""
+        """Returns the environment variable that tells a Ray job where its command is."""
         return {_PACKAGE_VARIABLE: self._uri}
 
     def put(self, command: Command) -> None:
@@ -40,13 +41,15 @@ class Package:
             self._write(b"")  # there is no route that deletes
 
     def _write(self, data: bytes) -> None:
-        if (reply := self._client._do_request("PUT", self._route, data=data)).status_code != 200:
+        reply = self._client._do_request("PUT", self._route, data=data)
+        if reply.status_code != 200:
             self._client._raise_error(reply)
 
 
 def receive() -> Command:
+    """Returns the command that this process was started for."""
     uri = os.environ.pop(_PACKAGE_VARIABLE, None)
-    packed = _take(uri.encode()) if uri else sys.stdin.buffer.readline()
+    packed = _take_package(uri.encode()) if uri else sys.stdin.buffer.readline()
     if not packed.endswith(b"\n"):
         raise BatchgenError(
             "The command did not reach its process. A cluster keeps one for only ten minutes.\n"
@@ -55,7 +58,7 @@ def receive() -> Command:
     return Command.unpack(packed)
 
 
-def _take(key: bytes) -> bytes:
+def _take_package(key: bytes) -> bytes:
     os.environ.update(RAY_ENVIRONMENT)
     from ray._raylet import GcsClient  # type: ignore[attr-defined]
 

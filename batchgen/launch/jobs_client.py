@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import tenacity
@@ -20,9 +20,11 @@ Value = TypeVar("Value")
 PATIENCE_S = 600.0
 _REQUEST_TIMEOUT_S = 60
 _STOP_WAIT_S = 15
+_STOP_POLL_S = 0.2
+_MAX_CAUSE_CHARS = 300
 
 
-class OutOfReach(BatchgenError):
+class ClusterUnreachable(BatchgenError):
     """The cluster did not answer. It may later."""
 
 
@@ -34,12 +36,18 @@ class _HttpError(RuntimeError):
         self.status = status
 
 
+class EndedJob(NamedTuple):
+    outcome: Outcome
+    log: str
+
+
 class JobsClient:
-    """Each question is asked for up to `patience_s`; with 0, once."""
+    """A call that fails is tried again for up to `patience_s`. With 0, it is tried once."""
 
     def __init__(self, address: str, patience_s: float = 0) -> None:
         parts = urlsplit(address)
-        self.address = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+        _login, _, host = parts.netloc.rpartition("@")
+        self.address = parts._replace(netloc=host).geturl()  # with no password, so safe to show
         self.patience_s = patience_s
         self.sleep: Callable[[float], None] = signals.sleep
         self.say: Callable[[str], None] = lambda line: None
@@ -47,8 +55,8 @@ class JobsClient:
             headers = json.loads(os.environ.get("RAY_JOB_HEADERS") or "{}")
         except ValueError:
             raise UsageError('RAY_JOB_HEADERS must be JSON, such as {"Name": "value"}.') from None
-        kind = _rays_client(self.address)
-        self.ray = self.ask(lambda: kind(address.rstrip("/"), headers=headers))
+        client_class = _ray_client_class(self.address)
+        self.ray = self.ask(lambda: client_class(address.rstrip("/"), headers=headers))
 
     def ask(self, question: Callable[[], Value]) -> Value:
         def announce(state: tenacity.RetryCallState) -> None:
@@ -64,28 +72,28 @@ class JobsClient:
         )
         try:
             return retrying(question)
-        except _HttpError:
+        except _HttpError:  # a 404, since any other is tried again
             raise BatchgenError(
                 f"{self.address} no longer knows the job. Submit it again to resume."
             ) from None
         except tenacity.RetryError as error:
             cause = describe(error.last_attempt.exception() or error)
-            raise OutOfReach(
-                f"Cannot reach the Ray Jobs API at {self.address}. {cause[:300]}\n"
+            raise ClusterUnreachable(
+                f"Cannot reach the Ray Jobs API at {self.address}. {cause[:_MAX_CAUSE_CHARS]}\n"
                 "A job that was running may still be. Submit again to attach to it."
             ) from None
 
-    def ending_of(self, name: str) -> tuple[Outcome, str] | None:
-        """Returns the job's outcome and its whole log, or None while it runs."""
+    def ended_job(self, name: str) -> EndedJob | None:
+        """Returns None while the job runs."""
         info = self.ask(lambda: self.ray.get_job_info(name))
         if not info.status.is_terminal():
             return None
         log = self.ask(lambda: self.ray.get_job_logs(name))
         if info.driver_exit_code is not None:
-            return parse_outcome(log, info.driver_exit_code), log
+            return EndedJob(parse_outcome(log, info.driver_exit_code), log)
         what = "was stopped" if info.status == "STOPPED" else f"failed: {info.message}"
         error = f"The Ray job {name} {what}\nSubmit again to resume."
-        return Outcome(exit_code=1, error=error), log
+        return EndedJob(Outcome(exit_code=1, error=error), log)
 
     def stop(self, name: str) -> None:
         """Waits for the end, or the next submission would attach to a job on its way out."""
@@ -94,10 +102,11 @@ class JobsClient:
         while time.monotonic() < deadline:
             if self.ask(lambda: self.ray.get_job_status(name)).is_terminal():
                 return
-            time.sleep(0.2)
+            time.sleep(_STOP_POLL_S)
 
 
-def _rays_client(shown: str) -> Any:
+def _ray_client_class(address: str) -> Any:
+    """Returns Ray's client, with a timeout and with errors that can be told apart."""
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     # Ray prefers these to the address that it is given.
     os.environ.pop("RAY_ADDRESS", None)
@@ -107,11 +116,12 @@ def _rays_client(shown: str) -> Any:
 
     class Client(JobSubmissionClient):  # type: ignore[misc]
         def _do_request(self, *args: Any, **kwargs: Any) -> Any:
+            kwargs.setdefault("timeout", _REQUEST_TIMEOUT_S)
             try:
-                return super()._do_request(*args, **{"timeout": _REQUEST_TIMEOUT_S} | kwargs)
-            except AuthenticationError:  # its word for both 401 and 403
+                return super()._do_request(*args, **kwargs)
+            except AuthenticationError:  # Ray raises this for both 401 and 403
                 raise BatchgenError(
-                    f"{shown} refused the request. Set RAY_AUTH_MODE=token and "
+                    f"{address} refused the request. Set RAY_AUTH_MODE=token and "
                     "RAY_AUTH_TOKEN, or RAY_JOB_HEADERS for a proxy."
                 ) from None
 

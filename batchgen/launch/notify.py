@@ -44,7 +44,9 @@ def _message(job: Job, outcome: Outcome) -> dict[str, object]:
         lines.append(f"{records['ok']:,} of {records['total']:,} records are ok.")
     if summary.get("cost") is not None:
         lines.append(f"Cost so far: {summary['cost']:,.2f}")
-    lines += [*filter(None, [error]), f"Output: {output}"]
+    if error:
+        lines.append(error)
+    lines.append(f"Output: {output}")
     return {
         # Slack reads <...> as a mention or a link.
         "text": html.escape("\n".join(lines), quote=False),
@@ -53,7 +55,11 @@ def _message(job: Job, outcome: Outcome) -> dict[str, object]:
         "exit_code": outcome.exit_code,
         "error": error,
         "output": output,
-    } | {key: summary.get(key) for key in ("records", "spent", "gpu_hours", "cost")}
+        "records": summary.get("records"),
+        "spent": summary.get("spent"),
+        "gpu_hours": summary.get("gpu_hours"),
+        "cost": summary.get("cost"),
+    }
 
 
 def _cause(outcome: Outcome) -> str | None:

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from batchgen import processes
-from batchgen.pool.lone_ray import without_cluster_services
+from batchgen.pool.private_ray_patches import without_cluster_services
 from batchgen.storage.space import no_space
 
 # Ray reads these when it is imported.
@@ -27,12 +27,13 @@ _ENVIRONMENT = {
 _OBJECT_STORE_BYTES = 200 << 20
 _MIN_FREE_BYTES = 4 << 20
 # A socket's whole path must fit in 107 bytes.
-_LONGEST_TEMP_FOLDER = 20
+_MAX_TEMP_FOLDER_CHARS = 20
+_EXIT_TIMEOUT_S = 10
 
 
 @contextmanager
 def private_ray() -> Iterator[None]:
-    """Its workers start with another HOME, and must be given the user's."""
+    """Ray's workers start with a temporary HOME. `Session.context` gives them the user's back."""
     os.environ.update(_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ.pop("RAY_ADDRESS", None)
     # A worker reads these as it starts, before it is given the user's real home back.
@@ -41,11 +42,7 @@ def private_ray() -> Iterator[None]:
     import ray
 
     without_cluster_services()
-    base = tempfile.gettempdir()
-    base = base if len(base) <= _LONGEST_TEMP_FOLDER else "/tmp"
-    if shutil.disk_usage(base).free < _MIN_FREE_BYTES:  # Ray would hang, or fail with no cause
-        raise no_space(base, "Nothing was changed. Make room there, or set TMPDIR to a short path.")
-    folder = tempfile.mkdtemp(prefix="bg", dir=base)
+    folder = _make_temp_folder()
     home = str(Path.home())
     # Ray asks the cloud metadata addresses which provider it is on, unless it finds this at home.
     Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -64,8 +61,18 @@ def private_ray() -> Iterator[None]:
         yield
     finally:
         # Quicker than ray.shutdown, and it reaches engines too. All state is in storage by now.
-        family = psutil.Process().children(recursive=True)
-        processes.kill_all(family)
+        descendants = psutil.Process().children(recursive=True)
+        processes.kill_all(descendants)
         watcher.wait()
-        processes.wait_until_dead(family, 10)  # so that the next job finds the GPUs free
+        # The next job must find the GPUs free.
+        processes.wait_until_dead(descendants, _EXIT_TIMEOUT_S)
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _make_temp_folder() -> str:
+    base = tempfile.gettempdir()
+    if len(base) > _MAX_TEMP_FOLDER_CHARS:
+        base = "/tmp"
+    if shutil.disk_usage(base).free < _MIN_FREE_BYTES:  # Ray would hang, or fail with no cause
+        raise no_space(base, "Nothing was changed. Make room there, or set TMPDIR to a short path.")
+    return tempfile.mkdtemp(prefix="bg", dir=base)

@@ -8,6 +8,13 @@ PACKAGE = Path(__file__).parents[1]
 
 def python_path() -> str:
     """Returns a PYTHONPATH under which another process finds what this one does."""
-    given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    home = [] if "-packages" in str(PACKAGE) else [str(PACKAGE.parent)]
-    return os.pathsep.join(dict.fromkeys([*map(os.path.abspath, given), *home]))
+    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    paths = [os.path.abspath(entry) for entry in entries if entry]
+    if not is_installed(PACKAGE):
+        paths.append(str(PACKAGE.parent))
+    return os.pathsep.join(dict.fromkeys(paths))
+
+
+def is_installed(module: Path) -> bool:
+    """Tells whether it is under site-packages or dist-packages."""
+    return "-packages" in str(module)

@@ -35,8 +35,8 @@ RAY_ENVIRONMENT = {
     "RAY_DATA_CLUSTER_SCALING_UP_UTIL_THRESHOLD": "inf",
 }
 
-
-_RUN_ENGINES = ("submit", "retry", "preview")
+_COMMANDS_WITH_ENGINES = ("submit", "retry", "preview")
+_CONNECT_TIMEOUT_S = 10
 
 
 def is_ray_job() -> bool:
@@ -44,6 +44,8 @@ def is_ray_job() -> bool:
 
 
 class Owner(Protocol):
+    """Holds Ray and the pools. It is this process, or a warm owner that is called over a socket."""
+
     def live_nodes(self) -> dict[str, Resources]: ...
 
     def expect(self, keys: list[str]) -> None:
@@ -63,12 +65,15 @@ class Session(ExitStack):
         self, address: str | None, command: str = "submit", keeps_warm: bool = False
     ) -> None:
         super().__init__()
-        self._command, self._keeps_warm = command, keeps_warm
-        self._address = address or ("auto" if is_ray_job() else None)
+        self._command = command
+        self._keeps_warm = keeps_warm
+        if not address and is_ray_job():
+            address = "auto"
+        self._address = address or None
         self._owner: Owner | None = None
         self._placement = Placement(1, {})
         self._engine: EngineSpec | None = None  # as the latest checks settled it
-        self._steps: list[Job] = []
+        self._steps: list[Job] = []  # a chain's current step, and those after it
 
     @property
     def is_private(self) -> bool:
@@ -85,30 +90,35 @@ class Session(ExitStack):
 
     def context(self, job: Job) -> Context:
         self.connect()
-        paths = [os.path.abspath(path) for path in sys.path] if job.engine.is_custom else []
+        import_paths = []
+        if job.engine.is_custom:
+            import_paths = [os.path.abspath(path) for path in sys.path]
         variables = credentials.for_workers(job, self._command)
         if not self.is_private:
-            return Context(job, variables, paths)
-        # Ray's processes here are to be as the user's own is.
-        own = {name: os.environ[name] for name in aws_keys.NAMES if name in os.environ}
-        return Context(job, variables | own | {"HOME": str(Path.home())}, paths, os.getcwd())
+            return Context(job, variables, import_paths)
+        # A private Ray's workers get this process's AWS keys, home and working folder.
+        variables |= {name: os.environ[name] for name in aws_keys.NAMES if name in os.environ}
+        variables["HOME"] = str(Path.home())
+        return Context(job, variables, import_paths, folder=os.getcwd())
 
     def check(self, job: Job, survey: Survey, model_revision: str | None) -> Readiness:
-        preflight = Preflight(ThisMachine() if self._can_run_in_process(job) else self, job)
-        findings = []
+        link = ThisMachine() if self._can_run_in_process(job) else self
+        preflight = Preflight(link, job)
+        warnings = []
         for finding in preflight.run(survey, model_revision):
             if finding.level == "error":
                 raise finding.error_type(finding.message)
-            findings.append(finding)
-        self._placement, self._engine = preflight.placement, preflight.engine
-        warnings = [finding.message for finding in findings if finding.level == "warning"]
+            if finding.level == "warning":
+                warnings.append(finding.message)
+        self._placement = preflight.placement
+        self._engine = preflight.engine
         return Readiness(preflight.model.revision, warnings, preflight.versions)
 
     def begin_step(self, job: Job, later: list[Job]) -> None:
         """Engines are kept for the steps that will need them, and for no others."""
         self._steps = [job, *later]
         if self._owner:
-            self._owner.expect(list(map(engine_key, self._steps)))
+            self._owner.expect(self._step_keys())
 
     def start(self, work: Work) -> AbstractContextManager[Pipeline]:
         if self._can_run_in_process(work.job) and work.input_bytes <= SMALL_INPUT_BYTES:
@@ -118,22 +128,25 @@ class Session(ExitStack):
 
     def preview(self, job: Job, revision: str | None, records: list[Record]) -> list[JsonObject]:
         if self._can_run_in_process(job):
-            waiting = in_process.preview(job, revision, records)
+            polls = in_process.preview(job, revision, records)
         else:
-            waiting = self.connect().preview(self.pool_spec(job, revision), records)
-        for rows in waiting:
+            polls = self.connect().preview(self.pool_spec(job, revision), records)
+        for rows in polls:
             signals.check()
             if rows is not None:
                 return rows
         return []
 
     def pool_spec(self, job: Job, revision: str | None) -> PoolSpec:
-        """Goes by the latest `check`."""
-        self.connect().expect(list(map(engine_key, self._steps)))
+        """Uses the placement and the engine's settings that the latest `check` chose."""
+        self.connect().expect(self._step_keys())
         if self.is_private and self._placement.resources:
-            warm.free_devices(but=self._owner)
+            warm.free_devices(except_owner=self._owner)
         settled = job.model_copy(update={"engine": self._engine or job.engine})
         return PoolSpec(engine_key(job), revision, self.context(settled), self._placement)
+
+    def _step_keys(self) -> list[str]:
+        return [engine_key(job) for job in self._steps]
 
     def _can_run_in_process(self, job: Job) -> bool:
         """A warm owner goes first, so that the job shares its engines with the others there."""
@@ -143,7 +156,7 @@ class Session(ExitStack):
         return not isinstance(self._owner, warm.WarmOwner)
 
     def _find_warm_owner(self) -> None:
-        if self._owner is None and self.is_private and self._command in _RUN_ENGINES:
+        if self._owner is None and self.is_private and self._command in _COMMANDS_WITH_ENGINES:
             self._owner = warm.connect(may_start=self._keeps_warm)
 
     def _start_ray(self) -> None:
@@ -164,7 +177,9 @@ class Session(ExitStack):
 
         host, _, port = address.rpartition(":")
         if port.isdigit():  # Ray itself would keep trying for minutes
-            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+            socket.create_connection(
+                (host.strip("[]"), int(port)), timeout=_CONNECT_TIMEOUT_S
+            ).close()
         # Ray would list the whole command line, in which --set may carry a secret.
         utils.get_entrypoint_name = lambda: f"batchgen {self._command}"
         ray.init(address=address)

@@ -13,8 +13,9 @@ from contextlib import contextmanager
 from batchgen.errors import Stopped
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_POLL_S = 0.1
 
-received: int | None = None
+received: int | None = None  # the first signal's number
 _holding = False
 
 
@@ -32,14 +33,17 @@ def check() -> None:
 def sleep(seconds: float) -> None:
     """Ends early on a signal, even one that is held."""
     deadline = time.monotonic() + seconds
-    while not received and (left := deadline - time.monotonic()) > 0:
-        time.sleep(min(left, 0.1))
+    while not received:
+        left_s = deadline - time.monotonic()
+        if left_s <= 0:
+            break
+        time.sleep(min(left_s, _POLL_S))
     check()
 
 
 @contextmanager
 def held() -> Iterator[None]:
-    """Only notes a signal, for `check` to raise. One raised in an HTTP client can deadlock it."""
+    """Only notes a signal, for `check` to raise. An exception can deadlock an HTTP client."""
     global _holding
     _holding = True
     try:
@@ -50,7 +54,10 @@ def held() -> Iterator[None]:
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Holds signals back while Ray starts. That must not be cut short, and Ray takes SIGTERM."""
+    """Holds signals back while Ray starts, which must not be cut short, and then raises.
+
+    Ray installs its own handler for SIGTERM, which raises SystemExit. So ours is put back.
+    """
     global received
     try:
         with held():
@@ -64,11 +71,12 @@ def deferred() -> Iterator[None]:
 
 def _handle(number: int, frame: object) -> None:
     global received
-    if received == signal.SIGINT == number:
+    if received is None:
+        received = number
+        if not _holding:
+            raise Stopped(number)
+    elif received == signal.SIGINT and number == signal.SIGINT:  # a second Ctrl-C
         os._exit(128 + number)
-    first, received = received is None, received or number
-    if first and not _holding:
-        raise Stopped(number)
 
 
 def ignore() -> None:

@@ -18,23 +18,31 @@ from filelock import FileLock
 from batchgen.errors import BatchgenError, Failure
 from batchgen.launch import signals
 from batchgen.launch.python_path import PACKAGE, python_path
-from batchgen.pool.pool_spec import versions_of
+from batchgen.pool.pool_spec import file_versions
 from batchgen.storage import aws_keys
 
 _POLL_S = 0.5
 _STOPPED_S = 3.0
-# These differ from one shell or command to the next, and no engine goes by them.
-_PASSING = (
-    *("PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PS1", "DISPLAY", "WINDOWID", "TERM", "TMUX"),
-    *(
-        "SSH_",
-        "XDG_SESSION_",
-        "DBUS_",
-        "PYTEST_",
-        "BATCHGEN_LOG_DIR",
-        "PYTHONPATH",
-        *aws_keys.NAMES,
-    ),
+# Variables whose names start so differ from one shell or command to the next, and no engine goes
+# by them.
+_IGNORED_PREFIXES = (
+    "PWD",
+    "OLDPWD",
+    "SHLVL",
+    "COLUMNS",
+    "LINES",
+    "PS1",
+    "DISPLAY",
+    "WINDOWID",
+    "TERM",
+    "TMUX",
+    "SSH_",
+    "XDG_SESSION_",
+    "DBUS_",
+    "PYTEST_",
+    "BATCHGEN_LOG_DIR",
+    "PYTHONPATH",
+    *aws_keys.NAMES,
 )
 
 
@@ -57,7 +65,7 @@ class OwnerFrozen(BatchgenError):
 
 
 def pid_file(path: Path) -> Path:
-    """Holds the id of the owner that listens on that socket."""
+    """Returns the file with the process id of the owner that listens on that socket."""
     return path.with_suffix(".pid")
 
 
@@ -68,29 +76,41 @@ def remove(path: Path) -> None:
 
 
 def folder() -> Path:
-    """A socket's whole path must fit in 107 bytes, and a home may be shared between machines."""
+    """Returns the sockets' folder.
+
+    It is not in the home folder, which machines may share, and whose path may be too long: a
+    socket's whole path must fit in 107 bytes.
+    """
     return Path(os.environ.get("BATCHGEN_RUN_DIR") or f"/tmp/batchgen-{os.getuid()}")
 
 
 def is_private(path: Path) -> bool:
     """Whoever reaches an owner can run code as this user, and a false owner gets the jobs."""
     try:
-        about = path.lstat()
+        info = path.lstat()
     except OSError:
         return False
-    return stat.S_ISDIR(about.st_mode) and about.st_uid == os.getuid() and not about.st_mode & 0o077
+    is_open_to_others = info.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+    return stat.S_ISDIR(info.st_mode) and info.st_uid == os.getuid() and not is_open_to_others
 
 
 def all_sockets() -> list[Path]:
-    return sorted(folder().glob("*.sock")) if is_private(folder()) else []
+    if not is_private(folder()):
+        return []
+    return sorted(folder().glob("*.sock"))
 
 
-def own_socket() -> Path:
+def socket_for_this_process() -> Path:
     """An owner serves only commands with its own Python, batchgen and environment."""
-    variables = {k: v for k, v in os.environ.items() if k != "_" and not k.startswith(_PASSING)}
-    code = versions_of(sorted(PACKAGE.rglob("*.py")))
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if name != "_" and not name.startswith(_IGNORED_PREFIXES)
+    }
+    code = file_versions(sorted(PACKAGE.rglob("*.py")))
     identity = json.dumps([sys.prefix, python_path(), code, variables], sort_keys=True)
-    return folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.sock"
+    digest = hashlib.sha256(identity.encode()).hexdigest()
+    return folder() / f"{digest[:16]}.sock"
 
 
 def lock() -> FileLock:
@@ -103,19 +123,21 @@ class Caller:
 
     def __init__(self, path: Path) -> None:
         """Raises OSError if nothing listens there."""
-        self.path, self._count = path, 0
+        self.path = path
+        self._call_number = 0
         self._connection: Connection = Client(str(path), "AF_UNIX")
 
     def __call__(self, method: str, *arguments: Any, timeout_s: float = math.inf) -> Any:
-        self._count += 1
-        number, reply = 0, None
+        self._call_number += 1
+        reply_number = 0
+        reply = None
         try:
             with signals.held():
-                self._connection.send((self._count, method, arguments))
-            while number != self._count:
+                self._connection.send((self._call_number, method, arguments))
+            while reply_number != self._call_number:
                 self._wait_for_reply(timeout_s)
                 with signals.held():
-                    number, reply = self._connection.recv()
+                    reply_number, reply = self._connection.recv()
         except (EOFError, OSError):
             raise OwnerLost from None
         if isinstance(reply, Failure):
@@ -126,7 +148,7 @@ class Caller:
         self._connection.close()
 
     def _wait_for_reply(self, timeout_s: float) -> None:
-        """An owner that a signal has stopped is given only a few seconds, whatever was asked."""
+        """An owner that is suspended, as by SIGSTOP, gets a few seconds, whatever the timeout."""
         began = time.monotonic()
         while not self._connection.poll(_POLL_S):
             waited_s = time.monotonic() - began

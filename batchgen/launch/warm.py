@@ -33,8 +33,8 @@ from batchgen.state.preparation import Step
 from batchgen.state.spending import Spending
 from batchgen.storage import aws_keys
 
-_EXIT_S = 30
-_LISTING_S = 20
+_EXIT_TIMEOUT_S = 30
+_LIST_TIMEOUT_S = 20
 
 
 class WarmEngine(BaseModel):
@@ -48,6 +48,8 @@ class WarmEngine(BaseModel):
 
 
 class WarmOwner:
+    """Stands in for the `RayOwner` in the owner's process. `warm_owner.py` answers its calls."""
+
     def __init__(self, call: Caller) -> None:
         self.call = call
 
@@ -58,18 +60,18 @@ class WarmOwner:
     def expect(self, keys: list[str]) -> None:
         self.call("expect", keys)
 
-    def start(self, pool_spec: PoolSpec, work: Work) -> "_Pipeline":
+    def start(self, pool_spec: PoolSpec, work: Work) -> "_RemotePipeline":
         self.call("start", pool_spec, work)
-        return _Pipeline(self.call)
+        return _RemotePipeline(self.call)
 
     def preview(
         self, pool_spec: PoolSpec, records: list[Record]
     ) -> Iterator[list[JsonObject] | None]:
         self.call("preview", pool_spec, records)
-        return _following(self.call)
+        return _remote_items(self.call)
 
 
-class _Pipeline:
+class _RemotePipeline:
     def __init__(self, call: Caller) -> None:
         self._call = call
 
@@ -90,7 +92,7 @@ class _Pipeline:
         self._call("pipeline", "close_input")
 
     def updates(self) -> Iterator[StatusUpdate]:
-        return _following(self._call)
+        return _remote_items(self._call)
 
     def stop(self) -> Spending | None:
         spent: Spending | None = None
@@ -99,8 +101,11 @@ class _Pipeline:
         return spent
 
 
-def _following(call: Caller) -> Iterator[Any]:
-    """What the run's replicas print comes with each item, and goes to this command's log."""
+def _remote_items(call: Caller) -> Iterator[Any]:
+    """Yields the run's updates, or the preview's items, as the owner makes them.
+
+    What the replicas have printed comes with each, and goes to this command's log.
+    """
     while True:
         items, printed = call("next")
         sys.stderr.write(printed)
@@ -112,7 +117,7 @@ def _following(call: Caller) -> Iterator[Any]:
 def connect(*, may_start: bool) -> WarmOwner | None:
     """Returns the owner that suits this process, if there is one or it may start one."""
     folder = sockets.folder()
-    if not (may_start or sockets.all_sockets()):
+    if not may_start and not sockets.all_sockets():
         return None
     with suppress(OSError):
         folder.mkdir(0o700)
@@ -121,45 +126,56 @@ def connect(*, may_start: bool) -> WarmOwner | None:
             f"{folder} must be a folder that only you can open, to keep engines warm.\n"
             "Nothing was changed. Remove it, or set BATCHGEN_RUN_DIR to a short path of your own."
         )
-    path = sockets.own_socket()
+    path = sockets.socket_for_this_process()
     with sockets.lock():  # so that the owner does not decide to end meanwhile
-        if (call := _reach(path)) is None and may_start:
+        call = _reach(path)
+        if call is None and may_start:
             _start_owner(path)
             call = Caller(path)
     return WarmOwner(call) if call else None
 
 
 def list_engines() -> list[WarmEngine]:
-    return [engine for found in _ask_all("list_engines", timeout_s=_LISTING_S) for engine in found]
+    engines: list[WarmEngine] = []
+    for engines_of_owner in _ask_all("list_engines", timeout_s=_LIST_TIMEOUT_S):
+        engines += engines_of_owner
+    return engines
 
 
 def stop_idle() -> int:
     """Returns how many engines it has ended, once their processes are gone."""
-    return _release(only_with_devices=False)
+    return _release_idle(only_with_devices=False)
 
 
-def free_devices(but: object) -> None:
-    """Each owner has a Ray of its own, which knows nothing of the GPUs that the others hold."""
-    _release(only_with_devices=True, but=but.call.path if isinstance(but, WarmOwner) else None)
+def free_devices(except_owner: object) -> None:
+    """Ends the idle engines that other owners keep on devices.
+
+    Each owner has a Ray of its own, which knows nothing of the GPUs that the others hold.
+    """
+    except_socket = except_owner.call.path if isinstance(except_owner, WarmOwner) else None
+    _release_idle(only_with_devices=True, except_socket=except_socket)
 
 
-def _release(*, only_with_devices: bool, but: Path | None = None) -> int:
+def _release_idle(*, only_with_devices: bool, except_socket: Path | None = None) -> int:
+    # An owner ends only once its caller has hung up, so all are asked before any is waited for.
+    replies = list(_ask_all("release_idle", only_with_devices, except_socket=except_socket))
     total = 0
-    for count, ending_pid in list(_ask_all("release_idle", only_with_devices, but=but)):
+    for count, ending_pid in replies:
         total += count
-        with suppress(psutil.Error):
-            if ending_pid:
+        if ending_pid:
+            with suppress(psutil.Error):
                 # It ends all its Ray's processes before itself.
-                processes.wait_until_dead([psutil.Process(ending_pid)], _EXIT_S)
+                processes.wait_until_dead([psutil.Process(ending_pid)], _EXIT_TIMEOUT_S)
     return total
 
 
 def _ask_all(
-    method: str, *arguments: Any, but: Path | None = None, timeout_s: float = math.inf
+    method: str, *arguments: Any, except_socket: Path | None = None, timeout_s: float = math.inf
 ) -> Iterator[Any]:
+    """Yields each owner's reply."""
     for path in sockets.all_sockets():
         with sockets.lock():
-            call = _reach(path) if path != but else None
+            call = _reach(path) if path != except_socket else None
         if call:
             with closing(call), suppress(OwnerLost):
                 yield call(method, *arguments, timeout_s=timeout_s)

@@ -1,16 +1,17 @@
-"""Owns a private Ray and its pools between commands. It ends when it has neither left.
+"""Owns a private Ray and its pools between commands. It ends when no pool or command is left.
 
 `warm.py` starts it, with the socket on which to listen as its standard input.
 """
 
+import itertools
 import os
 import re
 import select
 import socket
 import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, suppress
 from datetime import UTC, datetime
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -20,37 +21,79 @@ from batchgen.errors import BatchgenError, Failure
 from batchgen.launch import logs, signals, sockets
 from batchgen.launch.session import Session
 from batchgen.launch.warm import WarmEngine
+from batchgen.pool.placement import Resources
 from batchgen.pool.pool_spec import PoolSpec
 from batchgen.records import Record
 from batchgen.run.runner import Pipeline, Work
 from batchgen.scheduler.messages import StatusUpdate
 
 if TYPE_CHECKING:
+    from batchgen.pool.pool import Pool
     from batchgen.pool.pools import Pools
 
-_LOOK_INTERVAL_S = 0.2
+_POLL_INTERVAL_S = 0.2
+_MAX_UNCLAIMED_LINES = 1000
 _PID = re.compile(r"pid=(\d+)")  # with which Ray starts each line that a worker prints
 
 
-class _Service:
-    """Answers one command's calls."""
+class _LogFollower:
+    """Picks what one command's replicas print out of the log that all the owner's workers share."""
 
-    def __init__(self, pools: "Pools", log: Path, others: set["_Service"]) -> None:
+    def __init__(self, log: Path) -> None:
+        self._file = log.open(errors="replace")
+        self._pids: set[int] | None = None  # None if every line is wanted
+        # A replica prints before the run first hears of it.
+        self._unclaimed: deque[str] = deque(maxlen=_MAX_UNCLAIMED_LINES)
+
+    def restart(self, *, wants_every_line: bool) -> None:
+        """Skips all that has been printed so far."""
+        self._file.seek(0, os.SEEK_END)
+        self._pids = None if wants_every_line else set()
+        self._unclaimed.clear()
+
+    def claim(self, update: StatusUpdate) -> None:
+        """From now on, the lines of the update's replicas are wanted."""
+        if self._pids is not None:
+            self._pids |= {replica.pid for replica in update.replicas}
+
+    def read(self) -> str:
+        if self._pids is None:
+            return self._file.read()
+        lines = [*self._unclaimed, *self._file.readlines()]
+        self._unclaimed.clear()
+        claimed = []
+        for line in lines:
+            match = _PID.search(line)
+            if match is None:
+                continue
+            if int(match[1]) in self._pids:
+                claimed.append(line)
+            else:
+                self._unclaimed.append(line)
+        return "".join(claimed)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _Handler:
+    """Answers one command's calls. `warm.py` calls the methods after `serve` by their names."""
+
+    def __init__(self, pools: "Pools", log: Path, handlers: set["_Handler"]) -> None:
+        """`handlers` are those of all the connected commands. This one leaves it when it ends."""
         from batchgen.pool.owner import RayOwner
 
-        self._pools, self._others, self._owner = pools, others, RayOwner(pools)
-        self.live_nodes, self.expect = self._owner.live_nodes, self._owner.expect
-        self._log = log.open(errors="replace")
-        self._pids: set[int] | None = None
-        # A replica prints before the run first hears of it.
-        self._unclaimed: deque[str] = deque(maxlen=1000)
+        self._pools = pools
+        self._handlers = handlers
+        self._owner = RayOwner(pools)
+        self._log = _LogFollower(log)
         self._pipeline: Pipeline | None = None
-        self._items: Iterator[Any] = iter(())
+        self._items: Iterator[Any] = iter(())  # the run's updates, or what the preview yields
         self._run = ExitStack()
 
     def serve(self, connection: Connection) -> None:
         try:
-            with connection, self._log, suppress(EOFError, OSError):
+            with connection, closing(self._log), suppress(EOFError, OSError):
                 while True:
                     number, method, arguments = connection.recv()
                     try:
@@ -65,94 +108,116 @@ class _Service:
                 self.finish()
                 self.expect([])
             finally:
-                self._others.discard(self)
+                self._handlers.discard(self)
+
+    def live_nodes(self) -> dict[str, Resources]:
+        return self._owner.live_nodes()
+
+    def expect(self, keys: list[str]) -> None:
+        self._owner.expect(keys)
 
     def start(self, pool_spec: PoolSpec, work: Work) -> None:
-        self._begin(pool_spec, set())
+        self._begin(pool_spec, wants_every_line=False)
         self._pipeline = self._run.enter_context(self._owner.start(pool_spec, work))
         self._items = self._pipeline.updates()
 
     def preview(self, pool_spec: PoolSpec, records: list[Record]) -> None:
-        self._begin(pool_spec, None)
+        self._begin(pool_spec, wants_every_line=True)  # no update will name its replica
         self._items = self._owner.preview(pool_spec, records)
 
     def pipeline(self, method: str, *arguments: Any) -> Any:
         return getattr(self._pipeline, method)(*arguments)
 
     def next(self) -> tuple[list[Any], str]:
-        """Returns the next item, if there is one, and what the run's replicas have printed."""
-        items = [item for item in [next(self._items, self)] if item is not self]
-        if self._pids is None:
-            return items, self._log.read()
-        for update in (item for item in items if isinstance(item, StatusUpdate)):
-            self._pids |= {replica.pid for replica in update.replicas}
-        lines, printed = [*self._unclaimed, *self._log.readlines()], ""
-        self._unclaimed.clear()
-        for line in lines:
-            if (pid := _PID.search(line)) and int(pid[1]) in self._pids:
-                printed += line
-            elif pid:
-                self._unclaimed.append(line)
-        return items, printed
+        """Returns the next item in a list, which is empty at the end, and what was printed."""
+        items = list(itertools.islice(self._items, 1))
+        if items and isinstance(items[0], StatusUpdate):
+            self._log.claim(items[0])
+        return items, self._log.read()
 
     def finish(self) -> None:
-        self._pipeline, items, self._items = None, self._items, iter(())
-        getattr(items, "close", lambda: None)()
+        items = self._items
+        self._items = iter(())
+        self._pipeline = None
+        if isinstance(items, Generator):
+            items.close()  # a preview then leaves its pool
         self._run.close()
 
     def list_engines(self) -> list[WarmEngine]:
-        return [
-            WarmEngine(
-                model=pool.spec.context.job.model.name,
-                type=pool.spec.context.job.engine.type,
-                replicas=pool.spec.placement.replicas,
-                gpus=pool.spec.placement.replicas * pool.spec.placement.gpus,
-                jobs=(jobs := list(pool.runs.values())),
-                until=None if jobs else datetime.fromtimestamp(pool.warm_until, UTC),
-                owner_pid=os.getpid(),
-            )
-            for pool in self._pools.current
-        ]
+        return [_describe(pool) for pool in self._pools.current]
 
     def release_idle(self, only_with_devices: bool) -> tuple[int, int | None]:
-        """Also returns this process's id, if it will end when the caller hangs up."""
+        """Returns how many pools have ended, and this process's id if it is about to end too."""
         count = self._pools.release_idle(only_with_devices=only_with_devices)
-        return count, None if self._pools.current or self._others - {self} else os.getpid()
+        other_commands = self._handlers - {self}
+        if self._pools.current or other_commands:
+            return count, None
+        return count, os.getpid()
 
-    def _begin(self, pool_spec: PoolSpec, pids: set[int] | None) -> None:
+    def _begin(self, pool_spec: PoolSpec, *, wants_every_line: bool) -> None:
         self.finish()
         pool_spec.context.remember_secrets()
-        self._log.seek(0, os.SEEK_END)
-        self._pids = pids
-        self._unclaimed.clear()
+        self._log.restart(wants_every_line=wants_every_line)
+
+
+def _describe(pool: "Pool") -> WarmEngine:
+    job = pool.spec.context.job
+    placement = pool.spec.placement
+    running_jobs = list(pool.runs.values())
+    return WarmEngine(
+        model=job.model.name,
+        type=job.engine.type,
+        replicas=placement.replicas,
+        gpus=placement.replicas * placement.gpus,
+        jobs=running_jobs,
+        until=None if running_jobs else datetime.fromtimestamp(pool.warm_until, UTC),
+        owner_pid=os.getpid(),
+    )
 
 
 def _serve(listener: socket.socket, log: Path) -> None:
-    """The command that started this process calls before it lets go of the lock."""
+    """Returns once it has no pool and no command.
+
+    The command that started this process connects before it lets go of the lock, so it is served.
+    """
     from batchgen.pool.pools import Pools
 
-    pools, services = Pools(is_warm=True), set[_Service]()
+    pools = Pools(is_warm=True)
+    handlers: set[_Handler] = set()
     while True:
         signals.check()
-        if select.select([listener], [], [], _LOOK_INTERVAL_S)[0]:
-            services.add(service := _Service(pools, log, services))
-            connection = Connection(listener.accept()[0].detach())
-            threading.Thread(target=service.serve, args=(connection,), daemon=True).start()
+        if _has_caller(listener, _POLL_INTERVAL_S):
+            handler = _Handler(pools, log, handlers)
+            handlers.add(handler)
+            connection = _accept(listener)
+            threading.Thread(target=handler.serve, args=(connection,), daemon=True).start()
         pools.tidy()
-        if not (pools.current or services):
+        if not pools.current and not handlers:
             with sockets.lock():
-                if not select.select([listener], [], [], 0)[0]:
+                if not _has_caller(listener):
                     sockets.remove(Path(listener.getsockname()))
-                    return pools.wait_until_gone()
+                    pools.wait_until_gone()
+                    return
 
 
 def _refuse(listener: socket.socket, failure: Failure) -> None:
     """Tells the commands that are waiting why there is no Ray."""
     with sockets.lock():
         sockets.remove(Path(listener.getsockname()))
-    while select.select([listener], [], [], 0)[0]:
-        with Connection(listener.accept()[0].detach()) as connection, suppress(EOFError, OSError):
-            connection.send((connection.recv()[0], failure))
+    while _has_caller(listener):
+        with _accept(listener) as connection, suppress(EOFError, OSError):
+            number, _method, _arguments = connection.recv()
+            connection.send((number, failure))
+
+
+def _has_caller(listener: socket.socket, wait_s: float = 0) -> bool:
+    readable, _, _ = select.select([listener], [], [], wait_s)
+    return bool(readable)
+
+
+def _accept(listener: socket.socket) -> Connection:
+    accepted, _ = listener.accept()
+    return Connection(accepted.detach())
 
 
 def main() -> None:
@@ -165,7 +230,8 @@ def main() -> None:
             try:
                 session.connect()
             except BatchgenError as error:
-                return _refuse(listener, Failure.of(error))
+                _refuse(listener, Failure.of(error))
+                return
             _serve(listener, log)
     except Exception as error:
         print(Failure.of(error).message)

@@ -18,7 +18,10 @@ class WebhookError(Exception):
 
 
 def webhook_of(job: Job) -> str | None:
-    """No message names the variable: the address itself may have been typed in its place."""
+    """Returns the job's webhook address, or None if it has no `notify`.
+
+    The error does not name the variable, since the address itself may have been typed there.
+    """
     if job.notify is None:
         return None
     url = os.environ.get(job.notify.url_env, "").strip()

@@ -20,8 +20,12 @@ from batchgen.scheduler.dispatcher import Dispatcher
 from batchgen.state.documents import Scope
 from batchgen.state.output import Output
 
+# Nearly all that a replica allocates is freed by reference counting, so frequent garbage
+# collections would only cost time.
+_GC_THRESHOLD = 50_000
 
-class _Remote:
+
+class _RemoteDispatcher:
     def __init__(self, actor: Any) -> None:
         self._actor = actor
 
@@ -38,41 +42,43 @@ class _Remote:
 
 def remote_dispatcher(actor: Any) -> Dispatcher:
     """Lets the dispatcher's actor be awaited as the dispatcher itself would be."""
-    return cast(Dispatcher, _Remote(actor))
+    return cast(Dispatcher, _RemoteDispatcher(actor))
 
 
 class ReplicaActor:
     def __init__(self, pool_spec: PoolSpec, dispatcher: Any) -> None:
         pool_spec.context.enter()
-        self._pool_spec, self._dispatcher = pool_spec, dispatcher
+        self._pool_spec = pool_spec
+        self._dispatcher = dispatcher
         self._has_run = False
-        if os.getpgrp() == os.getpid():  # as Ray starts its workers
+        if os.getpgrp() == os.getpid():  # Ray starts each worker as a process group's leader
             guard_group(os.getpid())
-        # Nearly all that a replica allocates is freed by counting; frequent sweeps only cost time.
-        gc.set_threshold(50_000)
+        gc.set_threshold(_GC_THRESHOLD)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """A later call is one that was meant for an actor which never found room."""
+        """The first call runs the replica. A later one was for an actor that never started."""
         if not self._has_run:
             self._has_run = True
             uvloop.run(self._run())
         return batch
 
     async def _run(self) -> None:
-        pool_spec, runtime = self._pool_spec, ray.get_runtime_context()
+        pool_spec = self._pool_spec
+        runtime = ray.get_runtime_context()
         identity = ReplicaStatus(
-            runtime.get_actor_id(),
-            ray.util.get_node_ip_address(),
-            os.getpid(),
-            pool_spec.placement.gpus,
-            [str(gpu) for gpu in ray.get_gpu_ids()],
+            id=runtime.get_actor_id(),
+            node=ray.util.get_node_ip_address(),
+            pid=os.getpid(),
+            gpus=pool_spec.placement.gpus,
+            gpu_ids=[str(gpu) for gpu in ray.get_gpu_ids()],
         )
-        await Replica(
+        replica = Replica(
             remote_dispatcher(self._dispatcher),
             lambda: engine_for(pool_spec.context, pool_spec.revision, pool_spec.placement),
             identity,
             runtime.get_node_id(),
-        ).run()
+        )
+        await replica.run()
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,8 @@ class JobVisit:
     owns_pool: bool  # the run's driver is the pool's owner too
 
     async def __call__(self, replica: Replica, run: str) -> None:
-        job, actor = self.context.join(), ray.get_runtime_context().current_actor
+        job = self.context.join()
+        actor = ray.get_runtime_context().current_actor
         output = await asyncio.to_thread(Output.open, job.output)
         worker = replica.worker(job, output, self.scope, scheduler_of(replica.dispatcher, run))
         exporting = asyncio.create_task(export_metrics(job.name, lambda: worker.report().status))
@@ -93,5 +100,6 @@ class JobVisit:
             await worker.run(replica.slot, actor, self.lease)
         finally:
             exporting.cancel()
-        if worker.is_superseded and self.owns_pool:  # which is frozen, and will not free the GPUs
+        if worker.is_superseded and self.owns_pool:
+            # A newer run took over because the driver is frozen, so it will not free the GPUs.
             ray.kill(actor, no_restart=True)

@@ -18,40 +18,47 @@ from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 from ray.experimental import internal_kv
 
 from batchgen.pool import cluster
-from batchgen.pool.node_watch import Outlook
+from batchgen.pool.node_watch import AutoscalerStatus
 from batchgen.pool.placement import Growth, Resources
 
 _TIMEOUT_S = 180
-_UNBOUNDED = 1 << 20
+_UNLIMITED_WORKERS = 1 << 20
+_HEAD_RESOURCE = "node:__internal_head__"
 
 
 def growth() -> Growth | None:
     """Returns the kinds of node that may be added, or None if it grows by unknown kinds."""
-    nodes = cluster.live_nodes()
-    head = next((name for name in nodes if "node:__internal_head__" in nodes[name]), None)
+    head = _head_node()
     if head == ray.get_runtime_context().get_node_id():
         return _growth_on_head()
-    pinned = {"num_cpus": 0, "scheduling_strategy": cluster.on_node(head)}
-    found: Growth | None = cluster.result(cluster.submit(_growth_on_head, **pinned), _TIMEOUT_S)
-    return found
+    pending = cluster.submit(_growth_on_head, num_cpus=0, scheduling_strategy=cluster.on_node(head))
+    kinds: Growth | None = cluster.result(pending, _TIMEOUT_S)
+    return kinds
 
 
-def outlook() -> Outlook:
+def status() -> AutoscalerStatus:
     """Reads the reports of both versions of the autoscaler. Only one of them is running."""
     reply = worker.global_worker.gcs_client.get_cluster_status(timeout_s=_TIMEOUT_S)
-    state = GetClusterStatusReply.FromString(reply).autoscaling_state
-    status = internal_kv._internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS)
-    first = json.loads(status or "{}").get("autoscaler_report", {})
+    v2_state = GetClusterStatusReply.FromString(reply).autoscaling_state
+    v1_status = internal_kv._internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS)
+    v1_report = json.loads(v1_status or "{}").get("autoscaler_report", {})
     coming = (
-        state.pending_instance_requests,
-        state.pending_instances,
-        state.failed_instance_requests,  # it asks again, as for spot nodes that are scarce
-        first.get("pending_launches"),
-        first.get("pending_nodes"),
+        v2_state.pending_instance_requests,
+        v2_state.pending_instances,
+        v2_state.failed_instance_requests,  # it asks again, as for spot nodes that are scarce
+        v1_report.get("pending_launches"),
+        v1_report.get("pending_nodes"),
     )
-    refused = [_total([request]) for request in state.infeasible_resource_requests]
-    refused += [_total(gang.requests) for gang in state.infeasible_gang_resource_requests]
-    return Outlook(cluster.live_nodes(), any(coming), refused)
+    refused = [_total([request]) for request in v2_state.infeasible_resource_requests]
+    refused += [_total(gang.requests) for gang in v2_state.infeasible_gang_resource_requests]
+    return AutoscalerStatus(cluster.live_nodes(), is_adding=any(coming), refused=refused)
+
+
+def _head_node() -> str | None:
+    for node_id, resources in cluster.live_nodes().items():
+        if _HEAD_RESOURCE in resources:
+            return node_id
+    return None
 
 
 def _total(requests: Any) -> Resources:
@@ -62,14 +69,18 @@ def _total(requests: Any) -> Resources:
 
 
 def _growth_on_head() -> Growth | None:
-    if (options := _monitor_options()) is None:
-        return None if internal_kv._internal_kv_get(b"AutoscalerMetricsAddress") else []
-    if not (path := options.get("--autoscaling-config")):
+    options = _monitor_options()
+    if options is None:
+        if internal_kv._internal_kv_get(b"AutoscalerMetricsAddress"):
+            return None  # an autoscaler runs elsewhere, as on KubeRay
+        return []
+    path = options.get("--autoscaling-config")
+    if not path:
         return []
     with suppress(OSError, KeyError, TypeError, yaml.YAMLError):
         config = yaml.safe_load(Path(path).expanduser().read_text())
         return [
-            (kind["resources"], kind.get("max_workers", _UNBOUNDED))
+            (kind["resources"], kind.get("max_workers", _UNLIMITED_WORKERS))
             for name, kind in config["available_node_types"].items()
             if name != config["head_node_type"]
         ]
@@ -77,7 +88,10 @@ def _growth_on_head() -> Growth | None:
 
 
 def _monitor_options() -> dict[str, str] | None:
-    """One machine may have several clusters. This one's monitor has the same folder for logs."""
+    """Returns the command-line options of this cluster's monitor, or None if it has none.
+
+    One machine may have several clusters, so the monitor is known by its folder for logs.
+    """
     logs = worker._global_node.get_logs_dir_path()
     for process in psutil.process_iter(["cmdline"]):
         words = process.info["cmdline"] or []

@@ -13,6 +13,8 @@ from batchgen.pool.placement import Placement, Resources
 Value = TypeVar("Value")
 
 NODE_LABEL = "ray.io/node-id"
+# For an actor that takes all its calls at once, however many replicas or requests there are.
+MAX_ACTOR_CONCURRENCY = 100_000
 ENGINE_ENVIRONMENT = {
     "env_vars": {
         # Arrow's own allocator keeps megabytes for each thread that has used it.
@@ -34,21 +36,34 @@ def draining_nodes() -> set[str]:
 
 def on_node(node: str | None = None) -> Any:
     """Pins work to a node. The default is the driver's, whose loss ends the run anyway."""
-    return NodeAffinitySchedulingStrategy(
-        node or ray.get_runtime_context().get_node_id(), soft=False
-    )
+    node_id = node or ray.get_runtime_context().get_node_id()
+    return NodeAffinitySchedulingStrategy(node_id, soft=False)
 
 
 def reservation(placement: Placement) -> dict[str, Any]:
-    """Returns Ray's options for a replica. It reserves no CPU, which would starve the readers."""
-    rest = {} if placement.spans_nodes else dict(placement.resources)
-    options: dict[str, Any] = {"num_cpus": rest.pop("CPU", 0), "num_gpus": rest.pop("GPU", None)}
-    options |= {"memory": rest.pop("memory", None), "resources": rest or None}
-    options |= {"runtime_env": ENGINE_ENVIRONMENT, "label_selector": away_from(placement.unfit)}
+    """Returns Ray's options for a replica's actor.
+
+    It reserves a CPU only if the job asks for one, since that could starve the readers.
+    """
+    resources = dict(placement.resources)
+    if placement.spans_nodes:  # its engine reserves them, in a placement group
+        resources = {}
+    cpus = resources.pop("CPU", 0)
+    gpus = resources.pop("GPU", None)
+    memory = resources.pop("memory", None)
+    options = {
+        "num_cpus": cpus,
+        "num_gpus": gpus,
+        "memory": memory,
+        "resources": resources or None,
+        "runtime_env": ENGINE_ENVIRONMENT,
+        "label_selector": away_from(placement.unfit),
+    }
     return {name: value for name, value in options.items() if value is not None}
 
 
 def away_from(nodes: tuple[str, ...]) -> dict[str, str] | None:
+    """Returns a label selector that matches all other nodes, or None if there is none to avoid."""
     return {NODE_LABEL: f"!in({','.join(nodes)})"} if nodes else None
 
 
@@ -57,7 +72,9 @@ def restart_actor(actor: Any) -> None:
 
 
 def submit(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    return ray.remote(_as_data).options(max_retries=0, **options).remote(function, *args)
+    """Starts the function as a Ray task, with Ray's `options`. `result` waits for it."""
+    task = ray.remote(_value_or_failure).options(max_retries=0, **options)
+    return task.remote(function, *args)
 
 
 def result(pending: Any, timeout_s: float | None = None) -> Any:
@@ -73,7 +90,7 @@ def result(pending: Any, timeout_s: float | None = None) -> Any:
     return value
 
 
-def _as_data(function: Callable[..., Value], *args: Any) -> Value | Failure:
+def _value_or_failure(function: Callable[..., Value], *args: Any) -> Value | Failure:
     try:
         return function(*args)
     except Exception as error:

@@ -13,7 +13,7 @@ from batchgen.storage import aws_keys
 
 
 class Context:
-    """No dataclass: Ray Data copies the fields of one into the metadata that it exports."""
+    """It holds secrets, so it is not a dataclass: Ray Data exports a dataclass's fields."""
 
     def __init__(
         self,
@@ -23,8 +23,11 @@ class Context:
         folder: str | None = None,
     ) -> None:
         """Only a private Ray, whose workers are on this machine, is given a `folder`."""
-        self.job, self._folder, self.is_private = job, folder, folder is not None
-        self._environment, self._import_paths = environment or {}, import_paths
+        self.job = job
+        self.is_private = folder is not None
+        self._folder = folder
+        self._environment = environment or {}
+        self._import_paths = import_paths
         self._expansions = expansions_in(job)
 
     def with_engine(self, engine: EngineSpec) -> "Context":
@@ -33,7 +36,10 @@ class Context:
         return changed
 
     def enter(self) -> Job:
-        """A Ray worker that serves only this job, or holds its engine, calls this first."""
+        """Gives the whole process the job's AWS keys, import paths and folder, and then joins.
+
+        A Ray worker that serves only this job, or holds its engine, calls this first.
+        """
         aws_keys.lend(self._environment)
         sys.path.extend(path for path in self._import_paths if path not in sys.path)
         if self._folder:
@@ -42,20 +48,21 @@ class Context:
         return self.join()
 
     def join(self) -> Job:
-        """Returns the job with its AWS keys in its storage options, where no other job has them."""
-        keys = {
-            name: self._environment[name] for name in aws_keys.NAMES if name in self._environment
-        }
-        os.environ.update({k: v for k, v in self._environment.items() if k not in keys})
+        """Sets the job's variables, but not its AWS keys, since other jobs may share this process.
+
+        Returns the job with those keys in its own storage options.
+        """
+        environment = self._environment
+        keys = {name: environment[name] for name in aws_keys.NAMES if name in environment}
+        others = {name: value for name, value in environment.items() if name not in keys}
+        os.environ.update(others)
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         secrets.remember(keys)
         self.remember_secrets()
-        sections = {
-            name: section.model_copy(
-                update={"storage_options": section.storage_options | {aws_keys.OF_JOB: keys}}
-            )
-            for name, section in (("input", self.job.input), ("output", self.job.output))
-        }
+        sections = {}
+        for name, section in (("input", self.job.input), ("output", self.job.output)):
+            options = section.storage_options | {aws_keys.OF_JOB: keys}
+            sections[name] = section.model_copy(update={"storage_options": options})
         return self.job.model_copy(update=sections)
 
     def remember_secrets(self) -> None:

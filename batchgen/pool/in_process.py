@@ -22,7 +22,7 @@ from batchgen.engines.registry import build_engine
 from batchgen.engines.seeds import random_seed
 from batchgen.errors import BatchgenError, Failure, describe
 from batchgen.jsontext import JsonObject
-from batchgen.pool.preview_visit import WAIT_S, PreviewVisit, shown_rows
+from batchgen.pool.preview_visit import POLL_S, PreviewVisit, shown_rows
 from batchgen.prepare.steps import run_step
 from batchgen.records import Record
 from batchgen.replica.replica import Replica, Visit, scheduler_of
@@ -39,7 +39,7 @@ Value = TypeVar("Value")
 BuildEngine = Callable[[EngineConfig], Engine]
 
 # A thread that hangs on storage cannot be ended, and must not keep the command from ending.
-_ENDING_S = 3.0
+_SHUTDOWN_TIMEOUT_S = 3.0
 # Each request in flight holds a socket, and many systems begin a process with 256 or 1,024 files.
 _OPEN_FILES = 65_536
 
@@ -55,10 +55,10 @@ class InProcessPool:
         *,
         is_kept: bool = False,
     ) -> None:
-        """Only a pool that `is_kept` takes another run, since only its idle replicas stay."""
+        """In a pool that `is_kept`, idle replicas stay, so that it can take another run."""
         self.size = size
         self.dispatcher = Dispatcher(self._restart)
-        self.error: BaseException | None = None  # that ended a replica
+        self.error: BaseException | None = None  # what ended a replica, if one has failed
         self._build = lambda: build(replace(config, seed=random_seed()))
         self._is_kept = is_kept
         self._replicas: dict[str, asyncio.Task[None]] = {}  # by slot
@@ -74,7 +74,7 @@ class InProcessPool:
 
     def __exit__(self, *_: object) -> None:
         self._loop.call_soon_threadsafe(self._ended.set)
-        self._thread.join(_ENDING_S)
+        self._thread.join(_SHUTDOWN_TIMEOUT_S)
 
     @property
     def is_running(self) -> bool:
@@ -83,16 +83,16 @@ class InProcessPool:
     def call(self, coroutine: Coroutine[Any, Any, Value], timeout_s: float | None = None) -> Value:
         """Runs it on the pool's loop, from another thread. Raises RunClosed once the pool ends."""
         try:
-            running = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        except RuntimeError:
+            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        except RuntimeError:  # the loop is closed
             coroutine.close()
             raise RunClosed from None
         try:
-            return running.result(timeout_s)
+            return future.result(timeout_s)
         except CancelledError:
             raise RunClosed from None
         finally:
-            running.cancel()  # a signal may have ended the wait
+            future.cancel()  # a signal may have ended the wait
 
     def close_run(self, run: str) -> None:
         """Does not wait, so that a loop which is blocked cannot keep the command from ending."""
@@ -106,7 +106,7 @@ class InProcessPool:
                 self._start_replica(str(slot))
 
     def _start_replica(self, slot: str) -> None:
-        identity = ReplicaStatus(slot, socket.gethostname(), os.getpid())
+        identity = ReplicaStatus(id=slot, node=socket.gethostname(), pid=os.getpid())
         replica = Replica(self.dispatcher, self._build, identity)
         self._replicas[slot] = asyncio.create_task(self._run_replica(replica))
 
@@ -178,10 +178,10 @@ class InProcessPipeline:
         self._pool.call(self._scheduler.close_input())
 
     def updates(self) -> Iterator[StatusUpdate]:
-        """Ends if nothing runs, and the driver starts nothing on hearing the last update."""
-        running = True
-        while running or self._is_running():
-            running = self._is_running()
+        """Once nothing runs, yields a last update, and ends unless the driver then starts work."""
+        was_running = True
+        while was_running or self._is_running():
+            was_running = self._is_running()
             update = self._pool.call(self._scheduler.next_update())
             if self._pool.error and not update.failure:
                 update.failure = Failure(f"The replica failed. {describe(self._pool.error)}")
@@ -189,7 +189,7 @@ class InProcessPipeline:
 
     def stop(self) -> Spending | None:
         try:
-            return self._pool.call(self._scheduler.stop(SAVE_S), SAVE_S + _ENDING_S)
+            return self._pool.call(self._scheduler.stop(SAVE_S), SAVE_S + _SHUTDOWN_TIMEOUT_S)
         except TimeoutError:
             return None
 
@@ -204,7 +204,8 @@ class InProcessPipeline:
                 for step in steps:
                     for manifest in run_step(work.job, self._output, work.scope, step):
                         adding = self._scheduler.add_manifest(manifest, work.reads_only)
-                        if not self._pool.call(adding):
+                        wants_more = self._pool.call(adding)
+                        if not wants_more:
                             return
             except Exception as error:
                 self._pool.call(self._scheduler.fail(Failure.of(error)))
@@ -231,7 +232,7 @@ def preview(
     with InProcessPool(EngineConfig(job, revision)) as pool:
         try:
             pool.call(pool.invite(run, PreviewVisit(lambda: job, records)))
-            while (outcome := pool.call(pool.dispatcher.outcome(run, WAIT_S))) is None:
+            while (outcome := pool.call(pool.dispatcher.outcome(run, POLL_S))) is None:
                 if pool.error:
                     raise BatchgenError(f"The replica failed. {describe(pool.error)}")
                 yield None

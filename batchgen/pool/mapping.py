@@ -6,7 +6,7 @@ from typing import Any
 
 from batchgen.errors import Failure
 from batchgen.pool.context import Context
-from batchgen.pool.execution import configure_ray_data, rows_of
+from batchgen.pool.execution import configure_ray_data, dataset_of
 
 
 def flat_map(
@@ -16,13 +16,15 @@ def flat_map(
     if not calls:
         return
     configure_ray_data(is_private=context.is_private)
-    results = rows_of(list(map(pickle.dumps, calls))).map_batches(
+    dataset = dataset_of([pickle.dumps(arguments) for arguments in calls])
+    results = dataset.map_batches(
         _call, fn_args=(context, function), batch_size=1, batch_format="pyarrow"
     )
     for row in results.iter_rows():
-        if isinstance(found := pickle.loads(row["item"]), Failure):
-            raise found.error()
-        yield found
+        value = pickle.loads(row["item"])
+        if isinstance(value, Failure):
+            raise value.error()
+        yield value
 
 
 def _call(
@@ -30,7 +32,8 @@ def _call(
 ) -> Iterator[dict[str, Any]]:
     job = context.enter()
     try:
-        for found in function(job, *pickle.loads(batch["item"][0].as_py())):
-            yield {"item": [pickle.dumps(found)]}
+        arguments = pickle.loads(batch["item"][0].as_py())
+        for value in function(job, *arguments):
+            yield {"item": [pickle.dumps(value)]}
     except Exception as error:
         yield {"item": [pickle.dumps(Failure.of(error))]}

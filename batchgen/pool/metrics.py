@@ -7,6 +7,7 @@ from ray.util.metrics import Counter
 
 from batchgen.results.summary import ReplicaStatus
 
+# For each field of a replica's status, its metric's name and description.
 _METRICS = {
     "records": ("batchgen_records", "Records finished"),
     "failures": ("batchgen_failures", "Records finished that are not ok"),
@@ -18,12 +19,16 @@ _METRICS = {
 
 async def export_metrics(job_name: str, read_status: Callable[[], ReplicaStatus]) -> None:
     """Runs until it is cancelled."""
-    counters = {key: Counter(*about, ("job_name",)) for key, about in _METRICS.items()}
-    sent = dict.fromkeys(_METRICS, 0)
+    counters = {
+        field: Counter(name, description, ("job_name",))
+        for field, (name, description) in _METRICS.items()
+    }
+    exported = dict.fromkeys(_METRICS, 0)
     while True:
         status = read_status()
-        for key, counter in counters.items():
-            if (more := getattr(status, key) - sent[key]) > 0:
-                counter.inc(more, {"job_name": job_name})
-                sent[key] += more
+        for field, counter in counters.items():
+            increase = getattr(status, field) - exported[field]
+            if increase > 0:
+                counter.inc(increase, {"job_name": job_name})
+                exported[field] += increase
         await asyncio.sleep(1)

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 
+import ray
+
+from batchgen.errors import BatchgenError, Failure, describe
 from batchgen.jsontext import JsonObject
-from batchgen.pool import cluster
+from batchgen.pool import autoscaler, cluster
+from batchgen.pool.node_watch import NodeWatch
 from batchgen.pool.pipeline import RayPipeline
 from batchgen.pool.placement import Resources
 from batchgen.pool.pool_spec import PoolSpec
 from batchgen.pool.pools import Pools
-from batchgen.pool.preview import preview
+from batchgen.pool.preview_visit import POLL_S, PreviewVisit, shown_rows
 from batchgen.records import Record
 from batchgen.run.runner import Work
 
@@ -29,4 +33,23 @@ class RayOwner:
     def preview(
         self, pool_spec: PoolSpec, records: list[Record]
     ) -> Iterator[list[JsonObject] | None]:
-        return preview(self._pools, pool_spec, records)
+        """Yields None while it waits, and then each record's row with its request as sent."""
+        pools = self._pools
+        pool, run = pools.attach(pool_spec, max_replicas=1)
+        try:
+            pools.invite(pool, run, PreviewVisit(pool_spec.context.join, records))
+            node_watch = NodeWatch(pool_spec.placement, autoscaler.status)
+            while (outcome := ray.get(pool.dispatcher.outcome.remote(run, POLL_S))) is None:
+                if pool.execution and pool.execution.error:
+                    raise BatchgenError(f"The replica failed. {describe(pool.execution.error)}")
+                node_watch.check()
+                yield None
+        except ray.exceptions.RayError as error:
+            raise BatchgenError(f"The Ray cluster was lost. {describe(error)}") from None
+        finally:
+            pools.detach(pool, run, pool_spec.context.job.engine.keep_warm_s)
+        has_failed = isinstance(outcome, Failure) and outcome.exit_code == BatchgenError.exit_code
+        if has_failed and pools.stop_sharing(pool):  # it may start with a whole GPU
+            yield from self.preview(pool_spec, records)
+        else:
+            yield shown_rows(outcome, records)

@@ -14,7 +14,7 @@ from batchgen.errors import BatchgenError, Failure, describe
 from batchgen.pool import autoscaler, cluster
 from batchgen.pool.actor import JobVisit
 from batchgen.pool.context import Context
-from batchgen.pool.execution import Execution, rows_of
+from batchgen.pool.execution import Execution, dataset_of
 from batchgen.pool.node_watch import NodeWatch
 from batchgen.pool.pool_spec import PoolSpec
 from batchgen.pool.pools import Pools
@@ -27,10 +27,16 @@ from batchgen.state.output import Output
 from batchgen.state.preparation import Step
 from batchgen.state.spending import Spending
 
+# A window is many objects and no cycles, so frequent garbage collections would only cost time.
+_GC_THRESHOLD = 50_000
+_READER_CPUS = 0.5
+# The scheduler waits `SAVE_S` for the replicas, and its reply then has to arrive.
+_STOP_TIMEOUT_S = SAVE_S + 0.2
+
 
 @dataclass(frozen=True)
-class _Reading:
-    """Readers and merges are given this."""
+class _RunHandle:
+    """Holds what the driver, a reader or a merge needs to reach a run's scheduler and storage."""
 
     context: Context
     dispatcher: Any  # an actor handle
@@ -39,8 +45,8 @@ class _Reading:
     replicas: int
     reads_only: bool
 
-    def tell(self, method: str, *arguments: Any) -> Any:
-        """Calls the run's scheduler, and returns a reference to the reply."""
+    def call_scheduler(self, method: str, *arguments: Any) -> Any:
+        """Returns at once, with Ray's reference to the reply."""
         return self.dispatcher.call.remote(self.run, method, *arguments)
 
 
@@ -48,23 +54,28 @@ class RayPipeline:
     def __init__(
         self, pools: Pools, pool_spec: PoolSpec, work: Work, *, reads_here: bool = False
     ) -> None:
-        """With `reads_here`, the job is this process's own, and too small to repay a Ray task."""
-        self._own_job = work.job if reads_here else None
-        self._threads: list[threading.Thread] = []
-        self._pools, self._keep_warm_s = pools, work.job.engine.keep_warm_s
-        self._pool, run = pools.attach(pool_spec, None if work.expects_tasks else len(work.tasks))
-        self._placement = placement = self._pool.spec.placement
+        """With `reads_here`, the input is too small to repay a Ray task, and a thread reads it."""
+        self._pools = pools
+        self._job = work.job
+        self._reads_here = reads_here
+        max_replicas = None if work.expects_tasks else len(work.tasks)
+        self._pool, run = pools.attach(pool_spec, max_replicas)
+        placement = self._pool.spec.placement
+        self._placement = placement
         open_run(self._pool.dispatcher, run, work, placement.replicas, placement.room)
-        self._reading = _Reading(
-            pool_spec.context,
-            self._pool.dispatcher,
-            run,
-            work.scope,
-            placement.replicas,
-            work.reads_only,
+        self._handle = _RunHandle(
+            context=pool_spec.context,
+            dispatcher=self._pool.dispatcher,
+            run=run,
+            scope=work.scope,
+            replicas=placement.replicas,
+            reads_only=work.reads_only,
         )
-        self._visit = JobVisit(pool_spec.context, work.scope, work.lease, not pools.is_warm)
+        self._visit = JobVisit(
+            pool_spec.context, work.scope, work.lease, owns_pool=not pools.is_warm
+        )
         self._readers: list[Execution] = []
+        self._reader_threads: list[threading.Thread] = []
         self._node_watch: NodeWatch | None = None  # once replicas have been asked for
 
     def __enter__(self) -> Self:
@@ -73,50 +84,46 @@ class RayPipeline:
     def __exit__(self, *_: object) -> None:
         for readers in self._readers:
             threading.Thread(target=readers.stop, daemon=True).start()
-        self._pools.detach(self._pool, self._reading.run, self._keep_warm_s)
+        self._pools.detach(self._pool, self._handle.run, self._job.engine.keep_warm_s)
 
     def start_replicas(self) -> None:
         if not self._node_watch:
-            self._pools.invite(self._pool, self._reading.run, self._visit)
-            self._node_watch = NodeWatch(self._placement, autoscaler.outlook)
+            self._pools.invite(self._pool, self._handle.run, self._visit)
+            self._node_watch = NodeWatch(self._placement, autoscaler.status)
 
     def prepare(self, steps: list[Step]) -> None:
-        if self._own_job:
-            given = self._own_job, steps, self._reading
-            self._threads.append(threading.Thread(target=_run_steps, args=given, daemon=True))
-            self._threads[-1].start()
+        if self._reads_here:
+            thread = threading.Thread(
+                target=_run_steps, args=(self._job, steps, self._handle), daemon=True
+            )
+            self._reader_threads.append(thread)
+            thread.start()
             return
         if not any(node.get("CPU") for node in cluster.live_nodes().values()):
-            self.start_replicas()  # only their nodes will have CPUs
-        done = rows_of([pickle.dumps(step) for step in steps]).map_batches(
+            self.start_replicas()  # only their nodes will have CPUs for the readers
+        pickled_steps = dataset_of([pickle.dumps(step) for step in steps])
+        readers = pickled_steps.map_batches(
             prepare_step,
-            fn_args=(self._reading,),
+            fn_args=(self._handle,),
             batch_size=1,
             batch_format="pyarrow",
-            num_cpus=0.5,
+            num_cpus=_READER_CPUS,
         )
-        self._readers.append(Execution(done))
+        self._readers.append(Execution(readers))
 
     def close_input(self) -> None:
-        self._reading.tell("close_input")
+        self._handle.call_scheduler("close_input")
 
     def updates(self) -> Iterator[StatusUpdate]:
-        """Ends if nothing runs, and the driver starts nothing on hearing the last update."""
-        running = True
-        while running or self._is_running():
-            running = self._is_running()
-            try:
-                if draining := cluster.draining_nodes():
-                    self._reading.tell("drain", draining)
-                if self._node_watch:
-                    self._node_watch.check()
-                update: StatusUpdate = ray.get(self._reading.tell("next_update"))
-            except ray.exceptions.RayError as error:
-                raise BatchgenError(f"The Ray cluster was lost. {describe(error)}") from None
+        """Once nothing runs, yields a last update, and ends unless the driver then starts work."""
+        was_running = True
+        while was_running or self._is_running():
+            was_running = self._is_running()
+            update = self._next_update()
             if update.no_replica_starts and self._pools.stop_sharing(self._pool):
                 update.failure = None
                 yield update
-                return  # the driver makes another pass over what is left
+                return  # the driver makes another pass over what is left, with whole GPUs
             for execution in self._executions():
                 if execution.error and not update.failure:
                     update.failure = Failure(f"The pipeline failed. {describe(execution.error)}")
@@ -127,40 +134,65 @@ class RayPipeline:
     def stop(self) -> Spending | None:
         spent: Spending | None = None
         with suppress(ray.exceptions.RayError):
-            spent = ray.get(self._reading.tell("stop", SAVE_S), timeout=SAVE_S + 0.2)
+            spent = ray.get(self._handle.call_scheduler("stop", SAVE_S), timeout=_STOP_TIMEOUT_S)
         return spent
 
+    def _next_update(self) -> StatusUpdate:
+        try:
+            if draining := cluster.draining_nodes():
+                self._handle.call_scheduler("drain", draining)
+            if self._node_watch:
+                self._node_watch.check()
+            update: StatusUpdate = ray.get(self._handle.call_scheduler("next_update"))
+        except ray.exceptions.RayError as error:
+            raise BatchgenError(f"The Ray cluster was lost. {describe(error)}") from None
+        return update
+
     def _executions(self) -> list[Execution]:
-        replicas = self._pool.execution if self._node_watch else None
-        return [*self._readers, *filter(None, [replicas])]
+        """The pool's replicas count only once this run has asked for them."""
+        executions = list(self._readers)
+        if self._node_watch and self._pool.execution:
+            executions.append(self._pool.execution)
+        return executions
 
     def _is_running(self) -> bool:
-        is_reading = any(thread.is_alive() for thread in self._threads)
+        is_reading = any(thread.is_alive() for thread in self._reader_threads)
         return is_reading or any(execution.is_running for execution in self._executions())
 
 
 def open_run(dispatcher: Any, run: str, work: Work, replicas: int, room: int | None = None) -> None:
-    stall_s, rules = work.job.retry.stall_timeout_s, work.start_rules(room and min(room, replicas))
+    """Has the dispatcher make the run's scheduler. `room` is that of the pool's placement."""
+    expected_replicas = None if room is None else min(room, replicas)
     dispatcher.open.remote(
-        run, work.tasks, work.expects_tasks, replicas, stall_s, spent=work.spent, rules=rules
+        run,
+        work.tasks,
+        work.expects_tasks,
+        replicas,
+        work.job.retry.stall_timeout_s,
+        spent=work.spent,
+        rules=work.start_rules(expected_replicas),
     )
 
 
-def prepare_step(batch: Any, reading: _Reading) -> dict[str, Any]:
-    """Runs a step, and gives its manifests to the scheduler window by window."""
-    job = reading.context.enter()
-    gc.set_threshold(50_000)  # a window is many objects and no cycles
-    _run_steps(job, [pickle.loads(batch["item"][0].as_py())], reading)
+def prepare_step(batch: Any, handle: _RunHandle) -> dict[str, Any]:
+    """Is a reader's or a merge's Ray Data task. The batch's one row says what it has to do."""
+    job = handle.context.enter()
+    gc.set_threshold(_GC_THRESHOLD)
+    step = pickle.loads(batch["item"][0].as_py())
+    _run_steps(job, [step], handle)
     return {"item": [""]}
 
 
-def _run_steps(job: Job, steps: list[Step], reading: _Reading) -> None:
+def _run_steps(job: Job, steps: list[Step], handle: _RunHandle) -> None:
+    """Gives their manifests to the scheduler window by window, and a failure too."""
     try:
         output = Output.open(job.output)
         for step in steps:
-            for manifest in run_step(job, output, reading.scope, step, reading.replicas):
-                if not ray.get(reading.tell("add_manifest", manifest, reading.reads_only)):
+            for manifest in run_step(job, output, handle.scope, step, handle.replicas):
+                adding = handle.call_scheduler("add_manifest", manifest, handle.reads_only)
+                wants_more = ray.get(adding)
+                if not wants_more:
                     return
     except Exception as error:
         with suppress(ray.exceptions.RayError):  # the run is over already
-            ray.get(reading.tell("fail", Failure.of(error)))
+            ray.get(handle.call_scheduler("fail", Failure.of(error)))

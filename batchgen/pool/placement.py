@@ -1,19 +1,24 @@
 """Decides how many replicas to run and what each reserves, in plain functions."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from batchgen.errors import BatchgenError
 from batchgen.spec.job import EngineSpec
 
 Resources = dict[str, float]
-# The kinds of node that an autoscaler may add, each with the most that it may run.
+# The kinds of node that an autoscaler may add, each with the maximum number of them.
 Growth = list[tuple[Resources, int]]
 
+ACCELERATOR_PREFIX = "accelerator_type:"
 # Ray's own way to ask for a type of GPU without using any of it up.
 _ACCELERATOR_SHARE = 0.001
-# Ray counts a GPU in this many steps.
-_GPU_STEPS = 10_000
+# Ray counts a GPU in this many units.
+_UNITS_PER_GPU = 10_000
+# An autoscaler may have no limit, so only this many nodes of each kind are counted.
+_MAX_NODES_OF_A_KIND = 1024
+_UNLIMITED_REPLICAS = 1 << 30
+# Keeps a quotient such as 2.9999999999 from being rounded down.
+_EPSILON = 1e-9
 
 
 @dataclass(frozen=True)
@@ -21,144 +26,200 @@ class Capacity:
     nodes: list[Resources]
     growth: Growth | None = field(default_factory=list)  # None if it grows by unknown kinds
 
+    def possible_nodes(self) -> list[Resources]:
+        """Returns the present nodes, and those that the autoscaler is known to be able to add."""
+        nodes = list(self.nodes)
+        for node, max_count in self.growth or ():
+            nodes += [node] * min(max_count, _MAX_NODES_OF_A_KIND)
+        return nodes
+
 
 @dataclass(frozen=True)
 class Placement:
     replicas: int
     resources: Resources  # of one replica
-    spread: int = 1  # into how many stages it is split, if no node can hold it whole
+    stages: int = 1  # into how many a replica is split, if no node can hold it whole
     warning: str | None = None
-    room: int | None = None  # the most replicas that the cluster can ever hold, if that is known
+    room: int | None = None  # how many replicas the cluster can ever hold, if that is known
     unfit: tuple[str, ...] = ()  # the ids of nodes on which a replica would not start
-    awaits_autoscaler: bool = False  # of which it is not known what nodes it can add
+    awaits_autoscaler: bool = False  # the cluster has one, whose kinds of node are unknown
     unshared: "Placement | None" = None  # to fall back on, if `auto` chose to share GPUs
 
     @property
     def spans_nodes(self) -> bool:
-        return self.spread > 1
-
-    @property
-    def per_node(self) -> Resources:
-        """Returns the least that a node needs to hold a replica, or a stage of one that spans."""
-        return self.resources | ({"GPU": self.gpus // self.spread} if self.spans_nodes else {})
-
-    def fits_on(self, nodes: dict[str, Resources]) -> bool:
-        usable = [node for name, node in nodes.items() if name not in self.unfit]
-        return _fit(self.per_node, usable) >= self.spread
+        return self.stages > 1
 
     @property
     def gpus(self) -> float:
         return self.resources.get("GPU", 0)
 
     @property
+    def per_node(self) -> Resources:
+        """Returns what a node must have to hold a replica, or a stage of one that spans nodes."""
+        resources = dict(self.resources)
+        if self.spans_nodes:
+            resources["GPU"] = self.gpus // self.stages
+        return resources
+
+    @property
     def wanted(self) -> str:
-        return _show(self.resources)
+        """Returns a replica's resources in words."""
+        return _in_words(self.resources)
+
+    def replicas_on(self, nodes: list[Resources]) -> int:
+        """Returns how many replicas these nodes can hold."""
+        return _count_fitting(self.per_node, nodes) // self.stages
+
+    def fits_on(self, nodes: dict[str, Resources]) -> bool:
+        usable = [node for node_id, node in nodes.items() if node_id not in self.unfit]
+        return self.replicas_on(usable) >= 1
 
 
 def place(spec: EngineSpec, capacity: Capacity, *, vllm_is_cpu_build: bool) -> Placement:
-    possible = capacity.nodes + [
-        node for node, most in capacity.growth or () for _ in range(min(most, 1024))
-    ]
-    may_grow = spec.wait_for_nodes or capacity.growth is None
-    need = dict(spec.resources)
-    has_gpus = any(node.get("GPU") for node in possible)
-    if spec.traits.manages_gpus:
-        on_gpu = spec.device == "gpu" or (
-            spec.device == "auto" and (has_gpus or not vllm_is_cpu_build)
-        )
+    """Raises if the cluster can never hold a replica."""
+    possible_nodes = capacity.possible_nodes()
+    on_gpu = _runs_on_gpu(spec, capacity, vllm_is_cpu_build)
+    resources = _replica_resources(spec, on_gpu)
+    stages = 1
+    if on_gpu and _may_span_nodes(spec) and not _count_fitting(resources, possible_nodes):
+        stages = spec.pipeline_parallel_size
+    single = Placement(1, resources, stages)
+
+    max_room = single.replicas_on(possible_nodes)
+    may_grow_further = spec.wait_for_nodes or capacity.growth is None
+    if not max_room and not may_grow_further:
+        raise _no_room(spec, resources, possible_nodes)
+
+    if spec.replicas:
+        replicas = spec.replicas.max
+    elif resources.keys() - {"CPU", "memory"}:  # it holds a device, so fill the cluster's
+        replicas = max(1, single.replicas_on(capacity.nodes))
     else:
-        on_gpu = (
-            not spec.base_url
-            and not spec.only_calls_server
-            and not need
-            and (has_gpus or capacity.growth is None)
-            and ("tensor_parallel_size" in spec.model_fields_set or spec.parallel_size > 1)
-        )
+        replicas = 1
+    return replace(
+        single,
+        replicas=replicas,
+        warning=_warning(spec, resources, max_room, may_grow_further),
+        room=None if may_grow_further else max_room,
+        awaits_autoscaler=capacity.growth is None and not spec.wait_for_nodes,
+    )
+
+
+def _runs_on_gpu(spec: EngineSpec, capacity: Capacity, vllm_is_cpu_build: bool) -> bool:
+    has_gpus = any(node.get("GPU") for node in capacity.possible_nodes())
+    if spec.traits.manages_gpus:
+        if spec.device == "auto":
+            return has_gpus or not vllm_is_cpu_build
+        return spec.device == "gpu"
+    if spec.base_url or spec.only_calls_server or spec.resources:
+        return False
+    # Any other engine gets GPUs if the job gives it a parallel size, and the cluster may have some.
+    has_parallel_size = "tensor_parallel_size" in spec.model_fields_set or spec.parallel_size > 1
+    return has_parallel_size and (has_gpus or capacity.growth is None)
+
+
+def _replica_resources(spec: EngineSpec, on_gpu: bool) -> Resources:
+    resources = dict(spec.resources)
     if on_gpu:
-        share = spec.parallel_size * _GPU_STEPS // spec.sharers / _GPU_STEPS
-        need.setdefault("GPU", share)
+        units = spec.parallel_size * _UNITS_PER_GPU // spec.sharers
+        resources.setdefault("GPU", units / _UNITS_PER_GPU)
     if spec.accelerator_type:
-        need[f"accelerator_type:{spec.accelerator_type}"] = _ACCELERATOR_SHARE
-    stages = spec.pipeline_parallel_size
-    may_span = stages > 1 and not spec.command and spec.data_parallel_size == 1
-    spread = stages if on_gpu and may_span and not _fit(need, possible) else 1
-    piece = Placement(1, need, spread).per_node
-    now, ever = (_fit(piece, nodes) // spread for nodes in (capacity.nodes, possible))
-    if not ever and not may_grow:
-        raise _no_room(spec, need, possible)
-    warning, room = None, None if may_grow else ever
-    if spec.replicas and ever < spec.replicas.min and not may_grow:
-        warning = (
-            f"The cluster has room for {ever} of {spec.replicas.min} replicas "
-            f"({_show(need)} each). "
+        resources[ACCELERATOR_PREFIX + spec.accelerator_type] = _ACCELERATOR_SHARE
+    return resources
+
+
+def _may_span_nodes(spec: EngineSpec) -> bool:
+    return spec.pipeline_parallel_size > 1 and not spec.command and spec.data_parallel_size == 1
+
+
+def _warning(
+    spec: EngineSpec, resources: Resources, max_room: int, may_grow_further: bool
+) -> str | None:
+    if spec.replicas and max_room < spec.replicas.min and not may_grow_further:
+        return (
+            f"The cluster has room for {max_room} of {spec.replicas.min} replicas "
+            f"({_in_words(resources)} each). "
             "The rest start if nodes join."
         )
-    elif not ever and spec.accelerator_type:
-        warning = (
+    if not max_room and spec.accelerator_type:
+        return (
             "No node has that type of GPU yet. KubeRay adds one only from a worker group that "
             f"declares the resource accelerator_type:{spec.accelerator_type} in rayStartParams."
         )
-    by_default = max(1, now) if need.keys() - {"CPU", "memory"} else 1
-    replicas = spec.replicas.max if spec.replicas else by_default
-    awaits = capacity.growth is None and not spec.wait_for_nodes
-    return Placement(replicas, need, spread, warning, room, awaits_autoscaler=awaits)
+    return None
 
 
 def fit_together(placements: list[Placement], nodes: list[Resources]) -> bool:
     """Tells whether all their replicas are sure of room, wherever Ray has put the first ones."""
-    total: Counter[str] = Counter()
+    first = placements[0].resources
+    are_alike = all(placement.resources == first for placement in placements)
+    if are_alike and not any(placement.spans_nodes for placement in placements):
+        replicas = sum(placement.replicas for placement in placements)
+        return _count_fitting(first, nodes) >= replicas
+    # Small replicas may be scattered so that they block a large one, unless they all take whole
+    # GPUs of one node.
+    total: Resources = {}
     for placement in placements:
-        total.update({name: n * placement.replicas for name, n in placement.resources.items()})
-    needs = [placement.resources for placement in placements]
-    if all(need == needs[0] for need in needs) and not any(one.spans_nodes for one in placements):
-        return _fit(needs[0], nodes) >= sum(placement.replicas for placement in placements)
-    holders = [node for node in nodes if node.keys() & total.keys()]
-    are_whole = all(placement.gpus % 1 == 0 for placement in placements)
-    return are_whole and len(holders) == 1 and fits(dict(total), holders[0])
+        for name, amount in placement.resources.items():
+            total[name] = total.get(name, 0) + amount * placement.replicas
+    candidates = [node for node in nodes if node.keys() & total.keys()]
+    take_whole_gpus = all(placement.gpus % 1 == 0 for placement in placements)
+    return take_whole_gpus and len(candidates) == 1 and fits(total, candidates[0])
 
 
-def fits(need: Resources, node: Resources) -> bool:
-    return all(node.get(name, 0) >= amount for name, amount in need.items())
+def fits(resources: Resources, node: Resources) -> bool:
+    return all(node.get(name, 0) >= amount for name, amount in resources.items())
 
 
-def _fit(need: Resources, nodes: list[Resources]) -> int:
-    if not need:
-        return 1 << 30
-    return sum(min(_times(name, n, node) for name, n in need.items()) for node in nodes)
+def _count_fitting(resources: Resources, nodes: list[Resources]) -> int:
+    """Returns how many times the nodes can hold these resources, each time on a single node."""
+    if not resources:
+        return _UNLIMITED_REPLICAS
+    count = 0
+    for node in nodes:
+        count += min(_count_on_node(name, amount, node) for name, amount in resources.items())
+    return count
 
 
-def _times(name: str, amount: float, node: Resources) -> int:
-    """A part of a GPU must fit inside one GPU."""
-    if name == "GPU" and amount < 1:
-        return int(node.get(name, 0)) * int(1 / amount + 1e-9)
-    return int(node.get(name, 0) / amount + 1e-9)
+def _count_on_node(name: str, amount: float, node: Resources) -> int:
+    available = node.get(name, 0)
+    if name == "GPU" and amount < 1:  # a part of a GPU must fit inside one GPU
+        return int(available) * int(1 / amount + _EPSILON)
+    return int(available / amount + _EPSILON)
 
 
-def _no_room(spec: EngineSpec, need: Resources, nodes: list[Resources]) -> BatchgenError:
-    most = {name: max((node.get(name, 0) for node in nodes), default=0) for name in need}
-    advice = (
-        "Ask for less, or add a node. If nodes will join later, set engine.wait_for_nodes: true."
-    )
-    if spec.traits.manages_gpus and most.get("GPU") == 0:
+def _no_room(spec: EngineSpec, resources: Resources, nodes: list[Resources]) -> BatchgenError:
+    largest: Resources = {}
+    for name in resources:
+        largest[name] = max((node.get(name, 0) for node in nodes), default=0)
+    max_gpus = largest.get("GPU")  # None if a replica needs none
+    manages_gpus = spec.traits.manages_gpus
+    if manages_gpus and max_gpus == 0:
         advice = (
             "Run it where there is a GPU, or install a CPU build of vLLM. "
             "If nodes will join later, set engine.wait_for_nodes: true."
         )
-    elif (
-        spec.traits.manages_gpus and most.get("GPU", spec.parallel_size) < spec.tensor_parallel_size
-    ):
+    elif manages_gpus and max_gpus is not None and max_gpus < spec.tensor_parallel_size:
         advice = "Lower engine.tensor_parallel_size; pipeline_parallel_size may span nodes."
     elif spec.data_parallel_size > 1:
         advice = "Lower engine.args.data_parallel_size: its GPUs must all be on one node."
+    else:
+        advice = (
+            "Ask for less, or add a node. "
+            "If nodes will join later, set engine.wait_for_nodes: true."
+        )
     return BatchgenError(
-        f"A replica needs {_show(need)}, but no node has more than {_show(most)}.\n{advice}"
+        f"A replica needs {_in_words(resources)}, "
+        f"but no node has more than {_in_words(largest)}.\n{advice}"
     )
 
 
-def _show(resources: Resources) -> str:
-    return " and ".join(
-        f"{'a' if amount else 'no'} GPU of type {name.partition(':')[2]}"
-        if name.startswith("accelerator_type:")
-        else f"{amount:g} {name}"
-        for name, amount in resources.items()
-    )
+def _in_words(resources: Resources) -> str:
+    phrases = []
+    for name, amount in resources.items():
+        if name.startswith(ACCELERATOR_PREFIX):
+            article = "a" if amount else "no"
+            phrases.append(f"{article} GPU of type {name.removeprefix(ACCELERATOR_PREFIX)}")
+        else:
+            phrases.append(f"{amount:g} {name}")
+    return " and ".join(phrases)

@@ -2,54 +2,60 @@
 
 import threading
 import uuid
-from contextlib import suppress
 from typing import Any
 
 import ray
 
 from batchgen.pool import cluster
 from batchgen.pool.actor import ReplicaActor
-from batchgen.pool.execution import Execution, configure_ray_data, rows_of
+from batchgen.pool.execution import Execution, configure_ray_data, dataset_of
 from batchgen.pool.pool_spec import PoolSpec
 from batchgen.scheduler.dispatcher import Dispatcher
 
-_ASKING_S = 1.0
-_STOPPING_S = 5.0
+_CLOSE_TIMEOUT_S = 1.0
+# Idle replicas get this long to stop their engines, before they are killed.
+_STOP_GRACE_S = 5.0
 
 
 class Pool:
     def __init__(self, spec: PoolSpec, is_kept: bool) -> None:
-        """Only a pool that `is_kept` takes another run, since only its idle replicas stay."""
+        """In a pool that `is_kept`, idle replicas stay, so that it can take another run."""
         configure_ray_data(is_private=spec.context.is_private)
-        self.spec, self.is_kept = spec, is_kept
+        self.spec = spec
+        self.is_kept = is_kept
         self.dispatcher = start_dispatcher()
-        self.runs: dict[str, str] = {}  # each with its job's name
+        self.runs: dict[str, str] = {}  # the job's name, by the run's id
         self.execution: Execution | None = None  # once replicas have been asked for
         self.warm_until = 0.0
-        self.ending: threading.Thread | None = None
+        self.ending: threading.Thread | None = None  # once the pool has been released
 
     @property
     def is_lost(self) -> bool:
         return bool(self.execution and not self.execution.is_running)
 
-    def add_run(self, name: str) -> str:
-        self.runs[run := uuid.uuid4().hex] = name
+    def add_run(self, job_name: str) -> str:
+        """Returns the new run's id."""
+        run = uuid.uuid4().hex
+        self.runs[run] = job_name
         return run
 
     def close_run(self, run: str) -> bool:
-        """Returns whether the pool has engines to keep. Only then does it wait for anything."""
+        """Returns whether the pool has engines to keep. It waits for that only if it `is_kept`."""
         closing = self.dispatcher.close.remote(run)
-        with suppress(ray.exceptions.RayActorError):
-            try:
-                return self.is_kept and bool(ray.get(closing, timeout=_ASKING_S))
-            except ray.exceptions.GetTimeoutError:
-                return self.execution is not None
-        return False
+        if not self.is_kept:
+            return False
+        try:
+            return bool(ray.get(closing, timeout=_CLOSE_TIMEOUT_S))
+        except ray.exceptions.GetTimeoutError:
+            return self.execution is not None
+        except ray.exceptions.RayActorError:
+            return False
 
     def start_replicas(self) -> None:
         """Ray Data keeps asking for an actor while a row waits, so a node may join at any time."""
         placement = self.spec.placement
-        replicas = rows_of([""] * placement.replicas).map_batches(
+        rows = dataset_of([""] * placement.replicas)
+        replicas = rows.map_batches(
             ReplicaActor,
             fn_constructor_args=(self.spec, self.dispatcher),
             batch_size=1,
@@ -66,7 +72,7 @@ class Pool:
         def end() -> None:
             if self.execution:
                 self.dispatcher.end.remote()
-                self.execution.stop(after_s=_STOPPING_S * was_idle)
+                self.execution.stop(after_s=_STOP_GRACE_S if was_idle else 0)
             ray.kill(self.dispatcher)
 
         self.ending = threading.Thread(target=end, daemon=True)
@@ -74,7 +80,11 @@ class Pool:
 
 
 def start_dispatcher() -> Any:
-    options = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": cluster.on_node()}
-    # Ray would otherwise record every call, which costs more than serving it.
-    actor = ray.remote(Dispatcher).options(**options, enable_task_events=False)
+    actor = ray.remote(Dispatcher).options(
+        num_cpus=0,
+        max_concurrency=cluster.MAX_ACTOR_CONCURRENCY,
+        scheduling_strategy=cluster.on_node(),
+        # Ray would otherwise record every call, which costs more than serving it.
+        enable_task_events=False,
+    )
     return actor.remote(cluster.restart_actor)

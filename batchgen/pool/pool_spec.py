@@ -10,15 +10,15 @@ from batchgen.engines import model_digests
 from batchgen.engines.registry import find_module
 from batchgen.errors import UsageError
 from batchgen.pool.context import Context
-from batchgen.pool.credentials import words_in
+from batchgen.pool.credentials import strings_in
 from batchgen.pool.placement import Placement
 from batchgen.spec.fingerprint import digest_of
 from batchgen.spec.job import EngineSpec, Job
 from batchgen.spec.paths import is_local
 from batchgen.storage import aws_keys
 
-# A job's worker sees to these. The engine itself never reads them.
-_OF_THE_JOB = {
+# The engine never reads these keys of its section, so jobs that differ in them can share it.
+_PER_JOB_KEYS = {
     "requests_per_minute",
     "tokens_per_minute",
     "price_per_gpu_hour",
@@ -40,54 +40,57 @@ class PoolSpec:
             return self
         spec = self.context.job.engine
         args = {name: value for name, value in spec.args.items() if name != "kv_cache_memory_bytes"}
-        alone = spec.model_copy(update={"replicas_per_gpu": 1, "args": args})
+        engine = spec.model_copy(update={"replicas_per_gpu": 1, "args": args})
         placement = replace(self.placement.unshared, unfit=self.placement.unfit)
-        return replace(self, context=self.context.with_engine(alone), placement=placement)
+        return replace(self, context=self.context.with_engine(engine), placement=placement)
 
 
 def engine_key(job: Job) -> str:
-    """Returns a digest of all that decides which process is started, but the model's commit.
+    """Returns a digest of the settings and files that decide which engine is started.
 
-    The environment and batchgen's own code are the same for all the pools of one owner.
+    It leaves out the model's commit, which is compared separately. It also leaves out the
+    environment and batchgen's own code, which are the same for all the pools of one owner.
     """
     spec = job.engine
     traits = spec.traits
-    words = list(words_in([spec.args, spec.command]))
-    deciding: dict[str, object] = {
+    arguments = list(strings_in([spec.args, spec.command]))
+    identity: dict[str, object] = {
         "model": job.model.model_dump(),
         "model's files": model_digests.of_folders(job),
-        "engine": spec.model_dump(exclude=_OF_THE_JOB),
-        "engine's code": versions_of(_code_files(spec, words)),
+        "engine": spec.model_dump(exclude=_PER_JOB_KEYS),
+        "engine's code": file_versions(_code_files(spec, arguments)),
     }
     if traits.has_direct_path:
-        deciding["direct"] = job.optimize.direct
+        identity["direct"] = job.optimize.direct
     weights = [job.model.name, *job.model.adapters.values()]
     if traits.loads_model and not all(map(is_local, weights)):
-        deciding["storage options"] = job.input.storage_options
+        identity["storage options"] = job.input.storage_options
     if traits.calls_server:
-        deciding["looks up labels"] = job.request.task == "classify"
-    if traits.uses_aws or any("s3://" in word for word in words):
-        deciding["AWS keys"] = [os.environ.get(name) for name in aws_keys.NAMES]
-    if any(map(_is_relative_path, words)):
-        deciding["working folder"] = os.getcwd()
-    return digest_of(deciding)
+        identity["looks up labels"] = job.request.task == "classify"
+    if traits.uses_aws or any("s3://" in argument for argument in arguments):
+        identity["AWS keys"] = [os.environ.get(name) for name in aws_keys.NAMES]
+    if any(map(_is_relative_path, arguments)):
+        identity["working folder"] = os.getcwd()
+    return digest_of(identity)
 
 
-def _is_relative_path(word: str) -> bool:
-    return not os.path.isabs(word) and (word.startswith(".") or os.path.isdir(word))
+def _is_relative_path(argument: str) -> bool:
+    return not os.path.isabs(argument) and (argument.startswith(".") or os.path.isdir(argument))
 
 
-def _code_files(spec: EngineSpec, words: list[str]) -> list[Path]:
-    files = [Path(word).absolute() for word in words if word.endswith((".py", ".sh"))]
+def _code_files(spec: EngineSpec, arguments: list[str]) -> list[Path]:
+    scripts = [argument for argument in arguments if argument.endswith((".py", ".sh"))]
+    files = [Path(script).absolute() for script in scripts]
     if spec.is_custom:
-        with suppress(UsageError):  # then it is installed on the nodes
-            files += sources_beside(find_module(spec.type))
+        with suppress(UsageError):  # the module is not here, so it must be installed on the nodes
+            files += _sources_beside(find_module(spec.type))
     return files
 
 
-def sources_beside(module: Path) -> Iterator[Path]:
+def _sources_beside(module: Path) -> Iterator[Path]:
     """Yields a module's or a package's files, and those of the user's that it could import."""
-    neighbours = [module] if "-packages" in str(module) else sorted(module.parent.iterdir())
+    is_installed = "-packages" in str(module)  # site-packages or dist-packages
+    neighbours = [module] if is_installed else sorted(module.parent.iterdir())
     for path in neighbours:
         if path.suffix == ".py":
             yield path
@@ -95,10 +98,11 @@ def sources_beside(module: Path) -> Iterator[Path]:
             yield from sorted(path.rglob("*.py"))
 
 
-def versions_of(files: list[Path]) -> list[tuple[str, int, int]]:
-    found = []
+def file_versions(files: list[Path]) -> list[tuple[str, int, int]]:
+    """Returns the path, size and modification time of each file that exists."""
+    versions = []
     for file in files:
         with suppress(OSError):
-            about = file.stat()
-            found.append((str(file), about.st_size, about.st_mtime_ns))
-    return found
+            info = file.stat()
+            versions.append((str(file), info.st_size, info.st_mtime_ns))
+    return versions

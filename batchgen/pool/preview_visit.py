@@ -21,10 +21,24 @@ from batchgen.state.documents import Scope, TaskRef
 from batchgen.state.output import Output
 from batchgen.storage.space import explaining_full_scratch
 
-WAIT_S = 0.25
-_SHOWN = ["id", "source", "row", "status", "text", "reasoning", "finish_reason", "embedding",
-          "error_code", "error_message", "prompt_tokens", "completion_tokens",
-          "response", "score", "probabilities"]  # fmt: skip
+POLL_S = 0.25  # how long one call waits for a preview's outcome
+_SHOWN_COLUMNS = [
+    "id",
+    "source",
+    "row",
+    "status",
+    "text",
+    "reasoning",
+    "finish_reason",
+    "embedding",
+    "error_code",
+    "error_message",
+    "prompt_tokens",
+    "completion_tokens",
+    "response",
+    "score",
+    "probabilities",
+]
 
 
 @dataclass(frozen=True)
@@ -35,35 +49,47 @@ class PreviewVisit:
     records: list[Record]
 
     async def __call__(self, replica: Replica, run: str) -> None:
-        outcome: Failure | list[JsonObject] = Failure("The replica died. See the log.")
-        if (earlier := await replica.dispatcher.claim(run, replica.slot)) is None:
-            try:
-                with explaining_full_scratch(), tempfile.TemporaryDirectory() as folder:
-                    outcome = await self._rows(replica, Output.open(OutputSpec(path=folder)))
-            except Exception as error:
-                outcome = Failure.of(error)
-        if earlier in (None, replica.slot):
-            await replica.dispatcher.deliver(run, outcome)
+        """The first replica to claim the preview runs it, and the others do nothing."""
+        claimed_by = await replica.dispatcher.claim(run, replica.slot)
+        if claimed_by is None:
+            await replica.dispatcher.deliver(run, await self._outcome(replica))
+        elif claimed_by == replica.slot:  # this process has replaced the one that claimed it
+            await replica.dispatcher.deliver(run, Failure("The replica died. See the log."))
+
+    async def _outcome(self, replica: Replica) -> Failure | list[JsonObject]:
+        try:
+            with explaining_full_scratch(), tempfile.TemporaryDirectory() as folder:
+                return await self._rows(replica, Output.open(OutputSpec(path=folder)))
+        except Exception as error:
+            return Failure.of(error)
 
     async def _rows(self, replica: Replica, output: Output) -> list[JsonObject]:
-        job, task = self.load_job(), TaskRef("0001-preview", "only", len(self.records))
+        job = self.load_job()
+        task = TaskRef("0001-preview", "only", len(self.records))
         table = tables.task_table([[record] for record in self.records])
         output.storage.put(output.task_url(task), tables.to_bytes(table))
-        stall_s, rules = job.retry.stall_timeout_s, StartRules(job.engine.start_timeout_s)
-        scheduler = Scheduler([task], False, 1, stall_s, lambda _: None, rules=rules)
+        scheduler = Scheduler(
+            [task],
+            expects_tasks=False,
+            pool_size=1,
+            stall_timeout_s=job.retry.stall_timeout_s,
+            restart=lambda _: None,
+            rules=StartRules(job.engine.start_timeout_s),
+        )
         worker = replica.worker(job, output, Scope(1, {}), scheduler)
         working = asyncio.create_task(worker.run("preview", None, 0))
         try:
             update = StatusUpdate()
             while not (update.parts or update.failure):
-                sys.stderr.write((update := await scheduler.next_update()).printed)
+                update = await scheduler.next_update()
+                sys.stderr.write(update.printed)
             await scheduler.stop(0)
         finally:
             working.cancel()
             await asyncio.wait([working])
         if update.failure:
             raise update.failure.error()
-        return list(parts.read_rows(output, task.name, _SHOWN).to_pylist())
+        return list(parts.read_rows(output, task.name, _SHOWN_COLUMNS).to_pylist())
 
 
 def shown_rows(outcome: Failure | list[JsonObject], records: list[Record]) -> list[JsonObject]:

@@ -49,7 +49,8 @@ def _nothing(*_: Any, **__: Any) -> None:
     pass
 
 
-def _replace(holder: object, **values: object) -> None:
-    if all(hasattr(holder, name) for name in values):
+def _replace(target: object, **values: object) -> None:
+    """Replaces all these attributes, or none if any is missing."""
+    if all(hasattr(target, name) for name in values):
         for name, value in values.items():
-            setattr(holder, name, value)
+            setattr(target, name, value)
