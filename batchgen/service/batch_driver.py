@@ -1,4 +1,7 @@
-"""Leads each batch from its creation to its end. Any step may be killed, and is then done again."""
+"""Leads each batch through its phases: validate, run, end and close.
+
+The service may be killed in any phase. After a restart, that phase is done again.
+"""
 
 import copy
 import logging
@@ -29,21 +32,30 @@ from batchgen.service.metrics import TeamMetrics
 from batchgen.service.models import Models
 from batchgen.service.results import open_input, write_results
 from batchgen.service.store import Store
-from batchgen.service.validation import Verdict, validate
+from batchgen.service.validation import ValidationResult, validate
 from batchgen.service.webhooks import Webhooks
 
 FIRST_PAUSE_S = 5.0
 _MAX_PAUSE_S = 300.0
 _MAX_PAUSE_FOR_ROOM_S = 20.0
+_MAX_DOUBLINGS = 10
 # A batch fails after this many runs in a row that answer nothing.
 MAX_FAILED_RUNS = 6
 _LARGE_BYTES = 16 << 20
-_UNRUN: dict[Ending, Problem] = {
+_STOP_POLL_S = 0.02
+# An answer that has been counted is in the journal after this many of the journal's intervals.
+_INTERVALS_UNTIL_SAVED = 1.25
+# What a request that never ran is told, by how its batch ended.
+_NOT_RUN_BY_ENDING: dict[Ending, Problem] = {
     "cancelled": Problem("batch_cancelled", "The batch was cancelled before this request ran."),
     "expired": Problem("batch_expired", "The batch expired before this request ran."),
 }
-_NOT_RUN = Problem("server_error", "The model could not run the batch. The service's log says why.")
-_KILLS_ENGINE = Problem("engine_crash", "Several requests of the batch have crashed the engine.")
+_SERVER_ERROR = Problem(
+    "server_error", "The model could not run the batch. The service's log says why."
+)
+_ENGINE_CRASH = Problem("engine_crash", "Several requests of the batch have crashed the engine.")
+
+_Phase = Callable[[Batch], None]
 
 log = logging.getLogger(__name__)
 
@@ -54,14 +66,16 @@ class _Interrupted(BatchgenError):
 
 @dataclass
 class _Progress:
+    """Holds what is known of an open batch only in memory."""
+
     is_busy: bool = False  # a thread is working on the batch
     run: queueing.Entry | None = None  # while its job runs
-    must_yield: bool = False
+    must_yield: bool = False  # another model is to have the GPUs
     is_answered: bool = False  # every request has its row
     failure: Problem | None = None
-    tries: int = 0
+    tries: int = 0  # of any phase, that have failed in a row
     failed_runs: int = 0
-    not_before: float = 0
+    not_before: float = 0  # the time of the next try
     counts: Counts | None = None  # of answers that may not be in the journal yet
     counted_at: float = 0
 
@@ -69,12 +83,13 @@ class _Progress:
         """Sets when to try again. A batch that only lacks room waits for it until it expires."""
         lacks_room = isinstance(error, NoSpaceError)
         max_pause_s = _MAX_PAUSE_FOR_ROOM_S if lacks_room else _MAX_PAUSE_S
-        self.not_before = time.time() + min(max_pause_s, FIRST_PAUSE_S * 2 ** min(self.tries, 10))
+        pause_s = FIRST_PAUSE_S * 2 ** min(self.tries, _MAX_DOUBLINGS)
+        self.not_before = time.time() + min(pause_s, max_pause_s)
         self.tries += 1
         if self.run and not lacks_room:
             self.failed_runs += 1
             if self.failed_runs >= MAX_FAILED_RUNS:
-                self.failure = _NOT_RUN
+                self.failure = _SERVER_ERROR
                 self.not_before = 0
 
 
@@ -82,22 +97,30 @@ class BatchDriver:
     def __init__(
         self, store: Store, models: Models, engines: Engines, webhooks: Webhooks, teams: set[str]
     ) -> None:
-        self._store, self._models, self._engines, self._webhooks = store, models, engines, webhooks
+        self._store = store
+        self._models = models
+        self._engines = engines
+        self._webhooks = webhooks
         self.metrics = {team: TeamMetrics(team) for team in teams}
         self.changed = threading.Event()  # set when `advance` has something to do
         self._progress: dict[str, _Progress] = {}
-        self._turns = queueing.ModelTurns(engines.fit_together)
+        self._rotation = queueing.ModelRotation(engines.fit_together)
         # A large file holds up no small one, and a slow webhook no file.
-        self._small, self._large, self._closing = (ThreadPoolExecutor(n) for n in (4, 2, 8))
+        self._small_file_threads = ThreadPoolExecutor(4)
+        self._large_file_threads = ThreadPoolExecutor(2)
+        self._closing_threads = ThreadPoolExecutor(8)
         self._is_stopping = False
 
     def cancel(self, team: str, id_: str) -> Batch | None:
+        """Returns None if the team has no such batch."""
         with self._store.lock:
-            if (batch := self._store.batch(team, id_)) is None:
+            batch = self._store.batch(team, id_)
+            if batch is None:
                 return None
             if batch.status in ("validating", "in_progress"):
-                batch = self._change(id_, "cancelling")
-                self._progress.get(id_, _Progress()).not_before = 0
+                batch = self._update(id_, "cancelling")
+                if progress := self._progress.get(id_):
+                    progress.not_before = 0
             elif batch.status not in ("cancelling", "cancelled"):
                 raise Refusal(409, f"A batch that is {batch.status} cannot be cancelled.")
         self.changed.set()
@@ -106,166 +129,213 @@ class BatchDriver:
     def advance(self) -> None:
         """Starts whatever is due. Call it from one thread, on `changed` and every second or so."""
         self.changed.clear()
-        now, waiting = time.time(), []
+        now = time.time()
+        waiting = []
         for id_ in self._progress.keys() - set(self._store.open):
             del self._progress[id_]
         for id_ in list(self._store.open):
             progress = self._progress.setdefault(id_, _Progress())
-            if progress.is_busy or not (batch := self._store.open.get(id_)):
+            if progress.is_busy:
                 continue
-            threads = self._large if (batch.input_bytes or 0) > _LARGE_BYTES else self._small
+            batch = self._store.open.get(id_)
+            if batch is None:  # it has just been closed
+                continue
             is_due = now >= progress.not_before
-            if batch.has_ended:
-                self._begin(self._close, id_, self._closing, is_due)
-            elif self._ending_of(batch, progress):
-                self._begin(self._end, id_, threads, is_due)
-            elif batch.status == "validating":
-                self._begin(self._validate, id_, threads, is_due)
-            elif (job := self._models.by_name.get(batch.model or "")) is None:
+            if phase := self._next_phase(batch, progress):
+                if is_due:
+                    self._begin(phase, id_, self._threads_for(batch))
+                continue
+            job = self._models.by_name.get(batch.model or "")
+            if job is None:
                 progress.failure = Problem("model_not_found", "The model is no longer served.")
             elif is_due:
                 waiting.append(queueing.Entry(id_, batch.team, job.model.name, batch.total))
         self._start_runs(waiting, now)
         with suppress(StorageError):  # it is tried again at the next call
-            self._store.reserve.tend_spare(has_runs=any(one.run for one in self._progress.values()))
+            self._store.reserve.update_spare(has_runs=bool(self._running()))
 
-    def stop(self, patience_s: float) -> None:
+    def stop(self, timeout_s: float) -> None:
         """Has the runs save their answers."""
-        self._is_stopping, deadline = True, time.monotonic() + patience_s
-        for threads in (self._small, self._large, self._closing):
+        self._is_stopping = True
+        deadline = time.monotonic() + timeout_s
+        for threads in (self._small_file_threads, self._large_file_threads, self._closing_threads):
             threads.shutdown(wait=False, cancel_futures=True)
-        while any(one.run for one in self._progress.values()) and time.monotonic() < deadline:
-            time.sleep(0.02)
+        while self._running() and time.monotonic() < deadline:
+            time.sleep(_STOP_POLL_S)
+
+    def _next_phase(self, batch: Batch, progress: _Progress) -> _Phase | None:
+        """Returns None for a batch that is ready to run, which must queue for that."""
+        if batch.has_ended:
+            return self._close
+        if self._ending_of(batch, progress):
+            return self._end
+        if batch.status == "validating":
+            return self._validate
+        return None
+
+    def _threads_for(self, batch: Batch) -> ThreadPoolExecutor:
+        if batch.has_ended:
+            return self._closing_threads
+        if (batch.input_bytes or 0) > _LARGE_BYTES:
+            return self._large_file_threads
+        return self._small_file_threads
+
+    def _running(self) -> list[queueing.Entry]:
+        # Each `run` is read once, because its thread may clear it at any moment.
+        runs = [progress.run for progress in self._progress.values()]
+        return [run for run in runs if run]
 
     def _start_runs(self, waiting: list[queueing.Entry], now: float) -> None:
-        running = [entry for one in self._progress.values() if (entry := one.run)]
-        on = self._turns.models_on((one.model for one in sorted(running + waiting)), now)
+        running = self._running()
+        wanted_models = [entry.model for entry in sorted(running + waiting)]
+        active_models = self._rotation.active_models(wanted_models, now)
         for entry in running:
-            self._progress[entry.id].must_yield = entry.model not in on
-        for entry in queueing.to_start((one for one in waiting if one.model in on), running):
-            self._progress[entry.id].run, self._progress[entry.id].must_yield = entry, False
-            self._begin(self._run, entry.id, None, True)
+            self._progress[entry.id].must_yield = entry.model not in active_models
+        startable = [entry for entry in waiting if entry.model in active_models]
+        for entry in queueing.to_start(startable, running):
+            progress = self._progress[entry.id]
+            progress.run = entry
+            progress.must_yield = False
+            self._begin(self._run, entry.id, threads=None)
 
-    def _begin(
-        self, step: Callable[[Batch], None], id_: str, on: ThreadPoolExecutor | None, is_due: bool
-    ) -> None:
+    def _begin(self, phase: _Phase, id_: str, threads: ThreadPoolExecutor | None) -> None:
+        """Runs the phase on one of the `threads`, or else on a thread of its own."""
         progress = self._progress[id_]
 
-        def take_step() -> None:
+        def run_phase() -> None:
             try:
-                step(self._store.open[id_])
+                phase(self._store.open[id_])
             except Exception as error:
                 log.warning("%s will be tried again. %s", id_, Failure.of(error).message)
                 progress.note_failure(error)
             finally:
-                progress.run, progress.is_busy = None, False
+                progress.run = None
+                progress.is_busy = False
                 self.changed.set()
 
-        if is_due:
-            progress.is_busy = True
-            if on:
-                on.submit(take_step)
-            else:
-                threading.Thread(target=take_step, daemon=True).start()
+        progress.is_busy = True
+        if threads:
+            threads.submit(run_phase)
+        else:
+            threading.Thread(target=run_phase, daemon=True).start()
 
     def _ending_of(self, batch: Batch, progress: _Progress) -> Ending | None:
+        """Returns the status with which the batch must now end, or None if it goes on."""
         if batch.status == "cancelling":
             return "cancelled"
         if progress.failure:
             return "failed"
         if progress.is_answered or batch.status == "finalizing":
             return "completed"
-        return "expired" if time.time() >= batch.expires_at else None
+        if time.time() >= batch.expires_at:
+            return "expired"
+        return None
 
     def _validate(self, batch: Batch) -> None:
-        absent = Problem("invalid_request", "There is no such input file.", "file_id")
-        verdict = Verdict(0, None, [absent])
-        if batch.input_bytes is not None:
-            file, known = open_input(self._store, batch), self._models.by_name
-            verdict = validate(file, batch.endpoint, known, lambda: not self._is_stopping)
+        if batch.input_bytes is None:
+            no_file = Problem("invalid_request", "There is no such input file.", "file_id")
+            result = ValidationResult(requests=0, model=None, problems=[no_file])
+        else:
+            file = open_input(self._store, batch)
+            result = validate(
+                file, batch.endpoint, self._models.by_name, is_wanted=lambda: not self._is_stopping
+            )
         with self._store.lock:
-            status = self._store.open[batch.id].status
-            if self._is_stopping:
+            if self._is_stopping:  # so the validation may have been cut short
                 return
-            if verdict.problems:
-                status = "cancelled" if status == "cancelling" else "failed"
-                self._change(batch.id, status, problems=verdict.problems, model=verdict.model)
+            is_cancelling = self._store.open[batch.id].status == "cancelling"
+            status: Status
+            if result.problems:
+                status = "cancelled" if is_cancelling else "failed"
+                self._update(batch.id, status, problems=result.problems, model=result.model)
             else:
-                status = status if status == "cancelling" else "in_progress"
-                self._change(batch.id, status, total=verdict.requests, model=verdict.model)
+                status = "cancelling" if is_cancelling else "in_progress"
+                self._update(batch.id, status, total=result.requests, model=result.model)
 
     def _run(self, batch: Batch) -> None:
         progress = self._progress[batch.id]
         progress.counts = None  # the run that counted them may not have saved their answers
 
-        def see(summary: Summary) -> None:
-            if summary.state == "running":
-                self._count(batch.id, summary)
-                ending = self._ending_of(self._store.open[batch.id], progress)
-                if ending or progress.must_yield or self._is_stopping:
-                    raise _Interrupted("The service stopped this run.")
-                self._store.reserve.require_room_to_run()
+        def on_summary(summary: Summary) -> None:
+            if summary.state != "running":
+                return
+            self._count(batch.id, summary)
+            ending = self._ending_of(self._store.open[batch.id], progress)
+            if ending or progress.must_yield or self._is_stopping:
+                raise _Interrupted("The service stopped this run.")
+            self._store.reserve.require_room_to_run()
 
+        input_bytes = batch.input_bytes or 0
         try:
             job = self._models.job_of(batch, self._store.content_url(batch.input_file_id))
             output = self._store.job_output(batch.id)
-            self._store.reserve.require_room_to_start(output, batch.input_bytes or 0)
-            runner = self._engines.runner(job.model.name, batch.input_bytes or 0)
-            run_job(job, RunOptions(), output, runner, see)
+            self._store.reserve.require_room_to_start(output, input_bytes)
+            runner = self._engines.runner(job.model.name, input_bytes)
+            run_job(job, RunOptions(), output, runner, on_summary)
             progress.is_answered = True
         except _Interrupted:
             pass
         except LimitError as error:
-            progress.failure = Problem("limit_reached", str(error).partition("\n")[0])
+            first_line = str(error).partition("\n")[0]  # the rest is advice for a command's user
+            progress.failure = Problem("limit_reached", first_line)
         except PoisonRecordsError:
-            progress.failure = _KILLS_ENGINE
+            progress.failure = _ENGINE_CRASH
         except UsageError as error:
             log.warning("%s cannot run. %s", batch.id, error)
-            progress.failure = _NOT_RUN
+            progress.failure = _SERVER_ERROR
 
     def _count(self, id_: str, summary: Summary) -> None:
         """Shows counts once their answers can be read, and stores them, so that they never fall."""
         progress = self._progress[id_]
         now = time.monotonic()
         if progress.counts:
-            if now - progress.counted_at <= publisher.JOURNAL_INTERVAL_S * 1.25:
+            if now - progress.counted_at <= publisher.JOURNAL_INTERVAL_S * _INTERVALS_UNTIL_SAVED:
                 return
             with self._store.lock:
-                self._change(id_, self._store.open[id_].status, counts=progress.counts)
+                self._update(id_, self._store.open[id_].status, counts=progress.counts)
             progress.counts = None
             progress.tries = 0
             progress.failed_runs = 0
-        records = summary.records
-        tokens = summary.tokens
-        failed = records.invalid + records.failed
-        counts = Counts(records.ok, failed, tokens.prompt, tokens.cached, tokens.completion)
+        counts = Counts(
+            completed=summary.records.ok,
+            failed=summary.records.invalid + summary.records.failed,
+            input_tokens=summary.tokens.prompt,
+            cached_tokens=summary.tokens.cached,
+            output_tokens=summary.tokens.completion,
+        )
         if counts.is_ahead_of(self._store.open[id_].counts):
             progress.counts = counts
             progress.counted_at = now
 
     def _end(self, batch: Batch) -> None:
+        """Writes the batch's two files, and then gives it its last status."""
         if not batch.total:  # its requests must be known, to be reported as never run
             self._validate(batch)
             return
         progress = self._progress[batch.id]
         with self._store.lock:
-            ending = self._ending_of(batch := self._store.open[batch.id], progress)
+            batch = self._store.open[batch.id]
+            ending = self._ending_of(batch, progress)
             if ending == "completed":
-                batch = self._change(batch.id, "finalizing")
+                batch = self._update(batch.id, "finalizing")
         assert ending
-        why = _UNRUN.get(ending) or progress.failure or _NOT_RUN
-        counts = write_results(self._store, batch, why)
+        cause = _NOT_RUN_BY_ENDING.get(ending) or progress.failure or _SERVER_ERROR
+        counts = write_results(self._store, batch, cause)
+        problems = []
+        if ending == "failed":
+            problems.append(cause)
         with self._store.lock:
             if self._store.open[batch.id].status == "cancelling" and ending != "cancelled":
-                return  # it was cancelled meanwhile, and has been told so
-            self._change(batch.id, ending, counts=counts, problems=[why] * (ending == "failed"))
+                return  # a cancel has been accepted meanwhile, so it must end as cancelled
+            self._update(batch.id, ending, counts=counts, problems=problems)
 
     def _close(self, batch: Batch) -> None:
         self._store.tidy(batch)
         self._webhooks.announce(batch)
         self._store.close(batch)
 
-    def _change(self, id_: str, status: Status, **fields: Any) -> Batch:
+    def _update(self, id_: str, status: Status, **fields: Any) -> Batch:
+        """Stores a copy of the batch with this status and these fields. Hold the store's lock."""
         batch = copy.deepcopy(self._store.open[id_])
         batch.reach(status)
         for name, value in fields.items():
@@ -274,5 +344,5 @@ class BatchDriver:
         if batch.has_ended:
             log.info("%s of %s: %s", id_, batch.team, status)
             if batch.team in self.metrics:
-                self.metrics[batch.team].ended(batch)
+                self.metrics[batch.team].count_ended(batch)
         return batch

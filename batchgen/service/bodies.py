@@ -8,13 +8,14 @@ from batchgen.service.documents import Refusal
 from batchgen.service.validation import ENDPOINTS
 
 Body = TypeVar("Body", bound=BaseModel)
-_Key = Annotated[StrictStr, Field(max_length=64)]
-_Value = Annotated[StrictStr, Field(max_length=512)]
+_MetadataKey = Annotated[StrictStr, Field(max_length=64)]
+_MetadataValue = Annotated[StrictStr, Field(max_length=512)]
+_MAX_EXPIRY_S = 10 * 365 * 24 * 3600
 
 
 class Expiry(BaseModel):
     anchor: Literal["created_at"] = "created_at"
-    seconds: int = Field(ge=1, le=10 * 365 * 86400)
+    seconds: int = Field(ge=1, le=_MAX_EXPIRY_S)
 
 
 class NewFile(BaseModel):
@@ -26,7 +27,7 @@ class NewBatch(BaseModel):
     input_file_id: StrictStr = Field(max_length=512)
     endpoint: StrictStr
     completion_window: Literal["24h"]
-    metadata: Annotated[dict[_Key, _Value], Field(max_length=16)] | None = None
+    metadata: Annotated[dict[_MetadataKey, _MetadataValue], Field(max_length=16)] | None = None
     output_expires_after: Expiry | None = None
     idempotency_key: StrictStr | None = Field(default=None, exclude=True)
 
@@ -48,12 +49,13 @@ def read_body(kind: type[Body], values: Any) -> Body:
         raise Refusal(400, f"{param or 'The body'}: {cause}.", param) from None
 
 
-def nested(fields: dict[str, str]) -> dict[str, Any]:
+def with_nested_expiry(fields: dict[str, str]) -> dict[str, Any]:
     """A form spells an object's keys as `expires_after[seconds]`, or with a dot."""
-    expiry = {
-        key: fields[name]
-        for key in Expiry.model_fields
-        for name in (f"expires_after[{key}]", f"expires_after.{key}")
-        if name in fields
-    }
-    return fields | ({"expires_after": expiry} if expiry else {})
+    expiry = {}
+    for key in Expiry.model_fields:
+        for name in (f"expires_after[{key}]", f"expires_after.{key}"):
+            if name in fields:
+                expiry[key] = fields[name]
+    if not expiry:
+        return fields
+    return {**fields, "expires_after": expiry}

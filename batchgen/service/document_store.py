@@ -3,7 +3,6 @@
 import bisect
 import re
 import threading
-from collections.abc import Iterable
 from typing import Generic
 
 import msgspec
@@ -14,14 +13,20 @@ from batchgen.state.output import Document, Output
 class DocumentStore(Generic[Document]):
     """The service is its only writer, so a team's ids are listed once and then kept in memory."""
 
-    def __init__(self, state: Output, name: str, kind: type[Document], ids: re.Pattern[str]):
-        self._state, self._folder, self._kind, self._valid = state, f"{state.url}/{name}", kind, ids
-        self._ids: dict[str, list[str]] = {}
+    def __init__(
+        self, state: Output, name: str, kind: type[Document], id_pattern: re.Pattern[str]
+    ) -> None:
+        self._state = state
+        self._folder = f"{state.url}/{name}"
+        self._kind = kind
+        self._id_pattern = id_pattern
+        self._ids: dict[str, list[str]] = {}  # by team, sorted
         self._lock = threading.Lock()
 
     def get(self, team: str, id_: str) -> Document | None:
-        is_id = self._valid.fullmatch(id_)
-        return self._state.read(self._url(team, id_), self._kind) if is_id else None
+        if not self._id_pattern.fullmatch(id_):  # it comes from a client, and goes into a path
+            return None
+        return self._state.read(self._url(team, id_), self._kind)
 
     def put(self, team: str, id_: str, document: Document) -> None:
         self._state.storage.put(self._url(team, id_), msgspec.json.encode(document))
@@ -41,15 +46,10 @@ class DocumentStore(Generic[Document]):
         with self._lock:
             if team not in self._ids:
                 names = self._state.storage.children(f"{self._folder}/{team}")
-                self._ids[team] = sorted(n[:-5] for n in names if n.endswith(".json"))
+                self._ids[team] = sorted(
+                    name.removesuffix(".json") for name in names if name.endswith(".json")
+                )
             return list(self._ids[team])
 
     def _url(self, team: str, id_: str) -> str:
         return f"{self._folder}/{team}/{id_}.json"
-
-
-def following(ids: list[str], after: str | None, *, newest_first: bool) -> Iterable[str]:
-    """`after` need not exist any more."""
-    if newest_first:
-        return reversed(ids[: bisect.bisect_left(ids, after)] if after else ids)
-    return ids[bisect.bisect_right(ids, after) :] if after else ids

@@ -10,16 +10,30 @@ from msgspec import Struct
 
 from batchgen.jsontext import JsonObject
 
-FILE_ID, BATCH_ID = re.compile(r"file-[0-9a-f]{28}"), re.compile(r"batch_[0-9a-f]{28}")
+# After its prefix, an id has a time in microseconds and a random number, in 14 hex digits each.
+FILE_ID = re.compile(r"file-[0-9a-f]{28}")
+BATCH_ID = re.compile(r"batch_[0-9a-f]{28}")
+_TIME_DIGITS = 14
+
 Ending = Literal["completed", "failed", "expired", "cancelled"]
 Unended = Literal["validating", "in_progress", "finalizing", "cancelling"]
 Status = Unended | Ending
-_STATUSES = "in_progress finalizing completed failed expired cancelling cancelled"
+# A client sees when a batch reached each of these, as in `completed_at`.
+_TIMED_STATUSES = (
+    "in_progress",
+    "finalizing",
+    "completed",
+    "failed",
+    "expired",
+    "cancelling",
+    "cancelled",
+)
 
 
 def new_id(prefix: str) -> str:
     """Ids sort in the order in which they were made."""
-    return f"{prefix}{time.time_ns() // 1000:014x}{token_hex(7)}"
+    microseconds = time.time_ns() // 1000
+    return f"{prefix}{microseconds:0{_TIME_DIGITS}x}{token_hex(7)}"
 
 
 class File(Struct, frozen=True):
@@ -30,6 +44,12 @@ class File(Struct, frozen=True):
     purpose: str
     expires_at: int | None = None
     batch: str | None = None  # whose results it holds
+
+    @property
+    def has_expired(self) -> bool:
+        if not self.expires_at:
+            return False
+        return self.expires_at <= time.time()
 
     def as_json(self) -> JsonObject:
         shown = msgspec.structs.asdict(self) | {"object": "file", "status": "processed"}
@@ -81,17 +101,24 @@ class Batch(Struct):
         return self.status in get_args(Ending)
 
     @property
+    def created_at_us(self) -> int:
+        """Returns the time in its id, which orders the batches that were made in one second."""
+        return int(self.id.removeprefix("batch_")[:_TIME_DIGITS], 16)
+
+    @property
     def result_ids(self) -> tuple[str, str]:
-        """Returns the ids that its output file and its error file have, if it has them."""
-        start = f"file-{self.id.removeprefix('batch_')[:-1]}"
-        return f"{start}0", f"{start}1"
+        """Returns the ids of its output file and its error file, whether or not they exist."""
+        digits = self.id.removeprefix("batch_")[:-1]
+        return f"file-{digits}0", f"file-{digits}1"
 
     def reach(self, status: Status) -> None:
         self.status = status
         self.reached.setdefault(status, int(time.time()))
 
     def as_json(self) -> JsonObject:
-        counts, (output, errors) = self.counts, self.result_ids
+        counts = self.counts
+        output_file_id, error_file_id = self.result_ids
+        times = {f"{status}_at": self.reached.get(status) for status in _TIMED_STATUSES}
         problems = {"object": "list", "data": msgspec.to_builtins(self.problems)}
         return {
             "id": self.id,
@@ -102,8 +129,8 @@ class Batch(Struct):
             "status": self.status,
             "model": self.model,
             "metadata": self.metadata,
-            "output_file_id": output if counts.completed else None,
-            "error_file_id": errors if counts.failed else None,
+            "output_file_id": output_file_id if counts.completed else None,
+            "error_file_id": error_file_id if counts.failed else None,
             "errors": problems if self.problems else None,
             "request_counts": {
                 "total": self.total,
@@ -119,7 +146,8 @@ class Batch(Struct):
             },
             "created_at": self.created_at,
             "expires_at": self.expires_at,
-        } | {f"{status}_at": self.reached.get(status) for status in _STATUSES.split()}
+            **times,
+        }
 
 
 class Refusal(Exception):
@@ -129,4 +157,6 @@ class Refusal(Exception):
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code

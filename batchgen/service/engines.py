@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from batchgen.launch.session import Session
 from batchgen.pool.placement import fit_together
@@ -15,6 +15,7 @@ from batchgen.survey.survey import Survey
 if TYPE_CHECKING:
     from batchgen.pool.pools import Pools
 
+# The service reads an input of up to this size itself, which is quicker than a Ray task.
 _SMALL_INPUT_BYTES = 1 << 20
 
 
@@ -27,31 +28,49 @@ class Engines(Protocol):
         """Releases the engines that have been idle for their `keep_warm_s`."""
 
 
+class _CheckedModel(NamedTuple):
+    readiness: Readiness
+    pool_spec: PoolSpec
+
+
 class RayEngines:
     def __init__(self, session: Session, models: Models) -> None:
         """Makes each model's checks once, for all its batches."""
         self._session = session
-        self._checked: dict[str, tuple[Readiness, PoolSpec]] = {}
+        self._checked: dict[str, _CheckedModel] = {}
         for name, job in models.jobs.items():
             readiness = session.check(job, Survey(job, []), None)
-            self._checked[name] = readiness, session.pool_spec(job, readiness.model_revision)
+            pool_spec = session.pool_spec(job, readiness.model_revision)
+            self._checked[name] = _CheckedModel(readiness, pool_spec)
+        # This imports Ray, which must come after the session has set Ray's variables.
         from batchgen.pool.pools import Pools
 
         self._pools = Pools(is_warm=True)
 
     @property
     def warnings(self) -> list[str]:
-        return [words for readiness, _ in self._checked.values() for words in readiness.warnings]
+        warnings = []
+        for checked in self._checked.values():
+            warnings += checked.readiness.warnings
+        return warnings
 
     def runner(self, model: str, input_bytes: int) -> Runner:
-        is_small = input_bytes <= _SMALL_INPUT_BYTES
-        return _Runner(self._session, self._pools, *self._checked[model], is_small)
+        checked = self._checked[model]
+        return _Runner(
+            session=self._session,
+            pools=self._pools,
+            readiness=checked.readiness,
+            pool_spec=checked.pool_spec,
+            is_small=input_bytes <= _SMALL_INPUT_BYTES,
+        )
 
     def fit_together(self, models: list[str]) -> bool:
-        placements = [self._checked[model][1].placement for model in models]
-        if len(holding := [one for one in placements if one.resources]) < 2:
+        placements = [self._checked[model].pool_spec.placement for model in models]
+        reserving = [placement for placement in placements if placement.resources]
+        if len(reserving) < 2:
             return True
-        return fit_together(holding, list(self._session.connect().live_nodes().values()))
+        nodes = self._session.connect().live_nodes()
+        return fit_together(reserving, list(nodes.values()))
 
     def tidy(self) -> None:
         self._pools.tidy()

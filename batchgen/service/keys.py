@@ -17,18 +17,26 @@ class Keys:
         """Takes the variable out of the environment, so that no engine or worker inherits it."""
         given = os.environ.pop(VARIABLE, "").strip()
         self.made_up = None if given else f"sk-{token_urlsafe(32)}"
-        self._teams: dict[bytes, str] = {}
-        for number, entry in enumerate((given or f"default={self.made_up}").split(","), 1):
-            if given.strip(", ") and not entry.strip():
+        self._teams: dict[bytes, str] = {}  # by the key's digest
+        text = given or f"default={self.made_up}"
+        has_any_entry = bool(text.strip(", "))
+        for number, entry in enumerate(text.split(","), 1):
+            if has_any_entry and not entry.strip():  # a stray comma
                 continue
-            if not (found := _ENTRY.fullmatch(entry)):
-                raise UsageError(
-                    f"Entry {number} of {VARIABLE} is not TEAM=KEY. Write it as in "
-                    "search=KEY1,ads=KEY2, with letters, digits, - and _ in a team's name."
-                )
-            secrets.remember(found[2], secret=True)
-            if self._teams.setdefault(_digest(found[2]), found[1]) != found[1]:
-                raise UsageError(f"Two teams in {VARIABLE} have the same key. Give each its own.")
+            self._add(number, entry)
+
+    def _add(self, number: int, entry: str) -> None:
+        match = _ENTRY.fullmatch(entry)
+        if match is None:
+            raise UsageError(
+                f"Entry {number} of {VARIABLE} is not TEAM=KEY. Write it as in "
+                "search=KEY1,ads=KEY2, with letters, digits, - and _ in a team's name."
+            )
+        team, key = match.groups()
+        secrets.remember(key, secret=True)
+        first_team = self._teams.setdefault(_digest(key), team)
+        if first_team != team:
+            raise UsageError(f"Two teams in {VARIABLE} have the same key. Give each its own.")
 
     @property
     def teams(self) -> set[str]:
@@ -36,7 +44,9 @@ class Keys:
 
     def team_of(self, authorization: str) -> str | None:
         scheme, _, key = authorization.partition(" ")
-        return self._teams.get(_digest(key.strip())) if scheme.lower() == "bearer" else None
+        if scheme.lower() != "bearer":
+            return None
+        return self._teams.get(_digest(key.strip()))
 
 
 def _digest(key: str) -> bytes:

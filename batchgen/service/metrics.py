@@ -10,21 +10,25 @@ from batchgen.service.documents import Batch, Unended
 
 class TeamMetrics:
     def __init__(self, team: str) -> None:
-        self._team, self._registry = team, CollectorRegistry()
+        self._team = team
+        self._registry = CollectorRegistry()
 
-        def counter(name: str, about: str, label: str) -> Counter:
-            return Counter(name, about, ("team", "model", label), registry=self._registry)
+        def counter(name: str, description: str, label: str) -> Counter:
+            return Counter(name, description, ("team", "model", label), registry=self._registry)
 
         self._batches = counter("batchgen_batches", "Batches that have ended", "status")
         self._requests = counter("batchgen_requests", "Requests of those batches", "outcome")
         self._tokens = counter("batchgen_tokens", "Tokens of those batches", "kind")
-        about = "Batches that have yet to end"
         self._open = Gauge(
-            "batchgen_open_batches", about, ("team", "status"), registry=self._registry
+            "batchgen_open_batches",
+            "Batches that have yet to end",
+            ("team", "status"),
+            registry=self._registry,
         )
 
-    def ended(self, batch: Batch) -> None:
-        labels, counts = (self._team, batch.model or ""), batch.counts
+    def count_ended(self, batch: Batch) -> None:
+        labels = (self._team, batch.model or "")
+        counts = batch.counts
         self._batches.labels(*labels, batch.status).inc()
         self._requests.labels(*labels, "completed").inc(counts.completed)
         self._requests.labels(*labels, "failed").inc(counts.failed)

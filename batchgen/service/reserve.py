@@ -19,7 +19,7 @@ _MAX_SPARE_BYTES = 8 << 20
 class Reserve:
     """With the state in a bucket, only uploads use a disk: that of the temporary folder.
 
-    Other programs may fill the disk too. So a spare file holds a little room, to be given up then.
+    Other programs may fill the disk too. A spare file holds a little room, and is deleted then.
     """
 
     def __init__(self, state: Output) -> None:
@@ -47,8 +47,11 @@ class Reserve:
         if self._is_local:
             self._storage.delete(self._spare)
 
-    def tend_spare(self, *, has_runs: bool) -> None:
-        """It is not given up while a batch runs, which would take that room at once."""
+    def update_spare(self, *, has_runs: bool) -> None:
+        """Deletes the spare file if the disk is nearly full, and makes it again once there is room.
+
+        It stays while a batch runs, since the batch would take its room at once.
+        """
         if not self._is_local:
             return
         free = self._free_bytes()
@@ -71,7 +74,8 @@ class Reserve:
         return shutil.disk_usage(self._folder).free
 
     def _reserve_bytes(self) -> int:
-        return min(MAX_RESERVE_BYTES, int(shutil.disk_usage(self._folder).total * _SHARE_OF_DISK))
+        disk_bytes = shutil.disk_usage(self._folder).total
+        return min(MAX_RESERVE_BYTES, int(disk_bytes * _SHARE_OF_DISK))
 
     def _min_free_bytes(self) -> int:
         return int(self._reserve_bytes() * _SHARE_LEFT_BY_RUNS)

@@ -29,7 +29,8 @@ def answer_line(row: JsonObject, encoding: Encoding | None) -> bytes:
 
 
 def failure_line(row: JsonObject) -> bytes:
-    if row["error_code"] == ErrorCode.ENGINE_CRASH:  # the engine's last words may be another team's
+    if row["error_code"] == ErrorCode.ENGINE_CRASH:
+        # The stored message has the engine's last output, which may quote another team's request.
         row = row | {"error_message": "The engine died or hung each time it ran this request."}
     status = _HTTP_STATUSES.get(row["error_code"])
     if status is None:

@@ -1,9 +1,10 @@
 """Defines the HTTP routes."""
 
+import bisect
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -17,11 +18,9 @@ from starlette.requests import ClientDisconnect
 
 from batchgen import jsontext
 from batchgen.errors import BatchgenError, NoSpaceError
-from batchgen.jsontext import JsonObject
 from batchgen.service import uploads
 from batchgen.service.batch_driver import BatchDriver
-from batchgen.service.bodies import NewBatch, NewFile, nested, read_body
-from batchgen.service.document_store import following
+from batchgen.service.bodies import NewBatch, NewFile, read_body, with_nested_expiry
 from batchgen.service.documents import Batch, File, Refusal, new_id
 from batchgen.service.keys import Keys
 from batchgen.service.models import Models
@@ -34,7 +33,11 @@ from batchgen.storage.files import open_file
 
 WINDOW_S = 24 * 3600
 _MAX_BODY_BYTES = 1 << 20
-_AS_DATA = {"Content-Type": "application/octet-stream", "X-Content-Type-Options": "nosniff"}
+_MAX_FETCHES_AT_ONCE = 256
+_DOWNLOAD_HEADERS = {
+    "Content-Type": "application/octet-stream",
+    "X-Content-Type-Options": "nosniff",
+}
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +45,7 @@ log = logging.getLogger(__name__)
 async def _team_of(request: Request) -> str:
     team: str | None = request.app.state.keys.team_of(request.headers.get("authorization", ""))
     if team is None:
-        raise Refusal(
-            401, "Send a valid key as: Authorization: Bearer KEY", None, "invalid_api_key"
-        )
+        raise Refusal(401, "Send a valid key as: Authorization: Bearer KEY", code="invalid_api_key")
     return team
 
 
@@ -53,7 +54,8 @@ Team = Annotated[str, Depends(_team_of)]
 
 def build_app(keys: Keys, models: Models, store: Store, batch_driver: BatchDriver) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.state.keys, started = keys, int(time.time())
+    app.state.keys = keys
+    started_at = int(time.time())
     for kind in (Refusal, HTTPException, RequestValidationError, BatchgenError, ClientDisconnect):
         app.add_exception_handler(kind, _error_response)
     _add_file_routes(app, store)
@@ -65,8 +67,11 @@ def build_app(keys: Keys, models: Models, store: Store, batch_driver: BatchDrive
 
     @app.get("/v1/models")
     async def list_models(_: Team) -> Any:
-        same = {"object": "model", "created": started, "owned_by": "batchgen"}
-        return {"object": "list", "data": [{"id": name} | same for name in models.by_name]}
+        data = [
+            {"id": name, "object": "model", "created": started_at, "owned_by": "batchgen"}
+            for name in models.by_name
+        ]
+        return {"object": "list", "data": data}
 
     @app.get("/metrics")
     async def metrics(team: Team) -> Response:
@@ -77,29 +82,39 @@ def build_app(keys: Keys, models: Models, store: Store, batch_driver: BatchDrive
 
 
 def _add_file_routes(app: FastAPI, store: Store) -> None:
-    def growing(team: str, id_: str) -> Batch | None:
-        """Returns the running batch whose answers so far have this id."""
-        batches = (one for one in list(store.open.values()) if one.team == team)
-        return next((b for b in batches if id_ in b.result_ids and not b.has_ended), None)
+    def batch_writing(team: str, file_id: str) -> Batch | None:
+        """Returns the batch whose output file or error file this is, if it has not ended."""
+        for batch in list(store.open.values()):
+            if batch.team == team and file_id in batch.result_ids and not batch.has_ended:
+                return batch
+        return None
 
-    def stored(team: str, id_: str) -> File:
+    def require_file(team: str, id_: str) -> File:
         if file := store.file(team, id_):
             return file
         raise Refusal(404, "There is no such file.", "id")
 
     @app.post("/v1/files")
     async def create_file(request: Request, team: Team) -> Any:
-        kind, length = (request.headers.get(f"content-{n}", "") for n in ("type", "length"))
+        content_type = request.headers.get("content-type", "")
+        length = int(request.headers.get("content-length") or 0)
         with store.scratch_file() as path:
-            with path.open("wb") as written:
+            with path.open("wb") as content:
                 upload = await uploads.receive(
-                    kind, int(length or 0), request.stream(), written, store.reserve
+                    content_type, length, request.stream(), content, store.reserve
                 )
-            asked, now = read_body(NewFile, nested(upload.fields)), int(time.time())
+            body = read_body(NewFile, with_nested_expiry(upload.fields))
             if upload.filename is None:
                 raise Refusal(400, "`file` is missing.", "file")
-            expiry = now + asked.expires_after.seconds if asked.expires_after else None
-            file = File(new_id("file-"), upload.size, now, upload.filename, asked.purpose, expiry)
+            now = int(time.time())
+            file = File(
+                id=new_id("file-"),
+                bytes=upload.size,
+                created_at=now,
+                filename=upload.filename,
+                purpose=body.purpose,
+                expires_at=now + body.expires_after.seconds if body.expires_after else None,
+            )
             await run_in_threadpool(store.add_file, team, file, path)
         return file.as_json()
 
@@ -112,87 +127,106 @@ def _add_file_routes(app: FastAPI, store: Store) -> None:
         order: Literal["asc", "desc"] = "desc",
     ) -> Any:
         def fetch(id_: str) -> File | None:
-            return (
-                file
-                if (file := store.file(team, id_)) and purpose in (None, file.purpose)
-                else None
-            )
+            file = store.file(team, id_)
+            if file and (purpose is None or file.purpose == purpose):
+                return file
+            return None
 
-        return _page(
-            following(store.files.ids(team), after, newest_first=order == "desc"), fetch, limit
-        )
+        ids = _ids_after(store.files.ids(team), after, newest_first=order == "desc")
+        return _page(ids, fetch, limit)
 
     @app.get("/v1/files/{id_}")
     def get_file(id_: str, team: Team) -> Any:
-        if batch := growing(team, id_):
-            return File(id_, 0, batch.created_at, f"{batch.id}.jsonl", "batch_output").as_json()
-        return stored(team, id_).as_json()
+        if batch := batch_writing(team, id_):
+            unfinished = File(
+                id=id_,
+                bytes=0,
+                created_at=batch.created_at,
+                filename=f"{batch.id}.jsonl",
+                purpose="batch_output",
+            )
+            return unfinished.as_json()
+        return require_file(team, id_).as_json()
 
     @app.get("/v1/files/{id_}/content")
     def get_content(id_: str, team: Team) -> Response:
-        if batch := growing(team, id_):
-            lines = lines_so_far(store, batch, errors=id_ == batch.result_ids[1])
-            return StreamingResponse(lines, headers=_AS_DATA)
-        size = stored(team, id_).bytes
+        if batch := batch_writing(team, id_):
+            _, error_file_id = batch.result_ids
+            lines = lines_so_far(store, batch, errors=id_ == error_file_id)
+            return StreamingResponse(lines, headers=_DOWNLOAD_HEADERS)
+        size = require_file(team, id_).bytes
         content = open_file(store.storage, store.content_url(id_), size, BLOCK_BYTES)
         blocks = iter(lambda: content.read(BLOCK_BYTES), b"")
-        return StreamingResponse(blocks, headers=_AS_DATA | {"Content-Length": str(size)})
+        return StreamingResponse(blocks, headers=_DOWNLOAD_HEADERS | {"Content-Length": str(size)})
 
     @app.delete("/v1/files/{id_}")
     def delete_file(id_: str, team: Team) -> Any:
-        if growing(team, id_):
+        if batch_writing(team, id_):
             raise Refusal(409, "The file's batch has not ended. Cancel it first.", "id")
-        store.delete_file(team, stored(team, id_))
+        store.delete_file(team, require_file(team, id_))
         return {"id": id_, "object": "file", "deleted": True}
 
 
 def _add_batch_routes(app: FastAPI, store: Store, batch_driver: BatchDriver) -> None:
-    def shown(batch: Batch | None) -> JSONResponse:
-        if batch is None:
-            raise Refusal(404, "There is no such batch.", "id")
-        return JSONResponse(batch.as_json())
-
-    def create(team: str, asked: NewBatch, key: str | None) -> Batch:
+    def create(team: str, body: NewBatch, idempotency_key: str | None) -> Batch:
         with store.lock:
-            id_, now = new_id("batch_"), int(time.time())
-            if key:
-                parameters = msgspec.json.encode(asked.model_dump(), order="sorted")
-                if earlier := store.batch(team, id_ := store.id_for(team, key, parameters, id_)):
+            id_ = new_id("batch_")
+            now = int(time.time())
+            if idempotency_key:
+                parameters = msgspec.json.encode(body.model_dump(), order="sorted")
+                id_ = store.id_for(team, idempotency_key, parameters, id_)
+                if earlier := store.batch(team, id_):
                     return earlier
-            file = store.file(team, asked.input_file_id)
-            given = asked.endpoint, asked.input_file_id, now, now + WINDOW_S
-            lasts_s = asked.output_expires_after.seconds if asked.output_expires_after else None
-            size = file.bytes if file else None
-            store.save(batch := Batch(id_, team, *given, size, asked.metadata, lasts_s))
+            file = store.file(team, body.input_file_id)
+            output_expiry = body.output_expires_after
+            batch = Batch(
+                id=id_,
+                team=team,
+                endpoint=body.endpoint,
+                input_file_id=body.input_file_id,
+                created_at=now,
+                expires_at=now + WINDOW_S,
+                input_bytes=file.bytes if file else None,
+                metadata=body.metadata,
+                output_lasts_s=output_expiry.seconds if output_expiry else None,
+            )
+            store.save(batch)
         batch_driver.changed.set()
         return batch
 
     @app.post("/v1/batches")
     async def create_batch(request: Request, team: Team) -> Response:
-        asked = read_body(NewBatch, await _json_of(request))
-        key = request.headers.get("idempotency-key") or asked.idempotency_key
-        return shown(await run_in_threadpool(create, team, asked, key))
+        body = read_body(NewBatch, await _json_of(request))
+        idempotency_key = request.headers.get("idempotency-key") or body.idempotency_key
+        return _batch_response(await run_in_threadpool(create, team, body, idempotency_key))
 
     @app.get("/v1/batches")
     def list_batches(
         team: Team, after: str | None = None, limit: Annotated[int, Query(ge=1, le=1000)] = 20
     ) -> Any:
-        ids = following(store.batch_ids(team), after, newest_first=True)
+        ids = _ids_after(store.batch_ids(team), after, newest_first=True)
         return _page(ids, lambda id_: store.batch(team, id_), limit)
 
     @app.get("/v1/batches/{id_}")
     def get_batch(id_: str, team: Team) -> Response:
-        return shown(store.batch(team, id_))
+        return _batch_response(store.batch(team, id_))
 
     @app.post("/v1/batches/{id_}/cancel")
     def cancel_batch(id_: str, team: Team) -> Response:
-        return shown(batch_driver.cancel(team, id_))
+        return _batch_response(batch_driver.cancel(team, id_))
+
+
+def _batch_response(batch: Batch | None) -> JSONResponse:
+    if batch is None:
+        raise Refusal(404, "There is no such batch.", "id")
+    return JSONResponse(batch.as_json())
 
 
 async def _json_of(request: Request) -> Any:
     body = b""
     async for chunk in request.stream():
-        if len(body := body + chunk) > _MAX_BODY_BYTES:
+        body += chunk
+        if len(body) > _MAX_BODY_BYTES:
             raise Refusal(413, f"The body is over {_MAX_BODY_BYTES >> 20} MiB.")
     try:
         return jsontext.parse(body.decode())
@@ -200,33 +234,57 @@ async def _json_of(request: Request) -> Any:
         raise Refusal(400, "The body is not JSON.") from None
 
 
-def _page(ids: Iterable[str], fetch: Callable[[str], File | Batch | None], limit: int) -> Response:
-    def fetched(rest: Iterator[str]) -> Iterator[File | Batch]:
-        while some := list(itertools.islice(rest, min(limit + 1, 256))):
-            yield from filter(None, in_parallel(fetch, some))
+def _ids_after(ids: list[str], after: str | None, *, newest_first: bool) -> Iterable[str]:
+    """`ids` are oldest first. `after` is the last id of the page before, and may be gone by now."""
+    if newest_first:
+        end = bisect.bisect_left(ids, after) if after else len(ids)
+        return reversed(ids[:end])
+    start = bisect.bisect_right(ids, after) if after else 0
+    return ids[start:]
 
-    found = list(itertools.islice(fetched(iter(ids)), limit + 1))
-    data = [one.as_json() for one in found[:limit]]
-    ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]} if data else {}
-    page: JsonObject = {"object": "list", "data": data, "first_id": None, "last_id": None}
-    return JSONResponse(page | ends | {"has_more": len(found) > limit})
+
+def _page(ids: Iterable[str], fetch: Callable[[str], File | Batch | None], limit: int) -> Response:
+    """Lists the first `limit` documents. An id for which `fetch` returns None is left out."""
+    wanted = limit + 1  # one more, to learn whether there is another page
+    remaining = iter(ids)
+    documents: list[File | Batch] = []
+    while len(documents) < wanted:
+        next_ids = list(itertools.islice(remaining, min(wanted, _MAX_FETCHES_AT_ONCE)))
+        if not next_ids:
+            break
+        documents += [document for document in in_parallel(fetch, next_ids) if document]
+    data = [document.as_json() for document in documents[:limit]]
+    page = {
+        "object": "list",
+        "data": data,
+        "first_id": data[0]["id"] if data else None,
+        "last_id": data[-1]["id"] if data else None,
+        "has_more": len(documents) > limit,
+    }
+    return JSONResponse(page)
 
 
 async def _error_response(_: Request, error: Exception) -> Response:
+    refusal = _as_refusal(error)
+    body = error_body(refusal.status, str(refusal), refusal.param, refusal.code)
+    # OpenAI's clients would try a 409 again.
+    headers = {"x-should-retry": "false"} if refusal.status == 409 else {}
+    return JSONResponse(body, refusal.status, headers)
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    """The details of the service's own troubles go to its log, and not to the client."""
+    if isinstance(error, Refusal):
+        return error
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
-        error = Refusal(400, f"{first['loc'][-1]}: {first['msg']}.", str(first["loc"][-1]))
-    elif isinstance(error, HTTPException):
-        error = Refusal(error.status_code, f"{error.detail}.")
-    elif isinstance(error, ClientDisconnect):
-        error = Refusal(400, "The request was cut off.")
-    elif not isinstance(error, Refusal):
-        log.warning("A request failed. %s", error)
-        if isinstance(error, NoSpaceError):
-            error = Refusal(507, "The service's disk is too full. Delete files, and try again.")
-        else:
-            error = Refusal(503, "The service's storage is not answering. Try again later.")
-    body = error_body(error.status, str(error), error.param, error.code)
-    # OpenAI's clients would try a 409 again.
-    headers = {"x-should-retry": "false"} if error.status == 409 else {}
-    return JSONResponse(body, error.status, headers)
+        param = str(first["loc"][-1])
+        return Refusal(400, f"{param}: {first['msg']}.", param)
+    if isinstance(error, HTTPException):
+        return Refusal(error.status_code, f"{error.detail}.")
+    if isinstance(error, ClientDisconnect):
+        return Refusal(400, "The request was cut off.")
+    log.warning("A request failed. %s", error)
+    if isinstance(error, NoSpaceError):
+        return Refusal(507, "The service's disk is too full. Delete files, and try again.")
+    return Refusal(503, "The service's storage is not answering. Try again later.")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import uvicorn
+from fastapi import FastAPI
 
 from batchgen.errors import BatchgenError, NoSpaceError, OutputBusyError, StorageError, UsageError
 from batchgen.run.claim import require_conditional_writes
@@ -22,8 +23,9 @@ from batchgen.service.webhooks import Webhooks
 from batchgen.state.lease import Lease
 from batchgen.state.output import Output
 
-_LOOK_INTERVAL_S = 0.5
-_SAVE_S = 10.0
+_POLL_INTERVAL_S = 0.5
+_SAVE_S = 10.0  # how long the runs get to save their answers when the service stops
+_KEEP_ALIVE_S = 75
 
 log = logging.getLogger(__name__)
 
@@ -42,17 +44,18 @@ class Service:
         ready: Callable[[], None],
         check: Callable[[], None],
     ) -> None:
-        """Runs until `check` raises."""
+        """Calls `ready` once clients can connect, and runs until `check` raises."""
         with self._holding_state() as heartbeat:
-            engines, store = connect(self.models), Store(self.models.state)
+            engines = connect(self.models)
+            store = Store(self.models.state)
             batch_driver = BatchDriver(store, self.models, engines, self._webhooks, self.keys.teams)
             app = build_app(self.keys, self.models, store, batch_driver)
-            config = uvicorn.Config(app, log_config=None, access_log=False, timeout_keep_alive=75)
-            server, ending = uvicorn.Server(config), threading.Event()
-            listener.listen(config.backlog)
-            threading.Thread(target=server.run, args=([listener],), daemon=True).start()
-            upkeep = store, engines, self.keys.teams, ending
-            threading.Thread(target=_keep_up, args=upkeep, daemon=True).start()
+            server = _start_server(app, listener)
+            stopping = threading.Event()
+            housekeeping = threading.Thread(
+                target=_keep_tidy, args=(store, engines, self.keys.teams, stopping), daemon=True
+            )
+            housekeeping.start()
             ready()
             try:
                 while True:
@@ -60,18 +63,16 @@ class Service:
                     with suppress(NoSpaceError):  # clients must still be able to delete files
                         heartbeat.raise_if_ended()
                     batch_driver.advance()
-                    batch_driver.changed.wait(_LOOK_INTERVAL_S)
+                    batch_driver.changed.wait(_POLL_INTERVAL_S)
             finally:
                 server.should_exit = True
-                ending.set()
+                stopping.set()
                 batch_driver.stop(_SAVE_S)
 
     @contextmanager
     def _holding_state(self) -> Iterator[Heartbeat]:
         state = Output.open(self.models.state)
-        names = {name for name in state.storage.children(state.url) if name[0] != "."}
-        if state.read_job() or ("_state" not in names and names - {"lost+found"}):
-            raise UsageError(f"{state.url} holds other files. Give --state a new or empty folder.")
+        _require_own_folder(state)
         try:
             held = _acquire_lease(state)
         except OutputBusyError as error:
@@ -86,9 +87,8 @@ class Service:
 def bind(host: str, port: int) -> socket.socket:
     """Nothing can connect until it listens, which is once the service is ready."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM
-        )[0]
+        candidates = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = candidates[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
@@ -97,6 +97,24 @@ def bind(host: str, port: int) -> socket.socket:
             f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --port."
         ) from None
     return listener
+
+
+def _start_server(app: FastAPI, listener: socket.socket) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app, log_config=None, access_log=False, timeout_keep_alive=_KEEP_ALIVE_S
+    )
+    server = uvicorn.Server(config)
+    listener.listen(config.backlog)
+    threading.Thread(target=server.run, args=([listener],), daemon=True).start()
+    return server
+
+
+def _require_own_folder(state: Output) -> None:
+    """Accepts an empty folder, or a service's: one with `_state` that holds no job."""
+    names = {name for name in state.storage.children(state.url) if not name.startswith(".")}
+    has_other_files = "_state" not in names and bool(names - {"lost+found"})
+    if state.read_job() or has_other_files:
+        raise UsageError(f"{state.url} holds other files. Give --state a new or empty folder.")
 
 
 def _acquire_lease(state: Output) -> Lease:
@@ -110,11 +128,12 @@ def _acquire_lease(state: Output) -> Lease:
         return Lease.acquire(state)
 
 
-def _keep_up(store: Store, engines: Engines, teams: set[str], ending: threading.Event) -> None:
+def _keep_tidy(store: Store, engines: Engines, teams: set[str], stopping: threading.Event) -> None:
+    """Releases idle engines and removes expired files, until the service stops."""
     with suppress(StorageError):
         for team in teams:  # so that the first page of a list is as quick as any
             store.ended.ids(team)
-    while not ending.wait(_LOOK_INTERVAL_S):
+    while not stopping.wait(_POLL_INTERVAL_S):
         try:
             engines.tidy()
             store.remove_expired_files()

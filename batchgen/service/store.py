@@ -1,4 +1,4 @@
-"""Holds the files and the batches, all under `--state`. What returns from here is stored."""
+"""Holds the files and the batches under `--state`. A change is stored before its call returns."""
 
 import bisect
 import hashlib
@@ -27,15 +27,18 @@ class Store:
     """Make one only while holding the state's lease."""
 
     def __init__(self, spec: OutputSpec) -> None:
-        self._spec, self._state = spec, Output.open(spec)
-        self.storage, self._url = self._state.storage, self._state.url
+        self._spec = spec
+        self._state = Output.open(spec)
+        self.storage = self._state.storage
+        self._url = self._state.url
         self.files = DocumentStore(self._state, "files", File, FILE_ID)
         self.ended = DocumentStore(self._state, "ended", Batch, BATCH_ID)
         # These include ended ones that have yet to be announced and tidied up.
-        self.open = {b.id: b for b in self._state.read_all(f"{self._url}/open", Batch)}
-        for batch in list(self.open.values()):
+        self.open: dict[str, Batch] = {}
+        for batch in self._state.read_all(f"{self._url}/open", Batch):
             self.open[batch.id] = self.ended.get(batch.team, batch.id) or batch
         self.lock = threading.RLock()  # is held to change a batch, or which files are in use
+        # The names in `expiries/`, once they have been listed. Each is TIME~TEAM~FILE_ID.
         self._expiries: list[str] | None = None
         self._scratch = self._fresh_scratch()
         self.reserve = Reserve(self._state)
@@ -44,9 +47,8 @@ class Store:
         return f"{self._url}/contents/{file_id}.jsonl"
 
     def job_output(self, batch_id: str) -> Output:
-        return Output.open(
-            self._spec.model_copy(update={"path": f"{self._url}/batches/{batch_id}"})
-        )
+        spec = self._spec.model_copy(update={"path": f"{self._url}/batches/{batch_id}"})
+        return Output.open(spec)
 
     @contextmanager
     def scratch_file(self) -> Iterator[Path]:
@@ -70,10 +72,15 @@ class Store:
 
     def file(self, team: str, id_: str) -> File | None:
         file = self.files.get(team, id_)
-        return None if file and file.expires_at and file.expires_at <= time.time() else file
+        if file is None or file.has_expired:
+            return None
+        return file
 
     def delete_file(self, team: str, file: File) -> None:
-        """A batch that has yet to end keeps its input's bytes. Its job goes with its last file."""
+        """An input's bytes stay while a batch needs them.
+
+        A batch's job is removed with the last of its two result files.
+        """
         with self.lock:
             if not self._is_in_use(file.id):
                 self.storage.delete(self.content_url(file.id))
@@ -88,35 +95,46 @@ class Store:
         folder = f"{self._url}/expiries"
         with self.lock:
             if self._expiries is None:
-                self._expiries = sorted(n for n in self.storage.children(folder) if "~" in n)
+                names = self.storage.children(folder)
+                self._expiries = sorted(name for name in names if "~" in name)
             next_second = f"{int(time.time()) + 1:012}"
             due = self._expiries[: bisect.bisect_left(self._expiries, next_second)]
         for name in due:
             with self.lock:
                 _, team, id_ = name.split("~")
-                file = self.files.get(team, id_) or File(id_, 0, 0, "", "", 1)
+                file = self.files.get(team, id_)
+                if file is None:  # it was deleted, or its upload was killed and has left its bytes
+                    file = File(id=id_, bytes=0, created_at=0, filename="", purpose="")
                 batch = self.open.get(file.batch or "")
                 if batch and not batch.has_ended:
                     continue  # its job is still needed, and its files may be written again
-                if (file.expires_at or 0) <= time.time():
+                # A result file that was written again has a later expiry, with a name of its own.
+                if file.has_expired or not file.expires_at:
                     self.delete_file(team, file)
                 self.storage.delete(f"{folder}/{name}")
                 self._expiries.remove(name)
 
     def batch(self, team: str, id_: str) -> Batch | None:
         batch = self.open.get(id_)
-        return batch if batch and batch.team == team else self.ended.get(team, id_)
+        if batch and batch.team == team:
+            return batch
+        return self.ended.get(team, id_)
 
     def batch_ids(self, team: str) -> list[str]:
-        unended = [batch.id for batch in list(self.open.values()) if batch.team == team]
-        return sorted({*unended, *self.ended.ids(team)}) if unended else self.ended.ids(team)
+        """Returns them oldest first."""
+        open_ids = [batch.id for batch in list(self.open.values()) if batch.team == team]
+        ended_ids = self.ended.ids(team)
+        if not open_ids:
+            return ended_ids
+        return sorted({*open_ids, *ended_ids})
 
-    def id_for(self, team: str, key: str, parameters: bytes, new: str) -> str:
-        """Returns the id of the batch that has this idempotency key, which may be the `new` one."""
+    def id_for(self, team: str, key: str, parameters: bytes, new_id: str) -> str:
+        """Returns the id of the batch that has this idempotency key. A new key gets `new_id`."""
         name = hashlib.sha256(f"{team}/{key}".encode()).hexdigest()
-        mine = [new, hashlib.sha256(parameters).hexdigest()]
-        id_, digest = self._state.create_once(f"{self._url}/idempotency/{name}.json", mine)
-        if digest != mine[1]:
+        url = f"{self._url}/idempotency/{name}.json"
+        digest = hashlib.sha256(parameters).hexdigest()
+        id_, stored_digest = self._state.create_once(url, [new_id, digest])
+        if stored_digest != digest:
             message = "This idempotency key was used with other parameters."
             raise Refusal(409, message, "idempotency_key", "idempotency_key_in_use")
         return id_
@@ -135,9 +153,11 @@ class Store:
             output = self.job_output(batch.id)
             for folder in (output.tasks, output.segments, output.journal):
                 output.clear(folder)
+        if batch.input_bytes is None:  # the team had no such file, and the id may be another team's
+            return
+        id_ = batch.input_file_id
         with self.lock:
-            id_, was_own = batch.input_file_id, batch.input_bytes is not None
-            if was_own and not self._is_in_use(id_) and not self.files.get(batch.team, id_):
+            if not self._is_in_use(id_) and not self.files.get(batch.team, id_):
                 self.storage.delete(self.content_url(id_))
 
     def close(self, batch: Batch) -> None:
@@ -157,19 +177,24 @@ class Store:
             shutil.rmtree(output.url, ignore_errors=True)
 
     def _fresh_scratch(self) -> str:
-        """It has one name for each state, so that what a killed service left is removed."""
-        options = self._spec.storage_options
-        endpoints = [
-            options.get("endpoint_url"),
-            options.get("client_kwargs", {}).get("endpoint_url"),
-            os.environ.get("AWS_ENDPOINT_URL"),
-        ]
-        # Two stores may each have a bucket of this name.
-        place = " ".join(filter(None, [self._url, *endpoints]))
-        name = f"batchgen-{os.getuid()}-{hashlib.sha256(place.encode()).hexdigest()[:16]}"
-        is_here = is_local(self._url)
-        folder = f"{self._state.scratch}/files" if is_here else f"{tempfile.gettempdir()}/{name}"
+        """Returns an empty folder. Its name is fixed, so what a killed service left is removed."""
+        if is_local(self._url):
+            folder = f"{self._state.scratch}/files"
+        else:
+            folder = f"{tempfile.gettempdir()}/batchgen-{os.getuid()}-{self._bucket_digest()}"
         with suppress(FileNotFoundError):
             shutil.rmtree(folder)
         os.makedirs(folder, 0o700)
         return folder
+
+    def _bucket_digest(self) -> str:
+        """Takes in the endpoint, since two stores may each have a bucket of this name."""
+        options = self._spec.storage_options
+        parts = [
+            self._url,
+            options.get("endpoint_url"),
+            options.get("client_kwargs", {}).get("endpoint_url"),
+            os.environ.get("AWS_ENDPOINT_URL"),
+        ]
+        place = " ".join(part for part in parts if part)
+        return hashlib.sha256(place.encode()).hexdigest()[:16]

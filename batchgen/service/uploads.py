@@ -11,7 +11,7 @@ from batchgen.service.documents import Refusal
 from batchgen.service.reserve import Reserve
 
 MAX_FILE_BYTES = 5_000_000_000
-_MAX_OTHER_BYTES = 64 << 10
+_MAX_OTHER_BYTES = 64 << 10  # of all that is not the file
 
 
 @dataclass
@@ -29,8 +29,12 @@ class _Parts:
     """Takes the parser's callbacks."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self.upload, self.is_whole, self._file = Upload(), False, file
-        self._header, self._value, self._name = bytearray(), bytearray(), ""
+        self.upload = Upload()
+        self.is_whole = False
+        self._file = file
+        self._header = bytearray()  # the name of the header that is being read
+        self._value = bytearray()  # and its value
+        self._name = ""  # the current part's name in the form
 
     def on_part_begin(self) -> None:
         self._name = ""
@@ -49,16 +53,16 @@ class _Parts:
                 if self.upload.filename is not None:
                     raise Refusal(400, "Send one file at a time.", "file")
                 self.upload.filename = options.get(b"filename", b"file").decode(errors="replace")
-        self._header, self._value = bytearray(), bytearray()
+        self._header.clear()
+        self._value.clear()
 
     def on_part_data(self, data: bytes, start: int, end: int) -> None:
         if self._name == "file":
             self.upload.size += self._file.write(memoryview(data)[start:end])
         else:
             fields = self.upload.fields
-            fields[self._name] = fields.get(self._name, "") + data[start:end].decode(
-                errors="replace"
-            )
+            text = data[start:end].decode(errors="replace")
+            fields[self._name] = fields.get(self._name, "") + text
 
     def on_end(self) -> None:
         self.is_whole = True
@@ -67,12 +71,15 @@ class _Parts:
 async def receive(
     content_type: str, length: int, chunks: AsyncIterator[bytes], file: BinaryIO, reserve: Reserve
 ) -> Upload:
-    """`length` is what the client says that it will send, if anything."""
+    """`length` is what the client says that it will send, or 0 if it does not say."""
     if length > MAX_FILE_BYTES + _MAX_OTHER_BYTES:
         raise _too_large()
-    if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
+    _, options = parse_options_header(content_type)
+    boundary = options.get(b"boundary")
+    if not boundary:
         raise Refusal(400, "Send the file as multipart/form-data.", "file")
-    parts, received = _Parts(file), 0
+    parts = _Parts(file)
+    received = 0
     reserve.require_room_for_upload(length, 0)
     callbacks = {name: getattr(parts, name) for name in dir(parts) if name.startswith("on_")}
     try:
@@ -83,7 +90,8 @@ async def receive(
             parser.write(chunk)
             if parts.upload.size > MAX_FILE_BYTES:
                 raise _too_large()
-            if (received := received + len(chunk)) - parts.upload.size > _MAX_OTHER_BYTES:
+            received += len(chunk)
+            if received - parts.upload.size > _MAX_OTHER_BYTES:
                 raise Refusal(413, "The fields beside `file` are too large.")
     except FormParserError:
         parts.is_whole = False

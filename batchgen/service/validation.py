@@ -20,95 +20,113 @@ ENDPOINTS = {
     "/v1/responses": "input",
 }
 MAX_PROBLEMS = 1000
+_REQUESTS_BETWEEN_CHECKS = 1024  # of whether the validation is still wanted
+_MAX_QUOTED_CHARS = 100
 
 
-class Verdict(NamedTuple):
+class ValidationResult(NamedTuple):
     requests: int
     model: str | None
     problems: list[Problem]
 
 
-class _Bad(Exception):
-    """Has a problem's code, its message and its param."""
+class _BadLine(Exception):
+    def __init__(self, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.param = param
 
 
 def requests_in(file: BinaryIO) -> Iterator[tuple[int, Any]]:
-    """Yields each line that is not blank with its number, parsed or as a `_Bad`."""
+    """Yields each line that is not blank with its number, parsed or as a `_BadLine`."""
     number = 0
     while line := file.readline(MAX_RECORD_BYTES + 1):
         number += 1
         if len(line) > MAX_RECORD_BYTES:
-            while line and not line.endswith(b"\n"):
+            while line and not line.endswith(b"\n"):  # skips the rest of it
                 line = file.readline(BLOCK_BYTES)
-            limit = f"The line is over the limit of {MAX_RECORD_BYTES >> 20} MiB."
-            yield number, _Bad("line_too_long", limit, None)
+            message = f"The line is over the limit of {MAX_RECORD_BYTES >> 20} MiB."
+            yield number, _BadLine("line_too_long", message)
             continue
-        value = _Bad("invalid_json_line", "The line is not a JSON object in UTF-8.", None)
+        request = None
         with suppress(ValueError):
-            if not (text := line.decode().strip(BLANK)):
+            text = line.decode().strip(BLANK)
+            if not text:
                 continue
-            # A reader could take a carriage return for the end of a line.
-            if "\r" not in text and isinstance(parsed := jsontext.parse(text), dict):
-                value = parsed  # type: ignore[assignment]
-        yield number, value
+            if "\r" not in text:  # a reader could take a carriage return for the end of a line
+                request = jsontext.parse(text)
+        if isinstance(request, dict):
+            yield number, request
+        else:
+            yield number, _BadLine("invalid_json_line", "The line is not a JSON object in UTF-8.")
 
 
 def validate(
     file: BinaryIO, endpoint: str, models: Mapping[str, Job], is_wanted: Callable[[], bool]
-) -> Verdict:
-    """Stops early once it is no longer wanted, or has found many problems."""
-    count, first, problems = 0, None, list[Problem]()
+) -> ValidationResult:
+    """Stops early once it is no longer wanted, or has found `MAX_PROBLEMS` problems."""
+    count = 0
+    first_model = None
+    problems: list[Problem] = []
     with scratch_database() as database:
         database.execute("CREATE TABLE ids (id PRIMARY KEY) WITHOUT ROWID")
-        for count, (line, request) in enumerate(requests_in(file), 1):
+        for line, request in requests_in(file):
+            count += 1
             try:
-                if isinstance(request, _Bad):
+                if isinstance(request, _BadLine):
                     raise request
                 _note_id(database, request.get("custom_id"))
                 model = _model_of(request, endpoint, models)
-                if models[first := first or model] is not models[model]:
-                    message = f"A batch is for one model, and an earlier line has `{first}`."
-                    raise _Bad("mismatched_model", message, "body.model")
-            except _Bad as bad:
-                problems.append(Problem(*bad.args[:3], line))  # type: ignore[call-arg]
-            if len(problems) == MAX_PROBLEMS or (count % 1024 == 0 and not is_wanted()):
+                first_model = first_model or model
+                if models[model] is not models[first_model]:  # one model may have several names
+                    message = f"A batch is for one model, and an earlier line has `{first_model}`."
+                    raise _BadLine("mismatched_model", message, "body.model")
+            except _BadLine as error:
+                problems.append(Problem(error.code, error.message, error.param, line))
+            if len(problems) == MAX_PROBLEMS:
+                break
+            if count % _REQUESTS_BETWEEN_CHECKS == 0 and not is_wanted():
                 break
     if not count:
         problems.append(Problem("empty_file", "The file has no requests.", "file_id"))
-    return Verdict(count, first, problems)
+    return ValidationResult(count, first_model, problems)
 
 
 def _note_id(database: sqlite3.Connection, id_: Any) -> None:
     if id_ in (None, ""):
         raise _missing("custom_id")
     if not isinstance(id_, str):
-        raise _Bad("invalid_type", "`custom_id` must be a string.", "custom_id")
-    if not database.execute("INSERT OR IGNORE INTO ids VALUES (?)", (id_.encode(),)).rowcount:
-        raise _Bad("duplicate_custom_id", "An earlier line has this custom_id.", "custom_id")
+        raise _BadLine("invalid_type", "`custom_id` must be a string.", "custom_id")
+    inserted = database.execute("INSERT OR IGNORE INTO ids VALUES (?)", (id_.encode(),)).rowcount
+    if not inserted:
+        raise _BadLine("duplicate_custom_id", "An earlier line has this custom_id.", "custom_id")
 
 
 def _model_of(request: dict[str, Any], endpoint: str, models: Mapping[str, Job]) -> str:
+    """Checks all of the request but its `custom_id`, and returns its model's name."""
     for key in ("method", "url", "body"):
         if request.get(key) is None:
             raise _missing(key)
     if str(request["method"]).upper() != "POST":
-        raise _Bad("invalid_method", "`method` must be POST.", "method")
+        raise _BadLine("invalid_method", "`method` must be POST.", "method")
     if request["url"] != endpoint:
-        raise _Bad("invalid_url", f"`url` must be the batch's endpoint, {endpoint}.", "url")
-    if not isinstance(body := request["body"], dict):
-        raise _Bad("invalid_type", "`body` must be an object.", "body")
+        raise _BadLine("invalid_url", f"`url` must be the batch's endpoint, {endpoint}.", "url")
+    body = request["body"]
+    if not isinstance(body, dict):
+        raise _BadLine("invalid_type", "`body` must be an object.", "body")
     for key in ("model", ENDPOINTS[endpoint]):
         if body.get(key) is None:
             raise _missing(f"body.{key}")
-    if not isinstance(model := body["model"], str) or model not in models:
-        message = (
-            f"The model `{str(model)[:100]}` is not served. GET /v1/models lists those that are."
-        )
-        raise _Bad("model_not_found", message, "body.model")
+    model = body["model"]
+    if not isinstance(model, str) or model not in models:
+        quoted = str(model)[:_MAX_QUOTED_CHARS]
+        message = f"The model `{quoted}` is not served. GET /v1/models lists those that are."
+        raise _BadLine("model_not_found", message, "body.model")
     if body.get("stream"):
-        raise _Bad("streaming_unsupported", "A batch cannot stream.", "body.stream")
+        raise _BadLine("streaming_unsupported", "A batch cannot stream.", "body.stream")
     return model
 
 
-def _missing(key: str) -> _Bad:
-    return _Bad("missing_required_parameter", f"`{key}` is missing.", key)
+def _missing(key: str) -> _BadLine:
+    return _BadLine("missing_required_parameter", f"`{key}` is missing.", key)

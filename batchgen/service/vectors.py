@@ -21,11 +21,11 @@ class Encoding(NamedTuple):
                 packed = values.astype(f"{self.byte_order}f4")
             case "float16":
                 packed = values.astype(f"{self.byte_order}f2")
-            case "bfloat16":
+            case "bfloat16":  # the upper half of a float32
                 packed = (values.view(np.uint32) >> 16).astype(f"{self.byte_order}u2")
-            case "fp8_e5m2":
+            case "fp8_e5m2":  # the upper half of a float16
                 packed = (values.astype(np.float16).view(np.uint16) >> 8).astype(np.uint8)
-            case "fp8_e4m3":
+            case "fp8_e4m3":  # its exponent's bias is 8 less than a float16's, hence the 256
                 bits = (values / 256).astype(np.float16).view(np.uint16)
                 sign = (bits >> 8) & 0x80
                 magnitude = (bits >> 7) & 0x7F

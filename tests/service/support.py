@@ -26,7 +26,7 @@ KEYS_TEXT = ",".join(f"{team}={key}" for team, key in KEYS.items())
 
 
 def shorten_pauses(monkeypatch):
-    monkeypatch.setattr(starting, "_LOOK_INTERVAL_S", 0.05)
+    monkeypatch.setattr(starting, "_POLL_INTERVAL_S", 0.05)
     monkeypatch.setattr(publisher, "JOURNAL_INTERVAL_S", 0.05)
     monkeypatch.setattr(batch_driver, "FIRST_PAUSE_S", 0.01)
     monkeypatch.setattr(webhooks, "FIRST_PAUSE_S", 0.01)

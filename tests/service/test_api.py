@@ -288,8 +288,8 @@ def test_teams_share_an_engine_equally_and_a_small_batch_passes_a_large_one(tmp_
         assert "a1999" not in engines.sent[: engines.sent.index("s4")]
 
 
-def test_models_that_do_not_fit_together_take_turns(tmp_path, monkeypatch):
-    monkeypatch.setattr(queueing, "TURN_S", 0.5)
+def test_models_that_do_not_fit_together_alternate(tmp_path, monkeypatch):
+    monkeypatch.setattr(queueing, "TIME_SLICE_S", 0.5)
     files = model_file(tmp_path), model_file(tmp_path, "other")
     engines = Engines(lambda body: None if "q0" in engines.sent else asyncio.sleep(600))
     with serving(tmp_path, *files, engine=engines, fit=False) as port:

@@ -2,7 +2,7 @@ import pytest
 
 from batchgen.replica.shares import Demand, shares
 from batchgen.service import queueing
-from batchgen.service.queueing import Entry, ModelTurns, to_start
+from batchgen.service.queueing import Entry, ModelRotation, to_start
 
 
 @pytest.mark.parametrize(
@@ -25,10 +25,11 @@ def test_the_earliest_start_first_and_large_ones_leave_places_for_small_ones():
     assert to_start([small], [small] * queueing.MAX_RUNNING) == []
 
 
-def test_a_model_waits_for_the_end_of_a_turn_or_of_the_work():
-    turns, turn = ModelTurns(lambda names: len(set(names) - {"cpu"}) < 2), queueing.TURN_S
-    assert turns.models_on(["a", "b", "c", "cpu"], 0) == {"a", "cpu"}
-    assert turns.models_on(["a", "b", "c", "cpu"], turn - 1) == {"a", "cpu"}
-    assert turns.models_on(["a", "b", "c", "cpu"], turn) == {"b", "cpu"}
-    assert turns.models_on(["a", "c"], turn + 1) == {"c"}
-    assert turns.models_on(["a", "c"], 3 * turn) == {"a"}
+def test_a_model_waits_for_the_end_of_a_time_slice_or_of_the_work():
+    rotation = ModelRotation(lambda names: len(set(names) - {"cpu"}) < 2)
+    slice_s = queueing.TIME_SLICE_S
+    assert rotation.active_models(["a", "b", "c", "cpu"], 0) == {"a", "cpu"}
+    assert rotation.active_models(["a", "b", "c", "cpu"], slice_s - 1) == {"a", "cpu"}
+    assert rotation.active_models(["a", "b", "c", "cpu"], slice_s) == {"b", "cpu"}
+    assert rotation.active_models(["a", "c"], slice_s + 1) == {"c"}
+    assert rotation.active_models(["a", "c"], 3 * slice_s) == {"a"}
