@@ -20,7 +20,7 @@ from batchgen.service.reserve import Reserve
 from batchgen.service.routes import build_app
 from batchgen.service.store import Store
 from batchgen.service.webhooks import Webhooks
-from batchgen.state.lease import Lease
+from batchgen.state.lease import Lease, latest_holder
 from batchgen.state.output import Output
 
 _POLL_INTERVAL_S = 0.5
@@ -75,9 +75,8 @@ class Service:
         _require_own_folder(state)
         try:
             held = _acquire_lease(state)
-        except OutputBusyError as error:
-            holder = str(error).partition("\n")[0].replace("Another run", "Another service")
-            raise OutputBusyError(f"{holder}\nStop it, or choose another --state.") from None
+        except OutputBusyError:
+            raise _held_by_another_service(state) from None
         with Heartbeat(state, held, "service") as heartbeat:
             job = next(iter(self.models.jobs.values()))
             require_conditional_writes(job.model_copy(update={"output": self.models.state}), held)
@@ -126,6 +125,14 @@ def _acquire_lease(state: Output) -> Lease:
         # A lease is written only once the last holder is gone, so these files are nobody's.
         state.clear(state.scratch)
         return Lease.acquire(state)
+
+
+def _held_by_another_service(state: Output) -> OutputBusyError:
+    holder = latest_holder(state)
+    process = f" (process {holder.pid} on {holder.host})" if holder else ""
+    return OutputBusyError(
+        f"Another service holds {state.url}{process}.\nStop it, or choose another --state."
+    )
 
 
 def _keep_tidy(store: Store, engines: Engines, teams: set[str], stopping: threading.Event) -> None:

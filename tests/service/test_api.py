@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import os
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -16,6 +17,7 @@ from batchgen.engines import InvalidRecord, Misconfigured
 from batchgen.errors import OutputBusyError, UsageError
 from batchgen.service import queueing, routes, uploads
 from batchgen.service.keys import Keys
+from batchgen.state.lease import Lease
 from tests.programs.support import Engines
 from tests.service.support import (
     CHAT,
@@ -202,6 +204,20 @@ def test_a_restart_finishes_what_was_acknowledged_and_a_second_service_is_refuse
         assert len({one["custom_id"] for id_ in files for one in mine.read(id_)}) == 40
         with pytest.raises(openai.ConflictError):
             mine.batches.create(**again, metadata={"a": "b"}, extra_body={"idempotency_key": "k"})
+
+
+def test_a_second_service_names_the_first_whatever_the_lease_says(tmp_path, monkeypatch):
+    def refuse(output):
+        raise OutputBusyError("These words may change.")
+
+    with serving(tmp_path):
+        monkeypatch.setattr(Lease, "acquire", refuse)
+        with pytest.raises(OutputBusyError) as raised, serving(tmp_path):
+            pass
+    assert str(raised.value) == (
+        f"Another service holds {tmp_path}/state (process {os.getpid()} on {socket.gethostname()})."
+        "\nStop it, or choose another --state."
+    )
 
 
 def test_files_are_listed_in_pages_and_expire(tmp_path, monkeypatch):
