@@ -12,7 +12,7 @@ from batchgen.service.store import Store
 from batchgen.spec.job import OutputSpec
 from tests.programs.support import Engines
 from tests.service.support import CHAT, client, holding, line, lines, model_file, serving
-from tests.support.in_process import Echo
+from tests.support.in_process import Echo, typed
 from tests.support.server import answer, prompt_of
 
 EMBEDDINGS = "/v1/embeddings"
@@ -44,6 +44,26 @@ def test_a_refusal_is_an_http_response_and_what_got_none_is_an_error(tmp_path):
         "code": "bad_request",
     }
     assert (slow["response"], slow["error"]["code"]) == (None, "timeout")
+
+
+def test_the_status_of_a_batch_with_failures_says_to_send_a_new_batch(tmp_path):
+    def reply(body):
+        if prompt_of(body) == "refused":
+            raise InvalidRecord("temperature must be at most 2")
+        response = answer(body)
+        if prompt_of(body) == "cut":
+            response["choices"][0]["finish_reason"] = "length"
+        return response
+
+    statuses = {}
+    with serving(tmp_path, engine=Engines(reply)) as port:
+        mine = client(port)
+        for prompt in ("refused", "cut", "fine"):
+            batch = mine.until(mine.create([line(prompt)]))
+            statuses[prompt] = typed("status", tmp_path / "state/batches" / batch.id)
+    assert "in a new batch" in statuses["refused"]
+    assert "in a new batch" in statuses["cut"]
+    assert "in a new batch" not in statuses["fine"]
 
 
 def embedding_line(id_, **body):
