@@ -177,9 +177,8 @@ class Session(ExitStack):
 
         host, _, port = address.rpartition(":")
         if port.isdigit():  # Ray itself would keep trying for minutes
-            socket.create_connection(
-                (host.strip("[]"), int(port)), timeout=_CONNECT_TIMEOUT_S
-            ).close()
+            endpoint = (host.strip("[]"), int(port))
+            socket.create_connection(endpoint, timeout=_CONNECT_TIMEOUT_S).close()
         # Ray would list the whole command line, in which --set may carry a secret.
         utils.get_entrypoint_name = lambda: f"batchgen {self._command}"
         ray.init(address=address)
