@@ -11,16 +11,19 @@ import tenacity
 from batchgen.errors import AccessDeniedError, StorageError, UsageError, describe
 from batchgen.storage.base import Entry, Value
 
+# A request that fails is retried for this long.
 PATIENCE_S = 60.0
 # A store that has never answered is more likely a wrong address than an outage.
 FIRST_CONTACT_PATIENCE_S = 8.0
 # s3fs drops IfMatch from a multipart upload, so every write is a single PUT.
-_ONE_REQUEST = 4 << 30
+_SINGLE_PUT_BYTES = 4 << 30
 
 Info = dict[str, Any]  # what fsspec says of a file
 
 
 class Bucket(ABC):
+    """Implements `Storage` for what S3 and GCS have in common."""
+
     scheme: ClassVar[str]
 
     def __init__(self, options: dict[str, Any]) -> None:
@@ -38,18 +41,18 @@ class Bucket(ABC):
 
     def files(self, folder: str, prefix: str = "") -> list[Entry]:
         with suppress(FileNotFoundError):
-            found = self._call("list", folder, lambda: self._find(folder, prefix))
+            infos = self._call("list", folder, lambda: self._find(folder, prefix))
             start = f"{folder}/{prefix}"
-            entries = (self._entry(info) for _, info in sorted(found.items()))
+            entries = (self._entry(info) for _, info in sorted(infos.items()))
             return [entry for entry in entries if entry and entry.url.startswith(start)]
         return []
 
     def children(self, folder: str) -> list[str]:
         with suppress(FileNotFoundError):
-            names = self._call("list", folder, lambda: self._fs.ls(folder, detail=False))
-            inside = folder.partition("://")[2] + "/"
-            found = (name.removeprefix(inside) for name in names if name.startswith(inside))
-            return [name.rstrip("/") for name in found if name]
+            paths = self._call("list", folder, lambda: self._fs.ls(folder, detail=False))
+            start = folder.partition("://")[2] + "/"  # fsspec's paths have no scheme
+            names = (path.removeprefix(start) for path in paths if path.startswith(start))
+            return [name.rstrip("/") for name in names if name]
         return []
 
     def stat(self, url: str) -> Entry | None:
@@ -58,12 +61,14 @@ class Bucket(ABC):
         return None
 
     def read(self, url: str, start: int = 0, end: int | None = None) -> bytes | None:
-        span = {} if start == 0 and end is None else {"start": start, "end": end}
+        is_whole_file = start == 0 and end is None
+        span = {} if is_whole_file else {"start": start, "end": end}
         with suppress(FileNotFoundError):
             return bytes(self._call("read", url, lambda: self._fetch(url, span)))
         return None
 
     def checksum(self, url: str, content_tag: str) -> str:
+        """Returns the store's checksum of the file with this tag, or "" if it gives none."""
         return ""
 
     def put(self, url: str, data: bytes) -> None:
@@ -91,13 +96,16 @@ class Bucket(ABC):
         """Returns an fsspec file system that tries each request once."""
 
     @abstractmethod
-    def _fetch(self, url: str, span: dict[str, Any]) -> bytes: ...
+    def _fetch(self, url: str, span: dict[str, Any]) -> bytes:
+        """Reads a file, or the bytes of it from the `start` to the `end` that `span` holds."""
 
     @abstractmethod
-    def _is_conflict(self, error: Exception) -> bool: ...
+    def _is_conflict(self, error: Exception) -> bool:
+        """Tells whether a write failed because its condition did not hold."""
 
     @abstractmethod
-    def _is_refusal(self, error: BaseException) -> bool: ...
+    def _is_access_denied(self, error: BaseException) -> bool:
+        """Tells whether the credentials were missing, or the store refused them."""
 
     def _find(self, folder: str, prefix: str) -> dict[str, Info]:
         return dict(self._fs.find(folder, detail=True, prefix=prefix))
@@ -106,16 +114,20 @@ class Bucket(ABC):
         return dict(self._fs.info(url))
 
     def _try(self, operation: Callable[[], Value]) -> Value:
+        """Makes one try. A subclass looks for new credentials here."""
         return operation()
 
     def _is_transient(self, error: BaseException) -> bool:
-        is_final = isinstance(error, FileNotFoundError | TypeError) or self._is_refusal(error)
-        return isinstance(error, Exception) and not is_final
+        if isinstance(error, FileNotFoundError | TypeError) or self._is_access_denied(error):
+            return False
+        return isinstance(error, Exception)  # and not, say, a KeyboardInterrupt
 
     def _write(self, url: str, data: bytes, **condition: Any) -> bool:
+        """Writes a file, or returns False if the condition does not hold."""
+
         def attempt() -> bool:
             try:
-                self._fs.pipe_file(url, data, chunksize=_ONE_REQUEST, **condition)
+                self._fs.pipe_file(url, data, chunksize=_SINGLE_PUT_BYTES, **condition)
             except Exception as error:
                 if condition and self._is_conflict(error):
                     return False
@@ -128,10 +140,11 @@ class Bucket(ABC):
             raise _no_bucket(url) from None
 
     def _call(self, verb: str, url: str, operation: Callable[[], Value]) -> Value:
+        """Runs an operation with retries. `verb` and `url` describe it in an error."""
         first_failure_s: float | None = None
 
         def is_out_of_patience(state: tenacity.RetryCallState) -> bool:
-            """It counts from the first failure, since one upload may take longer than all of it."""
+            """Counts from the first failure, since one upload may outlast the whole patience."""
             nonlocal first_failure_s
             elapsed_s = state.seconds_since_start or 0.0
             if first_failure_s is None:
@@ -152,7 +165,7 @@ class Bucket(ABC):
             raise
         except Exception as error:
             problem = f"Cannot {verb} {url}: {describe(error)}"
-            if self._is_refusal(error):
+            if self._is_access_denied(error):
                 raise AccessDeniedError(
                     f"{problem}\nCheck the credentials, and that they may {verb} there."
                 ) from error
@@ -166,8 +179,8 @@ class Bucket(ABC):
         if info["type"] != "file" or info["name"].endswith("/"):
             return None
         version = str(info.get("ETag") or info["generation"])
-        tag = info.get("md5Hash") or info.get("crc32c") or version
-        return Entry(f"{self.scheme}://{info['name']}", int(info["size"]), version, tag)
+        content_tag = info.get("md5Hash") or info.get("crc32c") or version
+        return Entry(f"{self.scheme}://{info['name']}", int(info["size"]), version, content_tag)
 
 
 def _no_bucket(url: str) -> UsageError:

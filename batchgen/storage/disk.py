@@ -17,7 +17,10 @@ _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
 class Disk:
-    """Files are written in `scratch` (by default, beside their place), synced, then linked."""
+    """Writes each file under a temporary name, syncs it, and then links or renames it into place.
+
+    The temporary file is in `scratch`, or by default in the file's own folder.
+    """
 
     def __init__(self, scratch: str | None = None) -> None:
         self._scratch = scratch
@@ -58,7 +61,7 @@ class Disk:
     def replace(self, url: str, data: bytes, version: str) -> bool:
         with self._staged(url, data) as staged, suppress(FileNotFoundError):
             with open(url, "r+b") as old:
-                # Whoever waited here for another writer then finds a new version under the name.
+                # A writer that had to wait for the lock then finds that the version has changed.
                 fcntl.flock(old, fcntl.LOCK_EX)
                 if _entry(url, os.stat(url)).version == version:
                     os.replace(staged, url)
@@ -78,6 +81,7 @@ class Disk:
 
     @contextmanager
     def _staged(self, url: str, data: bytes) -> Iterator[str]:
+        """Yields the path of a temporary file that holds `data`, and syncs the folder after."""
         folder = os.path.dirname(url)
         scratch = self._scratch or folder
         staged = f"{scratch}/.{uuid.uuid4().hex}.tmp"
@@ -105,9 +109,9 @@ def _sync(path: str) -> None:
             os.close(descriptor)
 
 
-def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[Entry]:
-    real = os.path.realpath(folder)
-    if real in above:  # a loop of links
+def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[Entry]:
+    real_folder = os.path.realpath(folder)
+    if real_folder in ancestors:  # a loop of links
         return
     with suppress(*_ABSENT), os.scandir(folder) as children:
         for child in children:
@@ -115,14 +119,15 @@ def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[Entry]:
                 continue
             with suppress(FileNotFoundError):
                 if child.is_dir():
-                    yield from _walk(child.path, "", above | {real})
+                    yield from _walk(child.path, "", ancestors | {real_folder})
                 elif child.is_file():
                     yield _entry(child.path, child.stat())
 
 
 def _entry(url: str, info: os.stat_result) -> Entry:
-    tag = f"{info.st_size}-{info.st_mtime_ns}"
-    return Entry(url, info.st_size, f"{tag}-{info.st_ino}", tag)
+    content_tag = f"{info.st_size}-{info.st_mtime_ns}"
+    version = f"{content_tag}-{info.st_ino}"
+    return Entry(url, info.st_size, version, content_tag)
 
 
 @contextmanager
@@ -133,5 +138,7 @@ def _explained(verb: str, url: str) -> Iterator[None]:
         if is_full_disk(error):
             advice = "Nothing was lost. Make room there, and run the same command again."
             raise no_space(os.path.dirname(url), advice) from error
-        kind = AccessDeniedError if isinstance(error, PermissionError) else StorageError
-        raise kind(f"Cannot {verb} {url}: {error.strerror or error}.") from error
+        problem = f"Cannot {verb} {url}: {error.strerror or error}."
+        if isinstance(error, PermissionError):
+            raise AccessDeniedError(problem) from error
+        raise StorageError(problem) from error

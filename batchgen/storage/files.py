@@ -21,4 +21,5 @@ class _StoredFile(AbstractBufferedFile):  # type: ignore[misc]
 
 def open_file(storage: Storage, url: str, size: int, block_bytes: int) -> BinaryIO:
     """Reads by byte range, so that a failed read is retried from where it was."""
-    return io.BufferedReader(_StoredFile(storage, url, size=size, cache_type="none"), block_bytes)
+    unbuffered = _StoredFile(storage, url, size=size, cache_type="none")
+    return io.BufferedReader(unbuffered, block_bytes)

@@ -16,7 +16,7 @@ from batchgen.storage.bucket import Bucket
 
 
 class _TriedOnce(GCSFileSystem):  # type: ignore[misc]
-    """gcsfs fixes its six tries when it is imported, so no setting changes them."""
+    """Unwraps gcsfs's retries. It fixes them at six on import, so no setting turns them off."""
 
     _request = GCSFileSystem._request.__wrapped__
 
@@ -34,21 +34,22 @@ class Gcs(Bucket):
         return _TriedOnce(**self._options)
 
     @cached_property
-    def _as_stored(self) -> Any:
-        """Leaves an object with `Content-Encoding: gzip` packed, so that its ranges hold."""
+    def _undecoded_fs(self) -> Any:
+        """Leaves an object with `Content-Encoding: gzip` compressed, so that byte ranges work."""
         session = self._options.get("session_kwargs", {}) | {"auto_decompress": False}
-        return _TriedOnce(**self._options | {"session_kwargs": session})
+        options = self._options | {"session_kwargs": session}
+        return _TriedOnce(**options)
 
     def _fetch(self, url: str, span: dict[str, Any]) -> bytes:
-        return bytes(self._as_stored.cat_file(url, **span))
+        return bytes(self._undecoded_fs.cat_file(url, **span))
 
     def _try(self, operation: Callable[[], Value]) -> Value:
-        """If gcsfs finds no credentials as it starts, it stays anonymous. So it looks again."""
+        """Looks for credentials again, since gcsfs stays anonymous if it found none at first."""
         try:
             return operation()
         except Exception as error:
             if _lacks_token(error) and self._options.get("token") is None:
-                for system in (self._fs, self._as_stored):
+                for system in (self._fs, self._undecoded_fs):
                     if system.credentials.credentials is None:
                         system.credentials.connect()
             raise
@@ -60,16 +61,15 @@ class Gcs(Bucket):
         is_mismatch = isinstance(error, FileExistsError | GenerationMismatchError)
         return is_mismatch or getattr(error, "code", None) == 412
 
-    def _is_refusal(self, error: BaseException) -> bool:
-        return (
-            isinstance(error, PermissionError | NonRetryableError)
-            or _lacks_token(error)
-            or getattr(error, "code", None) == 403
-            # gcsfs turns a 403 into a plain OSError, with neither a type nor a code.
-            or (type(error) is OSError and str(error).startswith("Forbidden"))
-        )
+    def _is_access_denied(self, error: BaseException) -> bool:
+        if isinstance(error, PermissionError | NonRetryableError) or _lacks_token(error):
+            return True
+        if getattr(error, "code", None) == 403:
+            return True
+        # gcsfs may turn a 403 into a plain OSError, with neither a type nor a code.
+        return type(error) is OSError and str(error).startswith("Forbidden")
 
 
 def _lacks_token(error: BaseException) -> bool:
-    """gcsfs also reports a refresh that failed as a 401."""
+    """A token that could not be refreshed shows as a RefreshError, or as a 401 from gcsfs."""
     return isinstance(error, RefreshError) or getattr(error, "code", None) == 401

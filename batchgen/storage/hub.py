@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from typing import Any, NamedTuple, NoReturn
 from urllib.parse import quote, unquote
 
@@ -13,91 +14,109 @@ from batchgen.errors import AccessDeniedError, StorageError, UsageError, describ
 from batchgen.storage.base import Entry
 
 _URL = re.compile(
-    r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?/?(.*)", re.S
+    r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?"
+    r"/?(?P<path>.*)",
+    re.S,
 )
 _TIMEOUT_S = 60
 _TRANSIENT_STATUSES = (408, 429, *range(500, 600))
 
 
-class Place(NamedTuple):
+class HubPath(NamedTuple):
     repo: str
     revision: str | None
-    path: str
+    inner: str  # the path inside the data set
 
     @classmethod
-    def of(cls, url: str) -> "Place":
-        if not (found := _URL.fullmatch(url)):
+    def parse(cls, url: str) -> "HubPath":
+        match = _URL.fullmatch(url)
+        if not match:
             raise UsageError(f"{url} is not hf://datasets/OWNER/NAME, with @REVISION or /PATH.")
-        return cls(found[1], found[2] and unquote(found[2]), found[3])
+        revision = unquote(match["revision"]) if match["revision"] else None
+        return cls(match["repo"], revision, match["path"])
 
     @property
     def is_pinned(self) -> bool:
+        """Tells whether the revision is a commit, and not a branch or a tag."""
         return bool(re.fullmatch(r"[0-9a-f]{40}", self.revision or ""))
 
     @property
     def url(self) -> str:
-        return f"hf://datasets/{self.repo}@{self.revision}/{self.path}".rstrip("/")
+        return f"hf://datasets/{self.repo}@{self.revision}/{self.inner}".rstrip("/")
 
 
 class Hub:
-    """Asks for everything through `http_backoff`, since `HfApi` retries only some of its calls."""
+    """Sends every request through `http_backoff`, since `HfApi` retries only some of its calls."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._endpoint = (options.get("endpoint") or constants.ENDPOINT).rstrip("/")
         self._token = options.get("token")
 
     def pinned(self, url: str) -> str:
-        """Returns the address at the commit that its revision stands for now."""
-        if not (place := Place.of(url)).is_pinned:
+        """Returns the URL with its revision replaced by the commit that it stands for now."""
+        path = HubPath.parse(url)
+        if not path.is_pinned:
             with _explained(url):
-                about = self._ask("GET", self._api(place, "revision")).json()
-                place = place._replace(revision=about["sha"])
-        return place.url
+                description = self._request("GET", self._api_url(path, "revision")).json()
+                path = path._replace(revision=description["sha"])
+        return path.url
 
     def files(self, folder: str, prefix: str = "") -> list[Entry]:
-        place, found = Place.of(folder), []
-        address = f"{self._api(place, 'tree')}/{quote(place.path, safe='')}".rstrip("/")
+        path = HubPath.parse(folder)
+        tree_url = f"{self._api_url(path, 'tree')}/{quote(path.inner, safe='')}".rstrip("/")
+        items = []
         with _explained(folder), suppress(errors.EntryNotFoundError):
-            page = f"{address}?recursive=true"
-            while page:
-                found += (reply := self._ask("GET", page)).json()
-                page = reply.links.get("next", {}).get("url")
-        return [e for e in _entries(place, found) if e.url.startswith(f"{folder}/{prefix}")]
+            page_url = f"{tree_url}?recursive=true"
+            while page_url:
+                reply = self._request("GET", page_url)
+                items += reply.json()
+                page_url = reply.links.get("next", {}).get("url")
+        start = f"{folder}/{prefix}"
+        return [entry for entry in _entries(path, items) if entry.url.startswith(start)]
 
     def children(self, folder: str) -> list[str]:
-        return list({e.url[len(folder) + 1 :].partition("/")[0] for e in self.files(folder)})
+        below = (entry.url.removeprefix(f"{folder}/") for entry in self.files(folder))
+        return list({path.partition("/")[0] for path in below})
 
     def stat(self, url: str) -> Entry | None:
-        if not (place := Place.of(url)).path:
+        path = HubPath.parse(url)
+        if not path.inner:
             return None
         with _explained(url):
-            asked = {"paths": place.path}
-            found = self._ask("POST", self._api(place, "paths-info"), data=asked).json()
-        return next(iter(_entries(place, found)), None)
+            api_url = self._api_url(path, "paths-info")
+            items = self._request("POST", api_url, data={"paths": path.inner}).json()
+        entries = _entries(path, items)
+        return entries[0] if entries else None
 
     def read(self, url: str, start: int = 0, end: int | None = None) -> bytes | None:
-        place = Place.of(url)
-        address = f"{self._endpoint}/datasets/{place.repo}/resolve/{place.revision}"
-        address += f"/{quote(place.path)}"
+        path = HubPath.parse(url)
+        file_url = f"{self._endpoint}/datasets/{path.repo}/resolve/{path.revision}"
+        file_url += f"/{quote(path.inner)}"
         headers = {"Accept-Encoding": "identity"}
         if start or end is not None:
-            headers["Range"] = f"bytes={start}-{'' if end is None else end - 1}"
+            last_byte = "" if end is None else end - 1
+            headers["Range"] = f"bytes={start}-{last_byte}"
         with _explained(url), suppress(errors.EntryNotFoundError):
-            reply = self._ask("GET", address, headers)
-            return bytes(reply.content if reply.status_code == 206 else reply.content[start:end])
+            reply = self._request("GET", file_url, headers)
+            if reply.status_code == HTTPStatus.PARTIAL_CONTENT:
+                return bytes(reply.content)
+            return bytes(reply.content[start:end])  # the server sent the whole file
         return None
 
-    def _api(self, place: Place, action: str) -> str:
-        """With no revision, it is the address of the data set's own description."""
-        repo = f"{self._endpoint}/api/datasets/{place.repo}"
-        return f"{repo}/{action}/{quote(place.revision, safe='')}" if place.revision else repo
+    def _api_url(self, path: HubPath, action: str) -> str:
+        """With no revision, this is the URL of the data set's description, whatever the action."""
+        repo_url = f"{self._endpoint}/api/datasets/{path.repo}"
+        if not path.revision:
+            return repo_url
+        return f"{repo_url}/{action}/{quote(path.revision, safe='')}"
 
-    def _ask(
-        self, method: Any, address: str, headers: dict[str, str] | None = None, **body: Any
+    def _request(
+        self, method: Any, url: str, headers: dict[str, str] | None = None, **body: Any
     ) -> Any:
         reply = http_backoff(
             method,
-            address,
+            url,
             headers=build_hf_headers(token=self._token) | (headers or {}),
             timeout=_TIMEOUT_S,
             retry_on_status_codes=_TRANSIENT_STATUSES,
@@ -112,11 +131,13 @@ class Hub:
     put = create = replace = delete = upload = _refuse
 
 
-def _entries(place: Place, found: list[Any]) -> list[Entry]:
-    files = (one for one in found if one["type"] == "file")
-    entries = (
-        Entry(place._replace(path=f["path"]).url, f["size"], f["oid"], f["oid"]) for f in files
-    )
+def _entries(dataset: HubPath, items: list[Any]) -> list[Entry]:
+    """Returns the files among the items that the hub's API has listed."""
+    entries = []
+    for item in items:
+        if item["type"] == "file":
+            url = dataset._replace(inner=item["path"]).url
+            entries.append(Entry(url, item["size"], version=item["oid"], content_tag=item["oid"]))
     return sorted(entries, key=lambda entry: entry.url)
 
 

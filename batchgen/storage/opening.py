@@ -21,19 +21,21 @@ def storage_for(url: str, options: dict[str, Any]) -> Storage:
 
 
 def bucket_for(url: str, options: dict[str, Any]) -> Bucket:
-    if (scheme := url.partition("://")[0]) != "s3":
+    """Returns one shared client for each scheme and set of options."""
+    scheme = url.partition("://")[0]
+    if scheme != "s3":
         options = {name: value for name, value in options.items() if name != aws_keys.OF_JOB}
     return _bucket(scheme, json.dumps(options, sort_keys=True))
 
 
 @cache
-def _bucket(scheme: str, options: str) -> Bucket:
+def _bucket(scheme: str, options_json: str) -> Bucket:
     if scheme == "s3":
         from batchgen.storage.s3 import S3
 
-        return S3(json.loads(options))
+        return S3(json.loads(options_json))
     try:
         from batchgen.storage.gcs import Gcs
     except ImportError:
         raise missing_extra("A gs:// path", "gcs") from None
-    return Gcs(json.loads(options))
+    return Gcs(json.loads(options_json))

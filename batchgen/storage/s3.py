@@ -15,16 +15,17 @@ from batchgen.storage.base import Value
 from batchgen.storage.bucket import Bucket, Info
 
 _CONFIG = {"connect_timeout": 5, "read_timeout": 30, "retries": {"total_max_attempts": 1}}
-_MIN_SESSION_S = 1.0
+# When access is denied, a client that is older than this is replaced, to pick up new keys.
+_MIN_CLIENT_AGE_S = 1.0
 
 
 class S3(Bucket):
     scheme = "s3"
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self._renewing = threading.Lock()
-        self._variables = options.pop(aws_keys.OF_JOB, None)
-        self._have_expired = False
+        self._reconnect_lock = threading.Lock()
+        self._job_keys = options.pop(aws_keys.OF_JOB, None)
+        self._job_keys_have_expired = False
         super().__init__(options)
 
     def filesystem(self) -> Any:
@@ -35,63 +36,68 @@ class S3(Bucket):
 
     def checksum(self, url: str, content_tag: str) -> str:
         """Under SSE-KMS, the same bytes get a new ETag each time, but the same checksum."""
-        bucket, _, key = url.removeprefix("s3://").partition("/")
-        asked = {"Bucket": bucket, "Key": key, "ChecksumMode": "ENABLED"}
+        bucket, key = _bucket_and_key(url)
+        arguments = {"Bucket": bucket, "Key": key, "ChecksumMode": "ENABLED"}
         # Checksums need kms:Decrypt or more, which a policy may leave out.
         with suppress(FileNotFoundError, AccessDeniedError):
-            head = self._call("read", url, lambda: self._fs.call_s3("head_object", **asked))
-            names = sorted(n for n in head if n.startswith("Checksum") and n != "ChecksumType")
+            head = self._call("read", url, lambda: self._fs.call_s3("head_object", **arguments))
             if head["ETag"] == content_tag:
-                return " ".join(f"{name}={head[name]}" for name in names)
+                names = {name for name in head if name.startswith("Checksum")} - {"ChecksumType"}
+                return " ".join(f"{name}={head[name]}" for name in sorted(names))
         return ""
 
     def region_of(self, folder: str) -> str | None:
         """Returns the region that boto signs for, once it has followed the bucket's redirect."""
-        signed: list[str | None] = [None]
+        region: str | None = None
 
-        def note(context: dict[str, Any], **_: object) -> None:
-            signed.append(context.get("signing", {}).get("region"))
+        def note_region(context: dict[str, Any], **_: object) -> None:
+            nonlocal region
+            region = context.get("signing", {}).get("region")
 
         events = self._fs.s3.meta.events
-        events.register("after-call.s3.ListObjectsV2", note)
+        events.register("after-call.s3.ListObjectsV2", note_region)
         try:
             self._call("list", folder, lambda: self._first_listed(f"{folder}/"))
         finally:
-            events.unregister("after-call.s3.ListObjectsV2", note)
-        return signed[-1]
+            events.unregister("after-call.s3.ListObjectsV2", note_region)
+        return region
 
     def _connect(self) -> Any:
-        config = {"config_kwargs": _CONFIG | self._options.get("config_kwargs", {})}
-        if self._variables is not None and not aws_keys.has_login(self._options):
-            config |= aws_keys.login_for(self._variables, have_expired=self._have_expired)
-        system = S3FileSystem(**self._options | config | {"skip_instance_cache": True})
-        system.retries, self._connected_at = 1, time.monotonic()
+        options = dict(self._options)
+        options["config_kwargs"] = _CONFIG | self._options.get("config_kwargs", {})
+        if self._job_keys is not None and not aws_keys.has_login(self._options):
+            options |= aws_keys.login_for(self._job_keys, have_expired=self._job_keys_have_expired)
+        options["skip_instance_cache"] = True
+        system = S3FileSystem(**options)
+        system.retries = 1
+        self._connected_at = time.monotonic()
         return system
 
     def _find(self, folder: str, prefix: str) -> dict[str, Info]:
-        """Given an empty folder and no prefix, s3fs would ask whether a file has its name."""
-        bucket, _, key = folder.removeprefix("s3://").partition("/")
+        """Lists by prefix alone. Given an empty folder, s3fs would ask for a file of that name."""
+        bucket, key = _bucket_and_key(folder)
         return super()._find(bucket, f"{key}/{prefix}".removeprefix("/"))
 
     def _info(self, url: str) -> Info:
-        """A refused HEAD does not say why: the keys may be old, or the file may not exist."""
+        """Lists the file if a HEAD is refused, which may mean expired keys or no such file."""
         try:
             return super()._info(url)
         except OSError as error:
             if _status(error) not in (400, 403):
                 raise
-        for found in self._first_listed(url):
-            if found["name"] == url.removeprefix("s3://"):
-                return found
+        info = self._first_listed(url)
+        if info and info["name"] == url.removeprefix("s3://"):
+            return info
         raise FileNotFoundError(url)
 
-    def _first_listed(self, start: str) -> list[Info]:
-        bucket, _, key = start.removeprefix("s3://").partition("/")
+    def _first_listed(self, url_prefix: str) -> Info | None:
+        """Describes the first file whose URL starts so, if there is one."""
+        bucket, key = _bucket_and_key(url_prefix)
         page = self._fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1)
-        return [
-            found | {"name": f"{bucket}/{found['Key']}", "type": "file", "size": found["Size"]}
-            for found in page.get("Contents", ())
-        ]
+        if not page.get("Contents"):
+            return None
+        item: Info = page["Contents"][0]
+        return item | {"name": f"{bucket}/{item['Key']}", "type": "file", "size": item["Size"]}
 
     def _fetch(self, url: str, span: dict[str, Any]) -> bytes:
         try:
@@ -103,43 +109,52 @@ class S3(Bucket):
             raise
 
     def _try(self, operation: Callable[[], Value]) -> Value:
-        """After a refusal, the keys are looked up again."""
-        used = self._fs
+        """If access is denied, looks the keys up again, and tries once more with a new client."""
+        used_fs = self._fs
         try:
             return operation()
         except Exception as error:
-            if not self._is_refusal(error):
+            if not self._is_access_denied(error):
                 raise
-            with self._renewing:
-                dropped = _code(error) in aws_keys.EXPIRED and self._drop_session_keys()
-                is_old = time.monotonic() - self._connected_at > _MIN_SESSION_S
-                if self._fs is used and (dropped or is_old):
-                    self._fs = self._connect()
-            if self._fs is used:
+            self._reconnect(used_fs, error)
+            if self._fs is used_fs:
                 raise
             try:
                 return operation()
-            except NoCredentialsError:
+            except NoCredentialsError:  # there are no other keys, and the first error says more
                 raise error from error.__cause__
 
+    def _reconnect(self, used_fs: Any, error: Exception) -> None:
+        """Replaces a client that was denied, unless it is brand new or a thread already has."""
+        with self._reconnect_lock:
+            has_dropped_keys = False
+            if _code(error) in aws_keys.EXPIRED:
+                has_dropped_keys = self._drop_session_keys()
+            is_old = time.monotonic() - self._connected_at > _MIN_CLIENT_AGE_S
+            if self._fs is used_fs and (has_dropped_keys or is_old):
+                self._fs = self._connect()
+
     def _drop_session_keys(self) -> bool:
-        if self._variables is None:
+        """Stops using a session's keys, and tells whether any were in use."""
+        if self._job_keys is None:
             return aws_keys.drop_session_keys()
-        were_used = aws_keys.NAMES[2] in self._variables and not self._have_expired
-        self._have_expired |= were_used
-        return were_used
+        if self._job_keys_have_expired or aws_keys.SESSION_TOKEN not in self._job_keys:
+            return False
+        self._job_keys_have_expired = True
+        return True
 
     def _is_transient(self, error: BaseException) -> bool:
-        """Keys that once worked may be renewed a little late."""
         is_expired = _code(error) in aws_keys.EXPIRED or isinstance(error, NoCredentialsError)
-        return (is_expired and self._has_answered) or super()._is_transient(error)
+        if is_expired and self._has_answered:  # keys that once worked may be renewed a little late
+            return True
+        return super()._is_transient(error)
 
     def _is_conflict(self, error: Exception) -> bool:
         # A 409 means that another conditional write is under way: that is retried.
         status = _status(error)
         return status == 412 or (isinstance(error, FileExistsError) and status != 409)
 
-    def _is_refusal(self, error: BaseException) -> bool:
+    def _is_access_denied(self, error: BaseException) -> bool:
         return (
             isinstance(error, PermissionError | NoCredentialsError | ProfileNotFound)
             or _status(error) in (401, 403)
@@ -147,7 +162,13 @@ class S3(Bucket):
         )
 
 
+def _bucket_and_key(url: str) -> tuple[str, str]:
+    bucket, _, key = url.removeprefix("s3://").partition("/")
+    return bucket, key
+
+
 def _response(error: BaseException) -> dict[str, Any]:
+    """Returns boto's response, which s3fs keeps in the cause of its own error."""
     response = getattr(error.__cause__ or error, "response", None)
     return response if isinstance(response, dict) else {}
 

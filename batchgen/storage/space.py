@@ -18,8 +18,9 @@ def is_full_disk(error: BaseException) -> bool:
 
 
 def no_space(folder: str, advice: str) -> NoSpaceError:
-    existing = next(place for place in (Path(folder), *Path(folder).parents) if place.exists())
-    disk = shutil.disk_usage(existing)
+    path = Path(folder)
+    nearest_existing = next(parent for parent in (path, *path.parents) if parent.exists())
+    disk = shutil.disk_usage(nearest_existing)
     return NoSpaceError(
         f"There is no space left in {folder}. Its disk has {size_text(disk.total)}, "
         f"with {size_text(disk.free)} free.\n{advice}"
@@ -28,7 +29,7 @@ def no_space(folder: str, advice: str) -> NoSpaceError:
 
 @contextmanager
 def explaining_full_scratch(needed: int = 0) -> Iterator[None]:
-    """Covers code whose only local writes are to the temporary folder."""
+    """Explains a full disk in code whose only local writes are to the temporary folder."""
     try:
         yield
     except (OSError, sqlite3.Error) as error:
@@ -40,4 +41,6 @@ def explaining_full_scratch(needed: int = 0) -> Iterator[None]:
 
 
 def size_text(size: float) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+    if size >= 2**30:
+        return f"{size / 2**30:,.1f} GiB"
+    return f"{size / 2**20:,.1f} MiB"
