@@ -1,4 +1,4 @@
-"""Picks the library for a file, and words its failures. Only the worker imports this."""
+"""Picks the library for a file, and explains its failures. Only the worker imports this."""
 
 import io
 import re
@@ -11,7 +11,8 @@ from batchgen.sources.conversion import pdf, word
 from batchgen.sources.conversion.result import Converted
 from batchgen.sources.streams import MAX_RECORD_BYTES
 
-# Code and equations keep their backslashes, and a table keeps the one before a bar in a cell.
+# Matches Markdown's escape of a sign, with the sign as its group. Code and equations are matched
+# whole, so that they keep their backslashes. A bar in a table's cell keeps its backslash too.
 _ESCAPE = re.compile(r"```.*?```|`[^`\n]+`|\$\$.*?\$\$|\$[^$\n]+\$|\\([^\w |]|_)", re.S)
 
 
@@ -44,6 +45,7 @@ def _convert(data: bytes, extension: str) -> Converted:
         archives.require_small(io.BytesIO(data), MAX_RECORD_BYTES)
         data = word.as_shown(data)
     markdown = anydoc.to_markdown_bytes(data, format_, ocr="reject")
-    if not markdown.strip("|- \n"):
+    if not markdown.strip("|- \n"):  # nothing, or only an empty table
         return Converted()
-    return Converted(_ESCAPE.sub(lambda found: found[1] or found[0], markdown).strip())
+    unescaped = _ESCAPE.sub(lambda match: match[1] or match[0], markdown)
+    return Converted(unescaped.strip())

@@ -1,4 +1,4 @@
-"""Hands a file to a worker process, so that native code which hangs or crashes costs only it."""
+"""Hands a file to a worker process, so that a hang or a crash in native code costs one file."""
 
 import atexit
 import hashlib
@@ -15,7 +15,8 @@ from batchgen.errors import BatchgenError, missing_extra
 from batchgen.sources.conversion.result import MAX_CPU_SECONDS, MAX_MEMORY_BYTES, Converted
 
 _LIBRARIES = ("anydoc", "lxml", "pdf_inspector", "pypdfium2")
-# The worker limits its own CPU time, which a busy machine does not use up. This ends a frozen one.
+# The worker limits its own CPU time, so that a busy machine fails no file. This limit on the wall
+# clock is only for a worker that has frozen.
 _MAX_WAIT_SECONDS = 5 * MAX_CPU_SECONDS
 _MAX_CACHED_FILES = 256
 _MAX_CACHED_CHARACTERS = 32 << 20
@@ -32,8 +33,8 @@ class _Worker:
             raise missing_extra("Reading a PDF or an Office file", "office")
         self._connection, other_end = Pipe()
         module = "batchgen.sources.conversion.worker"
-        settings = {
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+        variables = {
+            "PYTHONPATH": os.pathsep.join(path for path in sys.path if path),
             "RAYON_NUM_THREADS": "1",
             "OPENBLAS_NUM_THREADS": "1",
         }
@@ -44,14 +45,14 @@ class _Worker:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,  # a library's complaint may quote the document
                 pass_fds=[other_end.fileno()],
-                env=os.environ | settings,
+                env=os.environ | variables,
                 start_new_session=True,
             )
         try:
             failure = self._connection.recv()
         except EOFError:
             failure = "it ended at once"
-        if failure:  # which is no file's fault
+        if failure:  # this is no file's fault, so it ends the run
             self.stop()
             raise BatchgenError(
                 f"The process that reads documents could not start: {failure}.\n"
@@ -65,7 +66,8 @@ class _Worker:
                 return _TOO_SLOW
             converted: Converted = self._connection.recv()
         except (EOFError, ConnectionError):
-            return _TOO_SLOW if self._process.wait() == -signal.SIGPROF else _CRASHED
+            ran_out_of_cpu_time = self._process.wait() == -signal.SIGPROF
+            return _TOO_SLOW if ran_out_of_cpu_time else _CRASHED
         return converted
 
     def stop(self) -> None:
@@ -111,7 +113,7 @@ def _convert_on(worker: _Worker, data: bytes, extension: str) -> Converted:
 def _remember(key: tuple[bytes, str], converted: Converted) -> None:
     with _cache_lock:
         _cache[key] = converted
-        size = sum(len(one.text) for one in _cache.values())
+        size = sum(len(cached.text) for cached in _cache.values())
         while size > _MAX_CACHED_CHARACTERS or len(_cache) > _MAX_CACHED_FILES:
             _, oldest = _cache.popitem(last=False)
             size -= len(oldest.text)

@@ -6,9 +6,10 @@ _LOWERED = str.maketrans(_PLAIN, "₀₁₂₃₄₅₆₇₈₉₊₋₋₍₎"
 
 
 def superscript(text: str) -> str:
-    if set(text) <= {*_PLAIN, " ", ","}:
+    is_numbers = set(text) <= {*_PLAIN, " ", ","}
+    if is_numbers:
         return text.translate(_RAISED)
-    if text.strip() in ("st", "nd", "rd", "th", "®", "™", "*"):
+    if text.strip() in ("st", "nd", "rd", "th", "®", "™", "*"):  # these are clear as they are
         return text
     return f"^({text})"
 

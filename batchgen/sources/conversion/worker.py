@@ -11,6 +11,7 @@ from batchgen.sources.conversion.result import MAX_MEMORY_BYTES
 
 
 def serve(connection: Connection) -> None:
+    """First sends None once it is ready, or else why it could not start."""
     try:
         from batchgen.sources.conversion.formats import convert
     except Exception as error:
