@@ -9,7 +9,8 @@ from batchgen.sources.arrow_values import refuse_duplicate_fields, rows_of
 from batchgen.sources.base import OpenFile, RawRecord, Source
 from batchgen.state.documents import Cursor
 
-_FILE_MARK, _STREAM_MARK = b"ARROW1\0\0", b"\xff\xff\xff\xff"
+_FILE_SIGNATURE = b"ARROW1\0\0"
+_STREAM_SIGNATURE = b"\xff\xff\xff\xff"
 _ROWS_AT_ONCE = 1024
 
 
@@ -17,26 +18,28 @@ class Arrow(Source):
     extensions = ("arrow", "arrows", "feather", "ipc")
 
     def read(self, file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
-        row = 0
+        rows_before = 0
         for batch in _batches(file):
-            names, size = batch.schema.names, batch.nbytes // max(1, batch.num_rows)
-            wanted = set(file.needs.fields_needed(names, file.file.url))
-            needed = batch.select([n for n, name in enumerate(names) if name in wanted])
-            refuse_duplicate_fields(needed.schema)
-            for at in range(max(0, start.row - row), batch.num_rows, _ROWS_AT_ONCE):
-                found = rows_of(needed.slice(at, _ROWS_AT_ONCE), names)
-                for line, fields in enumerate(found, row + at + 1):
-                    yield RawRecord(fields, None, line, size)
-            row += batch.num_rows
+            names = batch.schema.names
+            row_bytes = batch.nbytes // max(1, batch.num_rows)
+            needed = set(file.needs.fields_needed(names, file.file.url))
+            selected = batch.select([index for index, name in enumerate(names) if name in needed])
+            refuse_duplicate_fields(selected.schema)
+            first_offset = max(0, start.row - rows_before)
+            for offset in range(first_offset, batch.num_rows, _ROWS_AT_ONCE):
+                rows = rows_of(selected.slice(offset, _ROWS_AT_ONCE), names)
+                for line, fields in enumerate(rows, rows_before + offset + 1):
+                    yield RawRecord(fields, None, line, row_bytes)
+            rows_before += batch.num_rows
 
 
 def is_arrow(head: bytes) -> bool:
-    return head.startswith((_FILE_MARK, _STREAM_MARK))
+    return head.startswith((_FILE_SIGNATURE, _STREAM_SIGNATURE))
 
 
 def _batches(file: OpenFile) -> Iterator[pa.RecordBatch]:
-    """One batch is held whole, so memory goes by the size in which the file was written."""
-    if file.head.startswith(_FILE_MARK):
+    """Each batch is held whole, so memory depends on the batch size of the file's writer."""
+    if file.head.startswith(_FILE_SIGNATURE):
         if not file.stream.seekable():
             raise UnreadableFileError("an Arrow file cannot be read inside an archive. Unpack it")
         reader = pa.ipc.open_file(file.stream)

@@ -15,70 +15,85 @@ from batchgen.jsontext import JsonObject, Padded, WrittenFloat
 
 
 def rows_of(batch: pa.RecordBatch, names: list[str]) -> Iterator[JsonObject]:
-    """Columns that were not read are null, so that a message can still name them."""
-    read = dict(zip(batch.schema.names, batch.columns, strict=True))
-    columns = [_values(read[name]) if name in read else [None] * batch.num_rows for name in names]
-    return map(dict, map(zip, itertools.repeat(names), zip(*columns, strict=True)))
+    """Returns each row as a dict with all of `names`.
+
+    A column that the batch lacks, as it was not read, is null. A message can then still name it.
+    """
+    arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
+    columns = []
+    for name in names:
+        if name in arrays:
+            columns.append(_json_values(arrays[name]))
+        else:
+            columns.append([None] * batch.num_rows)
+    rows = zip(*columns, strict=True)
+    # This is `dict(zip(names, row))` for each row, with no Python code to run for each.
+    named_rows = map(zip, itertools.repeat(names), rows)
+    return map(dict, named_rows)
 
 
 def refuse_duplicate_fields(fields: Iterable[pa.Field], path: str = "") -> None:
-    """A record could hold only one of two columns that have one name, at any depth."""
+    """Refuses two columns with one name, at any depth, since a record could hold only one."""
     names: set[str] = set()
     for field in fields:
         if field.name in names:
             raise UnreadableFileError(f"it has two columns named `{path}{field.name}`. Rename one")
         names.add(field.name)
-        kind = field.type
-        while kind.num_fields and not pa.types.is_struct(kind):  # a list or a map
-            kind = kind.field(0).type
-        if kind.num_fields:
-            refuse_duplicate_fields(kind, f"{path}{field.name}.")
+        type_ = field.type
+        while type_.num_fields and not pa.types.is_struct(type_):  # a list or a map
+            type_ = type_.field(0).type
+        if type_.num_fields:
+            refuse_duplicate_fields(type_, f"{path}{field.name}.")
 
 
-def _values(column: pa.Array) -> list[Any]:
+def _json_values(column: pa.Array) -> list[Any]:
     """Returns JSON values that print as the column's own type does."""
-    kind = column.type
-    if pa.types.is_float32(kind):  # 0.1, and not 0.10000000149
+    type_ = column.type
+    if pa.types.is_float32(type_):  # 0.1, and not 0.10000000149
         texts = column.cast(pa.string()).to_pylist()
-        return [None if text is None else _plain(float(text)) for text in texts]
-    if pa.types.is_duration(kind):
+        return [None if text is None else _json_value(float(text)) for text in texts]
+    if pa.types.is_duration(type_):
         column = column.cast(pa.int64())
     try:
         values: list[Any] = column.to_pylist(maps_as_pydicts="lossy")
     except (ValueError, OverflowError):  # times that Python cannot hold
-        values = list(map(_spelt, column))
-    simple = pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_integer(kind)
-    return values if simple else [_plain(value) for value in values]
+        values = list(map(_python_value, column))
+    if pa.types.is_string(type_) or pa.types.is_large_string(type_) or pa.types.is_integer(type_):
+        return values
+    return [_json_value(value) for value in values]
 
 
-def _spelt(value: pa.Scalar) -> Any:
-    """Writes as text only the times that Python cannot hold, and not their neighbours."""
+def _python_value(value: pa.Scalar) -> Any:
+    """Converts a value as `as_py` does, but gives text for a time that Python cannot hold."""
     try:
         return value.as_py(maps_as_pydicts="lossy")
     except (ValueError, OverflowError):
         if isinstance(value, pa.StructScalar):
-            return {name: _spelt(inner) for name, inner in value.items()}
+            return {name: _python_value(inner) for name, inner in value.items()}
         if pa.types.is_nested(value.type):
-            return list(map(_spelt, value.values))
-        return value.cast(pa.string()).as_py().replace(" ", "T", 1)
+            return list(map(_python_value, value.values))
+        text = value.cast(pa.string()).as_py()
+        return text.replace(" ", "T", 1)  # as in ISO 8601
 
 
-def _plain(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     if isinstance(value, list):
-        return [_plain(item) for item in value]
+        return [_json_value(item) for item in value]
     if isinstance(value, dict):
-        return Padded({str(key): _plain(item) for key, item in value.items()})
+        return Padded({str(key): _json_value(item) for key, item in value.items()})
     if isinstance(value, bytes):
         return _Binary(value)
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, decimal.Decimal):
         return WrittenFloat(f"{value:f}")
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 class _Binary(bytes):
-    """Is Base64 in JSON. In a prompt it is text if it is UTF-8, as old writers store strings."""
+    """Prints as text if it is UTF-8, since old writers store strings so. JSON gets Base64."""
 
     def __str__(self) -> str:
         try:

@@ -17,7 +17,7 @@ from batchgen.storage.opening import storage_for
 
 # Windows hides these, and Hadoop marks a bucket's folders with the last.
 _HIDDEN = re.compile(r"/(~\$[^/]*|thumbs\.db|desktop\.ini)$|_\$folder\$$", re.I)
-_TEXT = (
+_TEXT_EXTENSIONS = (
     "txt",
     "text",
     "md",
@@ -31,19 +31,35 @@ _TEXT = (
     "csv",
     "tsv",
 )
-_RICH = ("pdf", "doc", "docx", "odt", "rtf", "epub", "ppt", "pptx", "odp", "xls", "xlsx", "ods")
+# Files of these kinds are converted to text.
+_RICH_EXTENSIONS = (
+    "pdf",
+    "doc",
+    "docx",
+    "odt",
+    "rtf",
+    "epub",
+    "ppt",
+    "pptx",
+    "odp",
+    "xls",
+    "xlsx",
+    "ods",
+)
 _RICH_SIGNATURES = (b"%PDF-", b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")
-_MAX_NAMED_RANGES = 20
+_SIGNATURE_BYTES = 8
+_MAX_NAMED_RUNS = 20
+_MIN_PAGES_IN_RANGE = 4  # a shorter run of pages is listed page by page
 
 
 def is_document(url: str) -> bool:
-    return _extension(url) in _TEXT + _RICH
+    return _extension(url) in _TEXT_EXTENSIONS + _RICH_EXTENSIONS
 
 
 class Documents(Source):
     lists_empty_files = True
 
-    def list_files(self, path: str, spec: InputSpec) -> listing.Found:
+    def list_files(self, path: str, spec: InputSpec) -> listing.Matches:
         return listing.match(storage_for(path, spec.storage_options), path, _HIDDEN)
 
     def estimate_records(self, file: OpenFile, record_bytes: float) -> float:
@@ -55,12 +71,13 @@ class Documents(Source):
         url = file.file.url
         converted = _converted(file)
         if problem := _problem(converted, file.spec):
-            yield RawRecord({"path": url}, f"The document cannot be read: {problem}.", 1, 1)
+            message = f"The document cannot be read: {problem}."
+            yield RawRecord({"path": url}, message, line=1, size=1)
             return
         if converted.scanned_pages:
-            file.note("scan", f"OCR is needed for {_named(converted.scanned_pages)}.")
+            file.note("scan", f"OCR is needed for {_page_list(converted.scanned_pages)}.")
         text = jsontext.clean(converted.text)
-        yield RawRecord({"text": text, "path": url}, None, 1, len(text))
+        yield RawRecord({"text": text, "path": url}, None, line=1, size=len(text))
 
 
 def _extension(url: str) -> str:
@@ -68,19 +85,21 @@ def _extension(url: str) -> str:
 
 
 def _converted(file: OpenFile) -> Converted:
-    """A failure of the storage is raised, since it says nothing about the document."""
+    """Returns the file's text or its problem. A storage error is raised: it is not the file's."""
     if not file.file.size:
         return Converted(problem="it is empty")
     extension = _extension(file.file.url)
-    start = file.stored.read(8)
-    is_rich = extension in _RICH or start.startswith(_RICH_SIGNATURES)
-    if not is_rich and extension not in _TEXT:
+    start = file.stored.read(_SIGNATURE_BYTES)
+    is_rich = extension in _RICH_EXTENSIONS or start.startswith(_RICH_SIGNATURES)
+    if not is_rich and extension not in _TEXT_EXTENSIONS:
         return Converted(problem="it is of a kind that is not read. Convert it to text or PDF")
     max_bytes = archives.MAX_BYTES if is_rich else MAX_RECORD_BYTES
     if file.file.size > max_bytes:
         return Converted(problem=f"it is over the limit of {max_bytes >> 20} MiB. Split it")
     data = start + file.stored.read()
-    return convert(data, extension) if is_rich else _decoded(file.reopened(data))
+    if is_rich:
+        return convert(data, extension)
+    return _decoded(file.reopened(data))
 
 
 def _decoded(file: OpenFile) -> Converted:
@@ -98,25 +117,33 @@ def _decoded(file: OpenFile) -> Converted:
 def _problem(converted: Converted, spec: InputSpec) -> str | None:
     if converted.problem:
         return converted.problem
-    if converted.scanned_pages and not (converted.text and spec.allow_scanned_pages):
-        cause = f"it has scans or other pictures of text, on {_named(converted.scanned_pages)}"
+    if converted.scanned_pages:
+        cause = f"it has scans or other pictures of text, on {_page_list(converted.scanned_pages)}"
         if not converted.text:
             return f"{cause}, and no text. Run OCR on it first"
-        return f"{cause}. Run OCR on it first, or set input.allow_scanned_pages to send the rest"
-    return None if converted.text else "it has no text. If it holds a scan, run OCR on it first"
+        if not spec.allow_scanned_pages:
+            advice = "Run OCR on it first, or set input.allow_scanned_pages to send the rest"
+            return f"{cause}. {advice}"
+    if not converted.text:
+        return "it has no text. If it holds a scan, run OCR on it first"
+    return None
 
 
-def _named(pages: tuple[int, ...]) -> str:
+def _page_list(pages: tuple[int, ...]) -> str:
     """Returns words such as `pages 2, 5-9`."""
-    ranges: list[list[int]] = []
+    runs: list[list[int]] = []  # of consecutive pages
     for page in pages:
-        if ranges and ranges[-1][-1] == page - 1:
-            ranges[-1].append(page)
+        if runs and runs[-1][-1] == page - 1:
+            runs[-1].append(page)
         else:
-            ranges.append([page])
-    names: list[str] = []
-    for run in ranges[:_MAX_NAMED_RANGES]:
-        names += [f"{run[0]}-{run[-1]}"] if len(run) > 3 else map(str, run)
-    if len(ranges) > _MAX_NAMED_RANGES:
+            runs.append([page])
+    names = []
+    for run in runs[:_MAX_NAMED_RUNS]:
+        if len(run) >= _MIN_PAGES_IN_RANGE:
+            names.append(f"{run[0]}-{run[-1]}")
+        else:
+            names.extend(map(str, run))
+    if len(runs) > _MAX_NAMED_RUNS:
         names.append("and more")
-    return f"{'page' if len(pages) == 1 else 'pages'} {', '.join(names)}"
+    noun = "page" if len(pages) == 1 else "pages"
+    return f"{noun} {', '.join(names)}"

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-import pyarrow as pa
-
 from batchgen.errors import AccessDeniedError, UsageError
 from batchgen.records import Status
 from batchgen.sources.arrow_values import rows_of
@@ -21,7 +19,7 @@ from batchgen.state.documents import Cursor, InputFile, Origin
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 
-_PART = re.compile(r"(.*)/results/part-([^/]*)\.parquet$")
+_PART = re.compile(r"(?P<root>.*)/results/part-(?P<name>[^/]*)\.parquet$")
 _RESULTS = re.compile(r"/results(/[^/]*)?$")
 _LARGE_COLUMNS = ("embedding", "response")
 
@@ -35,7 +33,7 @@ class JobResults(Source):
 
 
 def output_named_by(path: str) -> str:
-    """Returns the folder that a path would lead into, if it is an output or its results."""
+    """Returns the output folder that a path means, if the path is that folder or its results."""
     return _RESULTS.sub("", path)
 
 
@@ -44,7 +42,7 @@ def open_output(url: str, spec: InputSpec) -> Output:
 
 
 def is_empty_job(path: str, spec: InputSpec) -> bool:
-    """Tells a finished job with no part. Raises UsageError for an unfinished one."""
+    """Tells whether the path is a finished job with no parts. An unfinished one is a UsageError."""
     root = output_named_by(path)
     with suppress(AccessDeniedError):
         if not path.startswith(HUB) and open_output(root, spec).read_job():
@@ -54,21 +52,27 @@ def is_empty_job(path: str, spec: InputSpec) -> bool:
 
 def with_origins(files: list[InputFile], spec: InputSpec) -> list[InputFile]:
     """Marks the files that are parts of a job. Raises UsageError unless that job is finished."""
-    stored = (file for file in files if not file.url.startswith(HUB))
-    found = {file.url: part for file in stored if (part := _PART.match(file.url))}
-    origins = {root: origins_in(root, spec) for root in {part[1] for part in found.values()}}
-    return [
-        replace(file, origin=origins[part[1]].get(part[2]))
-        if (part := found.get(file.url))
-        else file
-        for file in files
-    ]
+    part_matches = {}  # by URL
+    for file in files:
+        match = _PART.match(file.url)
+        if match and not file.url.startswith(HUB):
+            part_matches[file.url] = match
+    roots = {match["root"] for match in part_matches.values()}
+    origins = {root: origins_in(root, spec) for root in roots}
+
+    marked = []
+    for file in files:
+        if match := part_matches.get(file.url):
+            file = replace(file, origin=origins[match["root"]].get(match["name"]))
+        marked.append(file)
+    return marked
 
 
 def origins_in(root: str, spec: InputSpec) -> dict[str, Origin]:
     """Returns the state of each part by its name, or nothing if the folder holds no job."""
     output = open_output(root, spec)
-    if (state := output.read_job()) is None:
+    state = output.read_job()
+    if state is None:
         return {}
     ledger = Ledger(output)
     if not ledger.is_finished():
@@ -76,14 +80,16 @@ def origins_in(root: str, spec: InputSpec) -> dict[str, Origin]:
             f"The job in {root} is not finished, so its results are not yet an input.\n"
             "Nothing was changed. Submit it again, or `batchgen wait` for it."
         )
-    replacing = max((one.number for one in ledger.rounds if one.selection.truncated), default=0)
+    # Only a retry of truncated answers replaces rows that are `ok`.
+    replacing_rounds = [round_.number for round_ in ledger.rounds if round_.selection.truncated]
+    replacing_round = max(replacing_rounds, default=0)
     return {
         name: Origin(
-            part.lineage or state.created_at,
-            part.round,
-            part.removed,
-            part.tally.records - part.tally.ok,
-            replacing,
+            lineage=part.lineage or state.created_at,
+            round=part.round,
+            removed=part.removed,
+            not_ok=part.tally.records - part.tally.ok,
+            replacing_round=replacing_round,
             takes_cut=spec.takes_cut,
             ok=part.tally.ok,
             cut=part.tally.truncated,
@@ -93,25 +99,26 @@ def origins_in(root: str, spec: InputSpec) -> dict[str, Origin]:
 
 
 def _read(file: OpenFile) -> Iterator[RawRecord]:
-    part, origin, needs = ParquetBatches(file.stream), file.file.origin, file.needs
+    part = ParquetBatches(file.stream)
+    origin = file.file.origin
+    needs = file.needs
     assert origin
-    places = iter(bitmaps.positions_beside(origin.removed, part.metadata.num_rows).tolist())
+    # Each row keeps the position that it had before the part lost any rows.
+    positions = iter(bitmaps.positions_beside(origin.removed, part.metadata.num_rows).tolist())
     columns = [
         name
         for name in part.names
         if name not in _LARGE_COLUMNS or name in file.wanted or needs.sees_any_field
     ]
-    batches: Iterator[pa.RecordBatch] = itertools.chain.from_iterable(
-        part.read(group, columns) for group in range(part.metadata.num_row_groups)
-    )
-    for batch in batches:
-        size = batch.nbytes // batch.num_rows
-        cuts = parts.is_truncated(batch).to_pylist()
-        for row, is_cut, place in zip(rows_of(batch, part.names), cuts, places, strict=False):
-            is_wanted = (
-                (origin.takes_cut or not is_cut)
-                if row["status"] == Status.OK
-                else needs.takes_failed
-            )
-            if is_wanted and row["round"] > origin.after_round:
-                yield RawRecord(fields_of(row), None, place + 1, size, is_result=True)
+    for group in range(part.metadata.num_row_groups):
+        for batch in part.read(group, columns):
+            size = batch.nbytes // batch.num_rows
+            truncated = parts.is_truncated(batch).to_pylist()
+            rows = rows_of(batch, part.names)
+            for row, is_truncated, position in zip(rows, truncated, positions, strict=False):
+                if row["status"] == Status.OK:
+                    is_wanted = origin.takes_cut or not is_truncated
+                else:
+                    is_wanted = needs.takes_failed
+                if is_wanted and row["round"] > origin.after_round:
+                    yield RawRecord(fields_of(row), None, position + 1, size, is_result=True)

@@ -18,38 +18,48 @@ from batchgen.sources.text_files import BLANK, TextFormat
 from batchgen.state.documents import Cursor, Piece
 
 _SPACE = re.compile(r"\s*")
+# A line that opens an object, or an array that could hold records.
 _OPENING_LINE = re.compile(rb'^[ \t]*(\{|\[[ \t\r]*($|[]{"[])).*', re.M)
+_KEPT_CHARACTERS_OF_BAD_VALUE = 1000
 
 
 class Json(TextFormat):
     extensions: ClassVar[tuple[str, ...]] = ("json",)
 
     def read_text(self, file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
-        if not _is_line_by_line(file.lines.head):
-            values = _read_values(file.lines)
-            is_array = file.lines.head.lstrip().startswith(b"[")
-            records = values if is_array else _unless_a_table(values, file)
+        lines = file.lines
+        if not _is_line_by_line(lines.head):
+            records = _read_values(lines)
+            is_array = lines.head.lstrip().startswith(b"[")
+            if not is_array:
+                records = _refusing_a_table(records, file)
             return itertools.islice(records, start.row, None)
-        file.lines.skip_to(start.offset, start.line)
+
+        lines.skip_to(start.offset, start.line)
         if file.piece:
-            file.lines.end = file.piece.end
-        records = _read_lines(file.lines)
-        return records if start.row or file.piece else _unless_a_table(records, file)
+            lines.end = file.piece.end
+        records = _read_lines(lines)
+        if start.row or file.piece:
+            return records
+        return _refusing_a_table(records, file)
 
     def split(self, file: OpenFile, count: int) -> list[Piece]:
-        if not (file.lines.is_as_stored and _is_line_by_line(file.lines.head)):
+        if not (file.lines.is_seekable_utf8 and _is_line_by_line(file.lines.head)):
             return []
-        return pieces_between([file.file.size * n // count for n in range(count + 1)], "bytes")
+        bounds = [file.file.size * index // count for index in range(count + 1)]
+        return pieces_between(bounds, "bytes")
 
     def count(self, file: OpenFile) -> Cursor:
         assert file.piece
         lines = file.lines
-        if file.piece.start > lines.offset:  # the line that runs into the piece is not its own
-            lines.skip_to(file.piece.start - 1, 0)
+        if file.piece.start > lines.offset:
+            # The line that runs into this piece belongs to the piece before.
+            lines.skip_to(file.piece.start - 1, line=0)
             next(lines.undecoded(), None)
-        lines.line, lines.end = 0, file.piece.end
+        lines.line = 0
+        lines.end = file.piece.end
         records = sum(map(_is_record, lines.undecoded()))
-        return Cursor(0, records, lines.line, lines.offset)
+        return Cursor(row=records, line=lines.line, offset=lines.offset)
 
 
 class JsonLines(Json):
@@ -59,7 +69,7 @@ class JsonLines(Json):
 
 
 def _is_record(line: bytes) -> bool:
-    """A line that does not decode is left for its reader to report."""
+    """Any line that is not blank counts. Its reader reports one that does not decode."""
     return len(line) > MAX_RECORD_BYTES or bool(line.decode(errors="replace").strip(BLANK))
 
 
@@ -75,14 +85,16 @@ def _read_lines(lines: Lines) -> Iterator[RawRecord]:
                 yield unparsed(text, f"is not valid JSON: {cause}", lines.line)
 
 
-def _unless_a_table(records: Iterator[RawRecord], file: OpenFile) -> Iterator[RawRecord]:
-    """By default, pandas writes a whole table as one object. Other tools write one of lists."""
-    if (first := next(records, None)) is None:
+def _refusing_a_table(records: Iterator[RawRecord], file: OpenFile) -> Iterator[RawRecord]:
+    """Yields the records, unless the only one is a whole table, as pandas writes by default."""
+    first = next(records, None)
+    if first is None:
         return
     if file.spec.each or not _is_table(first.fields):
         yield first
     elif second := next(records, None):
-        yield from (first, second)
+        yield first
+        yield second
     else:
         raise UnreadableFileError(
             "it holds a whole table as one object, as pandas and others can write it. "
@@ -92,18 +104,23 @@ def _unless_a_table(records: Iterator[RawRecord], file: OpenFile) -> Iterator[Ra
 
 
 def _is_table(fields: dict[str, Any]) -> bool:
-    """Its columns have one length or the same labels, its rows the same columns, or it is split."""
-    values = list(fields.values())
-    if isinstance(fields.get("data"), list) and fields.keys() & {"columns", "schema"}:
-        return True
-    if values and all(isinstance(value, list) for value in values):
-        is_chat = "messages" in fields  # whose tools may well be as many as its turns
-        return len(set(map(len, values))) == 1 and len(values[0]) > 1 and not is_chat
-    if not values or not all(isinstance(value, dict) and value for value in values):
+    if not fields:
         return False
-    labels = values[0].keys()
-    is_numbered = all(map(str.isdigit, labels)) or all(map(str.isdigit, fields))
-    return all(value.keys() == labels for value in values) and is_numbered
+    # {"columns": ["a", "b"], "data": [[1, 2], [3, 4]]}
+    if isinstance(fields.get("data"), list) and ("columns" in fields or "schema" in fields):
+        return True
+    values = list(fields.values())
+    # {"a": [1, 3], "b": [2, 4]}
+    if all(isinstance(value, list) for value in values):
+        is_chat = "messages" in fields  # whose tools may well be as many as its turns
+        length = len(values[0])
+        return length > 1 and all(len(value) == length for value in values) and not is_chat
+    # {"a": {"0": 1, "1": 3}, "b": {"0": 2, "1": 4}}, or the same with the row numbers outside
+    if all(isinstance(value, dict) and value for value in values):
+        inner_keys = values[0].keys()
+        is_numbered = all(map(str.isdigit, inner_keys)) or all(map(str.isdigit, fields))
+        return is_numbered and all(value.keys() == inner_keys for value in values)
+    return False
 
 
 def _is_json(line: bytes) -> bool:
@@ -116,37 +133,41 @@ def _is_json(line: bytes) -> bool:
 
 def _is_line_by_line(head: bytes) -> bool:
     """Tells JSON Lines from an array or from indented objects, whatever the file is called."""
-    if not (opening := _OPENING_LINE.search(head)):
+    opening = _OPENING_LINE.search(head)
+    if not opening:
         return True
-    first, rest = opening[0].strip(), head[opening.end() :].strip()
-    if first.startswith(b"["):
-        return first.endswith(b"]") and bool(rest) and _is_json(first)
-    if first.endswith(b"}") or not rest:
+    first_line = opening[0].strip()
+    rest = head[opening.end() :].strip()
+    if first_line.startswith(b"["):
+        # A whole array on one line is the whole file, unless more lines follow.
+        return first_line.endswith(b"]") and bool(rest) and _is_json(first_line)
+    if first_line.endswith(b"}") or not rest:
         return True
-    # An object that goes on below, as against a first line that is merely broken.
-    return not (rest.startswith(b'"') or first.endswith(b"["))
+    # Either the object goes on below, or this is JSON Lines with a broken first line.
+    goes_on_below = rest.startswith(b'"') or first_line.endswith(b"[")
+    return not goes_on_below
 
 
 def _read_values(lines: Lines) -> Iterator[RawRecord]:
     """Yields the items of one array, or objects that follow one another over several lines."""
-    text = _Buffer(lines)
-    in_array = text.take("[")
-    closed = in_array and text.take("]")
-    while not closed and text.peek():
-        line = text.line
-        value, source = text.value()
+    scanner = _Scanner(lines)
+    in_array = scanner.take("[")
+    is_closed = in_array and scanner.take("]")
+    while not is_closed and scanner.peek():
+        line = scanner.line
+        value, text = scanner.take_value()
         try:
-            yield _record(jsontext.clean(value), source, line)
+            yield _record(jsontext.clean(value), text, line)
         except ValueError as error:
-            yield unparsed(source[:1000], f"is {error}", line)
-        separated = text.take(",")
-        closed = in_array and text.take("]")
-        if in_array and not (separated or closed) and text.peek():
-            raise UnreadableFileError(f"line {text.line} lacks a comma between two records")
-    if in_array and not closed:
+            yield unparsed(text[:_KEPT_CHARACTERS_OF_BAD_VALUE], f"is {error}", line)
+        has_comma = scanner.take(",")
+        is_closed = in_array and scanner.take("]")
+        if in_array and not (has_comma or is_closed) and scanner.peek():
+            raise UnreadableFileError(f"line {scanner.line} lacks a comma between two records")
+    if in_array and not is_closed:
         raise UnreadableFileError("it ends before its closing `]`")
-    if text.peek():
-        raise UnreadableFileError(f"line {text.line} follows its closing `]`")
+    if scanner.peek():
+        raise UnreadableFileError(f"line {scanner.line} follows its closing `]`")
 
 
 def _record(value: Any, text: str, line: int) -> RawRecord:
@@ -157,56 +178,74 @@ def _record(value: Any, text: str, line: int) -> RawRecord:
     return unparsed(text, "is not a JSON object", line)
 
 
-class _Buffer:
+class _Scanner:
+    """Moves through JSON text, and holds little more of it than the current value."""
+
     def __init__(self, lines: Lines) -> None:
-        self._texts = lines.texts()
-        self._text, self._at = "", 0
+        self._blocks = lines.text_blocks()
+        self._text = ""
+        self._position = 0
         self.line = 1
 
     def peek(self) -> str:
+        """Skips white space, and returns the next character, or "" at the end."""
         while True:
-            space = _SPACE.match(self._text, self._at)
-            self._advance(space.end() if space else self._at)
-            if self._at < len(self._text) or not self._fill():
-                return self._text[self._at : self._at + 1]
+            space = _SPACE.match(self._text, self._position)
+            assert space  # it matches even where there is none
+            self._advance(space.end())
+            if self._position < len(self._text):
+                return self._text[self._position]
+            if not self._read_more():
+                return ""
 
-    def take(self, char: str) -> bool:
-        found = self.peek() == char
-        self._at += found
-        return found
+    def take(self, character: str) -> bool:
+        """Moves past the next character if it is this one, and tells whether it was."""
+        if self.peek() != character:
+            return False
+        self._position += 1
+        return True
 
-    def value(self) -> tuple[Any, str]:
+    def take_value(self) -> tuple[Any, str]:
+        """Moves past the next value, and returns it with its text."""
         while True:
             try:
-                value, end = jsontext.lenient.raw_decode(self._text, self._at)
+                value, end = jsontext.lenient.raw_decode(self._text, self._position)
             except RecursionError:
                 raise UnreadableFileError(f"line {self.line} is nested too deeply") from None
             except json.JSONDecodeError as error:
-                line = self.line + self._text.count("\n", self._at, error.pos)
+                line = self.line + self._text.count("\n", self._position, error.pos)
                 problem = f"line {line} is not valid JSON ({error.msg})"
-                if len(self._text) - self._at > MAX_RECORD_BYTES:
+                if len(self._text) - self._position > MAX_RECORD_BYTES:
                     limit = f"a record is over {MAX_RECORD_BYTES >> 20} MiB"
                     raise UnreadableFileError(f"{problem}, or {limit}") from None
-                if not self._fill():
+                if not self._read_more():
                     raise UnreadableFileError(problem) from None
             else:
-                # A number at the buffer's edge may go on.
-                if end < len(self._text) or not self._fill():
-                    source = self._text[self._at : end]
+                # A number at the end of what is held may go on in the next block.
+                if end < len(self._text) or not self._read_more():
+                    text = self._text[self._position : end]
                     self._advance(end)
-                    return value, source
+                    return value, text
 
-    def _advance(self, to: int) -> None:
-        self.line += self._text.count("\n", self._at, to)
-        self._at = to
+    def _advance(self, position: int) -> None:
+        self.line += self._text.count("\n", self._position, position)
+        self._position = position
 
-    def _fill(self) -> bool:
-        """Doubles what is held, so that a long record is not parsed over and over."""
-        held = [self._text[self._at :]]
-        while sum(map(len, held[1:])) <= len(held[0]):
-            if (more := next(self._texts, None)) is None:
+    def _read_more(self) -> bool:
+        """Doubles what is held, so that a long record is not parsed over and over.
+
+        Returns False at the end of the file.
+        """
+        unread = self._text[self._position :]
+        new_blocks = []
+        new_length = 0
+        for block in self._blocks:
+            new_blocks.append(block)
+            new_length += len(block)
+            if new_length > len(unread):
                 break
-            held.append(more)
-        if len(held) > 1:
-            self._text, self._at = "".join(held), 0
-        return len(held) > 1
+        if not new_blocks:
+            return False
+        self._text = "".join([unread, *new_blocks])
+        self._position = 0
+        return True

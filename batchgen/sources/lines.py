@@ -7,39 +7,59 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from batchgen.errors import DoubtfulFileError, UnreadableFileError
-from batchgen.sources.streams import BLOCK_BYTES, MAX_RECORD_BYTES, blocks, with_head
+from batchgen.sources.streams import BLOCK_BYTES, MAX_RECORD_BYTES, blocks, stream_of
 
-_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+_ENCODINGS_WITH_MARK = ("utf-8-sig", "utf-16", "utf-32")
+_BINARY_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-")  # zip, old Office and PDF
+_CHECKED_CHARACTERS = 1024
+_KEPT_BYTES_OF_LONG_LINE = 1000
 
 
 class Lines:
     """Counts lines and bytes as it goes, so that a later reader can pick up where it stopped."""
 
-    def __init__(self, stream: BinaryIO, head: bytes, named: str | None, is_piece: bool) -> None:
-        self._stream, self._is_piece = stream, is_piece
-        self.line = self.offset = 0
+    def __init__(self, stream: BinaryIO, head: bytes, encoding: str | None, is_piece: bool) -> None:
+        """`head` is the stream's first bytes, and `encoding` is the job's setting."""
+        self._stream = stream
+        self._is_piece = is_piece
+        self.line = 0
+        self.offset = 0
         self.end = math.inf  # no line that begins at this offset or later is read
-        self._apparent = json.detect_encoding(head)
-        encoding = self._apparent if self._apparent in _MARKED else named or "utf-8"
-        self._encoding = self._codec = codecs.lookup(encoding).name.removesuffix("-sig")
-        self.head = self._checked(head).removeprefix("\ufeff").encode()
-        if "\n".encode(self._codec) != b"\n":  # its lines cannot be found in its bytes
-            texts = self._decoded(blocks(stream), self._codec)
-            self._stream, self._codec = with_head(map(str.encode, texts))[0], "utf-8"
-        if b"\r\n" not in self.head and self.head.count(b"\r") > 2 * self.head.count(b"\n") + 1:
-            ended = (block.replace(b"\r", b"\n") for block in blocks(self._stream))  # a classic Mac
-            self._stream, self.head = with_head(ended)[0], self.head.replace(b"\r", b"\n")
+
+        self._detected_encoding = json.detect_encoding(head)
+        if self._detected_encoding in _ENCODINGS_WITH_MARK:
+            encoding = self._detected_encoding
+        self._file_encoding = codecs.lookup(encoding or "utf-8").name.removesuffix("-sig")
+        self._stream_encoding = self._file_encoding
+        self.head = self._decoded_head(head).removeprefix("\ufeff").encode()  # always in UTF-8
+
+        if "\n".encode(self._file_encoding) != b"\n":  # lines cannot be split before decoding
+            self._recode_as_utf8()
+        if _has_classic_mac_endings(self.head):
+            self._convert_line_endings()
         if head.startswith(codecs.BOM_UTF8):
-            self.skip_to(3, 0)
+            self.skip_to(len(codecs.BOM_UTF8), line=0)
+
+    def _recode_as_utf8(self) -> None:
+        texts = self._decoded(blocks(self._stream), self._file_encoding)
+        self._stream = stream_of(text.encode() for text in texts).stream
+        self._stream_encoding = "utf-8"
+
+    def _convert_line_endings(self) -> None:
+        converted = (block.replace(b"\r", b"\n") for block in blocks(self._stream))
+        self._stream = stream_of(converted).stream
+        self.head = self.head.replace(b"\r", b"\n")
 
     @property
-    def is_as_stored(self) -> bool:
-        """Tells whether the stored file is UTF-8 lines, so that any is reached at once."""
-        return self._stream.seekable() and self._codec == "utf-8"
+    def is_seekable_utf8(self) -> bool:
+        """Tells whether the file is stored as plain UTF-8 lines, so any can be reached at once."""
+        return self._stream.seekable() and self._stream_encoding == "utf-8"
 
     def skip_to(self, offset: int, line: int) -> None:
-        if self._codec != "utf-8" and not self._is_piece:
-            # Stored cursors count such a file's bytes in two ways, and its lines in one.
+        """Moves forward to a cursor's position."""
+        if self._stream_encoding != "utf-8" and not self._is_piece:
+            # A stored cursor's offset may count such a file's bytes before or after decoding,
+            # so only its line can be trusted.
             lines = self.undecoded()
             while self.line < line and next(lines, None):
                 pass
@@ -53,62 +73,87 @@ class Lines:
     def undecoded(self) -> Iterator[bytes]:
         """Yields each line with its ending. One that is over the limit is cut just past it."""
         readline = self._stream.readline
-        while self.offset < self.end and (data := readline(MAX_RECORD_BYTES + 1)):
+        while self.offset < self.end:
+            data = readline(MAX_RECORD_BYTES + 1)
+            if not data:
+                return
             self.line += 1
-            self.offset += len(rest := data)
-            while len(data) > MAX_RECORD_BYTES and rest and not rest.endswith(b"\n"):
-                self.offset += len(rest := readline(BLOCK_BYTES))
+            self.offset += len(data)
+            if len(data) > MAX_RECORD_BYTES and not data.endswith(b"\n"):
+                self._skip_rest_of_line()
             yield data
+
+    def _skip_rest_of_line(self) -> None:
+        while data := self._stream.readline(BLOCK_BYTES):
+            self.offset += len(data)
+            if data.endswith(b"\n"):
+                return
 
     def __iter__(self) -> Iterator[tuple[str, str | None]]:
         """Yields each line with its ending, and what is wrong with it, if anything."""
         for data in self.undecoded():
             if len(data) > MAX_RECORD_BYTES:
-                problem = f"is over the limit of {MAX_RECORD_BYTES >> 20} MiB for one record"
-                yield data[:1000].decode(self._codec, "replace"), problem
+                start = data[:_KEPT_BYTES_OF_LONG_LINE].decode(self._stream_encoding, "replace")
+                yield start, f"is over the limit of {MAX_RECORD_BYTES >> 20} MiB for one record"
                 continue
             try:
-                yield data.decode(self._codec), None
+                yield data.decode(self._stream_encoding), None
             except UnicodeError:
-                raise self._refusal(self.line) from None
+                raise self._encoding_error(self.line) from None
 
-    def texts(self) -> Iterator[str]:
-        """Yields the rest in stretches, for a format that is not read by the line."""
+    def text_blocks(self) -> Iterator[str]:
+        """Yields the rest of the text in blocks, for a format that is not read by the line."""
 
         def counted() -> Iterator[bytes]:
             for block in blocks(self._stream):
                 self.offset += len(block)
                 yield block
 
-        return self._decoded(counted(), self._codec)
+        return self._decoded(counted(), self._stream_encoding)
 
-    def _checked(self, head: bytes) -> str:
-        start = head[:1024]
-        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-")):
+    def _decoded_head(self, head: bytes) -> str:
+        """Decodes the file's first bytes, and refuses them if they do not look like text."""
+        if head.startswith(_BINARY_SIGNATURES):
             raise UnreadableFileError("it is not text or Parquet. Save it as CSV, JSONL or .xlsx")
-        text = next(self._decoded(iter([head]), self._codec))
-        start_of_text = text[:1024]
-        if start_of_text.count("\0") > max(3, len(start_of_text) / 4) or (
-            "\0" in start_of_text and any(chr(n) in start_of_text for n in range(1, 9))
-        ):
-            raise self._refusal(1)
+        text = next(self._decoded(iter([head]), self._file_encoding))
+        if _looks_binary(text[:_CHECKED_CHARACTERS]):
+            raise self._encoding_error(line=1)
         return text
 
-    def _decoded(self, chunks: Iterator[bytes], codec: str) -> Iterator[str]:
-        decoder, line = codecs.getincrementaldecoder(codec)(), 1
+    def _decoded(self, chunks: Iterator[bytes], encoding: str) -> Iterator[str]:
+        decoder = codecs.getincrementaldecoder(encoding)()
+        line = 1
         try:
             for chunk in chunks:
-                yield (text := decoder.decode(chunk))
+                text = decoder.decode(chunk)
+                yield text
                 line += text.count("\n")
             decoder.decode(b"", final=True)
         except UnicodeError as error:
-            before = getattr(error, "object", b"")[: getattr(error, "start", 0)]
-            raise self._refusal(line + before.decode(codec, "replace").count("\n")) from None
+            # Only a UnicodeDecodeError says where it happened.
+            failed_chunk = getattr(error, "object", b"")
+            good_bytes = failed_chunk[: getattr(error, "start", 0)]
+            line += good_bytes.decode(encoding, "replace").count("\n")
+            raise self._encoding_error(line) from None
 
-    def _refusal(self, line: int) -> DoubtfulFileError:
-        likely = self._apparent if self._apparent.endswith(("-le", "-be")) else "cp1252"
+    def _encoding_error(self, line: int) -> DoubtfulFileError:
+        is_utf16_or_32 = self._detected_encoding.endswith(("-le", "-be"))
+        likely = self._detected_encoding if is_utf16_or_32 else "cp1252"
         return DoubtfulFileError(
-            f"line {line} is not {self._encoding.upper()} text. Save the file as UTF-8, or set "
-            f"input.csv.encoding to the one that it is in, such as {likely}",
+            f"line {line} is not {self._file_encoding.upper()} text. Save the file as UTF-8, "
+            f"or set input.csv.encoding to the one that it is in, such as {likely}",
             encoding=likely,
         )
+
+
+def _has_classic_mac_endings(head: bytes) -> bool:
+    """Tells whether lines end in a carriage return alone. A cell may still hold a line feed."""
+    return b"\r\n" not in head and head.count(b"\r") > 2 * head.count(b"\n") + 1
+
+
+def _looks_binary(text: str) -> bool:
+    """Text may hold a few stray NULs, but not many, nor any beside other control characters."""
+    nuls = text.count("\0")
+    if nuls > max(3, len(text) / 4):
+        return True
+    return nuls > 0 and any(chr(code) in text for code in range(1, 9))

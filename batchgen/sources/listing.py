@@ -1,7 +1,7 @@
 """Finds the files that `input.path` names."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -22,63 +22,92 @@ _NOT_DATA = re.compile(
 )
 
 
-class Found(NamedTuple):
+class Matches(NamedTuple):
+    """Holds the files that one entry of `input.path` matches."""
+
     files: list[Entry]
-    skipped: list[Entry]  # what the path matches too, and is not data
-    views: Mapping[str, TableView] = MappingProxyType({})  # for the files of tables
-    unmatched: Sequence[Entry] = ()  # what a glob passed over, which may show a table
+    skipped: list[Entry]  # those that are hidden, or not data
+    views: Mapping[str, TableView] = MappingProxyType({})  # by URL, for the files of tables
+    unmatched: Sequence[Entry] = ()  # what a glob passed over, which may be a table's metadata
+
+    def only(self, keeps: Callable[[Entry], bool]) -> "Matches":
+        """Filters both `files` and `skipped`."""
+        files = list(filter(keeps, self.files))
+        skipped = list(filter(keeps, self.skipped))
+        return self._replace(files=files, skipped=skipped)
 
 
-def match(storage: Storage, path: str, not_data: re.Pattern[str] = _NOT_DATA) -> Found:
-    """A name that exists is never taken for a glob."""
+def match(storage: Storage, path: str, not_data: re.Pattern[str] = _NOT_DATA) -> Matches:
+    """Lists a file, a folder or a glob. A name that exists is never taken for a glob."""
     if entry := file_at(storage, path):
-        return Found([entry], [])
+        return Matches(files=[entry], skipped=[])
     if entries := storage.files(path):
-        return _sorted_out(entries, path, not_data)
-    if not (wildcard := re.search(r"[*?\[]", path)):
-        return Found([], [])
+        return _separate_data(entries, path, not_data)
+    return _match_glob(storage, path, not_data)
+
+
+def _match_glob(storage: Storage, path: str, not_data: re.Pattern[str]) -> Matches:
+    wildcard = re.search(r"[*?\[]", path)
+    if not wildcard:
+        return Matches(files=[], skipped=[])
     folder, _, prefix = path[: wildcard.start()].rpartition("/")
     if folder.endswith(":/"):
         raise UsageError(f"{path} has a wildcard in its bucket's name. Name the bucket.")
     glob = path[len(folder) + 1 :]
     try:
-        matches = re.compile(glob_translate(glob)).match
+        pattern = re.compile(glob_translate(glob))
     except ValueError as error:
         raise UsageError(f"{path} is not a valid glob: {error}.") from None
 
-    def is_wanted(entry: Entry) -> bool:
+    def is_matched(entry: Entry) -> bool:
+        """A glob that matches a folder takes every file below it."""
         names = entry.url[len(folder) + 1 :].split("/")
-        return any(matches("/".join(names[: n + 1])) for n in range(len(names)))
+        return any(pattern.match("/".join(names[:depth])) for depth in range(1, len(names) + 1))
 
-    found = _sorted_out(storage.files(folder, prefix), folder, not_data)
-    files, skipped = list(filter(is_wanted, found.files)), list(filter(is_wanted, found.skipped))
-    unmatched = {*found.files, *found.skipped} - {*files, *skipped}
-    return Found(files, skipped, unmatched=list(unmatched))
+    candidates = _separate_data(storage.files(folder, prefix), folder, not_data)
+    matches = candidates.only(is_matched)
+    unmatched = {*candidates.files, *candidates.skipped} - {*matches.files, *matches.skipped}
+    return matches._replace(unmatched=list(unmatched))
+
+
+def _separate_data(entries: list[Entry], folder: str, not_data: re.Pattern[str]) -> Matches:
+    """Divides a folder's files into data and the rest. Jobs' outputs below it are in neither."""
+    urls = [entry.url for entry in entries]
+    outputs = tuple(url.removesuffix(JOB_STATE) for url in urls if url.endswith(f"/{JOB_STATE}"))
+    # Another job's output is read only where it is the input itself, and then only its results.
+    if f"{folder}/" in outputs:
+        results = [entry for entry in entries if entry.url.startswith(f"{folder}/results/")]
+        return _separate_data(results, folder, not_data)
+
+    # Hugging Face's `save_to_disk` writes this file too, under a name that data might have.
+    dataset_states = {
+        url.removesuffix("dataset_info.json") + "state.json"
+        for url in urls
+        if url.endswith("/dataset_info.json")
+    }
+    files = []
+    skipped = []
+    for entry in entries:
+        if entry.url.startswith(outputs):
+            continue
+        inner_path = entry.url[len(folder) + 1 :]
+        if has_hidden_name(inner_path) or not_data.search(entry.url) or entry.url in dataset_states:
+            skipped.append(entry)
+        else:
+            files.append(entry)
+    return Matches(files, skipped)
 
 
 def is_side_file(url: str) -> bool:
-    """Tells a name that a folder's listing skips. A job may hold such a file all the same."""
+    """Tells whether a folder's listing may skip this name. A job may still hold such a file."""
     return bool(_NOT_DATA.search(url)) or url.endswith("/state.json")
 
 
-def _sorted_out(entries: list[Entry], folder: str, not_data: re.Pattern[str]) -> Found:
-    outputs = [e.url.removesuffix(JOB_STATE) for e in entries if e.url.endswith(f"/{JOB_STATE}")]
-    # Another job's output is read only where it is the input itself, and then only its results.
-    if f"{folder}/" in outputs:
-        return _sorted_out(
-            [e for e in entries if e.url.startswith(f"{folder}/results/")], folder, not_data
-        )
-    own = tuple(outputs)
-    infos = (e.url for e in entries if e.url.endswith("/dataset_info.json"))
-    states = {url.removesuffix("dataset_info.json") + "state.json" for url in infos}
-    found = Found([], [])
-    for entry in entries:
-        if not entry.url.startswith(own):
-            hides = any(map(is_hidden, entry.url[len(folder) + 1 :].split("/")))
-            is_data = not (hides or not_data.search(entry.url) or entry.url in states)
-            (found.files if is_data else found.skipped).append(entry)
-    return found
+def has_hidden_name(path: str) -> bool:
+    """Tells whether the file, or any folder in the path, is hidden."""
+    return any(map(is_hidden, path.split("/")))
 
 
 def is_hidden(name: str) -> bool:
+    """A Hive folder, such as `_day=1`, is never hidden."""
     return name.startswith((".", "_")) and "=" not in name

@@ -27,11 +27,11 @@ from batchgen.storage.opening import storage_for
 Value = TypeVar("Value")
 
 MAX_MEDIA_BYTES = 32 << 20
-# A host has this long for a file, and a second more for so many bytes that it has sent.
+# A download fails once it is this far behind the minimum speed, or has been silent for this long.
 PATIENCE_S = 60.0
-_SLOWEST_BYTES_PER_S = 32 << 10
-_KEYS = ("image_url", "audio_url", "video_url", "file_url")
-_PROMPTS = ("messages", "input", "text_1", "text_2", "query", "documents")
+_MIN_BYTES_PER_S = 32 << 10
+_URL_KEYS = ("image_url", "audio_url", "video_url", "file_url")
+_PROMPT_KEYS = ("messages", "input", "text_1", "text_2", "query", "documents")
 _SIGNATURES = {
     rb"\x89PNG": "image/png",
     rb"\xff\xd8": "image/jpeg",
@@ -51,7 +51,8 @@ class _Fetched(NamedTuple):
 
     @property
     def version(self) -> FileVersion:
-        return FileVersion(self.content_tag, hashlib.sha256(self.data).hexdigest()[:32])
+        digest = hashlib.sha256(self.data).hexdigest()[:32]
+        return FileVersion(self.content_tag, digest)
 
 
 def image_part(image: Any) -> JsonObject:
@@ -70,24 +71,31 @@ def address_of(given: Any) -> str:
 
 
 def locate(body: JsonObject, source: str, spec: InputSpec) -> None:
-    """Make each reference absolute (from the input file's folder), and check it."""
+    """Makes each reference absolute, from the folder of `source`, and checks that it is allowed."""
     for holder, key in _references(body):
         url = holder[key].removeprefix("file://")
         if is_local(url) and not url.startswith("/"):
-            scheme, separator, path = f"{source.rpartition('/')[0]}/{url}".rpartition("://")
+            folder = source.rpartition("/")[0]
+            scheme, separator, path = f"{folder}/{url}".rpartition("://")
             url = scheme + separator + posixpath.normpath(path)
         holder[key] = _allowed(url, spec)
 
 
+def has_media(body: JsonObject) -> bool:
+    """Tells whether the request has any file, whether inline or still to be fetched."""
+    return any(_addresses(body))
+
+
 def has_references(body: JsonObject) -> bool:
+    """Tells whether the request has a file that is still to be fetched."""
     return any(_references(body))
 
 
 async def inline(body: JsonObject, spec: InputSpec) -> Files:
-    """Replace each reference by a data URL, so that no engine fetches anything.
+    """Replaces each reference by a data URL, so that no engine fetches anything.
 
-    Returns the versions of those files. Raises OSError where trying again may help. Once it is
-    cancelled, nothing waits for a host.
+    Returns the versions of those files. Raises OSError if the failure may be transient. A
+    cancellation takes effect at once, even if a host hangs.
     """
     versions = {}
     for holder, key in _references(body):
@@ -98,10 +106,14 @@ async def inline(body: JsonObject, spec: InputSpec) -> Files:
 
 
 async def is_replaced(url: str, then: FileVersion, spec: InputSpec) -> bool:
-    """A file that cannot be fetched has not been replaced: its answer is the best there is."""
+    """Tells whether a file's content differs from the version `then`.
+
+    A file that cannot be fetched does not count as replaced, since no better answer can be had.
+    """
     try:
         if then.content_tag:
-            entry = await _in_thread(partial(storage_for(url, spec.storage_options).stat, url))
+            storage = storage_for(url, spec.storage_options)
+            entry = await _in_thread(partial(storage.stat, url))
             if entry is None or entry.content_tag == then.content_tag:
                 return False
         file = await _fetch(url, spec)
@@ -110,54 +122,78 @@ async def is_replaced(url: str, then: FileVersion, spec: InputSpec) -> bool:
     return file.version.digest != then.digest
 
 
-def has_media(body: JsonObject) -> bool:
-    return any(_addresses(body))
-
-
 def _references(body: JsonObject) -> Iterator[tuple[JsonObject, str]]:
+    """Yields those of the addresses that are not data URLs."""
     for holder, key in _addresses(body):
-        if not isinstance(url := holder.get(key), str):
+        url = holder.get(key)
+        if not isinstance(url, str):
             raise InvalidRecord("An image or a recording needs a `url`.")
         if not url.startswith("data:"):
             yield holder, key
 
 
 def _addresses(body: JsonObject) -> Iterator[tuple[JsonObject, str]]:
-    """Yields each place at which an engine would look for the address of a file."""
+    """Yields each dict and key at which an engine would look for the address of a file.
+
+    In `messages`, it also wraps a bare address as `{"url": ...}`, which is the form engines take.
+    """
     if "file_url" in body:
         yield body, "file_url"
-    for name in body.keys() & _PROMPTS:
-        for turn in _objects(body[name]):
-            for part in (turn, *_objects([turn.get("content"), turn.get("output")])):
-                for key in part.keys() & _KEYS:
+    for name in body.keys() & _PROMPT_KEYS:
+        for turn in _objects_in(body[name]):
+            parts = _objects_in([turn.get("content"), turn.get("output")])
+            for part in (turn, *parts):
+                for key in part.keys() & _URL_KEYS:
                     if part[key] is None:
                         continue
-                    if name == "messages" and not isinstance(part[key], dict):
+                    if isinstance(part[key], dict):
+                        yield part[key], "url"
+                    elif name == "messages":
                         part[key] = {"url": part[key]}
-                    yield (part[key], "url") if isinstance(part[key], dict) else (part, key)
+                        yield part[key], "url"
+                    else:
+                        yield part, key
 
 
-def _objects(value: Any) -> list[JsonObject]:
+def _objects_in(value: Any) -> list[JsonObject]:
+    """Returns the value itself if it is a dict, or the dicts in a list, however deep."""
+    if isinstance(value, dict):
+        return [value]
+    objects = []
     if isinstance(value, list):
-        return [one for item in value for one in _objects(item)]
-    return [value] if isinstance(value, dict) else []
+        for item in value:
+            objects += _objects_in(item)
+    return objects
 
 
 def _allowed(url: str, spec: InputSpec) -> str:
-    if "\0" not in url:
-        if is_local(url):
-            real = os.path.realpath(url)
-            if any(is_local(p) and is_inside(real, os.path.realpath(p)) for p in spec.media_paths):
-                return real
-        elif ".." not in unquote(url).replace("\\", "/").split("/") and any(
-            is_inside(url, place) for place in spec.media_paths if not is_local(place)
-        ):
+    """Returns the URL, past any links. Raises InvalidRecord unless `media_paths` allows it."""
+    if "\0" in url:
+        raise _not_allowed(url)
+    if is_local(url):
+        real_path = os.path.realpath(url)
+        for place in spec.media_paths:
+            if is_local(place) and is_inside(real_path, os.path.realpath(place)):
+                return real_path
+        raise _not_allowed(url)
+    segments = unquote(url).replace("\\", "/").split("/")
+    if ".." in segments:
+        raise _not_allowed(url)
+    for place in spec.media_paths:
+        if not is_local(place) and is_inside(url, place):
             return url
-    raise InvalidRecord(f"{url[:300]} is not in a place that input.media_paths allows.")
+    raise _not_allowed(url)
+
+
+def _not_allowed(url: str) -> InvalidRecord:
+    return InvalidRecord(f"{url[:300]} is not in a place that input.media_paths allows.")
 
 
 async def _in_thread(read: Callable[[], Value]) -> Value:
-    """Not the loop's pool: the engine needs its few threads, and a stop waits for them."""
+    """Runs `read` on a daemon thread of its own.
+
+    The event loop's pool would not do: the engine needs its few threads, and a stop waits for them.
+    """
     result: Future[Value] = Future()
     result.set_running_or_notify_cancel()
 
@@ -184,11 +220,13 @@ async def _fetch(url: str, spec: InputSpec) -> _Fetched:
 def _read(url: str, spec: InputSpec) -> _Fetched:
     url = _allowed(url, spec)
     storage = storage_for(url, spec.storage_options)
+    data = None
     try:
         entry = storage.stat(url)
-        data = entry and entry.size and storage.read(url, 0, min(entry.size, MAX_MEDIA_BYTES + 1))
+        if entry and entry.size:
+            data = storage.read(url, 0, min(entry.size, MAX_MEDIA_BYTES + 1))
     except AccessDeniedError as error:
-        # If the whole place is denied, the credentials are at fault: that ends the run.
+        # If this listing is denied too, the credentials are at fault, and its error ends the run.
         for place in spec.media_paths:
             if is_inside(url, place):
                 storage.files(place, prefix=".batchgen-probe")
@@ -204,22 +242,20 @@ async def _download(url: str) -> bytes:
 
     data = bytearray()
     try:
-        # As it is written, since a signature may cover its spelling.
+        # The URL is not normalised, since a signature may cover its exact spelling.
         address = URL(quote(url, safe=string.punctuation), encoded=True)
         async with (
-            asyncio.timeout(PATIENCE_S) as limit,
+            asyncio.timeout(PATIENCE_S) as timeout,
             aiohttp.ClientSession(proxy=proxy_for(url), timeout=aiohttp.ClientTimeout()) as session,
             session.get(address, allow_redirects=False) as reply,
         ):
-            if reply.status >= 300:
-                is_transient = reply.status >= 500 or reply.status in (408, 429)
-                raise (OSError if is_transient else InvalidRecord)(
-                    f"{url} answered HTTP {reply.status}."
-                )
-            while len(data) <= MAX_MEDIA_BYTES and (block := await reply.content.readany()):
+            _check_status(url, reply.status)
+            while len(data) <= MAX_MEDIA_BYTES:
+                block = await reply.content.readany()
+                if not block:
+                    break
                 data += block
-                earned = (limit.when() or 0) + len(block) / _SLOWEST_BYTES_PER_S
-                limit.reschedule(min(earned, asyncio.get_running_loop().time() + PATIENCE_S))
+                _extend_deadline(timeout, len(block))
     except TimeoutError:
         raise OSError(f"{url} is too slow: it sent {len(data):,} bytes.") from None
     except (aiohttp.ClientError, ValueError) as error:
@@ -229,7 +265,30 @@ async def _download(url: str) -> bytes:
     return bytes(data)
 
 
+def _check_status(url: str, status: int) -> None:
+    """A redirect is refused too, since it could lead out of `media_paths`."""
+    if status < 300:
+        return
+    problem = f"{url} answered HTTP {status}."
+    is_transient = status >= 500 or status in (408, 429)
+    if is_transient:
+        raise OSError(problem)
+    raise InvalidRecord(problem)
+
+
+def _extend_deadline(timeout: asyncio.Timeout, received_bytes: int) -> None:
+    earned = (timeout.when() or 0) + received_bytes / _MIN_BYTES_PER_S
+    latest = asyncio.get_running_loop().time() + PATIENCE_S
+    timeout.reschedule(min(earned, latest))
+
+
 def _data_url(data: bytes, name: str) -> str:
-    kinds = (kind for start, kind in _SIGNATURES.items() if re.match(start, data, re.S))
-    media_type = mimetypes.guess_type(name)[0] or next(kinds, "application/octet-stream")
+    media_type = mimetypes.guess_type(name)[0] or _type_by_signature(data)
     return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+
+
+def _type_by_signature(data: bytes) -> str:
+    for signature, media_type in _SIGNATURES.items():
+        if re.match(signature, data, re.S):
+            return media_type
+    return "application/octet-stream"

@@ -7,10 +7,14 @@ from typing import Any
 
 from batchgen.jsontext import JsonObject
 
+_INVISIBLE = " \t\r\n\xa0\ufeff\u200b"
+_MAX_CACHED_LAYOUTS = 1000
+
 
 @functools.lru_cache(maxsize=4096)
 def normal(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip(" \t\r\n\xa0\ufeff\u200b").casefold())
+    """Returns the form in which names are compared: `First Name` becomes `first_name`."""
+    return re.sub(r"[\s_-]+", "_", name.strip(_INVISIBLE).casefold())
 
 
 def lookup(fields: JsonObject, name: str) -> Any:
@@ -29,25 +33,28 @@ class FieldNames:
     def __init__(self, wanted: Iterable[str]) -> None:
         self._wanted = {name: normal(name) for name in wanted}
         self.normal_forms = set(self._wanted.values())
-        self._renamed: dict[tuple[str, ...], list[str] | None] = {}
+        # The new names for each list of names that a record has had. None means no change.
+        self._cache: dict[tuple[str, ...], list[str] | None] = {}
 
     def respell(self, fields: JsonObject) -> JsonObject:
         names = tuple(fields)
-        if names not in self._renamed:
-            if len(self._renamed) > 1000:
-                self._renamed.clear()
-            self._renamed[names] = self._rename(names)
-        renamed = self._renamed[names]
-        return fields if renamed is None else dict(zip(renamed, fields.values(), strict=True))
+        if names not in self._cache:
+            if len(self._cache) > _MAX_CACHED_LAYOUTS:
+                self._cache.clear()
+            self._cache[names] = self._new_names(names)
+        new_names = self._cache[names]
+        if new_names is None:
+            return fields
+        return dict(zip(new_names, fields.values(), strict=True))
 
-    def _rename(self, names: tuple[str, ...]) -> list[str] | None:
-        renamed = [name if name in self._wanted else name.strip() for name in names]
-        if len(set(renamed)) < len(names):
-            renamed = list(names)
+    def _new_names(self, names: tuple[str, ...]) -> list[str] | None:
+        new_names = [name if name in self._wanted else name.strip() for name in names]
+        if len(set(new_names)) < len(names):  # stripping would merge two fields
+            new_names = list(names)
         forms = [normal(name) for name in names]
         for wanted, form in self._wanted.items():
-            if wanted not in renamed and forms.count(form) == 1:
+            if wanted not in new_names and forms.count(form) == 1:
                 index = forms.index(form)
-                if renamed[index] not in self._wanted:
-                    renamed[index] = wanted
-        return None if renamed == list(names) else renamed
+                if new_names[index] not in self._wanted:
+                    new_names[index] = wanted
+        return None if new_names == list(names) else new_names

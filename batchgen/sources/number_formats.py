@@ -9,13 +9,13 @@ _TOKEN = re.compile(
 
 def sections(number_format: str) -> list[list[str]]:
     """Returns the tokens for positive numbers, and then any for negative ones, zero and text."""
-    found: list[list[str]] = [[]]
+    token_lists: list[list[str]] = [[]]
     for token in _TOKEN.findall(number_format):
         if token == ";":
-            found.append([])
+            token_lists.append([])
         else:
-            found[-1].append(token)
-    return found
+            token_lists[-1].append(token)
+    return token_lists
 
 
 def literal(token: str) -> str:

@@ -1,4 +1,4 @@
-"""Reads a Parquet file in batches that are of bounded size once they are decoded."""
+"""Reads a Parquet file in batches that stay small once they are decoded."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -24,13 +24,22 @@ class ParquetBatches:
         """Yields the named columns of one row group."""
         if not self.metadata.row_group(group).num_rows:
             return
-        rows = max(1, min(_MAX_ROWS, int(BATCH_BYTES / self._row_bytes(group, columns))))
-        # Arrow takes a dot for a path, so `a.b` might bring a part of `a` with it.
-        every = len(columns) == len(self.names)
-        for batch in self._file.iter_batches(rows, [group], None if every else columns, False):
-            batch = batch if every else batch.select(columns)
-            step = max(1, batch.num_rows * BATCH_BYTES // max(BATCH_BYTES, batch.nbytes))
-            yield from (batch.slice(start, step) for start in range(0, batch.num_rows, step))
+        fitting_rows = int(BATCH_BYTES / self._row_bytes(group, columns))
+        reads_all = len(columns) == len(self.names)
+        batches = self._file.iter_batches(
+            batch_size=max(1, min(_MAX_ROWS, fitting_rows)),
+            row_groups=[group],
+            columns=None if reads_all else columns,
+            use_threads=False,
+        )
+        for batch in batches:
+            if not reads_all:
+                # Arrow takes a dot for a path, so `a.b` might bring a part of `a` with it.
+                batch = batch.select(columns)
+            # A batch that is larger than the estimate is cut up.
+            slice_rows = max(1, batch.num_rows * BATCH_BYTES // max(BATCH_BYTES, batch.nbytes))
+            for start in range(0, batch.num_rows, slice_rows):
+                yield batch.slice(start, slice_rows)
 
     def _open(self, **options: Any) -> pq.ParquetFile:
         # In nanoseconds, Spark's INT96 times would wrap around beyond the year 2262.
@@ -38,29 +47,40 @@ class ParquetBatches:
         return pq.ParquetFile(self._stream, buffer_size=1 << 20, pre_buffer=False, **options)
 
     def _row_bytes(self, group: int, columns: list[str]) -> float:
-        """A file states its sizes as encoded, where a repeated value takes a few bits."""
-        about, total = self.metadata.row_group(group), 1.0
-        for index in range(about.num_columns):
-            chunk = about.column(index)
+        """Estimates the size of a row once it is decoded.
+
+        A file states only encoded sizes, in which a repeated value takes a few bits.
+        """
+        row_group = self.metadata.row_group(group)
+        total_bytes = 1.0  # never 0, as it is divided by
+        for index in range(row_group.num_columns):
+            chunk = row_group.column(index)
             path = chunk.path_in_schema
-            if path in columns or path.partition(".")[0] in columns:
-                each = self.metadata.schema.column(index).length or _NUMBER_BYTES
-                # No value is longer than its chunk, so a small chunk needs no look.
-                matters = chunk.total_uncompressed_size * chunk.num_values > BATCH_BYTES
-                if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page and matters:
-                    each += self._longest_in_dictionary(group, path)
-                total += max(chunk.total_uncompressed_size, each * chunk.num_values)
-        return float(total / about.num_rows)
+            top_column = path.partition(".")[0]
+            if path not in columns and top_column not in columns:
+                continue
+            value_bytes = self.metadata.schema.column(index).length or _NUMBER_BYTES
+            has_dictionary = chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page
+            # No value is longer than its chunk, so a small chunk's dictionary need not be read.
+            may_be_large = chunk.total_uncompressed_size * chunk.num_values > BATCH_BYTES
+            if has_dictionary and may_be_large:
+                value_bytes += self._longest_in_dictionary(group, path)
+            total_bytes += max(chunk.total_uncompressed_size, value_bytes * chunk.num_values)
+        return float(total_bytes / row_group.num_rows)
 
     def _longest_in_dictionary(self, group: int, path: str) -> int:
         file = self._open(metadata=self.metadata, read_dictionary=[path])
-        first_row = next(file.iter_batches(1, [group], [path], use_threads=False))
-        return max(map(_longest, first_row.columns), default=0)
+        batches = file.iter_batches(1, row_groups=[group], columns=[path], use_threads=False)
+        first_row = next(batches)  # which comes with the whole dictionary
+        return max(map(_longest_value, first_row.columns), default=0)
 
 
-def _longest(values: pa.Array) -> int:
+def _longest_value(values: pa.Array) -> int:
+    """Returns the length of the longest value in any dictionary of the array."""
     if isinstance(values, pa.DictionaryArray):
         return pc.max(pc.binary_length(values.dictionary)).as_py() or 0
     if isinstance(values, pa.StructArray):
-        return max(map(_longest, values.flatten()), default=0)
-    return _longest(values.values) if pa.types.is_nested(values.type) else 0
+        return max(map(_longest_value, values.flatten()), default=0)
+    if pa.types.is_nested(values.type):
+        return _longest_value(values.values)
+    return 0

@@ -11,12 +11,14 @@ from batchgen.sources.arrow_values import refuse_duplicate_fields, rows_of
 from batchgen.sources.base import OpenFile, Quota, RawRecord, Source, pieces_between
 from batchgen.sources.parquet_batches import ParquetBatches
 from batchgen.sources.tables import views
-from batchgen.sources.tables.columns import Wanted, matched, reshaping, tree_of
+from batchgen.sources.tables.columns import TableColumn, column_tree, match_fields, reshaper
 from batchgen.state.documents import Cursor, Piece, TableView
 
 # A reader decodes all of a row group that comes before its own rows.
 _MAX_PIECES_OF_ROW_GROUP = 16
 _SHORT_ROW_BYTES = 1024
+# A row group costs a request and a page for each column, so a sample reads few of them.
+_PLACES_PER_ROW_GROUP = 16
 
 
 class Parquet(Source):
@@ -36,41 +38,47 @@ class Parquet(Source):
         if not file.stream.seekable() or file.file.deleted:
             return []
         metadata = ParquetBatches(file.stream).metadata
-        wanted, bounds, row = max(1, metadata.num_rows // count), [0], 0
+        piece_rows = max(1, metadata.num_rows // count)
+        bounds = [0]
+        row = 0
         for index in range(metadata.num_row_groups):
-            rows = metadata.row_group(index).num_rows
-            if row - bounds[-1] >= wanted:
+            group_rows = metadata.row_group(index).num_rows
+            if row - bounds[-1] >= piece_rows:
                 bounds.append(row)
-            cuts = min(_MAX_PIECES_OF_ROW_GROUP, rows // wanted)
-            bounds += [row + rows * n // cuts for n in range(1, cuts)]
-            row += rows
+            pieces = min(_MAX_PIECES_OF_ROW_GROUP, group_rows // piece_rows)
+            bounds += [row + group_rows * n // pieces for n in range(1, pieces)]
+            row += group_rows
         return pieces_between([*bounds, row], "rows")
 
     def estimate_records(self, file: OpenFile, record_bytes: float) -> float:
         return int(ParquetBatches(file.stream).metadata.num_rows)
 
     def sample(self, file: OpenFile, quota: Quota) -> Iterator[tuple[float, RawRecord]]:
-        """Takes rows from the starts of row groups all over the file, or from all of them."""
+        """Picks a few row groups, and takes rows from as much of each as the quota lets it scan."""
         if not file.stream.seekable():
             return
         parquet = ParquetBatches(file.stream)
         columns = _Columns(file, parquet)
-        groups = [parquet.metadata.row_group(n) for n in range(parquet.metadata.num_row_groups)]
-        firsts = list(itertools.accumulate((group.num_rows for group in groups), initial=0))
-        # Each row group costs a request and a page for each column, so few are read.
-        chosen = quota.dice.sample(range(len(groups)), min(len(groups), quota.places // 16 + 1))
-        rows = max(1, sum(groups[index].num_rows for index in chosen))
+        metadata = parquet.metadata
+        group_rows = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
+        file_rows = sum(group_rows)
+        first_rows = list(itertools.accumulate(group_rows, initial=0))
+        group_count = min(len(group_rows), quota.places // _PLACES_PER_ROW_GROUP + 1)
+        chosen = quota.dice.sample(range(len(group_rows)), group_count)
+        chosen_rows = max(1, sum(group_rows[index] for index in chosen))
         # Arrow passes over short rows far faster than short lines are parsed.
         scan_bytes = quota.scan_bytes * max(1, _SHORT_ROW_BYTES / quota.record_bytes)
-        share = min(1, scan_bytes / quota.record_bytes / rows)
-        rate = quota.records / (share * rows)
+        scanned_share = min(1, scan_bytes / quota.record_bytes / chosen_rows)
+        rate = quota.records / (scanned_share * chosen_rows)
         for index in chosen:
-            row = firsts[index]
-            for batch in parquet.read(index, columns.stored):
-                taken = batch.filter([quota.dice.random() < rate for _ in range(batch.num_rows)])
-                for fields in columns.rows(taken):
-                    yield row / firsts[-1], RawRecord(fields, None, 0, 0)
-                if (row := row + batch.num_rows) - firsts[index] >= share * groups[index].num_rows:
+            scanned_rows = 0
+            for batch in parquet.read(index, columns.stored_names):
+                position = (first_rows[index] + scanned_rows) / file_rows
+                is_taken = [quota.dice.random() < rate for _ in range(batch.num_rows)]
+                for fields in columns.rows(batch.filter(is_taken)):
+                    yield position, RawRecord(fields, None, line=0, size=0)
+                scanned_rows += batch.num_rows
+                if scanned_rows >= scanned_share * group_rows[index]:
                     break
 
 
@@ -79,54 +87,73 @@ def is_parquet(head: bytes) -> bool:
 
 
 class _Columns:
-    """Picks the columns that the job needs, as the file's table names them if it is in one."""
+    """Picks the columns that the job needs. In a table's file, they get the table's names."""
 
     def __init__(self, file: OpenFile, parquet: ParquetBatches) -> None:
         view = file.file.view or TableView()
         if view.columns is None:
-            wanted = {name: Wanted() for name in parquet.names}
-            found = {field.name: field for field in parquet.schema}
+            columns = {name: TableColumn() for name in parquet.names}
+            fields = {field.name: field for field in parquet.schema}
         else:
-            wanted = tree_of(view.columns)
-            found = matched(wanted, parquet.schema)
-        self._names = list(wanted)
-        self._constants = {k: v for k, v in view.constants.items() if k not in found}
+            columns = column_tree(view.columns)
+            fields = match_fields(columns, parquet.schema)
+        self._names = list(columns)
+        self._constants = {
+            name: value for name, value in view.constants.items() if name not in fields
+        }
+
         needed = file.needs.fields_needed(self._names, file.file.url)
-        self._ours = {found[name].name: name for name in needed if name in found}
-        self.stored = list(self._ours)
-        refuse_duplicate_fields(field for field in parquet.schema if field.name in self._ours)
-        changes = {n: reshaping(wanted[n].inner, found[n].type) for n in self._ours.values()}
-        self._changes = {name: change for name, change in changes.items() if change}
+        # From the file's name for each column that is read, to the table's.
+        self._table_names = {fields[name].name: name for name in needed if name in fields}
+        self.stored_names = list(self._table_names)
+        refuse_duplicate_fields(
+            field for field in parquet.schema if field.name in self._table_names
+        )
+
+        self._reshapers = {}
+        for name in self._table_names.values():
+            if reshape := reshaper(columns[name].inner, fields[name].type):
+                self._reshapers[name] = reshape
 
     def rows(self, batch: pa.RecordBatch) -> Iterator[JsonObject]:
-        batch = batch.rename_columns([self._ours[name] for name in batch.schema.names])
+        batch = batch.rename_columns([self._table_names[name] for name in batch.schema.names])
         rows = rows_of(batch, self._names)
-        return map(self._completed, rows) if self._constants or self._changes else rows
+        if self._constants or self._reshapers:
+            return map(self._as_in_table, rows)
+        return rows
 
-    def _completed(self, row: JsonObject) -> JsonObject:
-        changed = {name: change(row[name]) for name, change in self._changes.items()}
-        return row | changed | self._constants
+    def _as_in_table(self, row: JsonObject) -> JsonObject:
+        reshaped = {name: reshape(row[name]) for name, reshape in self._reshapers.items()}
+        return row | reshaped | self._constants
 
 
 def _read(file: OpenFile, first_row: int) -> Iterator[RawRecord]:
-    """`first_row` counts only the rows that a table has not deleted."""
+    """`first_row` counts only live rows, which are those that a table has not deleted."""
     parquet = ParquetBatches(file.stream)
-    columns, live = _Columns(file, parquet), None
+    columns = _Columns(file, parquet)
+    is_live = None
     if file.file.deleted:
-        live = views.live_rows(file.file.deleted, parquet.metadata.num_rows)
-    stored_row = row = 0
+        is_live = views.live_rows(file.file.deleted, parquet.metadata.num_rows)
+    stored_row = 0
+    live_row = 0
     for index in range(parquet.metadata.num_row_groups):
         group = parquet.metadata.row_group(index)
-        end = stored_row + group.num_rows
-        count = group.num_rows if live is None else int(live[stored_row:end].sum())
-        if row + count <= first_row:
-            stored_row, row = end, row + count
+        group_end = stored_row + group.num_rows
+        live_count = group.num_rows
+        if is_live is not None:
+            live_count = int(is_live[stored_row:group_end].sum())
+        if live_row + live_count <= first_row:
+            stored_row = group_end
+            live_row += live_count
             continue
-        for batch in parquet.read(index, columns.stored):
+        for batch in parquet.read(index, columns.stored_names):
             size = max(batch.nbytes // batch.num_rows, group.total_byte_size // group.num_rows)
-            start, stored_row = stored_row, stored_row + batch.num_rows
-            kept = batch if live is None else batch.filter(live[start:stored_row])
-            skip = min(kept.num_rows, max(0, first_row - row))
-            for line, fields in enumerate(columns.rows(kept.slice(skip)), row + skip + 1):
+            batch_end = stored_row + batch.num_rows
+            if is_live is not None:
+                batch = batch.filter(is_live[stored_row:batch_end])
+            skipped = min(batch.num_rows, max(0, first_row - live_row))
+            rows = columns.rows(batch.slice(skipped))
+            for line, fields in enumerate(rows, live_row + skipped + 1):
                 yield RawRecord(fields, None, line, size)
-            row += kept.num_rows
+            stored_row = batch_end
+            live_row += batch.num_rows

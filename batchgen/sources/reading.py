@@ -12,11 +12,11 @@ from batchgen.sources.job_results import JobResults
 from batchgen.sources.registry import source_named
 from batchgen.state.documents import Cursor
 
-_DAMAGE = (OSError, EOFError, pa.ArrowException, csv.Error)
+_DAMAGE_ERRORS = (OSError, EOFError, pa.ArrowException, csv.Error)
 
 
 def read_records(file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
-    """Yields a file's records. Raises UnreadableFileError if it does not reach a proper end."""
+    """Yields a file's records. Raises UnreadableFileError if it cannot be read to its end."""
     with explaining_damage():
         yield from source_for(file).read(file, start)
 
@@ -29,9 +29,10 @@ def source_for(file: OpenFile) -> Source:
 
 @contextmanager
 def explaining_damage() -> Iterator[None]:
+    """Turns a library's error, or a denied access, into an UnreadableFileError."""
     try:
         yield
     except AccessDeniedError:
         raise UnreadableFileError("access to it was denied") from None
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         raise UnreadableFileError(f"it is cut off or damaged ({error})") from None

@@ -12,11 +12,15 @@ _EXTENSION = re.compile(r"\.(\w+?)(\.(gz|gzip|zst|zstd|bz2|xz))?$", re.I)
 
 @cache
 def source_named(format_: str) -> Source:
-    source: Source = pkgutil.resolve_name(SOURCES[format_])()
-    return source
+    source_class: type[Source] = pkgutil.resolve_name(SOURCES[format_])
+    return source_class()
 
 
 def named_format(url: str) -> str | None:
     """Returns the format that a file's extension stands for, if any."""
-    extension = found[1].lower() if (found := _EXTENSION.search(url)) else None
-    return next((name for name in SOURCES if extension in source_named(name).extensions), None)
+    match = _EXTENSION.search(url)
+    extension = match[1].lower() if match else None
+    for name in SOURCES:
+        if extension in source_named(name).extensions:
+            return name
+    return None

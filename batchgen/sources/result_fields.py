@@ -11,7 +11,7 @@ CARRIED = ("id", "input", "text", "texts", "answer", "score", "probabilities")
 
 
 class Inherited(JsonObject):
-    """Holds a job's kept fields, and behind them those of every job before it."""
+    """Holds a job's kept fields, and those of every job before it. A later job's field wins."""
 
     def __init__(self, own: JsonObject) -> None:
         earlier = own.get("input")
@@ -20,22 +20,28 @@ class Inherited(JsonObject):
             super().__init__(earlier | own, input=earlier)
         else:
             super().__init__(own)
-        self.own = own
+        self.own = own  # only what this job kept
 
 
 def fields_of(row: JsonObject) -> JsonObject:
-    text = row["text"]
-    texts = row["texts"] or ([] if text is None else [text])
-    answers = list(map(_answer, texts))
+    if row["texts"]:
+        texts = row["texts"]
+    elif row["text"] is not None:
+        texts = [row["text"]]
+    else:
+        texts = []
+    answers = list(map(_parsed_answer, texts))
+    has_answers = any(answer is not None for answer in answers)
     return row | {
         "input": Inherited(jsontext.parse(row["input"])),
         "texts": texts or None,
         "answer": answers[0] if answers else None,
-        "answers": answers if any(one is not None for one in answers) else None,
+        "answers": answers if has_answers else None,
     }
 
 
-def _answer(text: str | None) -> Any:
+def _parsed_answer(text: str | None) -> Any:
+    """Returns the JSON object or list that the text spells, or else None."""
     if text and text.lstrip().startswith(("{", "[")):
         with suppress(ValueError):
             return jsontext.parse(text)

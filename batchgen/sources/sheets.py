@@ -28,7 +28,7 @@ from batchgen.sources.number_formats import sections
 from batchgen.sources.shown_cells import shown
 from batchgen.sources.streams import blocks
 
-# It speaks of styles and extensions, which are not read.
+# Its warnings are about styles and extensions, which are not read.
 warnings.filterwarnings("ignore", module="openpyxl")
 
 # openpyxl lacks the East Asian and Thai dates, and misspells two other formats.
@@ -40,6 +40,12 @@ _BUILT_IN_FORMATS = {
     47: "mm:ss.0",
 }
 _MAX_COLUMN = 16_384
+_MAX_ROW = 2**31
+
+# The values of a parsed cell's `data_type`. The last is batchgen's own.
+_NUMBER = "n"
+_ISO_DATE = "d"
+_ERROR = "e"
 _UNCOMPUTED = "uncomputed"
 
 
@@ -64,6 +70,9 @@ class Row(NamedTuple):
                 texts[column - 1] = cell.text
         return texts
 
+    def filled_columns(self) -> set[int]:
+        return {column for column, cell in self.cells.items() if cell.text.strip()}
+
     def has_text(self) -> bool:
         return any(cell.text.strip() for cell in self.cells.values())
 
@@ -79,7 +88,7 @@ class Area(NamedTuple):
 class Layout:
     merges: list[Area] = field(default_factory=list)
     hidden_columns: set[int] = field(default_factory=set)
-    totals: list[Area] = field(default_factory=list)  # the rows that tables declare as such
+    totals: list[Area] = field(default_factory=list)  # each table's Total Row
 
 
 def sheets_in(stream: BinaryIO) -> list["Sheet"]:
@@ -93,17 +102,17 @@ class Sheet:
         self._book = sheet.parent
         self.title: str = sheet.title
         self.is_visible: bool = sheet.sheet_state == "visible"
-        self._formats: dict[int, str] = {}
+        self._formats: dict[int, str] = {}  # by style
 
     def rows(self) -> Iterator[Row]:
         """Yields the rows that have any text, or a formula that was never computed."""
         with self._sheet._get_source() as source:
             parser = _Parser(source, self._sheet._shared_strings, data_only=True)
-            for number, parsed in parser.parse():
+            for number, parsed_cells in parser.parse():
                 cells = {
-                    one["column"]: self._cell(one)
-                    for one in parsed
-                    if one["value"] is not None or one["data_type"] == _UNCOMPUTED
+                    parsed["column"]: self._cell(parsed)
+                    for parsed in parsed_cells
+                    if parsed["value"] is not None or parsed["data_type"] == _UNCOMPUTED
                 }
                 row = Row(number, cells)
                 if row.has_text() or any(cell.uncomputed for cell in cells.values()):
@@ -111,13 +120,15 @@ class Sheet:
 
     def _cell(self, parsed: dict[str, Any]) -> SheetCell:
         value = parsed["value"]
-        if parsed["data_type"] == _UNCOMPUTED:
-            return SheetCell("", uncomputed=f"{get_column_letter(parsed['column'])}{parsed['row']}")
+        data_type = parsed["data_type"]
+        if data_type == _UNCOMPUTED:
+            address = f"{get_column_letter(parsed['column'])}{parsed['row']}"
+            return SheetCell("", uncomputed=address)
         if isinstance(value, str):
-            return SheetCell(clean(unescape(value)), is_error=parsed["data_type"] == "e")
+            return SheetCell(clean(unescape(value)), is_error=data_type == _ERROR)
         number_format = self._format_of(parsed["style_id"] or 0)
         is_date, is_duration = _kind_of(number_format)
-        if is_date and parsed["data_type"] == "n":
+        if is_date and data_type == _NUMBER:
             with suppress(OverflowError, ValueError):  # a number past the year 9999 stays a number
                 moment = from_excel(value, self._book.epoch, timedelta=is_duration)
                 text = shown(moment, number_format)
@@ -125,7 +136,7 @@ class Sheet:
                     number_format = "h:mm:ss"
                 return SheetCell(text, moment, number_format)
             number_format = "General"
-        elif parsed["data_type"] == "d" and (is_duration or not is_date):
+        elif data_type == _ISO_DATE and (is_duration or not is_date):  # its format does not fit it
             return SheetCell(shown(value, "General"), value, shown_dates.LOCAL_DATE)
         return SheetCell(shown(value, number_format), value, number_format)
 
@@ -133,10 +144,10 @@ class Sheet:
         if style not in self._formats:
             format_id = self._book._cell_styles[style].numFmtId
             if format_id < BUILTIN_FORMATS_MAX_SIZE:
-                found = _BUILT_IN_FORMATS.get(format_id)
+                number_format = _BUILT_IN_FORMATS.get(format_id)
             else:
-                found = self._book._number_formats[format_id - BUILTIN_FORMATS_MAX_SIZE]
-            self._formats[style] = found or "General"
+                number_format = self._book._number_formats[format_id - BUILTIN_FORMATS_MAX_SIZE]
+            self._formats[style] = number_format or "General"
         return self._formats[style]
 
     def layout(self) -> Layout:
@@ -152,7 +163,8 @@ class Sheet:
                 layout.merges.append(_area(attributes["ref"]))
             elif tag == "col" and _is_hidden(attributes):
                 last = min(int(attributes["max"]), _MAX_COLUMN)
-                layout.hidden_columns.update(range(max(int(attributes["min"]), 1), last + 1))
+                first = max(int(attributes["min"]), 1)
+                layout.hidden_columns.update(range(first, last + 1))
             elif tag == "sheetData":
                 reached_cells = True
 
@@ -166,7 +178,8 @@ class Sheet:
         return layout
 
     def _mentions(self, word: bytes) -> bool:
-        tail = b""
+        """Searches the sheet's XML, which is far quicker than parsing it."""
+        tail = b""  # of the block before, as the word may lie across two
         with self._sheet._get_source() as source:
             for block in blocks(source):
                 if word in tail + block:
@@ -188,9 +201,11 @@ class Sheet:
 
 
 class _Parser(WorkSheetParser):  # type: ignore[misc]
+    """Tells a formula with no stored value from an empty cell."""
+
     def parse_cell(self, element: Any) -> dict[str, Any]:
         parsed: dict[str, Any] = super().parse_cell(element)
-        lacks_value = parsed["value"] is None and parsed["data_type"] == "n"
+        lacks_value = parsed["value"] is None and parsed["data_type"] == _NUMBER
         if lacks_value and element.find(FORMULA_TAG) is not None:
             parsed["data_type"] = _UNCOMPUTED
         return parsed
@@ -204,9 +219,9 @@ def _kind_of(number_format: str) -> tuple[bool, bool]:
 
 
 def _area(reference: str) -> Area:
-    """Whole columns, as in `A:B`, have no rows, and whole rows no columns."""
+    """A reference to whole columns, such as `A:B`, names no rows, and likewise for whole rows."""
     left, top, right, bottom = range_boundaries(reference)
-    return Area(left or 1, top or 1, right or _MAX_COLUMN, bottom or 2**31)
+    return Area(left or 1, top or 1, right or _MAX_COLUMN, bottom or _MAX_ROW)
 
 
 def _is_hidden(column: dict[str, str]) -> bool:

@@ -1,6 +1,7 @@
 """Turns a date, a time or a duration into the text that its format shows.
 
 Where that depends on the reader's country, or a token is not known, the text is ISO 8601.
+A *key* here is a format's token in lower case.
 """
 
 import re
@@ -35,8 +36,9 @@ _SECONDS_IN = {"h": 3600, "m": 60, "s": 1}
 
 _ELAPSED = re.compile(r"\[(h+|m+|s+)\]")
 _DATE_TOKEN = re.compile(r"\[?(y+|m+|d+|h+|s+)\]?|[aeg]")
+# As in [$-409] or [$-en-us]. A leading 01 in a longer code only names the usual calendar.
 _LOCALE = re.compile(r"\[\$-(?:0*1(?=[0-9a-f]{4}))?0*([^]]*)\]")
-_SYSTEM_LOCALES = ("f800", "f400")
+_SYSTEM_LOCALES = ("f800", "f400")  # the reader's own long date, and time
 _COLOUR = re.compile(r"\[(black|blue|cyan|green|magenta|red|white|yellow|color ?\d+)\]")
 _MAX_FRACTION_DIGITS = 3
 
@@ -53,7 +55,10 @@ def is_date(tokens: list[str]) -> bool:
 
 def _has_no_number(keys: list[str]) -> bool:
     """The only digits in a date's format are those of a fraction of a second."""
-    return "0" not in keys or keys[keys.index("0") - 1] in (".", ",")
+    if "0" not in keys:
+        return True
+    before_first_digit = keys[keys.index("0") - 1]
+    return before_first_digit in (".", ",")
 
 
 def is_duration(tokens: list[str]) -> bool:
@@ -69,22 +74,24 @@ def shown_date(value: date | time | timedelta, tokens: list[str]) -> str:
     if isinstance(value, timedelta) and value < timedelta(0):
         return "-" + shown_date(-value, tokens)
 
-    digits = keys.count("0")
-    moment = _rounded(_as_datetime(value), digits)
+    moment = _rounded(_as_datetime(value), digits=keys.count("0"))
     fraction = iter(f"{moment.microsecond:06}")
-    hours = _12_HOURS if "am/pm" in keys or "a/p" in keys else _24_HOURS
+    has_am_pm = "am/pm" in keys or "a/p" in keys
+    hours = _12_HOURS if has_am_pm else _24_HOURS
     parts = _CALENDAR_PARTS | _CLOCK_PARTS | hours
     texts = []
     for token, key in zip(tokens, keys, strict=True):
         if key in parts:
             texts.append(moment.strftime(parts[key]))
         elif elapsed := _ELAPSED.fullmatch(key):
-            count = (moment - datetime.min).total_seconds() // _SECONDS_IN[key[1]]
-            texts.append(str(int(count)).zfill(len(elapsed[1])))
-        elif key == "mmmmm":
+            letters = elapsed[1]
+            count = (moment - datetime.min).total_seconds() // _SECONDS_IN[letters[0]]
+            texts.append(str(int(count)).zfill(len(letters)))
+        elif key == "mmmmm":  # the month's first letter
             texts.append(moment.strftime("%b")[0])
         elif key == "a/p":
-            texts.append(token[0] if moment.hour < 12 else token[2])
+            am, pm = token.split("/")
+            texts.append(am if moment.hour < 12 else pm)
         elif key == "0":
             texts.append(next(fraction))
         else:
@@ -93,14 +100,16 @@ def shown_date(value: date | time | timedelta, tokens: list[str]) -> str:
 
 
 def _with_minutes(keys: list[str]) -> list[str]:
-    """After hours or before seconds, an `m` means minutes."""
-    places = [at for at, key in enumerate(keys) if _DATE_TOKEN.fullmatch(key)]
-    letters = ["", *(keys[at].lstrip("[")[0] for at in places), ""]
-    found = ["?" if key == "n" else key for key in keys]  # a format's own `n` is not known
-    for n, at in enumerate(places, 1):
-        if keys[at] in ("m", "mm") and (letters[n - 1] == "h" or letters[n + 1] == "s"):
-            found[at] = "n" * len(keys[at])
-    return found
+    """Writes `n` for each `m` that means minutes, as one does after hours or before seconds."""
+    indexes = [index for index, key in enumerate(keys) if _DATE_TOKEN.fullmatch(key)]
+    letters = [keys[index].lstrip("[")[0] for index in indexes]
+    letters_before = ["", *letters[:-1]]
+    letters_after = [*letters[1:], ""]
+    new_keys = ["?" if key == "n" else key for key in keys]  # a format's own `n` is not known
+    for index, before, after in zip(indexes, letters_before, letters_after, strict=False):
+        if keys[index] in ("m", "mm") and (before == "h" or after == "s"):
+            new_keys[index] = "n" * len(keys[index])
+    return new_keys
 
 
 def _is_known(key: str, keys: list[str]) -> bool:
@@ -114,13 +123,14 @@ def _is_known(key: str, keys: list[str]) -> bool:
         return bool(_ELAPSED.fullmatch(key) or _COLOUR.fullmatch(key))
     if key.startswith(('"', "\\", "_", "*")):
         return True
-    return len(key) == 1 and key != "?" and not (key.isascii() and key.isalnum())
+    may_be_code = key == "?" or (key.isascii() and key.isalnum())
+    return len(key) == 1 and not may_be_code
 
 
 def _prints_as_english(locale: str, has_names: bool) -> bool:
     """A locale is a tag such as `en-us`, or a hexadecimal code. Longer codes choose a calendar."""
     if re.fullmatch(r"[0-9a-f]{1,4}", locale) and locale not in _SYSTEM_LOCALES:
-        return locale.endswith("09") or not has_names
+        return locale.endswith("09") or not has_names  # each code for English ends so
     if re.fullmatch(r"[a-z]{2}-[a-z]{2}", locale):
         return locale.startswith("en") or not has_names
     return False
@@ -138,8 +148,8 @@ def _as_datetime(value: date | time | timedelta) -> datetime:
 
 def _rounded(moment: datetime, digits: int) -> datetime:
     """Rounds to so many digits of a second."""
-    step = 10 ** (6 - digits)
-    microseconds = (moment.microsecond + step // 2) // step * step
+    unit = 10 ** (6 - digits)  # in microseconds
+    microseconds = (moment.microsecond + unit // 2) // unit * unit
     return moment.replace(microsecond=0) + timedelta(microseconds=microseconds)
 
 

@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from fsspec.compression import compr
 
@@ -23,41 +23,50 @@ _COMPRESSIONS = {
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
-class _Chunks(io.RawIOBase):
+class StreamWithHead(NamedTuple):
+    stream: BinaryIO
+    head: bytes  # its first bytes, which are still to be read from `stream`
+
+
+class _ChunkStream(io.RawIOBase):
     def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._rest = chunks, memoryview(b"")
+        self._chunks = chunks
+        self._rest = memoryview(b"")  # of the current chunk
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         while not self._rest:
-            if (chunk := next(self._chunks, None)) is None:
+            chunk = next(self._chunks, None)
+            if chunk is None:
                 return 0
             self._rest = memoryview(chunk)
         size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        buffer[:size] = self._rest[:size]
+        self._rest = self._rest[size:]
         return size
 
 
-def inflated(stream: BinaryIO) -> tuple[BinaryIO, bytes]:
-    """Returns a file's bytes, inflated if they are compressed, and the first of them."""
+def inflated(stream: BinaryIO) -> StreamWithHead:
+    """Returns a file's bytes, inflated if they are compressed."""
     head = stream.read(HEAD_BYTES)
     stream.seek(0)
     if head.startswith(_LFS_POINTER):
         raise UnreadableFileError("it is a Git LFS pointer, and not the data. Run `git lfs pull`")
     for signature, name in _COMPRESSIONS.items():
         if re.match(signature, head):
-            return with_head(_inflating(compr[name](stream, mode="rb")))
-    return stream, head
+            decompressor = compr[name](stream, mode="rb")
+            return stream_of(_inflated_blocks(decompressor))
+    return StreamWithHead(stream, head)
 
 
-def _inflating(stream: BinaryIO) -> Iterator[bytes]:
+def _inflated_blocks(decompressor: BinaryIO) -> Iterator[bytes]:
     try:
-        yield from blocks(stream)
+        yield from blocks(decompressor)
     except BatchgenError:
         raise
-    except Exception as error:  # each codec has a class of its own
+    except Exception as error:  # each codec has its own exception class
         raise OSError(error) from None
 
 
@@ -66,7 +75,7 @@ def blocks(stream: BinaryIO) -> Iterator[bytes]:
         yield block
 
 
-def with_head(chunks: Iterator[bytes]) -> tuple[BinaryIO, bytes]:
-    """Returns a stream that cannot seek, and its first bytes."""
-    stream = io.BufferedReader(_Chunks(chunks), 2 * HEAD_BYTES)
-    return stream, stream.peek(HEAD_BYTES)
+def stream_of(chunks: Iterator[bytes]) -> StreamWithHead:
+    """Joins chunks into a stream, which cannot seek."""
+    stream = io.BufferedReader(_ChunkStream(chunks), 2 * HEAD_BYTES)
+    return StreamWithHead(stream, stream.peek(HEAD_BYTES))

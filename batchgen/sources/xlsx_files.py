@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from batchgen.errors import BatchgenError, UnreadableFileError, missing_extra, suggest
 from batchgen.sources import archives, headers
 from batchgen.sources.base import OpenFile, RawRecord, Source
-from batchgen.sources.label_rows import doubt_about
+from batchgen.sources.label_rows import label_row_problem
 from batchgen.sources.names import normal
 from batchgen.state.documents import Cursor
 
@@ -16,21 +16,24 @@ if TYPE_CHECKING:
     from batchgen.sources.sheets import Sheet, SheetCell
 
 _ROWS_TO_CHOOSE_BY = 20
+_USUAL_COMPRESSION_RATIO = 3
 
 
 class Xlsx(Source):
     extensions = ("xlsx", "xlsm")
 
     def read(self, file: OpenFile, start: Cursor) -> Iterator[RawRecord]:
-        for row, (number, cells) in enumerate(cells_of_records(file, start), start.row):
+        is_first = start.row == 0
+        for row_number, cells in cells_of_records(file, start):
             fields = {name: None if cell.is_error else cell.text for name, cell in cells.items()}
             size = sum(len(cell.text) for cell in cells.values())
-            file.sheet_row = number
-            problem = _problem(cells) or doubt_about(file, fields, is_first=row == 0)
-            yield RawRecord(fields, problem, number, size, has_cells=True)
+            file.sheet_row = row_number
+            problem = _formula_problem(cells) or label_row_problem(file, fields, is_first=is_first)
+            yield RawRecord(fields, problem, row_number, size, has_cells=True)
+            is_first = False
 
     def estimate_records(self, file: OpenFile, record_bytes: float) -> float:
-        return max(1, 3 * file.file.size / record_bytes)
+        return max(1, _USUAL_COMPRESSION_RATIO * file.file.size / record_bytes)
 
 
 def cells_of_records(file: OpenFile, start: Cursor) -> Iterator[tuple[int, dict[str, "SheetCell"]]]:
@@ -44,14 +47,15 @@ def cells_of_records(file: OpenFile, start: Cursor) -> Iterator[tuple[int, dict[
         stream = file.reopened().stored
         archives.require_small(stream)
         sheet = _chosen_sheet(file, sheets_in(stream))
-        table = SheetTable(file, sheet, is_begun=start != Cursor(start.file))
+        is_resumed = start != Cursor(file=start.file)
+        table = SheetTable(file, sheet, is_resumed=is_resumed)
         if start.line:
             yield from table.records(after_line=start.line)
         else:
             yield from table.records(skip=start.row)
 
 
-def _problem(cells: dict[str, "SheetCell"]) -> str | None:
+def _formula_problem(cells: dict[str, "SheetCell"]) -> str | None:
     for cell in cells.values():
         if cell.uncomputed:
             return (
@@ -67,23 +71,24 @@ def _chosen_sheet(file: OpenFile, sheets: list["Sheet"]) -> "Sheet":
     visible = [sheet for sheet in sheets if sheet.is_visible]
     if len(visible) == 1:
         return visible[0]
-    wanted = file.wanted - {"id"}
-    filled = []
-    fitting = []
+    wanted = file.wanted - {"id"}  # any sheet may have that
+    with_text = []
+    with_job_fields = []
     for sheet in visible:
-        with_text = (row for row in sheet.rows() if row.has_text())
-        rows = list(itertools.islice(with_text, _ROWS_TO_CHOOSE_BY))
+        filled_rows = (row for row in sheet.rows() if row.has_text())
+        rows = list(itertools.islice(filled_rows, _ROWS_TO_CHOOSE_BY))
         if rows:
-            filled.append(sheet)
-        if any(headers.known_names(row.texts(), wanted) for row in rows):
-            fitting.append(sheet)
-    meant = fitting or filled or sheets[:1]
-    if len(meant) > 1:
-        names = ", ".join(f"`{sheet.title}`" for sheet in meant)
+            with_text.append(sheet)
+        if any(headers.count_job_fields(row.texts(), wanted) for row in rows):
+            with_job_fields.append(sheet)
+    candidates = with_job_fields or with_text or sheets[:1]
+    if len(candidates) > 1:
+        names = ", ".join(f"`{sheet.title}`" for sheet in candidates)
         raise UnreadableFileError(f"any of its sheets {names} could be meant. Set input.sheet")
-    if len(filled) > 1:
-        file.note("sheet", f"only the sheet `{meant[0].title}` has the job's fields, and is read.")
-    return meant[0]
+    chosen = candidates[0]
+    if len(with_text) > 1:
+        file.note("sheet", f"only the sheet `{chosen.title}` has the job's fields, and is read.")
+    return chosen
 
 
 def _named_sheet(name: str, sheets: list["Sheet"]) -> "Sheet":
