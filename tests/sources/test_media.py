@@ -125,7 +125,7 @@ def test_a_url_may_hold_spaces_and_accents(site):
     ("name", "error"),
     [("302", InvalidRecord), ("404", InvalidRecord), ("503", OSError), ("cut", OSError)],
 )
-def test_redirects_are_refused_and_passing_trouble_is_left_to_be_retried(site, name, error):
+def test_redirects_are_refused_and_transient_errors_are_left_to_be_retried(site, name, error):
     with pytest.raises(error):
         inlined(f"{site.url}/{name}", site.url)
     assert site.asked == [f"/public/{name}"]
