@@ -10,9 +10,9 @@ from batchgen.jsontext import JsonObject
 from batchgen.records import ErrorCode, InvalidRecord, Result
 
 PROBE_TEXT = "Hi"
-# An engine refuses a long prompt before it spends anything on it, so small steps are cheap.
+# An engine refuses a long prompt before it spends anything on it, so many small cuts are cheap.
 _KEPT_SHARE = 0.92
-_SHORTEST_TEXT = 16
+_MIN_TEXT_CHARS = 16
 
 Tokens = tuple[int | None, int | None, int | None]  # the prompt's, the answer's and the cached ones
 
@@ -22,7 +22,7 @@ class NoAnswer(ValueError):
 
 
 class UnusableAnswer(NoAnswer):
-    """The engine is at work, which is all that a probe asks, but a record cannot use the reply."""
+    """A record cannot use the reply. A probe can, since it shows that the engine is working."""
 
 
 class VllmHandler(NamedTuple):
@@ -42,7 +42,7 @@ class Kind(ABC):
     vllm: ClassVar[VllmHandler]
     takes_images: ClassVar[bool] = False
     takes_chats: ClassVar[bool] = False
-    is_task: ClassVar[bool] = True  # or else only a batch line, or another setting, asks for it
+    is_task: ClassVar[bool] = True  # `request.task` may name it
     parameters: ClassVar[frozenset[str]] = frozenset()  # that vLLM knows for this kind alone
 
     def prompt_of_field(self, value: Any) -> Any:
@@ -82,7 +82,7 @@ class Kind(ABC):
         return True
 
     def answer_tokens(self, params: JsonObject) -> int | None:
-        """Returns the most tokens that the answer may take, or None if nothing limits them."""
+        """Returns the limit on the answer's tokens, or None if there is none."""
         return 0
 
     def answer_count(self, body: JsonObject) -> int:
@@ -98,13 +98,12 @@ class Kind(ABC):
 
         Only text is cut, so the chat template stays whole.
         """
-        places = list(_texts(body, self.prompt_key))
-        if not places:
+        places = _texts_in(body, self.prompt_key)
+        longest = max(places, key=lambda place: len(place.text), default=None)
+        if longest is None or len(longest.text) <= _MIN_TEXT_CHARS:
             return False
-        holder, key = max(places, key=lambda place: len(place[0][place[1]]))
-        if len(text := holder[key]) <= _SHORTEST_TEXT:
-            return False
-        holder[key] = self.cut(text, int(len(text) * _KEPT_SHARE))
+        length = int(len(longest.text) * _KEPT_SHARE)
+        longest.container[longest.key] = self.cut(longest.text, length)
         return True
 
     def cut(self, text: str, length: int) -> str:
@@ -115,7 +114,8 @@ class Kind(ABC):
 def without_middle(text: str, length: int) -> str:
     """Keeps both ends of a prompt, because its instructions sit at either."""
     head = (length + 1) // 2
-    return text[:head] + text[len(text) - (length - head) :]
+    tail = length - head
+    return text[:head] + text[len(text) - tail :]
 
 
 def require_room(prompt_tokens: int, answer_tokens: int, context: int) -> None:
@@ -129,7 +129,11 @@ def require_room(prompt_tokens: int, answer_tokens: int, context: int) -> None:
 
 def require_text(prompt: Any) -> None:
     if not prompt or (isinstance(prompt, str) and prompt.isspace()):
-        raise InvalidRecord("The prompt is empty.", ErrorCode.EMPTY_PROMPT)
+        raise empty_prompt()
+
+
+def empty_prompt() -> InvalidRecord:
+    return InvalidRecord("The prompt is empty.", ErrorCode.EMPTY_PROMPT)
 
 
 def count_of(value: object, default: int) -> int:
@@ -139,12 +143,13 @@ def count_of(value: object, default: int) -> int:
 
 def prompt_count(prompt: Any) -> int:
     """A list holds several prompts, unless it is one prompt's token ids."""
-    is_several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-    return len(prompt) if is_several else 1
+    if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
+        return len(prompt)
+    return 1
 
 
 def in_order(response: JsonObject, key: str, count: int) -> JsonObject:
-    """Returns the response with that list in the order of the request, which asked for `count`."""
+    """Returns the response with its list `key` in the request's order. It must hold `count`."""
     items = response[key]
     if not items:
         raise ValueError
@@ -152,14 +157,14 @@ def in_order(response: JsonObject, key: str, count: int) -> JsonObject:
         raise UnusableAnswer(f"The request is for {count} answers, and the reply has {len(items)}.")
     if count == 1 or all(item.get("index") is None for item in items):
         return response
-    placed = {item.get("index") or 0: item for item in items}  # some servers leave a 0 out
-    if placed.keys() != set(range(count)):
+    by_index = {item.get("index") or 0: item for item in items}  # some servers omit a 0
+    if by_index.keys() != set(range(count)):
         raise UnusableAnswer(f"The reply's answers are not numbered from 0 to {count - 1}.")
-    return response | {key: [placed[index] for index in range(count)]}
+    return response | {key: [by_index[index] for index in range(count)]}
 
 
 def finite(values: Iterable[Any]) -> list[float]:
-    """JSON has no NaN, so a server may write it as null."""
+    """Raises UnusableAnswer unless all are finite. JSON has no NaN, so a server may write null."""
     numbers = [math.nan if value is None else float(value) for value in values]
     if not (numbers and all(map(math.isfinite, numbers))):
         raise UnusableAnswer("The reply's score is missing, NaN or infinite.")
@@ -172,14 +177,12 @@ def usage_in(response: object) -> JsonObject:
 
 
 def tokens_used(response: JsonObject) -> Tokens:
-    """Reads them under either of OpenAI's names."""
+    """Reads a reply's token counts, under a chat's names or those of the Responses API."""
     usage = response.get("usage") if isinstance(response, dict) else None
     if not isinstance(usage, dict):
         return None, None, None
-    prompt = usage["prompt_tokens"] if "prompt_tokens" in usage else usage.get("input_tokens")
-    answer = (
-        usage["completion_tokens"] if "completion_tokens" in usage else usage.get("output_tokens")
-    )
+    prompt = usage.get("prompt_tokens" if "prompt_tokens" in usage else "input_tokens")
+    answer = usage.get("completion_tokens" if "completion_tokens" in usage else "output_tokens")
     details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
     cached = details.get("cached_tokens") if isinstance(details, dict) else None
     return (
@@ -196,13 +199,21 @@ def text_of(value: Any) -> str | None:
     return "".join(part.get("text", "") for part in value)
 
 
-def _texts(holder: Any, key: Any) -> Iterator[tuple[Any, Any]]:
-    value = holder[key]
+class _TextPlace(NamedTuple):
+    """Says where a text stands in a body: `container[key]` is `text`."""
+
+    container: Any
+    key: Any
+    text: str
+
+
+def _texts_in(container: Any, key: Any) -> Iterator[_TextPlace]:
+    value = container[key]
     if isinstance(value, str):
-        yield holder, key
+        yield _TextPlace(container, key, value)
     elif isinstance(value, list):
         for index in range(len(value)):
-            yield from _texts(value, index)
+            yield from _texts_in(value, index)
     elif isinstance(value, dict):
         for name in value.keys() & {"content", "text"}:
-            yield from _texts(value, name)
+            yield from _texts_in(value, name)

@@ -1,7 +1,6 @@
 """Defines chat requests."""
 
 import contextlib
-import itertools
 import re
 from typing import Any
 
@@ -10,7 +9,7 @@ from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord
 from batchgen.requests import python_repr
 from batchgen.requests.answer_schema import with_inner_schemas
-from batchgen.requests.base import PROBE_TEXT, VllmHandler, require_text
+from batchgen.requests.base import PROBE_TEXT, VllmHandler, empty_prompt, require_text
 from batchgen.requests.generation import Generation
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
@@ -35,13 +34,15 @@ class Chat(Generation):
         if isinstance(value, str):
             with contextlib.suppress(ValueError):
                 value = python_repr.parse(value)
-        if not isinstance(value, list) or not all(
-            isinstance(message, dict) and isinstance(message.get("role"), str) for message in value
-        ):
+        if not (isinstance(value, list) and all(map(_is_message, value))):
             raise InvalidRecord(
                 '`messages` must be a list of {"role": ..., "content": ...} objects.'
             )
-        return [{"role": m["role"], "content": m.get("content")} | _pruned(m) for m in value]
+        # Every message begins with `role` and `content`, even if its content is null.
+        return [
+            {"role": message["role"], "content": message.get("content")} | _pruned(message)
+            for message in value
+        ]
 
     def build(
         self, prompt: Any, params: JsonObject, system: str | None, images: list[JsonObject]
@@ -52,7 +53,7 @@ class Chat(Generation):
         elif isinstance(prompt, str):
             require_text(prompt)
         elif not any(map(_says_something, messages)) or _asks_nothing(messages):
-            require_text("")
+            raise empty_prompt()
         if system:
             messages = with_system(messages, system)
         # Chat templates put the tools before the messages.
@@ -60,9 +61,10 @@ class Chat(Generation):
         return {**tools, "messages": messages, **with_inner_schemas(params)}
 
     def probe_prompt(self, wants_json: bool) -> list[JsonObject]:
-        """OpenAI takes `json_object` only if a message has the word."""
-        hint = [{"role": "system", "content": "Reply in json."}] * wants_json
-        return [*hint, {"role": "user", "content": PROBE_TEXT}]
+        messages = [{"role": "user", "content": PROBE_TEXT}]
+        if wants_json:  # OpenAI takes `json_object` only if a message has the word "json"
+            messages.insert(0, {"role": "system", "content": "Reply in json."})
+        return messages
 
     def read_choice(self, choice: JsonObject) -> tuple[JsonObject, Any]:
         message = choice.get("message") or {}
@@ -82,17 +84,25 @@ def is_chat(value: Any) -> bool:
 
 
 def with_system(prompt: Any, system: Any) -> list[JsonObject]:
-    """A chat's own system message wins."""
+    """Puts a system message first, unless the chat has one already."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if any(message.get("role") in ("system", "developer") for message in messages):
         return messages
     return [{"role": "system", "content": _pruned(system)}, *messages]
 
 
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("role"), str)
+
+
 def _asks_nothing(messages: list[JsonObject]) -> bool:
-    """An earlier turn may be empty, as may one of several in a row."""
-    asked = list(itertools.takewhile(lambda turn: turn["role"] == "user", reversed(messages)))
-    return bool(asked) and not any(map(_says_something, asked))
+    """Tells whether the chat ends with turns of the user's that are all empty."""
+    for message in reversed(messages):
+        if message["role"] != "user":
+            break
+        if _says_something(message):
+            return False
+    return messages[-1]["role"] == "user"
 
 
 def _pruned(value: Any) -> Any:
@@ -101,19 +111,28 @@ def _pruned(value: Any) -> Any:
         return str(value)
     if isinstance(value, dict):
         return {key: _pruned(item) for key, item in value.items() if item is not None}
-    return [_pruned(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_pruned(item) for item in value]
+    return value
 
 
 def _says_something(message: JsonObject) -> bool:
     content = message["content"]
     parts = content if isinstance(content, list) else [content]
-    texts = (p.get("text") if isinstance(p, dict) and p.get("type") == "text" else p for p in parts)
-    has_text = any(text.strip() if isinstance(text, str) else text for text in texts)
-    return has_text or (message["role"] != "user" and len(message) > 2)
+    for part in parts:
+        if isinstance(part, dict) and part.get("type") == "text":
+            part = part.get("text")
+        if isinstance(part, str):
+            part = part.strip()
+        if part:
+            return True
+    # A key beyond `role` and `content`, such as `tool_calls`, says something too.
+    return message["role"] != "user" and len(message) > 2
 
 
 def _with_images(messages: list[JsonObject], images: list[JsonObject]) -> list[JsonObject]:
+    """Puts the images before the content of the last message."""
     *earlier, last = messages
     content = last["content"] or []
-    text = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    return [*earlier, last | {"content": [*images, *text]}]
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    return [*earlier, last | {"content": [*images, *parts]}]

@@ -33,15 +33,16 @@ class Classification(Kind):
     def as_sent(self, body: JsonObject) -> JsonObject:
         if isinstance(body["input"], str) or not is_chat(body["input"]):
             return body
-        return {"messages" if key == "input" else key: value for key, value in body.items()}
+        renamed = {"input": "messages"}
+        return {renamed.get(key, key): value for key, value in body.items()}
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
-        """An engine adds the model's `labels` to the response, since vLLM names only the first."""
+        """An engine adds the model's `labels` to the response: vLLM names only the likeliest."""
         count = 1 if is_chat(body["input"]) else prompt_count(body["input"])
         response = in_order(response, "data", count)
-        values, *others = (finite(one["probs"]) for one in response["data"])
+        values, *others = (finite(item["probs"]) for item in response["data"])
         result.response = jsontext.dumps(response)
-        if others:
+        if others:  # the answers for several texts are only in `response`
             return result
         result.score = max(values)
         if len(values) > 1:  # a reward model has one number, and no labels
@@ -52,4 +53,6 @@ class Classification(Kind):
 
 
 def labelled(labels: Any, values: list[float]) -> list[JsonObject]:
-    return [{"label": a, "probability": b} for a, b in zip(labels, values, strict=True)]
+    return [
+        {"label": label, "probability": value} for label, value in zip(labels, values, strict=True)
+    ]

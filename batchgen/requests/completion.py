@@ -28,8 +28,9 @@ class Completion(Generation):
         self, prompt: Any, params: JsonObject, system: str | None, images: list[JsonObject]
     ) -> JsonObject:
         body = super().build(prompt, with_inner_schemas(params), system, images)
-        # Left unset, it would be 16.
-        body.setdefault("max_tokens", body.pop("max_completion_tokens", None))
+        # Left out, `max_tokens` would be 16. A null lets the answer run to the end of the context.
+        limit = body.pop("max_completion_tokens", None)
+        body.setdefault("max_tokens", limit)
         return body
 
     def as_sent(self, body: JsonObject) -> JsonObject:
@@ -51,5 +52,5 @@ class Completion(Generation):
 
 
 def is_open_ended(request: Request) -> bool:
-    """Tells a completion that may run to the end of the context."""
+    """Tells whether the request is a completion that may run to the end of the context."""
     return request.kind == Completion.name and request.body.get("max_tokens", 0) is None

@@ -20,6 +20,7 @@ from batchgen.requests.base import (
 )
 
 _USUAL_MAX_DIMENSIONS = 4096
+_FLOAT32_BYTES = 4
 
 
 class Embedding(Kind):
@@ -31,16 +32,16 @@ class Embedding(Kind):
     )
 
     def answer_bytes(self, params: JsonObject) -> int:
-        return 4 * count_of(params.get("dimensions"), _USUAL_MAX_DIMENSIONS)
+        return _FLOAT32_BYTES * count_of(params.get("dimensions"), _USUAL_MAX_DIMENSIONS)
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
         response = in_order(response, "data", prompt_count(body.get("input")))
-        vector, *others = (_vector(one["embedding"], body) for one in response["data"])
-        if others:
+        vector, *others = (_vector(item["embedding"], body) for item in response["data"])
+        if others:  # the vectors of several texts are only in `response`
             return replace(result, response=jsontext.dumps(response))
         rest = {key: value for key, value in response["data"][0].items() if key != "embedding"}
-        without = jsontext.dumps(response | {"data": [rest]})
-        return replace(result, embedding=vector, response=without)
+        without_vector = jsontext.dumps(response | {"data": [rest]})
+        return replace(result, embedding=vector, response=without_vector)
 
 
 def _vector(given: Any, body: JsonObject) -> np.ndarray:
@@ -54,7 +55,8 @@ def _vector(given: Any, body: JsonObject) -> np.ndarray:
         raise ValueError
     if not np.isfinite(vector).all():
         raise UnusableAnswer("The vector holds NaN or an infinite value.")
-    if vector.size != (wanted := count_of(body.get("dimensions"), vector.size)):
+    wanted = count_of(body.get("dimensions"), vector.size)
+    if vector.size != wanted:
         raise UnusableAnswer(f"The vector has {vector.size} dimensions, and not {wanted}.")
     return vector
 
@@ -62,20 +64,25 @@ def _vector(given: Any, body: JsonObject) -> np.ndarray:
 def _decoded(data: bytes, body: JsonObject) -> np.ndarray:
     """Only the request says what the bytes are. NumPy has no bfloat16 and no 8-bit floats."""
     order = ">" if body.get("endianness") == "big" else "<"
-    match name := body.get("embed_dtype") or body.get("output_dtype") or "float32":
+    name = body.get("embed_dtype") or body.get("output_dtype") or "float32"
+    match name:
         case "float32" | "float":
             values = np.frombuffer(data, f"{order}f4")
         case "float16":
             values = np.frombuffer(data, f"{order}f2")
-        case "bfloat16":
-            values = (np.frombuffer(data, f"{order}u2").astype(np.uint32) << 16).view(np.float32)
-        case "fp8_e5m2":
-            values = (np.frombuffer(data, np.uint8).astype(np.uint16) << 8).view(np.float16)
-        case "fp8_e4m3":
-            # Moved into a float16, its exponent is 8 too low.
+        case "bfloat16":  # the upper half of a float32
+            upper_halves = np.frombuffer(data, f"{order}u2").astype(np.uint32)
+            values = (upper_halves << 16).view(np.float32)
+        case "fp8_e5m2":  # the upper half of a float16
             bits = np.frombuffer(data, np.uint8).astype(np.uint16)
-            halves = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).view(np.float16)
-            values = np.where(bits & 0x7F == 0x7F, np.nan, halves * 256)
+            values = (bits << 8).view(np.float16)
+        case "fp8_e4m3":
+            bits = np.frombuffer(data, np.uint8).astype(np.uint16)
+            sign = bits & 0x80
+            magnitude = bits & 0x7F  # all ones is NaN
+            # Moved into a float16, its exponent is 8 too low.
+            too_small = (sign << 8 | magnitude << 7).view(np.float16)
+            values = np.where(magnitude == 0x7F, np.nan, too_small * 2**8)
         case _:
             raise InvalidRecord(f"Cannot read base64 vectors of {name}. Leave out encoding_format.")
     return values.astype(np.float32)

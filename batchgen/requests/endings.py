@@ -1,4 +1,4 @@
-"""Says what each finish reason means. One that is not listed here does not show a whole answer."""
+"""Says what each finish reason means. With any other reason, an answer may not be whole."""
 
 from enum import Enum, auto
 from typing import Any
@@ -20,17 +20,38 @@ class Ending(Enum):
 
 
 # Gateways pass on the words of the API that is behind them.
-_REASONS = {
-    Ending.STOP: "stop eos eos_token stop_sequence end_turn complete",
-    Ending.CALL: "tool_calls function_call tool_call tool_use",
-    Ending.CUT: "length max_tokens max_output_tokens",
-    Ending.CUT_BY_SERVER: "model_length model_context_window_exceeded context_length_exceeded "
-    "token_limit repetition",
-    Ending.FILTERED: "content_filter content_filtered refusal safety sensitive recitation "
-    "blocklist prohibited_content spii guardrail_intervened error_toxic",
+_ENDINGS = {
+    "stop": Ending.STOP,
+    "eos": Ending.STOP,
+    "eos_token": Ending.STOP,
+    "stop_sequence": Ending.STOP,
+    "end_turn": Ending.STOP,
+    "complete": Ending.STOP,
+    "tool_calls": Ending.CALL,
+    "function_call": Ending.CALL,
+    "tool_call": Ending.CALL,
+    "tool_use": Ending.CALL,
+    "length": Ending.CUT,
+    "max_tokens": Ending.CUT,
+    "max_output_tokens": Ending.CUT,
+    "model_length": Ending.CUT_BY_SERVER,
+    "model_context_window_exceeded": Ending.CUT_BY_SERVER,
+    "context_length_exceeded": Ending.CUT_BY_SERVER,
+    "token_limit": Ending.CUT_BY_SERVER,
+    "repetition": Ending.CUT_BY_SERVER,
+    "content_filter": Ending.FILTERED,
+    "content_filtered": Ending.FILTERED,
+    "refusal": Ending.FILTERED,
+    "safety": Ending.FILTERED,
+    "sensitive": Ending.FILTERED,
+    "recitation": Ending.FILTERED,
+    "blocklist": Ending.FILTERED,
+    "prohibited_content": Ending.FILTERED,
+    "spii": Ending.FILTERED,
+    "guardrail_intervened": Ending.FILTERED,
+    "error_toxic": Ending.FILTERED,
 }
-_ENDINGS = {reason: ending for ending, words in _REASONS.items() for reason in words.split()}
-# Parts are counted and retried by `length`.
+# A part's counts and `retry --truncated` look for `length`, so every cut is stored under that name.
 _STORED = {Ending.STOP: "stop", Ending.CUT: "length", Ending.CUT_BY_SERVER: "length"}
 
 
@@ -40,8 +61,8 @@ def ending_of(reason: Any) -> Ending | None:
 
 def known_ending(reason: Any) -> Ending:
     if (ending := ending_of(reason)) is None:
-        said = as_text(reason) if reason else "missing"
-        raise NoAnswer(f"The answer may not be whole: its finish_reason is {said}.")
+        shown = as_text(reason) if reason else "missing"
+        raise NoAnswer(f"The answer may not be whole: its finish_reason is {shown}.")
     return ending
 
 

@@ -18,7 +18,7 @@ from batchgen.requests.base import PROBE_TEXT, Kind, count_of, in_order, without
 from batchgen.requests.constraints import FIELDS as CONSTRAINT_FIELDS
 from batchgen.requests.constraints import constraints_of
 from batchgen.requests.endings import Ending, stored_reason
-from batchgen.requests.written import Written, is_plain
+from batchgen.requests.reply_choice import ReplyChoice, is_plain
 
 # A token's text is in a row twice: in its column, and in the response.
 _TOKEN_BYTES = 8
@@ -42,10 +42,15 @@ class Generation(Kind):
         return PROBE_TEXT
 
     def probes(self, params: JsonObject) -> list[JsonObject]:
-        """A reasoning model may refuse a tiny limit, so the last has the job's own."""
-        prompt = {self.prompt_key: self.probe_prompt(answer_schema.schema_of(params) == {})}
-        own = {key: params[key] for key in LENGTH_KEYS if key in params}
-        return [prompt | {"max_tokens": 1}, prompt | {"max_completion_tokens": 16}, prompt | own]
+        """A reasoning model may refuse a tiny limit, so the last probe has the job's own."""
+        wants_json = answer_schema.schema_of(params) == {}
+        prompt = {self.prompt_key: self.probe_prompt(wants_json)}
+        job_limit = {key: params[key] for key in LENGTH_KEYS if key in params}
+        return [
+            prompt | {"max_tokens": 1},
+            prompt | {"max_completion_tokens": 16},
+            prompt | job_limit,
+        ]
 
     def is_deterministic(self, params: JsonObject) -> bool:
         return params.get("temperature") == 0
@@ -67,6 +72,7 @@ class Generation(Kind):
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
         count = self.choice_count(body)
         choices = response["choices"]
+        # Nearly every reply is one choice of plain text, so that is read with the fewest calls.
         if count == 1 and choices and len(choices) == 1:
             message, content = self.read_choice(choices[0])
             reason = choices[0].get("finish_reason")
@@ -81,40 +87,54 @@ class Generation(Kind):
 
     def _read_choices(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
         constraints = constraints_of(body)
-        choices = [
-            Written.read(*self.read_choice(choice), choice.get("finish_reason"))
-            for choice in response["choices"]
-        ]
+        choices = []
+        for given in response["choices"]:
+            message, content = self.read_choice(given)
+            choices.append(ReplyChoice.read(message, content, given.get("finish_reason")))
         for choice in choices:
             if not choice.ending.is_cut:
                 tool_calls.write_arguments_as_json(choice.message)
-        reasoned = _reasoned(response)
-        problems = [choice.judge(body, constraints, reasoned) for choice in choices]
-        first, cuts = choices[0], [choice for choice in choices if choice.ending.is_cut]
-        result.text, result.reasoning = first.text, first.reasoning
+        has_hidden_reasoning = _has_hidden_reasoning(response)
+        problems = [choice.judge(body, constraints, has_hidden_reasoning) for choice in choices]
+
+        first = choices[0]
+        result.text = first.text
+        result.reasoning = first.reasoning
         if len(choices) > 1:
             result.texts = [choice.text for choice in choices]
-        telling = cuts[0] if cuts else first
-        result.finish_reason = stored_reason(telling.reason, telling.ending)
         result.response = jsontext.dumps(response)
-        if cuts and (
-            telling.ending is Ending.CUT_BY_SERVER or _lacked_room(body, result, len(choices))
-        ):
+
+        # If any choice was cut, the row counts as cut.
+        cut_choices = [choice for choice in choices if choice.ending.is_cut]
+        deciding = cut_choices[0] if cut_choices else first
+        result.finish_reason = stored_reason(deciding.reason, deciding.ending)
+        is_cut_by_server = deciding.ending is Ending.CUT_BY_SERVER
+        if cut_choices and (is_cut_by_server or _lacked_room(body, result, len(choices))):
             result.error_message = CUT_BY_CONTEXT
+
         for choice, problem in zip(choices, problems, strict=True):
-            if problem:
-                cause = f" {result.error_message or CUT_BY_LIMIT}" * choice.ending.is_cut
-                return result.with_error(ErrorCode.BAD_OUTPUT, problem + cause)
+            if not problem:
+                continue
+            if choice.ending.is_cut:
+                problem += " " + (result.error_message or CUT_BY_LIMIT)
+            return result.with_error(ErrorCode.BAD_OUTPUT, problem)
         return result
 
 
-def _lacked_room(body: JsonObject, result: Result, choices: int) -> bool:
-    """Of several answers only the sum is known, so one at `max_tokens` may be in it."""
-    limit, written = max_tokens(body), result.completion_tokens
-    return limit is None or (written is not None and written < limit + choices - 1 and limit > 0)
+def _lacked_room(body: JsonObject, result: Result, choice_count: int) -> bool:
+    """Tells whether a cut answer is known to have ended before it reached `max_tokens`."""
+    limit = max_tokens(body)
+    if limit is None:
+        return True
+    written = result.completion_tokens
+    if written is None or limit <= 0:
+        return False
+    # Only the sum over the choices is known: one may be at the limit, and the rest have one token.
+    return written < limit + (choice_count - 1)
 
 
-def _reasoned(response: JsonObject) -> bool:
+def _has_hidden_reasoning(response: JsonObject) -> bool:
     """A hosted model's reasoning shows only in its usage."""
-    details = (response.get("usage") or {}).get("completion_tokens_details") or {}
+    usage = response.get("usage") or {}
+    details = usage.get("completion_tokens_details") or {}
     return bool(details.get("reasoning_tokens"))

@@ -6,21 +6,23 @@ VLLM_FIELD = "structured_outputs"
 # llama.cpp's name, SGLang's, and the one that vLLM had before.
 _OTHER_FIELDS = ("grammar", "ebnf", "guided_grammar")
 FIELDS = frozenset({VLLM_FIELD, *_OTHER_FIELDS})
+# The first has no opening quote, so that it finds `guided_grammar` too.
+_KEYS_IN_JSON = (b'grammar":', b'"ebnf":', b'"structural_tag":')
 
 
 def fields_in(body: JsonObject) -> tuple[str, ...]:
     """Returns the fields that hold a grammar, or structural tags, which are made into one."""
     fields = tuple(name for name in _OTHER_FIELDS if name in body and _is_text(body[name]))
-    wanted = body.get(VLLM_FIELD)
-    if isinstance(wanted, dict) and (wanted.get("grammar") or wanted.get("structural_tag")):
+    options = body.get(VLLM_FIELD)
+    if isinstance(options, dict) and (options.get("grammar") or options.get("structural_tag")):
         return (VLLM_FIELD, *fields)
     return fields
 
 
 def may_be_in(bodies: list[bytes]) -> bool:
-    """Takes bodies as JSON. If it says no, `fields_in` would find nothing in any of them."""
+    """Searches bodies without parsing them. False means that none has a grammar."""
     joined = b"".join(bodies)
-    return any(ending in joined for ending in (b'grammar":', b'"ebnf":', b'"structural_tag":'))
+    return any(key in joined for key in _KEYS_IN_JSON)
 
 
 def has_grammar(body: JsonObject) -> bool:
@@ -32,7 +34,7 @@ def has_grammar(body: JsonObject) -> bool:
 
 
 def allowing_only(text: str, fields: tuple[str, ...]) -> JsonObject:
-    """Returns these fields, each with a grammar that has no other sentence."""
+    """Returns these fields, each with a grammar that allows only this text."""
     grammar = f'root ::= "{text}"'
     return {name: {"grammar": grammar} if name == VLLM_FIELD else grammar for name in fields}
 

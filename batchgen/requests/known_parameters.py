@@ -1,4 +1,4 @@
-"""Tells a request's real parameters from slips, which most servers ignore without a word."""
+"""Tells a request's real parameters from typos, which most servers ignore without a word."""
 
 import difflib
 import functools
@@ -41,39 +41,52 @@ _OTHER_NAMES = {
     "tools": "functions",
     "chat_template_kwargs": "enable_thinking",
 }
-_MIN_LIKENESS = 0.85
+_MIN_SIMILARITY = 0.85
+_MAX_EXTRA_LETTERS = 2
+_MIN_LETTERS_FOR_TYPO = 4
 
 
 def _letters(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-_TRANSLATED = {_letters(n): ours for ours, names in _OTHER_NAMES.items() for n in names.split()}
+def _vllm_names() -> dict[str, str]:
+    """Maps the letters of each other name to vLLM's name."""
+    by_letters = {}
+    for vllm_name, other_names in _OTHER_NAMES.items():
+        for name in other_names.split():
+            by_letters[_letters(name)] = vllm_name
+    return by_letters
+
+
+_VLLM_NAMES = _vllm_names()
 _SPELLINGS = {_letters(name): name for name in sorted(KNOWN_PARAMETERS)}
 
 
 @functools.lru_cache(maxsize=1024)
 def meant_by(name: str, vllm_kind: Kind | None = None) -> str | None:
-    """Returns the parameter of which `name` is a near miss.
+    """Returns the parameter that `name` was probably meant to be, or None if it seems right.
 
-    With the kind of a request that goes to vLLM, another server's name for a thing is one too.
+    Give `vllm_kind` for a request that goes to vLLM. Another server's name for one of vLLM's
+    parameters, such as `n_predict`, is then a mistake too.
     """
     letters = _letters(name[:100])
     if name in KNOWN_PARAMETERS:
         is_ignored = vllm_kind is not None and name not in VLLM_PARAMETERS | vllm_kind.parameters
-        return _TRANSLATED.get(letters) if is_ignored else None
-    if meant := _TRANSLATED.get(letters) or _SPELLINGS.get(letters):
+        return _VLLM_NAMES.get(letters) if is_ignored else None
+    if meant := _VLLM_NAMES.get(letters) or _SPELLINGS.get(letters):
         return meant
     # With a whole word more, as in `repetition_penalty_range`, it is a parameter of its own.
-    rivals = [known for known in _SPELLINGS if len(letters) <= len(known) + 2]
-    near = difflib.get_close_matches(letters, rivals, n=1, cutoff=_MIN_LIKENESS)
-    near += [known for known in _SPELLINGS if _is_one_slip(letters, known)]
+    candidates = [known for known in _SPELLINGS if len(letters) <= len(known) + _MAX_EXTRA_LETTERS]
+    near = difflib.get_close_matches(letters, candidates, n=1, cutoff=_MIN_SIMILARITY)
+    near += [known for known in _SPELLINGS if _is_one_typo(letters, known)]
     return _SPELLINGS[near[0]] if near else None
 
 
-def _is_one_slip(typed: str, known: str) -> bool:
-    """In a short name, a wrong letter or two swapped ones leave too little likeness."""
-    if len(typed) != len(known) or len(known) < 4:
+def _is_one_typo(typed: str, known: str) -> bool:
+    """Finds a wrong letter or two swapped ones, which `difflib` misses in a short name."""
+    if len(typed) != len(known) or len(known) < _MIN_LETTERS_FOR_TYPO:
         return False
-    wrong = sum(one != other for one, other in zip(typed, known, strict=True))
-    return wrong == 1 or (wrong == 2 and sorted(typed) == sorted(known))
+    wrong_letters = sum(a != b for a, b in zip(typed, known, strict=True))
+    is_swap = wrong_letters == 2 and sorted(typed) == sorted(known)
+    return wrong_letters == 1 or is_swap

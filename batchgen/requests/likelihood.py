@@ -29,13 +29,17 @@ class Likelihood(Kind):
         return jsontext.as_text(value)
 
     def prompt_of_line(self, body: JsonObject) -> Any:
-        pair = body.pop("prompt", None), body.pop("continuation", None)
-        return None if None in pair else tuple(map(jsontext.as_text, pair))
+        prompt = body.pop("prompt", None)
+        continuation = body.pop("continuation", None)
+        if prompt is None or continuation is None:
+            return None
+        return jsontext.as_text(prompt), jsontext.as_text(continuation)
 
     def build(
         self, prompt: Any, params: JsonObject, system: str | None, images: list[JsonObject]
     ) -> JsonObject:
-        body = dict(zip(("prompt", "continuation"), prompt, strict=True))
+        before, continuation = prompt
+        body = {"prompt": before, "continuation": continuation}
         for name, text in body.items():
             if not text:  # white space has a likelihood too
                 raise InvalidRecord(f"The {name} is empty.", ErrorCode.EMPTY_PROMPT)
@@ -48,7 +52,8 @@ class Likelihood(Kind):
         return without_middle(text, length)
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
-        result.score, result.response = sum(finite(response["logprobs"])), jsontext.dumps(response)
+        result.score = sum(finite(response["logprobs"]))
+        result.response = jsontext.dumps(response)
         return result
 
 
@@ -59,19 +64,22 @@ class Labels(Generation):
 
     def probes(self, params: JsonObject) -> list[JsonObject]:
         choices = {"structured_outputs": {"choice": choices_in(params) or ["yes", "no"]}}
-        return [{self.prompt_key: self.probe_prompt(False)} | choices]
+        return [{self.prompt_key: self.probe_prompt(wants_json=False)} | choices]
 
     def is_deterministic(self, params: JsonObject) -> bool:
         return True
 
     def answer_tokens(self, params: JsonObject) -> int:
-        return max((len(label.encode()) for label in choices_in(params)), default=0) + 1
+        """A label has at most a token for each byte, and then one that ends the turn."""
+        longest = max((len(label.encode()) for label in choices_in(params)), default=0)
+        return longest + 1
 
     def answer_count(self, body: JsonObject) -> int:
         return len(choices_in(body))
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
-        if (weight := response.get("label_weight", 1)) < MIN_LABEL_WEIGHT:
+        weight = response.get("label_weight", 1)
+        if weight < MIN_LABEL_WEIGHT:
             return result.with_error(
                 ErrorCode.BAD_OUTPUT,
                 f"The model would answer with none of the choices: their probability is "
@@ -79,9 +87,10 @@ class Labels(Generation):
                 '"Answer with one word." If the model thinks first, set '
                 "request.params.reasoning_effort: none, or drop `probabilities`.",
             )
-        result.probabilities = found = response["probabilities"]
-        result.text = self.read_choice(response["choices"][0])[1]
-        result.score = max(finite(one["probability"] for one in found))
+        labels = response["probabilities"]
+        result.probabilities = labels
+        _, result.text = self.read_choice(response["choices"][0])
+        result.score = max(finite(label["probability"] for label in labels))
         result.finish_reason = "stop"
         result.response = jsontext.dumps(response)
         return result
@@ -96,6 +105,9 @@ class CompletionLabels(Labels, Completion):
 
 
 def choices_in(body: JsonObject) -> list[str]:
-    wanted = body.get("structured_outputs")
-    choices = wanted.get("choice") if isinstance(wanted, dict) else None
-    return list(dict.fromkeys(map(jsontext.as_text, choices))) if isinstance(choices, list) else []
+    """Returns the request's choices as text, with no duplicates."""
+    structured = body.get("structured_outputs")
+    choices = structured.get("choice") if isinstance(structured, dict) else None
+    if not isinstance(choices, list):
+        return []
+    return list(dict.fromkeys(map(jsontext.as_text, choices)))

@@ -1,4 +1,4 @@
-"""Matches users' patterns in bounded time: an ordinary answer can take Python's `re` for ever."""
+"""Matches users' patterns in bounded time: Python's `re` can hang on an ordinary answer."""
 
 from functools import lru_cache
 
@@ -10,22 +10,24 @@ MAX_S = 1.0
 
 @lru_cache(maxsize=1024)
 def problem_with(pattern: str) -> str | None:
+    """Returns why neither engine can compile the pattern, or None if one can."""
     try:
-        _linear(pattern) or regex.compile(pattern)
+        if not _linear(pattern):
+            regex.compile(pattern)
     except (regex.error, RecursionError) as error:
         return str(error)
     return None
 
 
 def search(pattern: str, text: str, timeout_s: float) -> bool:
-    """Looks for it anywhere, as a schema's `pattern` does. Raises TimeoutError."""
+    """Looks for a match anywhere in the text, as a schema's `pattern` does. Raises TimeoutError."""
     if linear := _linear(pattern):
         return linear.isinstance_python(text)
     return bool(regex.search(pattern, text, timeout=timeout_s))
 
 
 def matches(pattern: str, text: str) -> bool:
-    """Tells whether some grammar engine would let a model write it. Raises TimeoutError.
+    """Tells whether some grammar engine would let a model write the text. Raises TimeoutError.
 
     To xgrammar a dot is any character, and `\\W` any but ASCII's letters. To others `\\w` is
     Unicode's.
@@ -43,6 +45,7 @@ def matches(pattern: str, text: str) -> bool:
 
 
 def may_start(pattern: str, text: str) -> bool:
+    """Tells whether a match can begin with the text."""
     try:
         return bool(regex.fullmatch(pattern, text, regex.S, partial=True, timeout=MAX_S))
     except (regex.error, TimeoutError):
@@ -51,7 +54,10 @@ def may_start(pattern: str, text: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _linear(pattern: str) -> SchemaValidator | None:
-    """Rust's engine takes linear time, but has neither look-arounds nor back-references."""
+    """Compiles for Rust's engine, which takes linear time.
+
+    Returns None for a pattern that it cannot take, such as one with a look-around.
+    """
     try:
         return SchemaValidator(core_schema.str_schema(pattern=pattern, regex_engine="rust-regex"))
     except SchemaError:

@@ -21,7 +21,7 @@ _WORDS = {"True": "true", "False": "false", "None": "null", "nan": "null"}
 
 
 def parse(text: str) -> Any:
-    """Raises ValueError, with the cause that it is not JSON, for text that is neither."""
+    """For text that is in neither form, raises the ValueError that says why it is not JSON."""
     try:
         return jsontext.parse(text)
     except ValueError as error:
@@ -33,23 +33,31 @@ def parse(text: str) -> Any:
 
 def _as_json(text: str) -> str:
     """`ast.literal_eval` will not do: it reads NumPy's `['a' 'b']` as `['ab']`."""
-    written, at, follows_value = [], 0, False
-    while at < len(text):
-        if not (found := _TOKEN.match(text, at)):
+    tokens = []
+    position = 0
+    follows_value = False
+    while position < len(text):
+        match = _TOKEN.match(text, position)
+        if not match:
             raise ValueError
-        at, kind = found.end(), found.lastgroup or ""
-        if kind == "wrapping":
+        position = match.end()
+        kind = match.lastgroup or ""
+        if kind == "wrapping":  # NumPy's `array(` and `, dtype=object)`
             continue
-        token = found[kind]
-        if follows_value and (kind != "mark" or token in "[{"):
-            written.append(",")
-        follows_value = kind != "mark" or token in "]}"
+        token = match[kind]
+        starts_value = kind != "mark" or token in "[{"
+        ends_value = kind != "mark" or token in "]}"
+        if follows_value and starts_value:  # NumPy prints no commas
+            tokens.append(",")
+        follows_value = ends_value
         if kind == "text":
             token = jsontext.dumps(_unquoted(token))
         elif kind == "number":
-            token = re.sub(r"\.(?!\d)", ".0", token)
-        written.append(_WORDS.get(token, token))
-    return "".join(written)
+            token = re.sub(r"\.(?!\d)", ".0", token)  # NumPy prints `1.`
+        elif kind == "word":
+            token = _WORDS[token]
+        tokens.append(token)
+    return "".join(tokens)
 
 
 def _unquoted(literal: str) -> str:

@@ -16,10 +16,9 @@ from batchgen.requests.chat import Chat
 from batchgen.requests.endings import ending_of
 
 # The server makes these calls itself, on its way to an answer.
-_OWN_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call")
-# These mean the same in a chat.
-_SHARED = {"model", "temperature", "top_p", "seed", "user", "response_format", *LENGTH_KEYS}
-_IDLE = {"store", "metadata"}
+_SERVER_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call")
+_SAME_IN_CHAT = {"model", "temperature", "top_p", "seed", "user", "response_format", *LENGTH_KEYS}
+_BOOKKEEPING = {"store", "metadata"}
 
 
 class Responses(Chat):
@@ -29,7 +28,15 @@ class Responses(Chat):
     is_task = False
     takes_images = False
     parameters = frozenset(
-        {"instructions", "max_output_tokens", "text", "reasoning", "include", "truncation", *_IDLE}
+        {
+            "instructions",
+            "max_output_tokens",
+            "text",
+            "reasoning",
+            "include",
+            "truncation",
+            *_BOOKKEEPING,
+        }
     )
     vllm = VllmHandler(
         "vllm.entrypoints.openai.responses.protocol:ResponsesRequest",
@@ -42,10 +49,13 @@ class Responses(Chat):
             raise InvalidRecord("`background` and `previous_response_id` do not suit a batch.")
         if "max_output_tokens" in body:
             body["max_tokens"] = body.pop("max_output_tokens")
-        if isinstance(text := body.get("text"), dict) and isinstance(text.get("format"), dict):
+        text = body.get("text")
+        if isinstance(text, dict) and isinstance(text.get("format"), dict):
             schema = dict(text["format"])
-            kind = schema.pop("type", "text")
-            body["response_format"] = {"type": kind} | ({"json_schema": schema} if schema else {})
+            response_format = {"type": schema.pop("type", "text")}
+            if schema:
+                response_format["json_schema"] = schema
+            body["response_format"] = response_format
             body["text"] = {key: value for key, value in text.items() if key != "format"}
         return body.pop("input", None)
 
@@ -53,17 +63,22 @@ class Responses(Chat):
         self, prompt: Any, params: JsonObject, system: str | None, images: list[JsonObject]
     ) -> JsonObject:
         require_text(prompt)
-        instructions = params.get("instructions") or system
-        first = {"instructions": instructions} if instructions else {}
-        return first | {"input": prompt} | with_inner_schemas(params)
+        body: JsonObject = {}
+        if instructions := params.get("instructions") or system:
+            body["instructions"] = instructions
+        body["input"] = prompt
+        return body | with_inner_schemas(params)
 
     def as_sent(self, body: JsonObject) -> JsonObject:
-        sent = {k: v for k, v in body.items() if k not in ("response_format", *LENGTH_KEYS)}
+        chat_names = ("response_format", *LENGTH_KEYS)
+        sent = {key: value for key, value in body.items() if key not in chat_names}
         if limit := max_tokens(body):
             sent["max_output_tokens"] = limit
-        if isinstance(wanted := body.get("response_format"), dict):
-            format_ = {"type": wanted.get("type")} | wanted.get("json_schema", {})
-            sent["text"] = body.get("text", {}) | {"format": format_}
+        response_format = body.get("response_format")
+        if isinstance(response_format, dict):
+            schema = response_format.get("json_schema", {})
+            text_format = {"type": response_format.get("type")} | schema
+            sent["text"] = body.get("text", {}) | {"format": text_format}
         return sent
 
     def probes(self, params: JsonObject) -> list[JsonObject]:
@@ -75,32 +90,36 @@ class Responses(Chat):
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
         if response["status"] not in ("completed", "incomplete"):
             raise ValueError
-        message = message_in(response)
-        ended = "tool_calls" if message["tool_calls"] else "stop"
-        if any(one.get("status") == "incomplete" for one in (response, *response["output"])):
-            ended = (response.get("incomplete_details") or {}).get("reason", "max_output_tokens")
-        details = (response.get("usage") or {}).get("output_tokens_details")
-        as_chat = {
-            "choices": [{"message": message, "finish_reason": ended}],
-            "usage": {"completion_tokens_details": details},
+        message = _message_in(response)
+        reason = "tool_calls" if message["tool_calls"] else "stop"
+        if any(item.get("status") == "incomplete" for item in (response, *response["output"])):
+            incomplete_details = response.get("incomplete_details") or {}
+            reason = incomplete_details.get("reason", "max_output_tokens")
+        usage = response.get("usage") or {}
+        chat_response = {
+            "choices": [{"message": message, "finish_reason": reason}],
+            "usage": {"completion_tokens_details": usage.get("output_tokens_details")},
         }
-        has_own_call = any(item["type"] in _OWN_CALLS for item in response["output"])
-        if has_own_call and not message["tool_calls"]:  # that call has met `tool_choice`
+        has_server_call = any(item["type"] in _SERVER_CALLS for item in response["output"])
+        if has_server_call and not message["tool_calls"]:  # that call has met `tool_choice`
             body = body | {"tool_choice": "auto"}
-        result = super().read_answer(result, body, as_chat)
+        result = super().read_answer(result, body, chat_response)
         result.response = jsontext.dumps(response)
         return result
 
 
-def message_in(response: JsonObject) -> JsonObject:
+def _message_in(response: JsonObject) -> JsonObject:
     """Gathers a response's items into one message of a chat."""
     items = response["output"]
 
     def joined(item_type: str, part_type: str, key: str) -> str | None:
-        parts = (
-            p for item in items if item["type"] == item_type for p in item.get("content") or ()
-        )
-        texts = [part[key] for part in parts if part["type"] == part_type]
+        texts = []
+        for item in items:
+            if item["type"] != item_type:
+                continue
+            for part in item.get("content") or ():
+                if part["type"] == part_type:
+                    texts.append(part[key])
         return "".join(texts) if texts else None
 
     return {
@@ -111,58 +130,75 @@ def message_in(response: JsonObject) -> JsonObject:
         "tool_calls": [
             item
             for item in items
-            if item["type"].endswith("_call") and item["type"] not in _OWN_CALLS
+            if item["type"].endswith("_call") and item["type"] not in _SERVER_CALLS
         ],
     }
 
 
 def as_chat(body: JsonObject) -> JsonObject | None:
     """Returns the chat that means the same, if the request is no more than turns of text."""
-    rest = body.keys() - _SHARED - _IDLE - {"instructions", "input"}
-    if any(body[key] for key in rest):
+    other_keys = body.keys() - _SAME_IN_CHAT - _BOOKKEEPING - {"instructions", "input"}
+    if any(body[key] for key in other_keys):
         return None
     turns = body["input"] if isinstance(body["input"], list) else [_turn("user", body["input"])]
-    if not all(isinstance(turn, dict) and isinstance(turn.get("content"), str) for turn in turns):
-        return None
-    system = [_turn("system", body["instructions"])] if body.get("instructions") else []
-    messages = [*system, *(_turn(turn.get("role"), turn["content"]) for turn in turns)]
-    return {"messages": messages} | {key: body[key] for key in body if key in _SHARED}
+    messages = []
+    if body.get("instructions"):
+        messages.append(_turn("system", body["instructions"]))
+    for turn in turns:
+        if not (isinstance(turn, dict) and isinstance(turn.get("content"), str)):
+            return None
+        messages.append(_turn(turn.get("role"), turn["content"]))
+    params = {key: value for key, value in body.items() if key in _SAME_IN_CHAT}
+    return {"messages": messages} | params
 
 
 def from_chat(chat: JsonObject) -> JsonObject:
-    """Writes the answer to such a chat as a response."""
-    (choice,), usage = chat["choices"], chat["usage"]
-    ending, message = ending_of(choice["finish_reason"]), choice["message"]
-    is_cut = bool(ending and ending.is_cut)
-    status = "incomplete" if is_cut else "completed" if ending else "failed"
+    """Turns the reply to a chat from `as_chat` into a reply of the Responses API."""
+    (choice,) = chat["choices"]
+    usage = chat["usage"]
+    ending = ending_of(choice["finish_reason"])
+    message = choice["message"]
+    if ending is None:
+        status = "failed"
+    elif ending.is_cut:
+        status = "incomplete"
+    else:
+        status = "completed"
+
     output = []
     if thought := message.get("reasoning"):
         content = [{"type": "reasoning_text", "text": thought}]
         output.append({"id": _id("rs"), "type": "reasoning", "summary": [], "content": content})
-    said: list[JsonObject] = [
-        {"type": "output_text", "text": message["content"] or "", "annotations": []}
-    ]
-    output.append(
-        {"id": _id("msg"), "type": "message", "status": status} | _turn("assistant", said)
-    )
-    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-    reasoned = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
+    text = {"type": "output_text", "text": message["content"] or "", "annotations": []}
+    answer: JsonObject = {
+        "id": _id("msg"),
+        "type": "message",
+        "status": status,
+        "role": "assistant",
+        "content": [text],
+    }
+    output.append(answer)
+
+    prompt_details = usage.get("prompt_tokens_details") or {}
+    completion_details = usage.get("completion_tokens_details") or {}
+    cached_tokens = prompt_details.get("cached_tokens") or 0
+    reasoning_tokens = completion_details.get("reasoning_tokens") or 0
     return {
         "id": _id("resp"),
         "object": "response",
         "created_at": chat["created"],
         "model": chat["model"],
         "status": status,
-        "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+        "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
         "output": output,
         "parallel_tool_calls": True,
         "tool_choice": "none",
         "tools": [],
         "usage": {
             "input_tokens": usage["prompt_tokens"],
-            "input_tokens_details": {"cached_tokens": cached},
+            "input_tokens_details": {"cached_tokens": cached_tokens},
             "output_tokens": usage["completion_tokens"],
-            "output_tokens_details": {"reasoning_tokens": reasoned},
+            "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
             "total_tokens": usage["total_tokens"],
         },
     }

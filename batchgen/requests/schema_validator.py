@@ -18,32 +18,35 @@ from batchgen.requests import patterns
 
 _deadline: ContextVar[float] = ContextVar("deadline", default=float("inf"))
 
-# A schema's own patterns are judged by the engines that will match them.
 SCHEMA_FORMATS = jsonschema.FormatChecker(formats=())
-SCHEMA_FORMATS.checks("regex")(
-    lambda pattern: not (isinstance(pattern, str) and patterns.problem_with(pattern))
-)
 
 
-def adapted(kind: Any) -> Any:
+@SCHEMA_FORMATS.checks("regex")
+def _is_valid_pattern(pattern: object) -> bool:
+    """A schema's own patterns are judged by the engines that will match them."""
+    return not (isinstance(pattern, str) and patterns.problem_with(pattern))
+
+
+def adapted(draft: Any) -> Any:
     """Returns a validator class that gives up at the deadline."""
 
     def timed(check: Callable[..., Any]) -> Callable[..., Any]:
         def keyword(*arguments: Any) -> Any:
-            _seconds_left()
+            _seconds_left()  # raises TimeoutError if there are none
             return check(*arguments)
 
         return keyword
 
+    # A schema refers to itself through `$ref` and its like, so the clock is checked there.
     keywords = {
-        name: timed(check) for name, check in kind.VALIDATORS.items() if "ref" in name.lower()
+        name: timed(check) for name, check in draft.VALIDATORS.items() if "ref" in name.lower()
     }
     keywords["multipleOf"] = _multiple_of
-    return jsonschema.validators.extend(kind, keywords)  # type: ignore[no-untyped-call]
+    return jsonschema.validators.extend(draft, keywords)  # type: ignore[no-untyped-call]
 
 
 def first_error(errors: Iterator[Any]) -> Any:
-    """Raises TimeoutError if finding it takes too long."""
+    """Returns the first of the errors, or None. Raises TimeoutError if that takes too long."""
     token = _deadline.set(time.thread_time() + patterns.MAX_S)
     try:
         return next(errors, None)
@@ -51,14 +54,15 @@ def first_error(errors: Iterator[Any]) -> Any:
         _deadline.reset(token)
 
 
-def _multiple_of(validator: Any, step: float, value: Any, _: Any) -> Iterator[Exception]:
+def _multiple_of(validator: Any, divisor: float, value: Any, _: Any) -> Iterator[Exception]:
     """As binary floats, 19.99 is no multiple of 0.01."""
-    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
-        yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(divisor)):
+        yield jsonschema.ValidationError(f"{value} is not a multiple of {divisor}")
 
 
 def _seconds_left() -> float:
-    if (left := _deadline.get() - time.thread_time()) <= 0:
+    left = _deadline.get() - time.thread_time()
+    if left <= 0:
         raise TimeoutError
     return left
 

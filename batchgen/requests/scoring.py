@@ -30,7 +30,8 @@ class Score(Kind):
     prompt_key = "text_2"
     parameters = _PARAMETERS
     vllm = VllmHandler(f"{_PROTOCOL}:ScoreTextRequest", "serving_scores", "__call__")
-    spellings: tuple[tuple[str, str], ...] = (
+    # The names that a batch line may give the two sides.
+    line_keys: tuple[tuple[str, str], ...] = (
         ("text_1", "text_2"),
         ("queries", "documents"),
         ("queries", "items"),
@@ -41,34 +42,42 @@ class Score(Kind):
         return jsontext.as_text(value)
 
     def prompt_of_line(self, body: JsonObject) -> Any:
-        for first, second in self.spellings:
-            if first in body and second in body:
-                return body.pop(first), body.pop(second)
+        for query_key, text_key in self.line_keys:
+            if query_key in body and text_key in body:
+                return body.pop(query_key), body.pop(text_key)
         return None
 
     def build(
         self, prompt: Any, params: JsonObject, system: str | None, images: list[JsonObject]
     ) -> JsonObject:
-        for side in prompt:
-            require_text(side)
-        return dict(zip((self.query_key, self.prompt_key), prompt, strict=True)) | params
+        query, text = prompt
+        require_text(query)
+        require_text(text)
+        return {self.query_key: query, self.prompt_key: text} | params
 
     def probes(self, params: JsonObject) -> list[JsonObject]:
         return [{self.query_key: PROBE_TEXT, self.prompt_key: PROBE_TEXT}]
 
     def pairs(self, body: JsonObject) -> list[tuple[Any, Any]]:
-        """Returns none if the two sides do not go together."""
-        sides = body[self.query_key], body[self.prompt_key]
-        queries, texts = (side if isinstance(side, list) else [side] for side in sides)
-        if self.name == "rerank" and isinstance(sides[0], list):
+        """Returns each query with its text, or no pairs if the two sides do not go together."""
+        queries = body[self.query_key]
+        texts = body[self.prompt_key]
+        if not isinstance(queries, list):
+            queries = [queries]
+        elif self.name == "rerank":  # which takes only one query
             return []
-        queries = queries * len(texts) if len(queries) == 1 else queries
-        return list(zip(queries, texts, strict=True)) if len(queries) == len(texts) else []
+        if not isinstance(texts, list):
+            texts = [texts]
+        if len(queries) == 1:
+            queries = queries * len(texts)
+        if len(queries) != len(texts):
+            return []
+        return list(zip(queries, texts, strict=True))
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
         count = max(prompt_count(body[self.query_key]), prompt_count(body[self.prompt_key]))
         response = in_order(response, "data", count)
-        first, *others = finite(one["score"] for one in response["data"])
+        first, *others = finite(item["score"] for item in response["data"])
         result.score = None if others else first
         result.response = jsontext.dumps(response)
         return result
@@ -82,15 +91,16 @@ class Rerank(Score):
     is_task = False
     parameters = _PARAMETERS | {"top_n"}
     vllm = VllmHandler(f"{_PROTOCOL}:RerankRequest", "serving_scores", "__call__")
-    spellings = (("query", "documents"),)
+    line_keys = (("query", "documents"),)
 
     def probes(self, params: JsonObject) -> list[JsonObject]:
         return [{self.query_key: PROBE_TEXT, self.prompt_key: [PROBE_TEXT]}]
 
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
-        scores = finite(one["relevance_score"] for one in response["results"])
+        scores = finite(item["relevance_score"] for item in response["results"])
         given = prompt_count(body[self.prompt_key])
-        if len(scores) < (wanted := min(given, count_of(body.get("top_n"), given))):
+        wanted = min(given, count_of(body.get("top_n"), given))
+        if len(scores) < wanted:
             raise UnusableAnswer(f"The reply ranks {len(scores)} documents, and not {wanted}.")
         result.score = max(scores)
         result.response = jsontext.dumps(response)

@@ -11,6 +11,10 @@ from batchgen.records import LENGTH_KEYS, InvalidRecord, Result, max_tokens
 from batchgen.requests.base import Kind, UnusableAnswer, VllmHandler, text_of
 
 _TEXT_BYTES = 16 << 10
+# A probe is a quarter of a second of silence.
+_PROBE_SAMPLE_RATE = 16_000
+_PROBE_SAMPLES = 4000
+_PROBE_SAMPLE_BYTES = 2
 
 
 class Transcription(Kind):
@@ -27,25 +31,35 @@ class Transcription(Kind):
     )
 
     def prompt_of_line(self, body: JsonObject) -> Any:
-        return (body.pop("file_url"), body.pop("prompt", None)) if "file_url" in body else None
+        if "file_url" not in body:
+            return None
+        return body.pop("file_url"), body.pop("prompt", None)
 
     def build(
         self, prompt: Any, params: JsonObject, system: str | None, images: list[JsonObject]
     ) -> JsonObject:
         url, hint = prompt
-        return {"file_url": url} | ({"prompt": hint} if hint else {}) | params
+        body = {"file_url": url}
+        if hint:
+            body["prompt"] = hint
+        return body | params
 
     def as_sent(self, body: JsonObject) -> JsonObject:
         """Leaves out the recording, which goes as a file."""
         sent = {key: value for key, value in body.items() if key not in ("file_url", *LENGTH_KEYS)}
-        return sent | ({"max_completion_tokens": limit} if (limit := max_tokens(body)) else {})
+        if limit := max_tokens(body):
+            sent["max_completion_tokens"] = limit
+        return sent
 
     def probes(self, params: JsonObject) -> list[JsonObject]:
-        with wave.open(silence := io.BytesIO(), "wb") as file:
-            file.setparams((1, 2, 16_000, 0, "NONE", ""))
-            file.writeframes(bytes(8000))
-        url = f"data:audio/wav;base64,{base64.b64encode(silence.getvalue()).decode()}"
-        return [{"file_url": url, "max_tokens": 1}]
+        silence = io.BytesIO()
+        with wave.open(silence, "wb") as file:
+            file.setnchannels(1)
+            file.setsampwidth(_PROBE_SAMPLE_BYTES)
+            file.setframerate(_PROBE_SAMPLE_RATE)
+            file.writeframes(bytes(_PROBE_SAMPLES * _PROBE_SAMPLE_BYTES))
+        data = base64.b64encode(silence.getvalue()).decode()
+        return [{"file_url": f"data:audio/wav;base64,{data}", "max_tokens": 1}]
 
     def is_deterministic(self, params: JsonObject) -> bool:
         return not params.get("temperature")
@@ -59,14 +73,15 @@ class Transcription(Kind):
     def read_answer(self, result: Result, body: JsonObject, response: JsonObject) -> Result:
         if response["text"] is None:
             raise UnusableAnswer("The reply holds no answer: its text is null.")
-        result.text, result.response = text_of(response["text"]), jsontext.dumps(response)
+        result.text = text_of(response["text"])
+        result.response = jsontext.dumps(response)
         return result
 
 
 def recording_in(body: JsonObject) -> tuple[str, bytes]:
     """Returns the media type and the bytes, once a replica has fetched them."""
-    about, _, data = body["file_url"].partition(";base64,")
+    header, _, data = body["file_url"].partition(";base64,")
     try:
-        return about.removeprefix("data:"), base64.b64decode(data)
+        return header.removeprefix("data:"), base64.b64decode(data)
     except ValueError:
         raise InvalidRecord("The recording's data URL is not valid Base64.") from None

@@ -15,17 +15,17 @@ _BESIDE_TEXT = ("reasoning", "reasoning_content", "refusal", "tool_calls", "func
 
 
 def is_plain(message: JsonObject, content: Any, reason: Any) -> bool:
-    """Tells the usual answer, in which `Written` would find nothing but its text."""
+    """Tells whether a choice is only text, so that it needs no `ReplyChoice` to judge it."""
     return (
         reason in ("stop", "length")
         and type(content) is str
-        and content.lstrip()[:1] not in ("", THOUGHT_START[0])
+        and content.lstrip()[:1] not in ("", "<")  # it is not blank, and opens no <think>
         and not any(map(message.get, _BESIDE_TEXT))
     )
 
 
 @dataclass(slots=True)
-class Written:
+class ReplyChoice:
     message: JsonObject
     reason: str
     ending: Ending
@@ -34,8 +34,8 @@ class Written:
     refusal: str | None
 
     @classmethod
-    def read(cls, message: JsonObject, content: Any, reason: Any) -> "Written":
-        """Raises NoAnswer if the reason is not a known one."""
+    def read(cls, message: JsonObject, content: Any, reason: Any) -> "ReplyChoice":
+        """Raises NoAnswer if the finish reason is not a known one."""
         reasoning = text_of(message.get("reasoning") or message.get("reasoning_content"))
         refusal = message.get("refusal")
         if content is not None and not isinstance(content, str):
@@ -44,21 +44,25 @@ class Written:
             content = _joined(content, _TEXT_PARTS)
         return cls(message, reason, known_ending(reason), content, reasoning, refusal)
 
-    def judge(self, body: JsonObject, constraints: list[Constraint], reasoned: bool) -> str | None:
-        """Returns why it is `bad_output`, if it is. Leaves only the answer in a constrained text.
+    def judge(
+        self, body: JsonObject, constraints: list[Constraint], has_hidden_reasoning: bool
+    ) -> str | None:
+        """Returns why the choice is `bad_output`, or None if it is a good answer.
 
-        `reasoned` says that the model reasoned out of sight.
+        Under a constraint, it takes any thinking or code fence off `text`. Raises UnusableAnswer if
+        the choice holds no answer at all.
         """
         if self.refusal:
             return f"The model refused: {self.refusal}"
         if self.ending is Ending.FILTERED:
             return f"The server withheld the answer ({self.reason})."
-        message, is_cut = self.message, self.ending.is_cut
+        message = self.message
+        is_cut = self.ending.is_cut
         if calls := tool_calls.calls_in(message):
             return tool_calls.problem_with(calls, body, is_cut=is_cut)
         if self.ending is Ending.CALL:
             raise UnusableAnswer(f"The reply ends with {self.reason}, and holds no call.")
-        if self._only_reasoned(body, reasoned):
+        if self._only_reasoned(body, has_hidden_reasoning):
             if is_cut:
                 return "The answer was cut while the model was still reasoning."
             return "The model reasoned, and then gave no answer."
@@ -73,28 +77,32 @@ class Written:
         if is_cut and grammars.has_grammar(body):
             return "The answer was cut before its grammar was complete."
         for constraint in constraints:
-            found = constraint.find(self.text, self.reasoning, body)
-            if found.violation:
+            checked = constraint.find(self.text, self.reasoning, body)
+            if checked.violation:
                 if is_cut:
-                    return f"The answer was cut before {constraint.whole}."
-                return f"The answer {found.violation}."
-            self.text, self.reasoning = found.text, self.reasoning or found.reasoning
+                    return f"The answer was cut before {constraint.when_complete}."
+                return f"The answer {checked.violation}."
+            self.text = checked.text
+            self.reasoning = self.reasoning or checked.reasoning
         return None
 
-    def _only_reasoned(self, body: JsonObject, reasoned: bool) -> bool:
+    def _only_reasoned(self, body: JsonObject, has_hidden_reasoning: bool) -> bool:
         text = (self.text or "").lstrip()
         if not text.startswith(THOUGHT_START):
-            return not text and bool(reasoned or self.reasoning)
+            return not text and bool(has_hidden_reasoning or self.reasoning)
         _, end, answer = text.partition(THOUGHT_END)
-        # A stop string may be there to end it with its thinking.
-        return not answer.strip() and bool(end or self.ending.is_cut or not body.get("stop"))
+        if answer.strip():
+            return False
+        # A request may set `stop` on purpose, to get only the thinking.
+        ended_at_stop = body.get("stop") and not end and not self.ending.is_cut
+        return not ended_at_stop
 
 
 def _joined(parts: list[JsonObject], types: tuple[str, ...]) -> str | None:
-    """A part holds its words under `text`, or under the name of its type."""
-    texts = [
-        text_of(part.get("text") or part.get(kind)) or ""
-        for part in parts
-        if (kind := "thinking" if part.get("thought") else part.get("type", "text")) in types
-    ]
+    """Joins the parts of these types. A part's words are under `text`, or its type's name."""
+    texts = []
+    for part in parts:
+        part_type = "thinking" if part.get("thought") else part.get("type", "text")
+        if part_type in types:
+            texts.append(text_of(part.get("text") or part.get(part_type)) or "")
     return "".join(texts) if texts else None
