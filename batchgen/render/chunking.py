@@ -1,6 +1,6 @@
-"""Cuts a text into pieces of a bounded number of tokens, at a paragraph or a sentence if it can.
+"""Cuts a text into chunks of a bounded number of tokens, at a paragraph or a sentence if it can.
 
-A begun job needs the same pieces again, so the rule must not change.
+A job that resumes must get the same chunks again, so the rule must not change.
 """
 
 import os
@@ -16,8 +16,14 @@ from batchgen.engines.hub_retries import with_retries
 from batchgen.errors import BatchgenError, UsageError, missing_extra
 from batchgen.spec.job import Job
 
-# A piece ends at the best of these that lies in the last part of its room.
-_ENDS = [re.compile(p) for p in (r"\n\s*\n", r"[.!?][\"')\]]*\s+|[。！？]", r"\n", r"\s+")]  # noqa: RUF001
+# Where a chunk may end, the best first.
+_BOUNDARIES = (
+    re.compile(r"\n\s*\n"),  # a paragraph
+    re.compile(r"[.!?][\"')\]]*\s+|[。！？]"),  # a sentence  # noqa: RUF001
+    re.compile(r"\n"),
+    re.compile(r"\s+"),
+)
+# A chunk does not end at a boundary until it has this share of the new tokens that it may have.
 _MIN_FILLED = 0.5
 _USUAL_MAX_CHARS_IN_TOKEN = 6
 
@@ -25,22 +31,26 @@ _USUAL_MAX_CHARS_IN_TOKEN = 6
 def tokenizer_of(job: Job, needed_by: str = "input.chunk") -> Any:
     """For a job that has begun, `model.revision` must be the commit that it is pinned to."""
     name, revision = models.tokenizer_name(job, job.model.revision)
-    with _explained(name, needed_by):
-        place = models.local_copy(name, job, weights=False)
-        return _load(place, revision, job.engine.args.get("hf_token"))
+    with _explaining_failure(name, needed_by):
+        location = models.local_copy(name, job, weights=False)
+        return _load(location, revision, job.engine.args.get("hf_token"))
 
 
 def commit_to_pin(job: Job) -> str | None:
-    """A server's model is not looked up, but its tokenizer decides where the pieces end."""
+    """Returns the tokenizer's commit, for a job that cuts chunks with its hub model's tokenizer.
+
+    A server's model is not otherwise looked up, but that commit decides where the chunks end.
+    """
     name, revision = models.tokenizer_name(job, job.model.revision)
     if not (job.input.chunk and name == job.model.name and models.is_hub_id(name)):
         return None
-    with _explained(name):
-        return Path(_download(name, revision, job.engine.args.get("hf_token"))).parent.name
+    with _explaining_failure(name):
+        path = _download(name, revision, job.engine.args.get("hf_token"))
+        return Path(path).parent.name  # the hub's cache has a folder for each commit
 
 
 @contextmanager
-def _explained(name: str, needed_by: str = "input.chunk") -> Iterator[None]:
+def _explaining_failure(name: str, needed_by: str = "input.chunk") -> Iterator[None]:
     try:
         yield
     except BatchgenError:
@@ -74,43 +84,53 @@ def _download(name: str, revision: str | None, token: str | None) -> str:
 
 
 def chunks(text: str, tokenizer: Any, tokens: int, overlap: int) -> Iterator[tuple[int, str]]:
-    """Yields each piece with its place in the text. Only a piece's worth is tokenized at a time."""
+    """Yields each chunk's offset and text. Only about a chunk's worth is tokenized at a time."""
 
     def token_starts(start: int, end: int) -> list[int]:
         encoded = tokenizer.encode(text[start:end], add_special_tokens=False)
-        return [start + first for first, _ in encoded.offsets]
+        return [start + offset for offset, _ in encoded.offsets]
 
-    start = reached = 0
+    min_tokens = overlap + int((tokens - overlap) * _MIN_FILLED)
+    start = 0
+    previous_end = 0
     while True:
+        # Read ahead until there are more tokens than fit, or the text ends.
         span = (tokens + 2) * _USUAL_MAX_CHARS_IN_TOKEN
         while len(starts := token_starts(start, start + span)) <= tokens:
             if start + span >= len(text):
                 yield start, text[start:]
                 return
             span *= 2
-        earliest = starts[overlap + int((tokens - overlap) * _MIN_FILLED)]
-        end = _best_end(text, max(earliest, reached), max(starts[tokens], reached + 1))
-        # On its own, a piece may tokenize differently at its end.
+
+        earliest = max(starts[min_tokens], previous_end)
+        latest = max(starts[tokens], previous_end + 1)
+        end = _best_end(text, earliest, latest)
+        # On its own, a chunk may tokenize differently at its end. Shrink it until it fits.
         while len(starts := token_starts(start, end)) > tokens:
-            if end > reached + 1:
+            if end > previous_end + 1:
                 end -= 1
-            elif start < reached:
+            elif start < previous_end:
                 start += 1
-            else:  # one character takes more tokens than a piece may have
+            else:  # one character takes more tokens than a chunk may have
                 break
         yield start, text[start:end]
-        if (reached := end) == len(text):
+
+        if end == len(text):
             return
-        start = max(start + 1, starts[-overlap]) if 0 < overlap < len(starts) else end
+        previous_end = end
+        has_overlap = 0 < overlap < len(starts)
+        start = max(start + 1, starts[-overlap]) if has_overlap else end
 
 
-def without_blanks(pieces: list[tuple[int, str]]) -> list[tuple[int, str]]:
-    """A text that is all blank keeps one, so that it has a row."""
-    return [piece for piece in pieces if piece[1].strip()] or pieces[:1]
+def without_blanks(all_chunks: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    """A text that is all blank keeps its first chunk, so that it has a row."""
+    with_text = [(start, text) for start, text in all_chunks if text.strip()]
+    return with_text or all_chunks[:1]
 
 
 def _best_end(text: str, earliest: int, latest: int) -> int:
-    for pattern in _ENDS:
-        if ends := [found.end() for found in pattern.finditer(text, earliest, latest)]:
+    for boundary in _BOUNDARIES:
+        ends = [match.end() for match in boundary.finditer(text, earliest, latest)]
+        if ends:
             return ends[-1]
     return latest

@@ -1,9 +1,8 @@
-"""Evaluates `input.where`. Beside a number, text counts as one."""
+"""Evaluates `input.where`. Text that is compared with a number is read as a number."""
 
-import functools
 import operator
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import jinja2
 from jinja2 import meta, nodes
@@ -14,12 +13,12 @@ from jinja2.visitor import NodeTransformer
 from batchgen.errors import UsageError, describe
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord
-from batchgen.render.cells import Cell, EmptyCell, read_like
+from batchgen.render.cells import Cell, EmptyCell, coerce_like
 from batchgen.render.sandbox import MissingField, Rewriting, Sandbox, is_none, refusing_depth
 from batchgen.render.template import WHOLE_RECORD, paths_in, subscripts, variables_of
 from batchgen.spec.job import InputSpec
 
-_ORDERS: dict[str, Callable[[Any, Any], Any]] = {
+_ORDERINGS: dict[str, Callable[[Any, Any], Any]] = {
     "gt": operator.gt,
     "gteq": operator.ge,
     "lt": operator.lt,
@@ -34,15 +33,20 @@ class Condition:
             self._compile(source, key)
 
     def _compile(self, source: str, key: str) -> None:
-        self._sandbox = sandbox = Sandbox()
+        sandbox = Sandbox()
+        self._sandbox = sandbox
         sandbox.tests["_compare"] = _compare
         try:
             parser = Parser(sandbox, source, state="variable")
-            expression = _Comparing().visit(Rewriting().visit(parser.parse_expression()))
+            expression = parser.parse_expression()
+            expression = Rewriting().visit(expression)
+            expression = _Comparing().visit(expression)
             if not parser.stream.eos:
                 parser.fail(f"`{parser.stream.current.value}` was not expected here")
-            kept = nodes.Output([nodes.TemplateData("yes")])
-            tree = nodes.Template([nodes.If(expression, [kept], [], [])]).set_lineno(1)
+            # This builds `{% if expression %}yes{% endif %}`.
+            print_yes = nodes.Output([nodes.TemplateData("yes")])
+            if_block = nodes.If(expression, [print_yes], [], [])
+            tree = nodes.Template([if_block]).set_lineno(1)
             self._template = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(
@@ -55,9 +59,9 @@ class Condition:
         self.sees_any_field = WHOLE_RECORD in names
 
     def holds(self, fields: JsonObject) -> bool:
-        """Raises InvalidRecord if it cannot be told. A null field fails any test of it."""
+        """Raises InvalidRecord if the expression fails. Computing with a null field gives False."""
         variables = variables_of(fields, None if self.sees_any_field else self.fields)
-        self._sandbox.allowance.renew()
+        self._sandbox.allowance.reset()
         try:
             return bool(self._template.render(variables))
         except (MissingField, EmptyCell):
@@ -69,35 +73,52 @@ class Condition:
 
 
 def takes_failed(spec: InputSpec) -> bool:
-    """A filter that asks how an earlier job's rows ended is also shown those that are not `ok`."""
-    return bool(spec.where and Condition(spec.where).fields & {"status", "error_code"})
+    """Tells whether the job also reads an earlier job's rows that are not `ok`.
+
+    It does if `input.where` uses `status` or `error_code`.
+    """
+    if not spec.where:
+        return False
+    return not Condition(spec.where).fields.isdisjoint({"status", "error_code"})
 
 
 class _Comparing(NodeTransformer):
+    """Sends every comparison through `_compare`. `a < b < c` becomes `a < b and b < c`."""
+
     def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
         self.generic_visit(node)
-        left, tests = node.expr, []
-        for one in node.ops:
-            tests.append(
-                nodes.Test(left, "_compare", [nodes.Const(one.op), one.expr], [], None, None)
-            )
-            left = one.expr
-        return functools.reduce(nodes.And, tests[1:], cast(nodes.Expr, tests[0]))
+        tests: list[nodes.Expr] = []
+        left = node.expr
+        for operand in node.ops:
+            arguments = [nodes.Const(operand.op), operand.expr]
+            tests.append(nodes.Test(left, "_compare", arguments, [], None, None))
+            left = operand.expr
+        combined = tests[0]
+        for test in tests[1:]:
+            combined = nodes.And(combined, test)
+        return combined
 
 
-def _compare(left: Any, name: str, right: Any) -> bool:
-    if name in ("in", "notin"):
-        right = right.contents if isinstance(right, Cell) and not is_none(right) else right
+def _compare(left: Any, op: str, right: Any) -> bool:
+    """`op` is Jinja's name for the operator, such as `gteq` or `notin`."""
+    if op in ("in", "notin"):
+        if isinstance(right, Cell) and not is_none(right):
+            right = right.contents
         if is_none(right) or (is_none(left) and isinstance(right, str)):
-            found = False
+            is_in = False
         elif isinstance(right, list | tuple):
-            found = any(_compare(left, "eq", item) for item in right)
+            is_in = any(_compare(left, "eq", item) for item in right)
         else:
-            found = left in right
-        return found == (name == "in")
-    left, right = read_like(left, right), read_like(right, left)
-    if name in _ORDERS:
-        return not (is_none(left) or is_none(right)) and bool(_ORDERS[name](left, right))
-    # An empty cell is both null and empty text.
-    is_equal = (is_none(left) and is_none(right)) or bool(left == right)
-    return is_equal == (name == "eq")
+            is_in = left in right
+        return is_in if op == "in" else not is_in
+
+    left_value = coerce_like(left, right)
+    right_value = coerce_like(right, left)
+    if op in _ORDERINGS:
+        if is_none(left_value) or is_none(right_value):
+            return False
+        return bool(_ORDERINGS[op](left_value, right_value))
+    # An empty cell equals both null and empty text.
+    are_null = is_none(left_value) and is_none(right_value)
+    is_equal = are_null or bool(left_value == right_value)
+    return is_equal if op == "eq" else not is_equal

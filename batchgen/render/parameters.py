@@ -8,34 +8,42 @@ from batchgen.requests import python_repr
 from batchgen.requests.kinds import PROMPT_KEYS
 
 _NOT_PARAMETERS = frozenset({"model", "stream", "stream_options", *PROMPT_KEYS})
-# vLLM has dropped these names, and ignores them.
+# vLLM has dropped these names, and ignores them. Each is now a key of `structured_outputs`.
 _GUIDED = {
-    f"guided_{name}": name for name in ("json", "regex", "choice", "grammar", "whitespace_pattern")
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "guided_whitespace_pattern": "whitespace_pattern",
 }
 
 
-def parameters(fields: JsonObject) -> JsonObject:
+def sorted_parameters(fields: JsonObject) -> JsonObject:
+    """Leaves out the request fields that are not parameters, such as `model` and the prompt."""
     return {key: fields[key] for key in sorted(fields) if key not in _NOT_PARAMETERS}
 
 
-def modernised(fields: JsonObject, *, for_vllm: bool) -> JsonObject:
-    """Unwraps `extra_body`, as OpenAI's client would. A server may still want the old names."""
-    if "extra_body" in fields:
-        rest = {key: value for key, value in fields.items() if key != "extra_body"}
-        fields = overlay(rest, as_object(fields["extra_body"], "extra_body"))
-    if guided := {new: fields[old] for old, new in _GUIDED.items() if fields.get(old) is not None}:
-        kept = {key: value for key, value in fields.items() if not (for_vllm and key in _GUIDED)}
-        fields = {"structured_outputs": guided} | kept
-    return fields
+def modernised(params: JsonObject, *, for_vllm: bool) -> JsonObject:
+    """Unwraps `extra_body` as OpenAI's client would, and turns `guided_*` into today's form."""
+    if "extra_body" in params:
+        rest = {key: value for key, value in params.items() if key != "extra_body"}
+        params = overlay(rest, as_object(params["extra_body"], "extra_body"))
+    guided = {new: params[old] for old, new in _GUIDED.items() if params.get(old) is not None}
+    if not guided:
+        return params
+    if for_vllm:  # a server, which may be older, is sent the old names too
+        params = {key: value for key, value in params.items() if key not in _GUIDED}
+    return {"structured_outputs": guided} | params
 
 
 def as_object(value: Any, name: str) -> JsonObject:
-    value = parsed(value, name, "{")
+    """Returns the object in the field `name`, less its nulls. Any other value gives `{}`."""
+    value = parse_if_json(value, name, "{")
     return without_nulls(value) if isinstance(value, dict) else {}
 
 
-def parsed(value: Any, name: str, opening: str) -> Any:
-    """A table's cell holds a list or an object as text."""
+def parse_if_json(value: Any, name: str, opening: str) -> Any:
+    """Parses text that begins with the bracket `opening`: a cell holds a list or object so."""
     if isinstance(value, str) and value.lstrip().startswith(opening):
         try:
             return python_repr.parse(value)

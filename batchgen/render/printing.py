@@ -1,4 +1,4 @@
-"""Turns what a template works out into text. Nothing of Python's own is ever printed."""
+"""Turns a template's values into text. Lists and objects print as JSON, never as Python's."""
 
 import json
 import re
@@ -34,15 +34,23 @@ def to_json(
     """Takes the arguments of `json.dumps`, which itself would print `1.10` as `1.1`."""
     if isinstance(value, Cell) and value.value is not None:
         value = value.value
-    width = len(indent[:1]) if isinstance(indent, str) else indent or 0
-    text = msgspec.json.format(jsontext.dumps(_as_data(value, sort_keys)), indent=width)
+    compact = jsontext.dumps(_as_data(value, sort_keys))
     if isinstance(indent, str):
-        text = re.sub(r"(?m)^ +", lambda found: indent * len(found[0]), text)
+        # msgspec indents only with spaces, so use one for each level, and then replace it.
+        text = msgspec.json.format(compact, indent=1 if indent else 0)
+        text = re.sub(r"(?m)^ +", lambda spaces: indent * len(spaces[0]), text)
+    else:
+        text = msgspec.json.format(compact, indent=indent or 0)
     if separators:
-        marks = dict(zip(",:", separators, strict=True))
-        text = _STRING_OR_SEPARATOR.sub(lambda found: marks.get(found[0][0], found[0]), text)
+        replacements = dict(zip(",:", separators, strict=True))
+
+        def replace_separator(match: re.Match[str]) -> str:
+            token = match[0]  # a string is matched only so that it is passed over
+            return replacements.get(token[0], token)
+
+        text = _STRING_OR_SEPARATOR.sub(replace_separator, text)
     if ensure_ascii:
-        text = re.sub(r"[^\x00-\x7e]+", lambda found: json.dumps(found[0])[1:-1], text)
+        text = re.sub(r"[^\x00-\x7e]+", lambda match: json.dumps(match[0]).strip('"'), text)
     return text
 
 
@@ -55,6 +63,6 @@ def _as_data(value: Any, sort_keys: bool = False) -> Any:
     if isinstance(value, Cell):
         return str(value)
     if callable(value):
-        str(value)  # an absent field is callable too, and says so here
+        str(value)  # an absent field is callable too, and raises MissingField here
         raise InvalidRecord("The template printed a function. Call it, with `()`.")
     return value

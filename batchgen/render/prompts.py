@@ -6,12 +6,13 @@ from typing import Any
 
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord, overlay
-from batchgen.render import neighbours
+from batchgen.render import parameter_fields
 from batchgen.render.blanks import is_blank_at, nothing_printed
-from batchgen.render.cells import spelt_by, without_folders
+from batchgen.render.cells import without_folders
+from batchgen.render.field_values import value_at
 from batchgen.render.messages import Messages
-from batchgen.render.neighbours import BESIDE
-from batchgen.render.parameters import as_object, parsed, without_nulls
+from batchgen.render.parameter_fields import PARAMETER_FIELDS, TOOL_PARAMETERS
+from batchgen.render.parameters import as_object, without_nulls
 from batchgen.render.providers import lines
 from batchgen.render.sandbox import MissingField
 from batchgen.render.template import Template
@@ -23,133 +24,174 @@ from batchgen.sources import media
 from batchgen.sources.names import FieldNames, lookup
 from batchgen.spec.job import Job
 
-_NOT_PLAIN = BESIDE | {"body", "messages", "params"}
-_REQUEST_FIELDS = ("body", "messages", "prompt")
-# The fields that say something about a request by their name alone.
-MEANINGFUL = BESIDE | {*_REQUEST_FIELDS, "params", "model", "url"}
-_SECOND_TEXTS = {"score": "query", "likelihood": "continuation"}
-_ABOUT_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
+_PROMPT_FIELDS = ("body", "messages", "prompt")
+# These fields shape a request by their name alone.
+REQUEST_FIELDS = PARAMETER_FIELDS | {*_PROMPT_FIELDS, "params", "model", "url"}
+# A record with one of these has more to send than its `prompt`.
+_MORE_THAN_A_PROMPT = PARAMETER_FIELDS | {"body", "messages", "params"}
+# The prompt of these tasks is a pair of texts. This key of `request` gives the other text.
+_PAIRED_KEYS = {"score": "query", "likelihood": "continuation"}
+# An object with one of these is a chat, in a layout that cannot be sent.
 _CHAT_KEYS = frozenset({"messages", "contents", "conversations", "role"})
 
-Found = tuple[Kind, Any, JsonObject]  # with the prompt, and the record's own parameters
+# The request's kind, its prompt, and the record's own parameters. One is made for each record,
+# and a plain tuple is the cheapest.
+RequestParts = tuple[Kind, Any, JsonObject]
 
 
 class Prompts:
     def __init__(
-        self, job: Job, note: Callable[[str, str], None], aside: Callable[[], set[str]]
+        self,
+        job: Job,
+        note: Callable[[str, str], None],
+        non_prompt_fields: Callable[[], set[str]],
     ) -> None:
-        """`aside` gives the fields that are never taken for the prompt."""
-        request, self._note, self._aside = job.request, note, aside
-        self._kind, self._chunk, self._each = KINDS[request.task], job.input.chunk, job.input.each
-        self.template: Template | Messages | None = None
-        if request.prompt or request.messages:
-            self.template = (
-                Messages(request.messages) if request.messages else Template(request.prompt or "")
-            )
-        self.second: Template | None = None  # the query, or the continuation
-        if key := _SECOND_TEXTS.get(request.task):
-            source = getattr(request, key) or f"{{{{ {key} }}}}"
-            self.second = Template(source, f"request.{key}")
-        self._has_tools, self._has_program = "tools" in request.params, bool(request.program)
-        self._beside = FieldNames(sorted(BESIDE))
+        request = job.request
+        self._note = note
+        self._non_prompt_fields = non_prompt_fields
+        self._kind = KINDS[request.task]
+        self._chunk = job.input.chunk
+        self._each = job.input.each
+        self._has_tools = "tools" in request.params
+        self._has_program = bool(request.program)
         self._has_images = bool(request.image_field)
-        is_audio = request.task == "transcription"
-        self.audio_field = (request.audio_field or "audio") if is_audio else None
+        self._parameter_names = FieldNames(sorted(PARAMETER_FIELDS))
+
+        self.template: Template | Messages | None = None
+        if request.messages:
+            self.template = Messages(request.messages)
+        elif request.prompt:
+            self.template = Template(request.prompt)
+
+        self.paired_template: Template | None = None  # for the query, or the continuation
+        if key := _PAIRED_KEYS.get(request.task):
+            source = getattr(request, key) or "{{ " + key + " }}"
+            self.paired_template = Template(source, f"request.{key}")
+
+        self.audio_field: str | None = None
+        if request.task == "transcription":
+            self.audio_field = request.audio_field or "audio"
 
     @property
     def templates(self) -> list[Template | Messages]:
-        return [one for one in (self.template, self.second) if one]
+        return [template for template in (self.template, self.paired_template) if template]
 
     @property
     def fields(self) -> list[str]:
-        """Returns the names of the fields that it looks for."""
+        """Returns the names of the fields that `find` looks for."""
         if self._has_program:
             return []
-        own = sorted(self.template.fields) if self.template else _REQUEST_FIELDS
-        second = sorted(self.second.fields) if self.second else ()
-        return [*own, *second, *filter(None, [self.audio_field])]
-
-    def find(self, fields: JsonObject) -> Found:
-        if not (self.second or self.audio_field):
-            return self._first(fields)
-        if not self.template and isinstance(fields.get("body"), dict):
-            return self._in_record(without_folders(fields), {})
+        names = sorted(self.template.fields) if self.template else list(_PROMPT_FIELDS)
+        if self.paired_template:
+            names += sorted(self.paired_template.fields)
         if self.audio_field:
-            if not (audio := lookup(fields, self.audio_field)):
+            names.append(self.audio_field)
+        return names
+
+    def find(self, fields: JsonObject) -> RequestParts:
+        """Raises InvalidRecord if the record has no usable prompt."""
+        if not (self.paired_template or self.audio_field):
+            return self._single_prompt(fields)
+        if not self.template and isinstance(fields.get("body"), dict):  # a batch line has it all
+            return self._from_record(without_folders(fields), {})
+
+        if self.audio_field:
+            audio = lookup(fields, self.audio_field)
+            if not audio:
                 raise MissingField(self.audio_field)
-            hint = self.template and self.template.render(fields)
-            own = as_object(without_folders(fields).get("params"), "params")
-            return self._kind, (media.address_of(audio), hint), own
-        assert self.second
-        second = self._render(self.second, fields)
-        kind, prompt, own = self._first(fields)
+            hint = self.template.render(fields) if self.template else None
+            params = as_object(without_folders(fields).get("params"), "params")
+            return self._kind, (media.address_of(audio), hint), params
+
+        assert self.paired_template
+        paired_text = self._render(self.paired_template, fields)
+        kind, prompt, params = self._single_prompt(fields)
         if kind is not self._kind:
-            return kind, prompt, own
-        return kind, (second, prompt) if kind.name == "score" else (prompt, second), own
+            return kind, prompt, params
+        if kind.name == "score":
+            return kind, (paired_text, prompt), params
+        return kind, (prompt, paired_text), params
 
-    def _first(self, fields: JsonObject) -> Found:
-        kind = self._kind
-        own = (
-            as_object(without_folders(fields).get("params"), "params") if "params" in fields else {}
-        )
-        if self.template:
-            return kind, self._render(self.template, fields), own
-        if self._chunk:
-            if reach(fields, self._chunk.field) is None or "chunk" not in fields:
-                raise MissingField(self._chunk.field)
-            return kind, fields["chunk"], own
-        if self._each:
-            return self._in_field(fields, "item", own)
-        fields = without_folders(fields)
-        prompt = fields.get("prompt")
-        is_alone = _NOT_PLAIN.isdisjoint(self._beside.respell(fields))
-        if type(prompt) is str and is_alone and not is_chat(prompt):
-            return kind, prompt, own  # most records are like this
-        return self._in_record(fields, own)
-
-    def about_cells(self, error: MissingField, fields: JsonObject) -> InvalidRecord:
-        """A null cell, as `#N/A` is, fails as a blank one does if the prompt has nothing else."""
-        paths = self.template.printed_paths if self.template else []
+    def error_for_cells(self, error: MissingField, fields: JsonObject) -> InvalidRecord:
+        """Reports a null cell, such as `#N/A`, as a blank one if the prompt prints nothing else."""
+        if not self.template:
+            return error
+        paths = self.template.printed_paths
         is_printed_cell = error.name in fields and (error.name,) in paths
-        if self.template and is_printed_cell and all(is_blank_at(fields, path) for path in paths):
+        if is_printed_cell and all(is_blank_at(fields, path) for path in paths):
             return nothing_printed(self.template.key, paths)
         return error
 
+    def _single_prompt(self, fields: JsonObject) -> RequestParts:
+        kind = self._kind
+        if "params" in fields:
+            params = as_object(without_folders(fields).get("params"), "params")
+        else:
+            params = {}
+        if self.template:
+            return kind, self._render(self.template, fields), params
+        if self._chunk:
+            if value_at(fields, self._chunk.field) is None or "chunk" not in fields:
+                raise MissingField(self._chunk.field)
+            return kind, fields["chunk"], params
+        if self._each:
+            return self._from_field(fields, "item", params)
+
+        fields = without_folders(fields)
+        prompt = fields.get("prompt")
+        has_only_prompt = _MORE_THAN_A_PROMPT.isdisjoint(self._parameter_names.respell(fields))
+        if type(prompt) is str and has_only_prompt and not is_chat(prompt):
+            return kind, prompt, params  # most records are like this
+        return self._from_record(fields, params)
+
     def _render(self, template: Template | Messages, fields: JsonObject) -> Any:
+        """Refuses a record of which the template prints nothing."""
         prompt = template.render(fields)
         if template.printed_any_of(fields) or not template.printed_paths or self._has_images:
             return prompt
         # White space has a likelihood too, if it is the record's own.
-        is_a_field = any(prompt == reach(fields, ".".join(path)) for path in template.printed_paths)
-        if is_a_field and self._kind.name == "likelihood":
+        values = (value_at(fields, ".".join(path)) for path in template.printed_paths)
+        if self._kind.name == "likelihood" and prompt in values:
             return prompt
         raise nothing_printed(template.key, template.printed_paths)
 
-    def _in_record(self, fields: JsonObject, own: JsonObject) -> Found:
-        kind, body, url = self._kind, fields.get("body"), fields.get("url")
-        is_plain = fields.get("messages") or fields.get("prompt") is not None
-        if not isinstance(body, dict) and not is_plain and (holder := lines.holder_in(fields)):
-            body = lines.translate(holder, without_nulls(fields[holder]), kind.name)
-            url, own = None, {} if holder == "params" else own
-        if isinstance(body, dict):
-            kind, body = _kind_of_batch_line(url, body, kind), without_nulls(body)
-            if (prompt := kind.prompt_of_line(body)) is None:
-                raise MissingField(f"body.{kind.prompt_key}")
-            return kind, prompt, own | body
-        if fields.get("messages"):
-            return self._chat(fields, "messages", own)
-        if fields.get("messages") is not None and fields.get("prompt") is None:
-            return kind, "", own
-        name = "prompt" if "prompt" in fields else self._only_field(fields)
-        return self._in_field(fields, name, own)
+    def _from_record(self, fields: JsonObject, params: JsonObject) -> RequestParts:
+        """Takes the first of: `body`, `messages`, `prompt`, a provider's line, the only field."""
+        body = fields.get("body")
+        url = fields.get("url")
+        has_prompt = fields.get("messages") or fields.get("prompt") is not None
+        if not isinstance(body, dict) and not has_prompt:
+            request_field = lines.request_field_in(fields)
+            if request_field:
+                request = without_nulls(fields[request_field])
+                body = lines.translate(request_field, request, self._kind.name)
+                url = None
+                if request_field == "params":  # in Anthropic's lines, that is the whole request
+                    params = {}
 
-    def _in_field(self, fields: JsonObject, name: str, own: JsonObject) -> Found:
-        if (prompt := fields.get(name)) is None:
+        if isinstance(body, dict):
+            kind = _kind_of_batch_line(url, body, self._kind)
+            body = without_nulls(body)
+            prompt = kind.prompt_of_line(body)
+            if prompt is None:
+                raise MissingField(f"body.{kind.prompt_key}")
+            return kind, prompt, params | body
+        if fields.get("messages"):
+            return self._from_chat(fields, "messages", params)
+        if fields.get("messages") is not None and fields.get("prompt") is None:
+            return self._kind, "", params  # an empty chat is refused as an empty prompt
+        name = "prompt" if "prompt" in fields else self._only_field(fields)
+        return self._from_field(fields, name, params)
+
+    def _from_field(self, fields: JsonObject, name: str, params: JsonObject) -> RequestParts:
+        value = fields.get(name)
+        if value is None:
             raise MissingField(name)
-        if is_chat(prompt):
-            return self._chat(fields, name, own)
-        if isinstance(prompt, dict) or _is_list_of_objects(prompt):
-            if name != "item" and (isinstance(prompt, list) or _CHAT_KEYS & prompt.keys()):
+        if is_chat(value):
+            return self._from_chat(fields, name, params)
+        if isinstance(value, dict) or _is_list_of_objects(value):
+            looks_like_chat = isinstance(value, list) or not _CHAT_KEYS.isdisjoint(value)
+            if looks_like_chat and name != "item":
                 raise InvalidRecord(
                     f"`{name}` is neither text nor a list of turns with `role` and `content`. "
                     f'To send it as JSON text, set request.prompt: "{{{{ {name} }}}}".'
@@ -157,12 +199,12 @@ class Prompts:
             self._note(
                 "json", f"The field `{name}` is sent as JSON text. Else, set request.prompt."
             )
-        kind, prompt = self._kind, self._kind.prompt_of_field(prompt)
+        prompt = self._kind.prompt_of_field(value)
         if name == "prompt":
-            return kind, *self._with_neighbours(fields, kind, prompt, own)
-        return kind, prompt, own
+            return self._with_parameter_fields(fields, self._kind, prompt, params)
+        return self._kind, prompt, params
 
-    def _chat(self, fields: JsonObject, name: str, own: JsonObject) -> Found:
+    def _from_chat(self, fields: JsonObject, name: str, params: JsonObject) -> RequestParts:
         if not self._kind.takes_chats:
             raise InvalidRecord(
                 f"`{name}` is a chat, which does not suit {self._kind.name}. Set request.prompt."
@@ -170,81 +212,58 @@ class Prompts:
         chat = KINDS["chat"]
         kind = chat if isinstance(self._kind, Generation) else self._kind
         turns = chat.prompt_of_body(fields[name])
-        return kind, *self._with_neighbours(fields, kind, turns, own, takes_turns=True)
+        return self._with_parameter_fields(fields, kind, turns, params, has_turns=True)
 
-    def _with_neighbours(
+    def _with_parameter_fields(
         self,
         fields: JsonObject,
         kind: Kind,
         prompt: Any,
-        own: JsonObject,
-        takes_turns: bool = False,
-    ) -> tuple[Any, JsonObject]:
-        """Takes the system prompt, tools and parameters from the fields beside the prompt."""
-        fields, given = self._beside.respell(fields), {}
-        for name in BESIDE.intersection(fields):
+        params: JsonObject,
+        has_turns: bool = False,
+    ) -> RequestParts:
+        """Adds the system prompt, tools and parameters from the fields beside the prompt."""
+        fields = self._parameter_names.respell(fields)
+        added: JsonObject = {}
+        for name in PARAMETER_FIELDS.intersection(fields):
             if fields[name] in (None, "", []):
                 continue
-            if name == "system" and (takes_turns or kind.name == "chat"):
+            if name == "system" and (has_turns or kind.name == "chat"):
                 prompt = with_system(prompt, fields[name])
-            elif neighbours.suits(name, kind):
-                given[name] = neighbours.parameter(name, fields[name])
+            elif parameter_fields.applies_to(name, kind):
+                added[name] = parameter_fields.read_parameter(name, fields[name])
             else:
                 self._note(name, f"The field `{name}` does not suit {kind.name}, and is not sent.")
-        if not (given.get("tools") or own.get("tools") or self._has_tools):
-            # Servers refuse an empty list, and a choice among none.
-            given = {name: value for name, value in given.items() if name not in _ABOUT_TOOLS}
-        return prompt, overlay(without_nulls(given), own)
+        if not (added.get("tools") or params.get("tools") or self._has_tools):
+            # Servers refuse an empty list of tools, and a `tool_choice` with no tools.
+            added = {name: value for name, value in added.items() if name not in TOOL_PARAMETERS}
+        return kind, prompt, overlay(without_nulls(added), params)
 
     def _only_field(self, fields: JsonObject) -> str:
-        aside = self._aside()
-        others = [name for name in fields if name not in aside]
+        """Returns the name of the one field that can be the prompt."""
+        excluded = self._non_prompt_fields()
+        candidates = [name for name in fields if name not in excluded]
         # A list of objects is a whole data set under one key, or a chat in another layout.
-        if len(others) != 1 or _is_list_of_objects(fields[others[0]]):
+        if len(candidates) != 1 or _is_list_of_objects(fields[candidates[0]]):
             raise MissingField("prompt")
-        return others[0]
+        return candidates[0]
 
 
-def items_in(fields: JsonObject, name: str) -> list[Any]:
-    """Returns the list that `input.each` names."""
-    if (items := parsed(reach(fields, name), name, "[")) in (None, ""):
-        raise MissingField(name)
-    if not isinstance(items, list):
-        raise NotAList(f"`{name}` is not a list, which input.each needs.")
-    return items
-
-
-def reach(fields: JsonObject, name: str) -> Any:
-    """Does what `lookup` does, also into an object that a cell holds as text."""
-    if name in fields:
-        return fields[name]
-    value: Any = fields
-    for key in name.split("."):
-        value = spelt_by(value) if isinstance(value, str) else value
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
-
-
-class NotAList(InvalidRecord):
-    """If no record has a list there, the job is mistaken."""
-
-
-def images_in(fields: JsonObject, name: str) -> list[JsonObject]:
-    images = reach(fields, name)
-    if isinstance(images, str) and images.startswith("["):
-        images = spelt_by(images)
-    if not images:
-        raise MissingField(name)
-    return [media.image_part(image) for image in (images if isinstance(images, list) else [images])]
-
-
-def _kind_of_batch_line(url: Any, body: JsonObject, default: Kind) -> Kind:
+def _kind_of_batch_line(url: Any, body: JsonObject, job_kind: Kind) -> Kind:
+    """Goes by the line's `url`, or else by the key that holds its prompt."""
     if url is None:
-        found = next((kind for kind in KINDS.values() if body.get(kind.prompt_key)), default)
-        is_own = default.name in ("score", "classify", "likelihood") and "messages" not in body
-        return default if is_own else found
+        # Other kinds use these tasks' keys too, so the key would point to the wrong one.
+        if job_kind.name in ("score", "classify", "likelihood") and "messages" not in body:
+            return job_kind
+        for kind in KINDS.values():
+            if body.get(kind.prompt_key):
+                return kind
+        return job_kind
+
+    path = "/" + str(url).strip("/")
+    endpoint = re.sub(r"^/v[12]/", "/", path)
     for kind in KINDS.values():
-        if re.sub(r"^/v[12]/", "/", f"/{str(url).strip('/')}") == kind.endpoint:
+        if kind.endpoint == endpoint:
             return kind
     supported = ", ".join(dict.fromkeys(f"/v1{kind.endpoint}" for kind in KINDS.values()))
     raise InvalidRecord(f"The url {str(url)[:100]} is not supported. Use one of {supported}.")

@@ -13,22 +13,29 @@ from batchgen.spec.job import Job, ModelSpec
 
 
 class RecordModels:
-    """A batch file names the model that it was written for, so one other name means the job's.
+    """Allows one alias for the job's model, since a batch file names the model it was written for.
 
-    Not so in a job with adapters, where that name may be a misspelt adapter's.
+    A job with adapters allows none: there, another name may be a misspelt adapter.
     """
 
     def __init__(self, job: Job, alias: str | None) -> None:
-        """With None, the alias is the first other name that is met. With "", there is none."""
-        self._model, self.alias = job.model, alias
+        """If `alias` is None, the first other name that is met becomes it. "" allows no alias."""
+        self._model = job.model
+        self.alias = alias
         self._served_as = job.name if job.tenant else None  # `serve` also lists it by this name
         self._reads_requests = not (job.request.makes_requests or job.input.splits_records)
 
     def named_in(self, fields: JsonObject) -> str | None:
+        """Returns the model that a record names: in its request, its `params` or its `model`."""
         fields = without_folders(fields)
-        holder = "body" if isinstance(fields.get("body"), dict) else lines.holder_in(fields)
-        named: Any = holder and self._reads_requests and fields[holder].get("model")
-        named = named or as_object(fields.get("params"), "params").get("model")
+        named: Any = None
+        if self._reads_requests:
+            has_body = isinstance(fields.get("body"), dict)
+            request_field = "body" if has_body else lines.request_field_in(fields)
+            if request_field:
+                named = fields[request_field].get("model")
+        if not named:
+            named = as_object(fields.get("params"), "params").get("model")
         # Under a template, a column named `model` may well be about cars.
         if not named and (self._reads_requests or self._model.adapters):
             named = fields.get("model")
@@ -36,9 +43,11 @@ class RecordModels:
         return text if text.strip() else None
 
     def is_other(self, named: str) -> bool:
+        """Tells whether the name is neither the job's model nor one of its adapters."""
         return named != self._model.name and named not in self._model.adapters
 
     def answering(self, named: str) -> str:
+        """Returns the model or adapter that answers for this name, or raises InvalidRecord."""
         if not self.is_other(named):
             return named
         if named == self._served_as:

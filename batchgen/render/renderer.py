@@ -1,6 +1,6 @@
 """Turns a record's fields into its id, its kept fields and its request."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,11 +8,12 @@ from batchgen import jsontext
 from batchgen.errors import UsageError, suggest
 from batchgen.jsontext import JsonObject
 from batchgen.records import PROGRAM, ErrorCode, InvalidRecord, Record, overlay
-from batchgen.render.cells import MADE_FIELDS, WithCells
+from batchgen.render.cells import CHUNK_FIELDS, ITEM_FIELDS, MADE_FIELDS, WithCells
 from batchgen.render.condition import Condition, takes_failed
-from batchgen.render.neighbours import BESIDE
-from batchgen.render.parameters import modernised, parameters
-from batchgen.render.prompts import MEANINGFUL, Prompts, images_in, items_in
+from batchgen.render.field_values import images_in, items_in
+from batchgen.render.parameter_fields import PARAMETER_FIELDS
+from batchgen.render.parameters import modernised, sorted_parameters
+from batchgen.render.prompts import REQUEST_FIELDS, Prompts
 from batchgen.render.providers import lines
 from batchgen.render.record_models import RecordModels
 from batchgen.render.sandbox import MissingField
@@ -34,141 +35,228 @@ MAX_NOTES = 50
 
 
 class Renderer:
+    """Renders one job's records. It keeps state between calls, so threads may not share one."""
+
     def __init__(self, job: Job, alias: str | None = None) -> None:
-        """`alias` is what `first_alias` found. With None, it is the first other name met."""
+        """`alias` is what `first_alias` returned: see `RecordModels`."""
+        spec = job.input
+        request = job.request
+        self._job = job
+        self._task = request.task
+        self._keep = spec.keep
+        self._each = spec.each
+        self._model_name = job.model.name
+        self._for_vllm = job.engine.traits.speaks_vllm
+        self._has_program = bool(request.program)
+        self._weighs_labels = request.kind != request.task
+        self._id_fields = (spec.id_column,) if spec.id_column else _ID_FIELDS
+        self._system = without_marks(request.system) if request.system else None
+
         self.models = RecordModels(job, alias)
-        self._job, spec, request = job, job.input, job.request
-        self.prompts = Prompts(job, self.note, lambda: self._aside(self._partition))
+        self.prompts = Prompts(job, self.note, lambda: self._non_prompt_fields(self._folder_fields))
         self.template = self.prompts.template
         self.where = Condition(spec.where) if spec.where else None
         self.takes_failed = takes_failed(spec)
-        self._has_program = bool(request.program)
-        self.sees_any_field = self._has_program or any(
-            one.sees_any_field for one in (*self.prompts.templates, self.where) if one
+
+        templates = self.prompts.templates
+        self.sees_any_field = (
+            self._has_program
+            or any(template.sees_any_field for template in templates)
+            or (self.where is not None and self.where.sees_any_field)
         )
-        self._tests_values = bool(self.where) or not all(t.is_plain for t in self.prompts.templates)
-        self.made_fields = MADE_FIELDS[:2] * bool(spec.each) + MADE_FIELDS[2:] * bool(spec.chunk)
-        self._system = request.system and without_marks(request.system)
-        self.undecided: InvalidRecord | None = None  # why `keeps` could not judge its record
-        self._task, self._keep, self._each = request.task, spec.keep, spec.each
-        self._model_name, self._weighs_labels = job.model.name, request.kind != request.task
-        self._id_fields = (spec.id_column,) if spec.id_column else _ID_FIELDS
-        # Unless `input.keep` names them, these are left out, or each piece would hold the whole.
-        self._wholes = set(filter(None, [spec.each, spec.chunk.field if spec.chunk else None]))
-        self._for_vllm = job.engine.traits.speaks_vllm
+        # A cell's type matters only where Jinja computes with it. A plain template just prints.
+        self._needs_cells = bool(self.where) or not all(template.is_plain for template in templates)
+
+        # The fields that `input.each` and `input.chunk` add, and those that they split. A split
+        # field is kept only if `input.keep` names it, or every item and chunk would hold it whole.
+        self.made_fields: tuple[str, ...] = ()
+        self._split_fields: set[str] = set()
+        if spec.each:
+            self.made_fields += ITEM_FIELDS
+            self._split_fields.add(spec.each)
+        if spec.chunk:
+            self.made_fields += CHUNK_FIELDS
+            self._split_fields.add(spec.chunk.field)
+        self.names = FieldNames(self._used_field_names())
+
         self.notes: dict[str, str] = {}
+        self._params = self._job_parameters()
+        self.job_notes = dict(self.notes)
+
+        self.where_error: InvalidRecord | None = None  # why `keeps` could not judge its last record
+        self.other_models = 0  # counts the records that named the job's model by another name
+        # These three are about the file of the latest record.
+        self._source = ""
+        self._folder_fields: JsonObject = {}  # from folders such as `lang=de/`
+        self._has_misleading_folder = False  # such as `model=x/`, which must not shape the request
+
+    def _used_field_names(self) -> list[str]:
+        """Returns the fields that the job names, as it spells them."""
+        names = self.prompts.fields
+        if self._job.request.image_field:
+            names.append(self._job.request.image_field)
+        names += sorted(self._split_fields)
+        names += [name.partition(".")[0] for name in names if "." in name]
+        names += self._keep or ()
+        if self.where:
+            names += sorted(self.where.fields)
+        if self._job.model.adapters:
+            names.append("model")
+        names += self._id_fields
+        return [name for name in names if name]
+
+    def _job_parameters(self) -> JsonObject:
         try:
-            self._params = parameters(self._understood(request.fields(), KINDS[request.task]))
-            self._check_schema(self._params)
+            params = self._for_engine(self._job.request.fields(), KINDS[self._task])
+            params = sorted_parameters(params)
+            _check_schema(params)
         except InvalidRecord as error:
             raise UsageError(f"{error}\nFix the schema under `request` in the job.") from None
-        self.job_notes = dict(self.notes)
-        named = [*self.prompts.fields, request.image_field, *sorted(self._wholes)]
-        named += [name.partition(".")[0] for name in named if name and "." in name]
-        named += [*(spec.keep or ()), *sorted(self.where.fields if self.where else ())]
-        named += ["model"] if job.model.adapters else []
-        self.names = FieldNames([*filter(None, named), *self._id_fields])
-        self._source = ""
-        self._partition: JsonObject = {}
-        self._has_misleading_folder = False  # its field has the name of a part of a request
-        self.other_models = 0
+        return params
 
     def fields_needed(self, names: list[str], source: str) -> list[str]:
+        """Returns those of a file's fields whose values the job uses."""
         if self._keep is None or self.sees_any_field:
             return names
         used = self.names.normal_forms | {"model", "params", "url"}
         if not self.template:
-            used |= set(map(normal, (*BESIDE, *lines.FIELDS)))
-            aside = [*self._aside(partition_fields(source)), "model"]
-            others = {normal(name) for name in names} - set(map(normal, aside))
-            used |= others if len(others) == 1 else set()  # it would be the prompt
+            used |= {normal(name) for name in (*PARAMETER_FIELDS, *lines.FIELDS)}
+            excluded = self._non_prompt_fields(partition_fields(source)) | {"model"}
+            candidates = set(map(normal, names)) - set(map(normal, excluded))
+            if len(candidates) == 1:  # the only other field is the prompt
+                used |= candidates
         return [name for name in names if normal(name) in used]
 
     def fields(self, raw: RawRecord, source: str) -> JsonObject:
+        """Returns a record's fields as the job spells them, with those that its folders give."""
         if source is not self._source:
-            self._source, self._partition = source, self.names.respell(partition_fields(source))
+            self._source = source
+            self._folder_fields = self.names.respell(partition_fields(source))
             self._has_misleading_folder = any(
-                normal(name) in MEANINGFUL for name in self._partition
+                normal(name) in REQUEST_FIELDS for name in self._folder_fields
             )
         fields = raw.fields if raw.is_result else self.names.respell(raw.fields)
-        folders = self._partition and {k: v for k, v in self._partition.items() if k not in fields}
-        if folders:
-            fields = fields | folders
-        has_cells = self._tests_values and not raw.is_result
-        if has_cells and raw.has_cells:
-            return WithCells(fields, fields.keys() - self.made_fields, folders)
-        if folders and (has_cells or self._has_misleading_folder):
-            return WithCells(fields, folders if has_cells else (), folders)
+        from_folders = self._folder_fields
+        if from_folders:  # a record's own field wins
+            from_folders = {k: v for k, v in from_folders.items() if k not in fields}
+        if from_folders:
+            fields = fields | from_folders
+
+        needs_cells = self._needs_cells and not raw.is_result
+        if needs_cells and raw.has_cells:
+            cells = fields.keys() - self.made_fields
+            return WithCells(fields, cells, from_folders)
+        if from_folders and needs_cells:  # a folder's value is text, as a cell is
+            return WithCells(fields, cells=from_folders, from_folders=from_folders)
+        if from_folders and self._has_misleading_folder:
+            return WithCells(fields, cells=(), from_folders=from_folders)
         return fields
 
     def keeps(self, raw: RawRecord, source: str) -> bool:
-        """Ask this before `render`. A record that cannot be judged is kept, as an invalid one."""
-        self.undecided = None
+        """Applies `input.where`. Call it before `render`.
+
+        A record on which the condition fails is kept, and `render` then makes it invalid.
+        """
+        self.where_error = None
         if self.where and not raw.problem:
             try:
                 return self.where.holds(self.fields(raw, source))
             except InvalidRecord as error:
-                self.undecided = error
+                self.where_error = error
         return True
 
-    def render(self, raw: RawRecord, source: str, row: int, whole_row: int | None = None) -> Record:
-        """The pieces of a record with no id share one, which is made from its `whole_row`."""
-        return self.render_with_error(raw, source, row, whole_row, self.undecided)[0]
+    def render(self, raw: RawRecord, source: str, row: int, id_row: int | None = None) -> Record:
+        """A record with no id gets one from its row, or from `id_row` if that is given.
+
+        That is how the items and chunks of one record share an id.
+        """
+        record, _ = self.render_with_error(raw, source, row, id_row, self.where_error)
+        return record
 
     def render_with_error(
         self,
         raw: RawRecord,
         source: str,
         row: int,
-        whole_row: int | None = None,
-        undecided: InvalidRecord | None = None,
+        id_row: int | None = None,
+        where_error: InvalidRecord | None = None,
     ) -> tuple[Record, InvalidRecord | None]:
-        """Also returns what kept a parsed record from becoming a request."""
-        kind = self._task
+        """Also returns the error that kept a parsed record from becoming a request."""
         if raw.problem:
-            # A line that cannot be parsed may hold the very fields that `keep` leaves out.
-            known = {name: value for name, value in raw.fields.items() if name != "raw"}
-            is_document = self._job.input.format == "document"
-            if self._keep is None:
-                text = jsontext.dumps(raw.fields)
-            else:
-                text = jsontext.dumps(self._kept(known, False) if is_document else {})
-            id_ = (is_document and self._id(known)) or f"{source}:{row}"
-            code = ErrorCode.PARSE_ERROR.value
-            return Record(id_, source, row, text, kind, b"", code, raw.problem), None
+            return self._unparsed_record(raw, source, row), None
         fields = self.fields(raw, source)
-        id_ = self._id(fields) or f"{source}:{row if whole_row is None else whole_row}"
-        is_whole = self._keep is None and not self._wholes and not raw.is_result
-        kept = jsontext.dumps(fields if is_whole else self._kept(fields, raw.is_result))
+        if id_row is None:
+            id_row = row
+        id_ = self._id(fields) or f"{source}:{id_row}"
+        keeps_all = self._keep is None and not self._split_fields and not raw.is_result
+        kept = jsontext.dumps(fields if keeps_all else self._kept(fields, raw.is_result))
         try:
-            if undecided:
-                raise undecided
+            if where_error:
+                raise where_error
             kind, body = self.request(fields, source, raw.is_result)
         except InvalidRecord as error:
             shown = error
             if raw.has_cells and isinstance(error, MissingField):
-                shown = self.prompts.about_cells(error, fields)
-            return Record(id_, source, row, kept, kind, b"", shown.code.value, str(shown)), error
+                shown = self.prompts.error_for_cells(error, fields)
+            record = Record(
+                id=id_,
+                source=source,
+                row=row,
+                input=kept,
+                kind=self._task,
+                body=b"",
+                error_code=shown.code.value,
+                error_message=str(shown),
+            )
+            return record, error
         return Record(id_, source, row, kept, kind, jsontext.encode(body)), None
+
+    def _unparsed_record(self, raw: RawRecord, source: str, row: int) -> Record:
+        is_document = self._job.input.format == "document"
+        known = {name: value for name, value in raw.fields.items() if name != "raw"}
+        if self._keep is None:
+            kept = raw.fields
+        elif is_document:
+            kept = self._kept(known, is_result=False)
+        else:  # the raw text may hold the very fields that `input.keep` leaves out
+            kept = {}
+        id_ = self._id(known) if is_document else ""
+        return Record(
+            id=id_ or f"{source}:{row}",
+            source=source,
+            row=row,
+            input=jsontext.dumps(kept),
+            kind=self._task,
+            body=b"",
+            error_code=ErrorCode.PARSE_ERROR.value,
+            error_message=raw.problem,
+        )
 
     def request(
         self, fields: JsonObject, source: str, is_result: bool = False
     ) -> tuple[str, JsonObject]:
         """Returns the name of the request's kind, and its body."""
-        request = self._job.request
         if self._each and "item_index" not in fields:
-            items_in(fields, self._each)  # says why it has no items
+            items_in(fields, self._each)  # raises the reason that the record was not split
         if self._has_program:
-            return PROGRAM, self._for_program(fields, fields["source"] if is_result else source)
-        kind, prompt, own = self.prompts.find(fields)
-        params, model = self.parameters_with(own, kind) if own else self._params, self._model_name
+            return PROGRAM, self._program_body(fields, fields["source"] if is_result else source)
+
+        kind, prompt, record_params = self.prompts.find(fields)
+        params = self.parameters_with(record_params, kind) if record_params else self._params
+
+        model = self._model_name
         # An earlier job's `model` says what answered there, and chooses nothing here.
-        may_name = ("model" in own or "model" in fields) and not is_result
-        if may_name and (named := self.models.named_in(fields)):
-            model = self.models.answering(named)
-            self.other_models += model != named
-        field = request.image_field if kind.takes_images else None
-        images = images_in(fields, field) if field else []
+        if ("model" in record_params or "model" in fields) and not is_result:
+            named = self.models.named_in(fields)
+            if named:
+                model = self.models.answering(named)
+                if model != named:
+                    self.other_models += 1
+
+        images: list[JsonObject] = []
+        image_field = self._job.request.image_field
+        if image_field and kind.takes_images:
+            images = images_in(fields, image_field)
         body = {"model": model, **kind.build(prompt, params, self._system, images)}
         if images or not isinstance(prompt, str):
             media.locate(body, fields["source"] if is_result else source, self._job.input)
@@ -177,18 +265,21 @@ class Renderer:
         return kind.name, body
 
     def parameters_with(
-        self, own: JsonObject, kind: Kind, drops: Collection[str] = ()
+        self, overrides: JsonObject, kind: Kind, drops: Collection[str] = ()
     ) -> JsonObject:
-        """Returns the job's parameters, less `drops`, under those of a record or a program."""
-        self._check_names(own, kind)
-        own = self._understood(own, kind)
-        self._check_schema(own)
-        jobs = {k: v for k, v in self._params.items() if k not in drops} if drops else self._params
-        return parameters(overlay(jobs, own))
+        """Returns the job's parameters, less `drops`, with a record's or a program's on top."""
+        self._check_names(overrides, kind)
+        overrides = self._for_engine(overrides, kind)
+        _check_schema(overrides)
+        job_params = self._params
+        if drops:
+            job_params = {key: value for key, value in job_params.items() if key not in drops}
+        return sorted_parameters(overlay(job_params, overrides))
 
-    def _for_program(self, fields: JsonObject, source: str) -> JsonObject:
-        """The paths of a program's images are relative to its record's file."""
-        return {"record": fields} | ({"source": source} if self._job.input.media_paths else {})
+    def _program_body(self, fields: JsonObject, source: str) -> JsonObject:
+        if self._job.input.media_paths:  # a program's image paths are relative to the record's file
+            return {"record": fields, "source": source}
+        return {"record": fields}
 
     def note(self, kind: str, text: str) -> None:
         """Keeps the first of each kind of thing that was skipped, ignored or assumed."""
@@ -197,7 +288,7 @@ class Renderer:
 
     @contextmanager
     def separate_notes(self) -> Iterator[dict[str, str]]:
-        """Gives the notes that are made meanwhile, and leaves them out of `notes`."""
+        """Collects the notes that are made inside the block, and leaves them out of `notes`."""
         earlier = self.notes
         self.notes = {}
         try:
@@ -206,75 +297,101 @@ class Renderer:
             self.notes = earlier
 
     def _kept(self, fields: JsonObject, is_result: bool) -> JsonObject:
-        names: Any = self._keep
-        if names is None:
-            names = carried_by(self._job) if is_result else fields
+        """Returns the fields that go in the row's `input` column."""
+        names: Iterable[str]
+        if self._keep is not None:
+            names = self._keep
+        elif is_result:
+            names = carried_by(self._job)
+        else:
+            names = fields
         kept = {name: fields[name] for name in names if name in fields}
+
         if is_result:
-            if len(kept.get("texts") or ()) == 1 and self._keep is None:
-                del kept["texts"]
-            kept |= {"input": kept["input"].own} if "input" in kept else {}
+            if self._keep is None and len(kept.get("texts") or ()) == 1:
+                del kept["texts"]  # it only repeats `text`
+            if "input" in kept:
+                kept["input"] = kept["input"].own
             kept = {name: value for name, value in kept.items() if value is not None}
-        if self._keep is None and ("item_index" in fields or "chunk_index" in fields):
-            for name in self._wholes:
-                kept = _without(kept, [name] if name in kept else name.split("."))
+
+        was_split = "item_index" in fields or "chunk_index" in fields
+        if self._keep is None and was_split:
+            for name in self._split_fields:
+                path = [name] if name in kept else name.split(".")
+                kept = _without(kept, path)
         return kept
 
     def _id(self, fields: JsonObject) -> str:
+        """Returns the record's own id, or "" if it has none."""
         for name in self._id_fields:
-            if (value := fields.get(name)) is not None and value != "":
+            value = fields.get(name)
+            if value is not None and value != "":
                 return value if isinstance(value, str) else jsontext.as_text(value)
-        is_request = not (self._job.request.makes_requests or self._job.input.id_column)
-        if is_request and (value := lines.id_in(fields)):
-            return jsontext.as_text(value)
-        return ""
+        if self._job.request.makes_requests or self._job.input.id_column:
+            return ""
+        line_id = lines.id_in(fields)
+        return jsontext.as_text(line_id) if line_id else ""
 
-    def _check_names(self, own: JsonObject, kind: Kind) -> None:
-        """A name that the job itself uses has been checked there."""
-        for name in sorted(own.keys() - VLLM_PARAMETERS - self._params.keys()):
-            meant = meant_by(name, kind if self._for_vllm else None)
-            if meant or (self._job.request.makes_requests and name not in KNOWN_PARAMETERS):
+    def _check_names(self, params: JsonObject, kind: Kind) -> None:
+        """Refuses a misspelt parameter. A name that the job uses too has been checked there."""
+        for name in sorted(params.keys() - VLLM_PARAMETERS - self._params.keys()):
+            if meant := meant_by(name, kind if self._for_vllm else None):
+                fix = f"Did you mean `{meant}`?"
+            elif self._job.request.makes_requests and name not in KNOWN_PARAMETERS:
                 fix = "If `params` is only data, rename it. To send that key, put it in extra_body."
-                raise InvalidRecord(
-                    f"The record's parameter `{name[:100]}` is not one that the engine is known "
-                    f"to take. {f'Did you mean `{meant}`?' if meant else fix}"
-                )
+            else:
+                continue
+            raise InvalidRecord(
+                f"The record's parameter `{name[:100]}` is not one that the engine is known "
+                f"to take. {fix}"
+            )
 
-    def _understood(self, params: JsonObject, kind: Kind) -> JsonObject:
+    def _for_engine(self, params: JsonObject, kind: Kind) -> JsonObject:
+        """Returns the parameters as the engine takes them, and notes any that vLLM will ignore."""
         if params.keys() <= VLLM_PARAMETERS:
             return params
         params = modernised(params, for_vllm=self._for_vllm)
-        for name in params.keys() - VLLM_PARAMETERS - kind.parameters if self._for_vllm else ():
-            hint = suggest(name, VLLM_PARAMETERS | kind.parameters)
-            self.note(name, f"vLLM has no parameter `{name[:100]}`, and will ignore it.{hint}")
+        if self._for_vllm:
+            for name in params.keys() - VLLM_PARAMETERS - kind.parameters:
+                hint = suggest(name, VLLM_PARAMETERS | kind.parameters)
+                self.note(name, f"vLLM has no parameter `{name[:100]}`, and will ignore it.{hint}")
         return params
 
-    def _aside(self, partition: JsonObject) -> set[str]:
+    def _non_prompt_fields(self, folder_fields: JsonObject) -> set[str]:
         """Returns the fields that are never taken for the prompt."""
-        model = "model" if self._job.model.adapters else None
-        path = "path" if self._job.input.format == "document" else None
-        second = self.prompts.second.fields if self.prompts.second else ()
-        named = (path, *self._id_fields, *partition, "params", self._job.request.image_field, model)
-        return {*filter(None, named), *second}
+        job = self._job
+        names = {*self._id_fields, *folder_fields, "params"}
+        if job.input.format == "document":
+            names.add("path")
+        if job.request.image_field:
+            names.add(job.request.image_field)
+        if job.model.adapters:
+            names.add("model")
+        names.discard("")
+        if self.prompts.paired_template:
+            names |= self.prompts.paired_template.fields
+        return names
 
-    @staticmethod
-    def _check_schema(params: JsonObject) -> None:
-        if schema := answer_schema.schema_of(params):
-            answer_schema.check_schema(schema)
+
+def _check_schema(params: JsonObject) -> None:
+    if schema := answer_schema.schema_of(params):
+        answer_schema.check_schema(schema)
 
 
-def _without(holder: Any, path: list[str]) -> Any:
-    """Returns a copy that lacks the value at `path`. A cell that holds it goes whole."""
+def _without(value: Any, path: list[str]) -> Any:
+    """Returns a copy with nothing at `path`. If the path leads into a cell, the whole cell goes."""
     name, *rest = path
-    if not isinstance(holder, dict) or name not in holder:
-        return holder
-    if rest and isinstance(holder[name], dict):
-        return holder | {name: _without(holder[name], rest)}
-    return {key: value for key, value in holder.items() if key != name}
+    if not isinstance(value, dict) or name not in value:
+        return value
+    if rest and isinstance(value[name], dict):
+        return value | {name: _without(value[name], rest)}
+    return {key: inner for key, inner in value.items() if key != name}
 
 
 def carried_by(job: Job) -> list[str]:
-    """Returns the fields of an earlier job's row that this one keeps by default."""
-    is_candidate = job.input.each in ("texts", "answers")  # `text` would be the first one's
-    left_out = ("text", "texts", "answer") if is_candidate else ()
+    """Returns the fields of an earlier job's row that this job keeps by default."""
+    left_out: tuple[str, ...] = ()
+    if job.input.each in ("texts", "answers"):
+        # Each record is one of several samples, and `text` and `answer` would be the first one's.
+        left_out = ("text", "texts", "answer")
     return [name for name in (*CARRIED, *MADE_FIELDS) if name not in left_out]

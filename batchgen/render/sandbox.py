@@ -17,7 +17,7 @@ from batchgen.render import cells
 from batchgen.render.blanks import find_visible
 from batchgen.render.cells import Cell
 from batchgen.render.printing import printed, to_json
-from batchgen.render.template_limits import Allowance, Counting
+from batchgen.render.template_limits import Allowance, Counting, subject_index
 
 # These take a cell as its text, whatever it spells.
 _TEXT_FILTERS = frozenset({"capitalize", "center", "e", "escape", "forceescape", "format",
@@ -25,10 +25,12 @@ _TEXT_FILTERS = frozenset({"capitalize", "center", "e", "escape", "forceescape",
                            "trim", "truncate", "upper", "urlize", "wordcount",
                            "wordwrap"})  # fmt: skip
 _NUMBER_FILTERS = frozenset({"abs", "filesizeformat", "float", "int", "round"})
-# These take the value that it spells.
+# These tests take the value that a cell spells.
 _TYPE_TESTS = ("boolean", "defined", "divisibleby", "even", "false", "float", "integer",
                "iterable", "mapping", "number", "odd", "sameas", "sequence", "string", "true",
                "undefined")  # fmt: skip
+# Jinja adds these to the arguments of a call that is inside a loop or a block.
+_JINJAS_KEYWORDS = ("_loop_vars", "_block_vars")
 
 
 class MissingField(InvalidRecord):
@@ -38,7 +40,7 @@ class MissingField(InvalidRecord):
 
 
 class _Missing(jinja2.Undefined):
-    """It is false in a test, so that `{% if note %}` works."""
+    """Stands for a null or absent field. It is false in `{% if note %}`, and most uses raise."""
 
     def _fail(self, *args: Any, **kwargs: Any) -> Any:
         if self._undefined_exception is SecurityError:
@@ -63,20 +65,24 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def __init__(self) -> None:
         self.allowance = Allowance()
-        self.has_printed = False  # a value that is not blank
+        self.has_printed = False  # whether a value that is not blank has been printed
         super().__init__(undefined=_Missing, finalize=self._output, keep_trailing_newline=True)
         self.globals = {"range": self.globals["range"]}
         tests: dict[str, Any] = self.tests
-        tests |= {name: _on_values(tests[name]) for name in _TYPE_TESTS} | {"none": is_none}
-        known: dict[str, Any] = self.filters | {"tojson": to_json, "join": _joined}
-        self.filters = {
-            name: _on_cells(name, self.allowance.watching(name, one)) for name, one in known.items()
-        }
+        for name in _TYPE_TESTS:
+            tests[name] = _test_for_cells(tests[name])
+        tests["none"] = is_none
+
+        functions: dict[str, Any] = self.filters | {"tojson": to_json, "join": _joined}
+        for name, function in functions.items():
+            charged = self.allowance.charged_filter(name, function)
+            functions[name] = _filter_for_cells(name, charged)
+        self.filters = functions
 
     def text_of(self, value: Any) -> str:
-        if isinstance(value, Iterator) and not callable(value):  # `loop` is one too
-            value = list(self.allowance.looping(value, 0))
-        return printed(self.allowance.counted(value))
+        if isinstance(value, Iterator) and not callable(value):  # Jinja's `loop` is both
+            value = list(self.allowance.charged_items(value, 0))
+        return printed(self.allowance.charged(value))
 
     def _output(self, value: Any) -> str:
         text = self.text_of(value)
@@ -84,22 +90,26 @@ class Sandbox(ImmutableSandboxedEnvironment):
             self.has_printed = True
         return text
 
-    def call(self, context: Context, function: Any, /, *given: Any, **named: Any) -> Any:
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps `format`
-        owner, name = getattr(method, "__self__", None), getattr(method, "__name__", "")
-        if owner is self.allowance or owner is self:
-            return function(*given)
+        owner = getattr(method, "__self__", None)
+        name = getattr(method, "__name__", "")
+        if owner is self.allowance or owner is self:  # `Rewriting` has put this call in
+            return function(*args)
         if not isinstance(owner, str | bytes | int):
             self.allowance.before_macro()
-            return super().call(context, function, *given, **named)
-        if name == "join" and given:
-            given = (list(self.allowance.looping(given[0], 0)),)
-        own = [value for key, value in named.items() if key not in ("_loop_vars", "_block_vars")]
-        self.allowance.before_call(name, owner, [*given, *own])
-        return self.allowance.after_call(name, super().call(context, function, *given, **named))
+            return super().call(context, function, *args, **kwargs)
+
+        if name == "join" and args:
+            items = list(self.allowance.charged_items(args[0], 0))
+            args = (items,)
+        keyword_values = [value for key, value in kwargs.items() if key not in _JINJAS_KEYWORDS]
+        self.allowance.before_call(name, owner, [*args, *keyword_values])
+        result = super().call(context, function, *args, **kwargs)
+        return self.allowance.after_call(name, result)
 
     def method(self, obj: Any, name: str) -> Any:
-        """Only a call reaches a method, so that `order.items` is a field or nothing."""
+        """Looks up a method that is being called. With no call, `order.items` is a field."""
         if isinstance(obj, Cell):
             obj = obj.contents if hasattr(obj.contents, name) else str(obj)
         return super().getattr(obj, name)
@@ -109,7 +119,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         if isinstance(obj, Cell):
-            obj = _typed(obj) if obj.value is None else obj.contents
+            obj = _value_or_missing(obj) if obj.value is None else obj.contents
         if isinstance(argument, Cell):
             is_key = isinstance(obj, dict) and str(argument) in obj
             argument = str(argument) if is_key else argument.value
@@ -120,11 +130,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return self.undefined(name=str(argument)) if value is None else value
 
     def _attribute(self, obj: Any, name: str) -> Any:
-        """Data has none. `loop` and the like have."""
+        """Returns an attribute such as `loop.index`, or None. A record's values have none."""
         if isinstance(obj, dict | list | str | bytes | int | float) and not name.startswith("__"):
             return None
         value = super().getattr(obj, name)
-        return None if callable(value) and not isinstance(value, _Missing) else value
+        is_method = callable(value) and not isinstance(value, _Missing)
+        return None if is_method else value
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if isinstance(left, Cell) or isinstance(right, Cell):
@@ -141,19 +152,20 @@ class Rewriting(Counting):
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
         self.generic_visit(node)
-        node.nodes = [_call("text_of", part) for part in node.nodes]
+        node.nodes = [_sandbox_call("text_of", part) for part in node.nodes]
         return node
 
     def visit_Call(self, node: nodes.Call) -> nodes.Node:
         self.generic_visit(node)
-        if isinstance(called := node.node, nodes.Getattr):
-            node.node = _call("method", called.node, nodes.Const(called.attr))
+        called = node.node
+        if isinstance(called, nodes.Getattr):
+            node.node = _sandbox_call("method", called.node, nodes.Const(called.attr))
         return node
 
 
 @contextmanager
 def refusing_depth(key: str) -> Iterator[None]:
-    """Jinja parses by recursion, and writes Python, which has limits of its own."""
+    """Explains a source that is too much for Jinja's recursive parser, or for Python's compiler."""
     try:
         yield
     except (RecursionError, SyntaxError, MemoryError, ValueError):
@@ -167,40 +179,48 @@ def is_none(value: Any) -> bool:
     return cells.value_of(value) is None or isinstance(value, _Missing)
 
 
-def _call(method: str, *arguments: nodes.Node) -> nodes.Expr:
+def _sandbox_call(method: str, *arguments: nodes.Node) -> nodes.Expr:
     return nodes.Call(nodes.EnvironmentAttribute(method), list(arguments), [], None, None)
 
 
-def _typed(cell: Cell) -> Any:
+def _value_or_missing(cell: Cell) -> Any:
     return _Missing(name=cell.name) if cell.value is None else cell.value
 
 
-def _on_values(test: Callable[..., bool]) -> Callable[..., bool]:
-    return lambda *given, **named: test(
-        *(_typed(one) if isinstance(one, Cell) else one for one in given), **named
-    )
+def _test_for_cells(test: Callable[..., bool]) -> Callable[..., bool]:
+    """Wraps a test such as `is number`, so that it sees the value that a cell spells."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> bool:
+        values = [_value_or_missing(arg) if isinstance(arg, Cell) else arg for arg in args]
+        return test(*values, **kwargs)
+
+    return wrapper
 
 
-def _on_cells(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    at = hasattr(function, "jinja_pass_arg")
+def _filter_for_cells(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a filter, so that it gets a cell in the form that suits it."""
+    index = subject_index(function)
 
     @functools.wraps(function)
-    def filter_(*given: Any, **named: Any) -> Any:
-        if isinstance(cell := given[at], Cell):
-            has_fallback = name in ("int", "float") and bool(given[at + 1 :] or named)
-            given = (*given[:at], _subject(name, cell, has_fallback), *given[at + 1 :])
-        return function(*given, **named)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        cell = args[index]
+        if isinstance(cell, Cell):
+            arguments = args[index + 1 :]
+            has_default = name in ("int", "float") and bool(arguments or kwargs)  # as `int(0)` has
+            subject = _cell_for_filter(name, cell, has_default)
+            args = (*args[:index], subject, *arguments)
+        return function(*args, **kwargs)
 
-    return filter_
+    return wrapper
 
 
-def _subject(filter_name: str, cell: Cell, has_fallback: bool) -> Any:
-    if filter_name in _TEXT_FILTERS or has_fallback:
+def _cell_for_filter(filter_name: str, cell: Cell, has_default: bool) -> Any:
+    if filter_name in _TEXT_FILTERS or has_default:
         return str(cell)
     if filter_name in _NUMBER_FILTERS:
         return cell.operand()
     if filter_name in ("default", "d"):
-        return _typed(cell) if cell.value is None else cell
+        return _value_or_missing(cell) if cell.value is None else cell
     return cell.value if isinstance(cell.value, list | dict) else cell
 
 
@@ -208,7 +228,7 @@ def _subject(filter_name: str, cell: Cell, has_fallback: bool) -> Any:
 def _joined(
     sandbox: Sandbox, items: Iterable[Any], d: str = "", attribute: str | None = None
 ) -> str:
-    """Jinja's own would print a null as `None`."""
+    """Replaces Jinja's `join`, which would print a null as `None`. `d` is the delimiter."""
     if attribute is not None:
         items = map(filters.make_attrgetter(sandbox, attribute), items)
-    return d.join(map(sandbox.text_of, sandbox.allowance.looping(items, len(d))))
+    return d.join(map(sandbox.text_of, sandbox.allowance.charged_items(items, len(d))))

@@ -21,18 +21,21 @@ WHOLE_RECORD = "record"
 
 class Template:
     def __init__(self, source: str, key: str = "request.prompt") -> None:
-        """Errors name the `key` that it was given under."""
+        """`key` is the job key that holds the template, for error messages."""
         self.key = key
         with refusing_depth(key):
             self._compile(source, key)
 
     def _compile(self, source: str, key: str) -> None:
-        self._sandbox = sandbox = Sandbox()
+        sandbox = Sandbox()
+        self._sandbox = sandbox
         try:
             tree = sandbox.parse(source)
-            counting = Rewriting().visit(blanks.StandInsAsValues().visit(sandbox.parse(source)))
-            counting.set_environment(sandbox)
-            self._template = sandbox.from_string(counting.set_lineno(1))
+            # The visitors change a tree in place, so they get one of their own.
+            rewritten = blanks.FallbacksAsValues().visit(sandbox.parse(source))
+            rewritten = Rewriting().visit(rewritten)
+            rewritten.set_environment(sandbox)
+            self._template = sandbox.from_string(rewritten.set_lineno(1))
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(
                 f"{key} is not a valid template (its line {error.lineno}): {error.message}"
@@ -42,57 +45,54 @@ class Template:
             raise UsageError(f"{key} cannot read other files. Put their text in it.")
         self.fields = meta.find_undeclared_variables(tree) | set(subscripts(tree))
         self.paths = paths_in(tree, self.fields)
-        printed = (
-            name.name for out in tree.find_all(nodes.Output) for name in out.find_all(nodes.Name)
-        )
-        self.printed_fields = [
-            n for n in dict.fromkeys(printed) if n in self.fields - {WHOLE_RECORD}
-        ]
-        found = blanks.printed_paths(tree, self.fields) if blanks.prints_values(tree) else ()
-        self.printed_paths = list(dict.fromkeys(map(_within_record, found)))
-        self._has_stand_in = blanks.has_stand_in(tree, self.fields)
+        self.printed_fields = _printed_fields(tree, self.fields)
+        self.printed_paths = _printed_paths(tree, self.fields)
+        self._has_fallback = blanks.has_fallback(tree, self.fields)
         self.sees_any_field = _uses_whole_record(tree)
-        self.render: Callable[[JsonObject], str] = self._render
-        # Most templates only print fields, and that needs no interpreter.
-        self._pieces = _plain_pieces(tree)
-        self.is_plain = bool(self._pieces) and WHOLE_RECORD not in self.fields
-        if self.is_plain:
-            self.render = self._join
+        # Most templates are plain: they only print fields, and that needs no Jinja.
+        self._plain_parts = _plain_parts(tree)
+        self.is_plain = bool(self._plain_parts) and WHOLE_RECORD not in self.fields
+        self.render: Callable[[JsonObject], str]
+        self.render = self._render_plain if self.is_plain else self._render_with_jinja
 
     def printed_any_of(self, fields: JsonObject) -> bool:
         """Tells whether anything of the record is in the text that `render` has just made of it."""
         if not self.is_plain:
             if not (self._sandbox.has_printed and self.printed_paths):
                 return False
-            if self._has_stand_in or self.sees_any_field:
+            if self._has_fallback or self.sees_any_field:
                 return True
-        # A printed value can be more than its field, as in `{{ "Text: " ~ body }}`.
+        # Look at the fields, since a value may print more than them, as in `{{ "Text: " ~ body }}`.
         for path in self.printed_paths:  # noqa: SIM110 - a generator costs twice as much
             if not blanks.is_blank_at(fields, path):
                 return True
         return False
 
-    def _join(self, fields: JsonObject) -> str:
+    def _render_plain(self, fields: JsonObject) -> str:
         texts = []
-        for is_field, text in self._pieces:
-            if is_field:
-                if (value := fields.get(text)) is None:
-                    raise MissingField(text)
-                text = value if isinstance(value, str) else jsontext.as_text(value)
-            texts.append(text)
+        for is_field, text in self._plain_parts:
+            if not is_field:
+                texts.append(text)
+                continue
+            value = fields.get(text)
+            if value is None:
+                raise MissingField(text)
+            texts.append(value if isinstance(value, str) else jsontext.as_text(value))
         if sum(map(len, texts)) > MAX_PROMPT_CHARS:
             raise too_long()
         return "".join(texts)
 
-    def _render(self, fields: JsonObject) -> str:
+    def _render_with_jinja(self, fields: JsonObject) -> str:
         variables = variables_of(fields, None if self.sees_any_field else self.fields)
-        texts, size = [], 0
-        self._sandbox.allowance.renew()
+        texts = []
+        size = 0
+        self._sandbox.allowance.reset()
         self._sandbox.has_printed = False
         try:
             for text in self._template.generate(variables):
                 texts.append(text)
-                if (size := size + len(text)) > MAX_PROMPT_CHARS:
+                size += len(text)
+                if size > MAX_PROMPT_CHARS:
                     raise too_long()
         except InvalidRecord:
             raise
@@ -104,8 +104,10 @@ class Template:
 
 
 def variables_of(fields: JsonObject, used: Collection[str] | None) -> JsonObject:
+    """Returns a template's variables. A null field is left out, and so acts as an absent one."""
     fields = with_cells(fields, used)
-    return {WHOLE_RECORD: fields} | {k: value for k, value in fields.items() if value is not None}
+    present = {name: value for name, value in fields.items() if value is not None}
+    return {WHOLE_RECORD: fields} | present
 
 
 def subscripts(tree: nodes.Template) -> list[str]:
@@ -119,25 +121,52 @@ def subscripts(tree: nodes.Template) -> list[str]:
     ]
 
 
-def paths_in(tree: nodes.Template, fields: set[str]) -> set[tuple[str, ...]]:
-    """Returns each field that is used, and each way into one, as in `order.total`."""
+def paths_in(tree: nodes.Template, fields: set[str]) -> set[blanks.Path]:
+    """Returns each field that is used, and each path into one, such as `order.total`."""
     methods = {id(call.node) for call in tree.find_all(nodes.Call)}
 
-    def path_of(node: nodes.Node) -> tuple[str, ...]:
+    def path_of(node: nodes.Node) -> blanks.Path:
         if isinstance(node, nodes.Name):
             return (node.name,) if node.name in fields else ()
-        key = node.attr if isinstance(node, nodes.Getattr) and id(node) not in methods else None
-        if isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
+        if isinstance(node, nodes.Getattr) and id(node) not in methods:
+            key = node.attr
+        elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
             key = node.arg.value
-        before = path_of(node.node) if isinstance(key, str) else ()  # type: ignore[attr-defined]
-        return (*before, str(key)) if before else ()
+        else:
+            return ()
+        parent = path_of(node.node)
+        if parent and isinstance(key, str):
+            return (*parent, key)
+        return ()
 
-    found = map(path_of, tree.find_all((nodes.Name, nodes.Getattr, nodes.Getitem)))
-    return {path[1:] if path[:1] == (WHOLE_RECORD,) else path for path in found} - {()}
+    paths = set()
+    for node in tree.find_all((nodes.Name, nodes.Getattr, nodes.Getitem)):
+        path = path_of(node)
+        if path and path[0] == WHOLE_RECORD:
+            path = path[1:]
+        if path:
+            paths.add(path)
+    return paths
 
 
-def _within_record(path: blanks.Path) -> blanks.Path:
-    return path[1:] if path[0] == WHOLE_RECORD and len(path) > 1 else path
+def _printed_fields(tree: nodes.Template, fields: set[str]) -> list[str]:
+    """Returns the fields that stand in a `{{ ... }}`, in the template's order."""
+    names: list[str] = []
+    for output in tree.find_all(nodes.Output):
+        names += [node.name for node in output.find_all(nodes.Name)]
+    return [name for name in dict.fromkeys(names) if name in fields and name != WHOLE_RECORD]
+
+
+def _printed_paths(tree: nodes.Template, fields: set[str]) -> list[blanks.Path]:
+    if not blanks.prints_values(tree):
+        return []
+    paths = []
+    for path in blanks.printed_paths(tree, fields):
+        if path[0] == WHOLE_RECORD and len(path) > 1:
+            path = path[1:]
+        if path not in paths:
+            paths.append(path)
+    return paths
 
 
 def _uses_whole_record(tree: nodes.Template) -> bool:
@@ -146,15 +175,22 @@ def _uses_whole_record(tree: nodes.Template) -> bool:
     return uses > len(subscripts(tree))
 
 
-def _plain_pieces(tree: nodes.Template) -> list[tuple[bool, str]]:
-    if len(tree.body) != 1 or not isinstance(output := tree.body[0], nodes.Output):
+def _plain_parts(tree: nodes.Template) -> list[tuple[bool, str]]:
+    """Returns (True, name) for each field and (False, text) for each text between fields.
+
+    Returns no parts if the template has anything else.
+    """
+    if len(tree.body) != 1:
         return []
-    pieces = []
+    output = tree.body[0]
+    if not isinstance(output, nodes.Output):
+        return []
+    parts = []
     for node in output.nodes:
         if isinstance(node, nodes.Name):
-            pieces.append((True, node.name))
+            parts.append((True, node.name))
         elif isinstance(node, nodes.TemplateData):
-            pieces.append((False, node.data))
+            parts.append((False, node.data))
         else:
             return []
-    return pieces
+    return parts

@@ -23,29 +23,32 @@ WINDOW_BYTES = 128 << 20
 # Small files are fetched whole, several at a time, so that round trips overlap.
 _SMALL_FILE_BYTES = 1 << 20
 _FETCH_AHEAD = 16
+_DIGEST_BLOCK_BYTES = 1 << 20
 
 
 @dataclass
 class Window:
-    records: dict[int, list[Record]] = field(default_factory=dict)  # by file index
-    lines: dict[int, list[int]] = field(default_factory=dict)  # where each of them starts
-    unreadable: dict[int, str] = field(default_factory=dict)
-    digests: dict[int, str] = field(default_factory=dict)
-    without_items: dict[int, int] = field(default_factory=dict)
+    """Holds the records that are ordered together. Each dict's key is the index of a file."""
+
+    records: dict[int, list[Record]] = field(default_factory=dict)
+    lines: dict[int, list[int]] = field(default_factory=dict)  # where each record starts
+    unreadable: dict[int, str] = field(default_factory=dict)  # the reason
+    digests: dict[int, str] = field(default_factory=dict)  # of the files that end in this window
+    without_items: dict[int, int] = field(default_factory=dict)  # counts empty `input.each` lists
     input_bytes: int = 0
-    other_models: int = 0
-    next: Cursor | None = None
-    share_read: float = 1
+    other_models: int = 0  # records that named the job's model by another name
+    next: Cursor | None = None  # where the next window starts; None after the last
+    share_read: float = 1  # of the group of files, or of the piece
 
     def all_records(self) -> list[Record]:
         return [record for records in self.records.values() for record in records]
 
-    def give_up(self, index: int, why: str) -> None:
-        """Nothing is spent on records that will be dropped when their file is mended."""
+    def give_up(self, index: int, reason: str) -> None:
+        """Drops a file's records, since their answers would be dropped once it is mended."""
         self.records.pop(index, None)
         self.lines.pop(index, None)
         self.without_items.pop(index, None)
-        self.unreadable[index] = why
+        self.unreadable[index] = reason
 
 
 def read_windows(
@@ -57,118 +60,184 @@ def read_windows(
     renderer: Renderer | None = None,
     rules: ReadingRules = DEFAULT_RULES,
 ) -> Iterator[Window]:
-    renderer = renderer or Renderer(job)
-    window, count, size = Window(), 0, 0
+    """Reads from `start` on, but not the files whose URLs are in `skip`. Yields at least once."""
+    reader = _WindowReader(job, files, piece, renderer or Renderer(job), rules)
+    yield from reader.read(start, skip)
 
-    def close(next_: Cursor | None) -> Window:
-        window.next = next_
-        window.other_models, renderer.other_models = renderer.other_models, 0
-        _verify(job, files, window, piece)
+
+class _WindowReader:
+    def __init__(
+        self,
+        job: Job,
+        files: list[InputFile],
+        piece: Piece | None,
+        renderer: Renderer,
+        rules: ReadingRules,
+    ) -> None:
+        self._job = job
+        self._files = files
+        self._piece = piece
+        self._renderer = renderer
+        self._rules = rules
+        self._open_window()
+
+    def read(self, start: Cursor, skip: frozenset[str]) -> Iterator[Window]:
+        files = self._files
+        indexes = [index for index in range(start.file, len(files)) if files[index].url not in skip]
+        contents = _prefetch(self._job, [files[index] for index in indexes])
+        for index, content in zip(indexes, contents, strict=True):
+            cursor = start if index == start.file else Cursor(index)
+            file = OpenFile(files[index], self._job.input, self._renderer, content, self._piece)
+            try:
+                yield from self._read_file(file, cursor)
+            except UnreadableFileError as error:
+                # Giving up on a file that was begun by a guess would cost the answers that it has.
+                is_begun = bool(cursor.row or self._piece)
+                was_guessed = isinstance(error, DoubtfulFileError) and self._rules.may_have_guessed
+                if is_begun and was_guessed:
+                    raise UsageError(
+                        f"{file.file.url}: {error}.\nFinished records are saved. With the setting "
+                        "that it was read by so far, the job goes on at the same record."
+                    ) from None
+                self._window.give_up(index, str(error))
+        yield self._close_window(None)
+
+    def _read_file(self, file: OpenFile, start: Cursor) -> Iterator[Window]:
+        """Adds the file's records to the open window, and yields each window that fills up."""
+        index = start.file
+        records = self._window.records.setdefault(index, [])
+        lines = self._window.lines.setdefault(index, [])
+        for record, line, row, resume_at in self._render_file(file, start):
+            records.append(record)
+            lines.append(line)
+            self._record_count += 1
+            self._record_bytes += record.size
+            if self._record_count < WINDOW_RECORDS and self._record_bytes < WINDOW_BYTES:
+                continue
+
+            self._window.share_read = _share_read(self._files, index, file, row + 1)
+            if resume_at is None:
+                lines_read, offset = file.position()
+                resume_at = Cursor(index, row + 1, lines_read, offset)
+            yield self._close_window(resume_at)
+            gave_up = index in self._window.unreadable
+            self._open_window()
+            if gave_up:
+                return
+            records = self._window.records.setdefault(index, [])
+            lines = self._window.lines.setdefault(index, [])
+
+    def _render_file(
+        self, file: OpenFile, cursor: Cursor
+    ) -> Iterator[tuple[Record, int, int, Cursor | None]]:
+        """Yields each record, its line, its row in the file, and where to resume after it.
+
+        That cursor is None if the job selects nothing: the file's position then says it all.
+        """
+        renderer = self._renderer
+        source = file.file.url
+        index = cursor.file
+        selector = Selector(self._job, renderer, file.file, cursor.extra_rows, self._rules)
+        for file_row, raw in enumerate(read_records(file, cursor), cursor.row):
+            self._window.input_bytes += raw.size
+            if selector.is_no_op:
+                yield renderer.render(raw, source, file_row), raw.line, file_row, None
+                continue
+
+            selected = selector.select(raw, file_row)
+            if selector.had_no_items:
+                counts = self._window.without_items
+                counts[index] = counts.get(index, 0) + 1
+            id_row = file_row if selector.shares_ids else None
+            lines_read, offset = file.position()
+            next_row = Cursor(
+                index, file_row + 1, lines_read, offset, extra_rows=selector.extra_rows
+            )
+            # An earlier window may have taken some of this row's items or chunks.
+            taken = cursor.pieces
+            for row, selected_raw in selected[taken:]:
+                taken += 1
+                resume_at = next_row if taken == len(selected) else replace(cursor, pieces=taken)
+                record = renderer.render(selected_raw, source, row, id_row)
+                yield record, raw.line, file_row, resume_at
+            cursor = next_row
+
+    def _open_window(self) -> None:
+        self._window = Window()
+        self._record_count = 0
+        self._record_bytes = 0
+
+    def _close_window(self, next_start: Cursor | None) -> Window:
+        window = self._window
+        window.next = next_start
+        window.other_models = self._renderer.other_models
+        self._renderer.other_models = 0
+        in_parallel(self._verify_file, list(window.records))
         return window
 
-    def rendered(
-        file: OpenFile, cursor: Cursor
-    ) -> Iterator[tuple[Record, int, int, Cursor | None]]:
-        """Yields each record with its line and row, and a cursor if more are made of that row."""
-        source, taken = file.file.url, cursor.pieces
-        selector = Selector(job, renderer, file.file, cursor.extra_rows, rules)
-        for row, raw in enumerate(read_records(file, cursor), cursor.row):
-            window.input_bytes += raw.size
-            if selector.is_idle:
-                yield renderer.render(raw, source, row), raw.line, row, None
-                continue
-            made, whole_row = selector.select(raw, row), row if selector.shares_ids else None
-            if selector.had_no_items:
-                window.without_items[cursor.file] = window.without_items.get(cursor.file, 0) + 1
-            after = Cursor(cursor.file, row + 1, *file.position(), b"", selector.extra_rows)
-            for n, (number, one) in enumerate(made[taken:], taken + 1):
-                next_ = after if n == len(made) else replace(cursor, pieces=n)
-                yield renderer.render(one, source, number, whole_row), raw.line, row, next_
-            cursor, taken = after, 0
-
-    wanted = [n for n in range(start.file, len(files)) if files[n].url not in skip]
-    for index, content in zip(wanted, _contents(job, [files[n] for n in wanted]), strict=True):
-        cursor = start if index == start.file else Cursor(index)
-        file = OpenFile(files[index], job.input, renderer, content, piece)
-        records, lines = window.records.setdefault(index, []), window.lines.setdefault(index, [])
-        try:
-            for record, line, row, next_ in rendered(file, cursor):
-                records.append(record)
-                lines.append(line)
-                count += 1
-                size += record.size
-                if count >= WINDOW_RECORDS or size >= WINDOW_BYTES:
-                    window.share_read = _share_read(files, index, file, row + 1)
-                    yield close(next_ or Cursor(index, row + 1, *file.position()))
-                    gave_up = index in window.unreadable
-                    window, count, size = Window(), 0, 0
-                    if gave_up:
-                        break
-                    records = window.records[index] = []
-                    lines = window.lines[index] = []
-        except UnreadableFileError as error:
-            # Giving up on a file that was begun by a guess would cost the answers that it has.
-            is_begun = bool(cursor.row or piece)
-            if isinstance(error, DoubtfulFileError) and rules.may_have_guessed and is_begun:
-                raise UsageError(
-                    f"{file.file.url}: {error}.\nFinished records are saved. With the setting "
-                    "that it was read by so far, the job goes on at the same record."
-                ) from None
-            window.give_up(index, str(error))
-    yield close(None)
+    def _verify_file(self, index: int) -> None:
+        """Gives up on a file that is no longer the version that was listed. Notes its digest."""
+        window = self._window
+        spec = self._job.input
+        file = self._files[index]
+        is_finished = window.next is None or index < window.next.file
+        if is_finished:
+            if self._piece:
+                file_digest = digest(file, spec, self._piece.index, self._piece.count)
+            else:
+                file_digest = digest(file, spec, 0, 1)
+            if file_digest:
+                window.digests[index] = file_digest
+        entry = storage_for(file.url, spec.storage_options).stat(file.url)
+        if entry is None or entry.content_tag != file.content_tag:
+            window.give_up(index, "it changed or was removed while it was being read")
+            if not is_finished:
+                window.next = Cursor(index + 1)
 
 
 def _share_read(files: list[InputFile], index: int, file: OpenFile, rows: int) -> float:
     if piece := file.piece:
-        reached = rows if piece.unit == "rows" else file.position()[1]
+        if piece.unit == "rows":
+            reached = rows
+        else:
+            _, reached = file.position()
         return min(1, (reached - piece.start) / (piece.end - piece.start))
     sizes = [stored.size for stored in files]
-    return (sum(sizes[:index]) + file.stored.tell()) / max(1, sum(sizes))
-
-
-def _verify(job: Job, files: list[InputFile], window: Window, piece: Piece | None) -> None:
-    """Records count only if their file is still the version that was planned."""
-
-    def check(index: int) -> None:
-        file = files[index]
-        finished = window.next is None or index < window.next.file
-        part = (piece.index, piece.count) if piece else (0, 1)
-        if finished and (found := digest(file, job.input, *part)):
-            window.digests[index] = found
-        entry = storage_for(file.url, job.input.storage_options).stat(file.url)
-        if entry is None or entry.content_tag != file.content_tag:
-            window.give_up(index, "it changed or was removed while it was being read")
-            if window.next and not finished:
-                window.next = Cursor(index + 1)
-
-    in_parallel(check, list(window.records))
+    bytes_read = sum(sizes[:index]) + file.stored.tell()
+    return bytes_read / max(1, sum(sizes))
 
 
 def digest(file: InputFile, spec: InputSpec, index: int, count: int) -> str:
-    """Hashes one of `count` equal stretches of a local file. A bucket may have its own checksum."""
+    """Hashes one of `count` equal stretches of a local file, or returns a bucket's own checksum.
+
+    Returns "" if there is none to be had.
+    """
     if file.url.startswith(HUB):  # a commit's files never change
         return ""
     if not is_local(file.url):
         return bucket_for(file.url, spec.storage_options).checksum(file.url, file.content_tag)
-    start, end = (file.size * n // count for n in (index, index + 1))
+    start = file.size * index // count
+    end = file.size * (index + 1) // count
     hashed = hashlib.sha256()
     try:
         with open(file.url, "rb") as stream:
             stream.seek(start)
-            while block := stream.read(min(1 << 20, end - stream.tell())):
+            while block := stream.read(min(_DIGEST_BLOCK_BYTES, end - stream.tell())):
                 hashed.update(block)
     except OSError:
         return ""
     return hashed.hexdigest()[:32]
 
 
-def _contents(job: Job, files: list[InputFile]) -> Iterator[bytes | None]:
+def _prefetch(job: Job, files: list[InputFile]) -> Iterator[bytes | None]:
+    """Yields the content of each small remote file, and None for any other file."""
+
     def fetch(file: InputFile) -> bytes | None:
         if file.size > _SMALL_FILE_BYTES or is_local(file.url):
             return None
         try:
             return storage_for(file.url, job.input.storage_options).read(file.url)
-        except AccessDeniedError:  # the reader meets it too, and names the file
+        except AccessDeniedError:  # the file's source meets this too, and names the file
             return None
 
     with ThreadPoolExecutor(_FETCH_AHEAD) as pool:

@@ -8,7 +8,7 @@ from batchgen.jsontext import JsonObject
 from batchgen.programs.link import check_program
 from batchgen.records import InvalidRecord
 from batchgen.render.chunking import tokenizer_of
-from batchgen.render.prompts import NotAList, reach
+from batchgen.render.field_values import NotAList, value_at
 from batchgen.render.sandbox import MissingField
 from batchgen.render.template_limits import Runaway
 from batchgen.sources.job_results import open_output, output_named_by
@@ -16,7 +16,7 @@ from batchgen.spec.job import InputSpec, Job
 from batchgen.spec.paths import HUB
 from batchgen.survey import slips
 from batchgen.survey.chain_fields import check_against_input
-from batchgen.survey.held import SurveyedRecord
+from batchgen.survey.record import SurveyedRecord
 from batchgen.survey.sampling import first_records
 from batchgen.survey.survey import Survey
 
@@ -24,6 +24,7 @@ _MAX_RECORDS = 200_000
 _MAX_FILES = 200
 _MAX_FIELDS = 10_000
 _MAX_RUNAWAYS = 20
+_MAX_NAMES_SHOWN = 40
 
 
 @dataclass
@@ -54,8 +55,8 @@ def check_fields(survey: Survey) -> None:
         _check_where(survey, may_be_empty)
     if job.input.chunk:
         tokenizer_of(job)
-    is_drawn = job.input.sample and job.input.sample.fraction
-    if is_drawn and not may_be_empty and not first_records(survey, 1):
+    samples_by_fraction = job.input.sample and job.input.sample.fraction
+    if samples_by_fraction and not may_be_empty and not first_records(survey, 1):
         raise UsageError("input.sample draws no record. Raise its fraction, or give it a count.")
     named = _named_fields(job.input)
     scan = _scan(survey, named)
@@ -69,11 +70,11 @@ def check_fields(survey: Survey) -> None:
 
 
 def _follows_jobs(survey: Survey) -> bool:
-    """Such a job may have nothing to do. The one before it may even have no results."""
+    """Tells whether all the input is other jobs' results, so that it may rightly be empty."""
     if survey.files:
         return all(file.origin for file in survey.files)
     spec = survey.job.input
-    paths = [output_named_by(path) for path in spec.path]
+    paths = [output_named_by(path) for path in spec.path]  # of jobs that have no results
     return all(not path.startswith(HUB) and open_output(path, spec).read_job() for path in paths)
 
 
@@ -82,29 +83,34 @@ def _check_where(survey: Survey, may_be_empty: bool) -> None:
     where = survey.renderer.where
     assert where
     seen: dict[str, None] = {}
-    records = undecided = 0
+    records = 0
+    errors = 0
+    first_error = None
     is_kept = False
-    problem = None
     for file in survey.files:
         for record in survey.records(file):
             records += 1
             fields = record.fields
             _add_names(seen, fields)
-            try:
-                is_kept = is_kept or (not record.raw.problem and where.holds(fields))
-            except InvalidRecord as error:
-                undecided += 1
-                problem = problem or error
+            if not is_kept and not record.raw.problem:
+                try:
+                    is_kept = where.holds(fields)
+                except InvalidRecord as error:
+                    errors += 1
+                    first_error = first_error or error
             if is_kept and (where.fields <= seen.keys() or records > _MAX_RECORDS):
                 return
-    if records and (absent := sorted(where.fields - seen.keys())):
+    if not records:
+        return
+    if absent := sorted(where.fields - seen.keys()):
         raise UsageError(
             f"input.where uses the field `{absent[0]}`, which none of the {records:,} records has."
             f"{suggest(absent[0], seen)}\nTheir fields are: {_names(seen)}. Put text in quotes."
         )
-    if records and not is_kept and not (may_be_empty and undecided < records):
+    always_fails = errors == records
+    if not is_kept and (always_fails or not may_be_empty):
         raise UsageError(
-            f"input.where keeps none of the {records:,} records. {problem or 'Check it.'}"
+            f"input.where keeps none of the {records:,} records. {first_error or 'Check it.'}"
         )
 
 
@@ -122,7 +128,8 @@ def _named_fields(spec: InputSpec) -> dict[str, str]:
 
 def _scan(survey: Survey, named: dict[str, str]) -> _Scan:
     """Stops once a record has rendered and the `named` fields are seen."""
-    files = survey.files[:: max(1, len(survey.files) // _MAX_FILES)]
+    stride = max(1, len(survey.files) // _MAX_FILES)
+    files = survey.files[::stride]
     scan = _Scan(saw_all_files=len(files) == len(survey.files))
     for file in files:
         try:
@@ -132,8 +139,10 @@ def _scan(survey: Survey, named: dict[str, str]) -> _Scan:
                     continue
                 fields = record.fields
                 _add_names(scan.seen, fields)
-                scan.seen.update({name: None for name in named if reach(fields, name) is not None})
-                if not (scan.renders or record.undecided):
+                for name in named:  # which may lead into an object, as `order.items` does
+                    if value_at(fields, name) is not None:
+                        scan.seen[name] = None
+                if not (scan.renders or record.where_error):
                     _count_rendering(scan, record)
                 if scan.renders and named.keys() <= scan.seen.keys():
                     return scan
@@ -177,9 +186,10 @@ def _refuse_unrendered(survey: Survey, scan: _Scan) -> None:
             f"input.each needs a list, and `{job.input.each}` is none in the {scan.records:,} "
             "records looked at. In a CSV cell, write it as JSON."
         )
-    wholes = [job.input.each, job.input.chunk.field if job.input.chunk else None]
-    if any(name and name not in scan.seen for name in wholes):
+    split_fields = [job.input.each, job.input.chunk.field if job.input.chunk else None]
+    if any(name and name not in scan.seen for name in split_fields):
         return  # that is the cause, and the caller names it
+    # A batch line that lacks, say, `body.messages` is itself at fault.
     absent = [name for name in scan.missing - scan.seen.keys() if not name.startswith("body.")]
     if not absent:
         return
@@ -189,12 +199,21 @@ def _refuse_unrendered(survey: Survey, scan: _Scan) -> None:
             "The records have no `prompt`, `messages` or `body`. Their fields are: "
             f'{_names(scan.seen)}.\nAdd a template, such as request.prompt: "{{{{ field }}}}".'
         )
-    prompts = survey.renderer.prompts
-    keys = {name: template.key for template in prompts.templates for name in template.fields}
-    keys[job.request.image_field or ""] = "request.image_field"
-    keys[prompts.audio_field or ""] = "request.audio_field"
     if scan.seen:
-        raise _absent_field(keys.get(first, "request.prompt"), first, scan)
+        raise _absent_field(_key_that_uses(survey, first), first, scan)
+
+
+def _key_that_uses(survey: Survey, name: str) -> str:
+    """Returns the key of `request` that asks for this field."""
+    prompts = survey.renderer.prompts
+    if name == prompts.audio_field:
+        return "request.audio_field"
+    if name == survey.job.request.image_field:
+        return "request.image_field"
+    for template in reversed(prompts.templates):
+        if name in template.fields:
+            return template.key
+    return "request.prompt"
 
 
 def _absent_field(key: str, name: str, scan: _Scan) -> UsageError:
@@ -210,5 +229,7 @@ def _add_names(seen: dict[str, None], fields: JsonObject) -> None:
 
 
 def _names(fields: dict[str, None]) -> str:
-    shown = ", ".join(name[:60] for name in itertools.islice(fields, 40))
-    return shown + (", ..." if len(fields) > 40 else "")
+    shown = ", ".join(name[:60] for name in itertools.islice(fields, _MAX_NAMES_SHOWN))
+    if len(fields) > _MAX_NAMES_SHOWN:
+        shown += ", ..."
+    return shown

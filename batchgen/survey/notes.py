@@ -1,4 +1,4 @@
-"""Says what is skipped, ignored or assumed at the starts of some files. `plan` reads them all."""
+"""Collects notes on what is skipped, ignored or assumed, from the starts of a few files."""
 
 from batchgen.render.renderer import MAX_NOTES
 from batchgen.sources.streams import HEAD_BYTES

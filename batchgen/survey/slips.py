@@ -1,6 +1,6 @@
 """Refuses a new job whose `request` would send what its author cannot have meant.
 
-A job that has begun is not asked: its settings may not change, and it must still resume.
+A job that has begun is not checked: its settings may not change, and it must still resume.
 """
 
 import re
@@ -19,7 +19,7 @@ from batchgen.survey.survey import Survey
 _MAX_FILES = 16
 _MAX_RECORDS = 1000
 _MAX_BYTES = 1 << 20
-_TEMPLATES = ("prompt", "query", "continuation")
+_PROMPT_KEYS = ("system", "prompt", "query", "continuation")  # under `request`
 _JINJA = re.compile(r"\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}", re.DOTALL)
 # A field as `str.format`, an f-string or a shell takes one.
 _BRACED = re.compile(
@@ -28,57 +28,80 @@ _BRACED = re.compile(
         (?:![rsa])?(?::[<>^+]?[\d,.]*+[a-z%]?)?\s*+\}""",
     re.VERBOSE,
 )
+# It has one group for `record["name"]`, and one for a bare name.
 _NAME_IN_JINJA = re.compile(r"""record\[['"]([^]]*)['"]\]|(?<![\w.|'"])([^\W\d]\w*)""")
 
 
 class Braces(NamedTuple):
-    key: str
+    """Holds braces that would be sent as they stand, such as `{order.total}`."""
+
+    key: str  # the job key that has them
     written: str
-    name: str  # which may be a field's
-    path: str = ""  # into it
+    name: str  # `order`, which may be a field
+    path: str = ""  # `.total`
 
 
 def check_settings(job: Job) -> None:
-    request = job.request
-    vllm_kind = KINDS[request.task] if job.engine.traits.speaks_vllm else None
-    for name in request.params:
+    _check_parameter_names(job)
+    _check_variables(job)
+
+
+def _check_parameter_names(job: Job) -> None:
+    vllm_kind = KINDS[job.request.task] if job.engine.traits.speaks_vllm else None
+    of_engine = " of vLLM" if vllm_kind else ""
+    for name in job.request.params:
         if meant := meant_by(name, vllm_kind):
             raise UsageError(
-                f"request.params.{name} is not a parameter{' of vLLM' * bool(vllm_kind)}, and "
+                f"request.params.{name} is not a parameter{of_engine}, and "
                 f"would be ignored. Did you mean `{meant}`?\n"
                 "If the engine does know that name, put it under request.params.extra_body."
             )
-    texts = {key: getattr(request, key) for key in ("system", *_TEMPLATES, "regex")}
-    for key, value in (texts | {f"params.{k}": v for k, v in request.params.items()}).items():
-        found = isinstance(value, str) and VARIABLE.fullmatch(value.strip())
-        if found and (key not in ("system", *_TEMPLATES) or found[2].isupper()):
-            raise UsageError(
-                f"request.{key} is only {found[0]}, and variables are not expanded under request."
-                f'\nLeave it out of the file, and pass --set request.{key}="${found[2]}".'
-            )
+
+
+def _check_variables(job: Job) -> None:
+    """Refuses a value that is only an environment variable, such as `${PROMPT}`."""
+    values = {key: getattr(job.request, key) for key in (*_PROMPT_KEYS, "regex")}
+    for name, value in job.request.params.items():
+        values[f"params.{name}"] = value
+    for key, value in values.items():
+        if not isinstance(value, str):
+            continue
+        match = VARIABLE.fullmatch(value.strip())
+        if not match:
+            continue
+        variable = match[2]
+        if key in _PROMPT_KEYS and not variable.isupper():
+            continue  # more likely a field, which `check_braces` looks for
+        raise UsageError(
+            f"request.{key} is only {match[0]}, and variables are not expanded under request."
+            f'\nLeave it out of the file, and pass --set request.{key}="${variable}".'
+        )
 
 
 def check_braces(survey: Survey) -> None:
     """Refuses braces that would be sent as they stand, around the name of a field."""
-    found = list(_braces(survey.job))
-    fields = _spellings(survey) if found else {}
-    for one in found:
-        if (spelling := fields.get(normal(one.name))) is None:
+    all_braces = list(_braces(survey.job))
+    if not all_braces:
+        return
+    spellings = _spellings(survey)
+    for braces in all_braces:
+        spelling = spellings.get(normal(braces.name))
+        if spelling is None:
             continue
-        path = re.sub(r"\[([^\W\d]\w*)\]", r".\1", one.path)
-        fix = f"write {{{{ {spelling}{path} }}}}"
-        if one.key == "request.system":
+        path = re.sub(r"\[([^\W\d]\w*)\]", r".\1", braces.path)  # `[total]` becomes `.total`
+        fix = "write {{ " + spelling + path + " }}"
+        if braces.key == "request.system":
             fix += " in request.prompt: request.system is plain text"
         raise UsageError(
-            f"{one.key} has {one.written}, which would be sent as it stands for every record.\n"
-            f"To send the field's value, {fix}.\n"
-            f"To send the braces, write {{% raw %}}{one.written}{{% endraw %}}."
+            f"{braces.key} has {braces.written}, which would be sent as it stands for every record."
+            f"\nTo send the field's value, {fix}.\n"
+            f"To send the braces, write {{% raw %}}{braces.written}{{% endraw %}}."
         )
 
 
 def _spellings(survey: Survey) -> dict[str, str]:
-    """Returns the normal form of each field's name, with the way that a template writes it."""
-    found = {name: name for name in survey.renderer.made_fields}
+    """Maps the normal form of each field's name to the way that a template writes it."""
+    spellings = {name: name for name in survey.renderer.made_fields}
     for file in survey.spread(_MAX_FILES):
         names: set[str] = set()
         kept: set[str] = set()  # by an earlier job, under `input`
@@ -91,24 +114,32 @@ def _spellings(survey: Survey) -> dict[str, str]:
                 kept.update(fields["input"])
             else:
                 names.update(fields)
-        found = {normal(name): f"input.{name}" for name in kept} | found
-        found |= {normal(name): _spelling_of(name) for name in names}
-    return found
+        # A record's own field wins over a kept one of the same name.
+        spellings = {normal(name): f"input.{name}" for name in kept} | spellings
+        spellings |= {normal(name): _spelling_of(name) for name in names}
+    return spellings
 
 
 def _spelling_of(name: str) -> str:
     if name.isidentifier():
         return name
-    return normal(name) if normal(name).isidentifier() else f"record[{name!r}]"
+    if normal(name).isidentifier():
+        return normal(name)
+    return f"record[{name!r}]"
 
 
 def _braces(job: Job) -> Iterator[Braces]:
-    texts = [(name, getattr(job.request, name)) for name in ("system", *_TEMPLATES)]
-    turns = (turn for turn in job.request.messages or () if isinstance(turn, dict))
-    for name, written in [*texts, *(("messages", turn.get("content")) for turn in turns)]:
-        key, text = f"request.{name}", unmarked(written or "")
-        for tag in _JINJA.findall(text) if name == "system" else ():
-            yield from (Braces(key, tag, "".join(one)) for one in _NAME_IN_JINJA.findall(tag))
-            yield Braces(key, tag, tag[2:-2])
-        for found in _BRACED.finditer(_JINJA.sub("\0", text)):
-            yield Braces(key, found[0], found["name"], found["path"])
+    texts = [(f"request.{name}", getattr(job.request, name)) for name in _PROMPT_KEYS]
+    for turn in job.request.messages or ():
+        if isinstance(turn, dict):
+            texts.append(("request.messages", turn.get("content")))
+    for key, written in texts:
+        text = unmarked(written or "")
+        if key == "request.system":  # it is no template, so even Jinja's tags would be sent
+            for tag in _JINJA.findall(text):
+                for subscript, bare_name in _NAME_IN_JINJA.findall(tag):
+                    yield Braces(key, tag, subscript or bare_name)
+                yield Braces(key, tag, tag[2:-2])  # all that is inside, as in `{{ first name }}`
+        outside_jinja = _JINJA.sub("\0", text)
+        for match in _BRACED.finditer(outside_jinja):
+            yield Braces(key, match[0], match["name"], match["path"])

@@ -14,8 +14,9 @@ from batchgen.sources.files import find_input
 from batchgen.sources.streams import HEAD_BYTES
 from batchgen.spec.job import Job
 from batchgen.state.documents import InputFile
-from batchgen.survey import held
-from batchgen.survey.held import Budget, HeldFile, SurveyedRecord
+from batchgen.survey import file_cache
+from batchgen.survey.file_cache import Budget, FileCache
+from batchgen.survey.record import SurveyedRecord
 
 
 def survey_input(job: Job, *, sync: bool = False, chains: bool = True) -> "Survey":
@@ -27,7 +28,7 @@ def survey_input(job: Job, *, sync: bool = False, chains: bool = True) -> "Surve
 class Survey:
     """Holds a job's input files and their first records. The job's readers never use these.
 
-    A check that goes past what is held, as for a rare field, reads the rest by itself.
+    A check that goes past what is cached, as for a rare field, reads the rest by itself.
     Different files may be read on several threads, but only one may select or render.
     """
 
@@ -40,9 +41,9 @@ class Survey:
         self.skipped = skipped  # files that are hidden or not data
         # These four are shared with the surveys that `only` makes.
         self._make_renderer = cache(partial(Renderer, job))
-        self._held: dict[str, HeldFile] = {}
-        self._fetched = Budget(held.MAX_FETCHED_BYTES)
-        self._parsed = Budget(held.MAX_PARSED_BYTES)
+        self._caches: dict[str, FileCache] = {}
+        self._fetched = Budget(file_cache.MAX_FETCHED_BYTES)
+        self._parsed = Budget(file_cache.MAX_PARSED_BYTES)
 
     @property
     def renderer(self) -> Renderer:
@@ -50,52 +51,53 @@ class Survey:
         return self._make_renderer()
 
     def only(self, files: Iterable[InputFile]) -> "Survey":
-        """Returns a survey of these files, which shares all that is held."""
+        """Returns a survey of these files, which shares this one's caches."""
         other = copy(self)
         other.files = list(files)
         return other
 
     def spread(self, max_files: int) -> list[InputFile]:
-        """Returns files at even intervals."""
-        return self.files[:: math.ceil(len(self.files) / max_files) or 1]
+        """Returns at most `max_files` of the files, at even intervals."""
+        stride = max(1, math.ceil(len(self.files) / max_files))
+        return self.files[::stride]
 
     def records(self, file: InputFile) -> Iterator[SurveyedRecord]:
         """Yields the records before selection. Damage ends them; the file's reader reports it."""
         with suppress(UnreadableFileError):
-            yield from self._held_file(file).records()
+            yield from self._cache_of(file).records()
 
     def head(self, file: InputFile, max_records: int, max_bytes: int) -> list[SurveyedRecord]:
-        """Returns the first of `records`, up to one that passes `max_bytes`. It fetches little."""
-        found = []
+        """Returns a file's first records, through the one that passes `max_bytes`."""
+        records = []
         size = 0
         with suppress(UnreadableFileError):
-            for record in itertools.islice(self._held_file(file).records(HEAD_BYTES), max_records):
-                found.append(record)
+            for record in itertools.islice(self._cache_of(file).records(HEAD_BYTES), max_records):
+                records.append(record)
                 size += record.raw.size
                 if size > max_bytes:
                     break
-        return found
+        return records
 
     def selected(self, file: InputFile) -> Iterator[SurveyedRecord]:
         """Yields the records that the job would run with no sample. Raises UnreadableFileError."""
-        return self._held_file(file).selected()
+        return self._cache_of(file).selected()
 
     def source_notes(self, file: InputFile) -> dict[str, str]:
         """Returns what the file's source has skipped or assumed so far, by kind."""
-        return self._held_file(file).notes
+        return self._cache_of(file).notes
 
     def open(self, file: InputFile) -> OpenFile:
-        """Serves what is not a read from the start, such as a random sample."""
-        return self._held_file(file).open(HEAD_BYTES)
+        """Opens a file for a read that does not go from the start, such as a random sample."""
+        return self._cache_of(file).open(HEAD_BYTES)
 
     def release(self) -> None:
-        """Frees what is held, which a run has no use for."""
-        self._held.clear()
+        """Frees the caches, which a run has no use for."""
+        self._caches.clear()
 
-    def _held_file(self, file: InputFile) -> HeldFile:
-        found = self._held.get(file.url)
+    def _cache_of(self, file: InputFile) -> FileCache:
+        cached = self._caches.get(file.url)
         # An earlier job's part may be listed again, with other rows to read.
-        if found is None or found.file != file:
-            found = HeldFile(self.job, self.renderer, file, self._fetched, self._parsed)
-            self._held[file.url] = found
-        return found
+        if cached is None or cached.file != file:
+            cached = FileCache(self.job, self.renderer, file, self._fetched, self._parsed)
+            self._caches[file.url] = cached
+        return cached

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import batchgen
-from batchgen.render.cells import spelt_by
+from batchgen.render.cells import parse_cell
 from batchgen.render.condition import Condition
 from batchgen.render.renderer import Renderer
 from batchgen.sources.base import RawRecord
@@ -139,7 +139,7 @@ def test_a_string_in_jsonl_stays_one_and_a_hive_folder_is_a_cell():
     ],
 )
 def test_what_a_cell_spells(cell, value):
-    assert spelt_by(cell) == value
+    assert parse_cell(cell) == value
 
 
 def test_each_leads_into_a_cell_and_its_items_keep_their_types(tmp_path):

@@ -21,7 +21,7 @@ from batchgen.run.runner import Readiness
 from batchgen.sources.json_files import JsonLines
 from batchgen.state.documents import Cursor
 from batchgen.storage.disk import Disk
-from batchgen.survey import held
+from batchgen.survey import file_cache
 from batchgen.survey.chain_fields import first_step
 from batchgen.survey.fields import check_fields
 from batchgen.survey.sampling import first_records
@@ -86,8 +86,8 @@ def test_a_new_listing_sees_the_file_anew(tmp_path):
 
 
 def test_what_does_not_fit_is_fetched_again(tmp_path, monkeypatch, fetched):
-    monkeypatch.setattr(held, "MAX_FETCHED_BYTES", len(LINES))
-    monkeypatch.setattr(held, "MAX_PARSED_BYTES", 0)
+    monkeypatch.setattr(file_cache, "MAX_FETCHED_BYTES", len(LINES))
+    monkeypatch.setattr(file_cache, "MAX_PARSED_BYTES", 0)
     write_jsonl(tmp_path / "in" / "b.jsonl", RECORDS)
     job = make_job(tmp_path, RECORDS)
     survey = survey_input(job)
@@ -172,7 +172,7 @@ def test_records_are_the_same_wherever_an_earlier_check_stopped(
     write = WRITERS.get(extension, lambda path: path.write_text(json.dumps(RECORDS, indent=1)))
     write(tmp_path / "in" / f"a.{extension}")
     job = make_job(tmp_path, input={"path": "in"})
-    monkeypatch.setattr(held, "MAX_PARSED_BYTES", room)
+    monkeypatch.setattr(file_cache, "MAX_PARSED_BYTES", room)
     survey = survey_input(job)
     [window] = read_windows(job, survey.files, Cursor())
     for count in (1, 3, 17, 2, 40, 41):
@@ -183,7 +183,7 @@ def test_records_are_the_same_wherever_an_earlier_check_stopped(
 def test_items_keep_their_rows_wherever_an_earlier_check_stopped(tmp_path, monkeypatch, room):
     records = [{"id": f"r{n}", "parts": ["a", "b", "c"][: n % 4]} for n in range(12)]
     job = make_job(tmp_path, records, input={"path": "in", "each": "parts"})
-    monkeypatch.setattr(held, "MAX_PARSED_BYTES", room)
+    monkeypatch.setattr(file_cache, "MAX_PARSED_BYTES", room)
     survey = survey_input(job)
     [window] = read_windows(job, survey.files, Cursor())
     for count in (2, 7, 1, 19):

@@ -2,30 +2,42 @@
 
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord
-from batchgen.render.providers.fields import (
-    Fields,
+from batchgen.render.providers.fields import Fields, unsupported
+from batchgen.render.providers.openai_body import (
     Turn,
-    forcing,
-    held_to,
-    tool,
-    uncarried,
+    function_tool,
+    named_tool_choice,
+    schema_format,
     with_prefill,
 )
 
-_SAME = ("model", "max_tokens", "temperature", "top_p", "top_k")
+_SETTINGS = {
+    "model": "model",
+    "max_tokens": "max_tokens",
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "stop_sequences": "stop",
+}
 # A beta's flag does nothing by itself: each feature has fields of its own.
 _BOOKKEEPING = ("metadata", "service_tier", "stream", "anthropic_beta", "betas")
-_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 def translate(request: Fields) -> JsonObject:
     request.skip("anthropic_version", "cache_control", *_BOOKKEEPING)
     request.skip_if("thinking", {"type": "disabled"})
-    turns = [_turn("system", system)] if (system := request.each("system")) else []
-    turns += [_turn(turn.need("role"), turn.each("content")) for turn in request.each("messages")]
-    body = {"messages": [message for turn in turns for message in turn.messages()]}
-    body |= request.renamed({name: name for name in _SAME} | {"stop_sequences": "stop"})
-    return with_prefill(body | _tools(request) | _format(request))
+    messages: list[JsonObject] = []
+    if system := request.take_objects("system"):
+        messages += _turn("system", system).messages()
+    for turn in request.take_objects("messages"):
+        role = turn.require("role")
+        messages += _turn(role, turn.take_objects("content")).messages()
+    body: JsonObject = {"messages": messages}
+    body |= request.take_renamed(_SETTINGS)
+    body |= _tools(request)
+    body |= _format(request)
+    return with_prefill(body)
 
 
 def _turn(role: str, blocks: list[Fields]) -> Turn:
@@ -33,47 +45,60 @@ def _turn(role: str, blocks: list[Fields]) -> Turn:
     for block in blocks:
         block.skip("cache_control")
         block.skip_if("citations", {"enabled": False})
-        kind, source = block.take("type", "text"), block.inside("source")
+        kind = block.take("type", "text")
+        source = block.take_object("source")
         match kind, source.take("type"):
             case "text", _:
-                turn.text(block.need("text"))
+                turn.add_text(block.require("text"))
             case "image", "base64":
-                turn.image(f"data:{source.need('media_type')};base64,{source.need('data')}")
+                media_type = source.require("media_type")
+                data = source.require("data")
+                turn.add_image(f"data:{media_type};base64,{data}")
             case "image", "url":
-                turn.image(source.need("url"))
+                turn.add_image(source.require("url"))
             case "document", "text":
                 source.skip("media_type")
-                texts = block.take("title"), block.take("context"), source.need("data")
-                turn.text("\n\n".join(filter(None, texts)))
+                texts = [block.take("title"), block.take("context"), source.require("data")]
+                turn.add_text("\n\n".join([text for text in texts if text]))
             case "tool_use", _:
                 block.skip("caller")
-                turn.call(block.need("id"), block.need("name"), block.take("input"))
+                turn.add_call(block.require("id"), block.require("name"), block.take("input"))
             case "tool_result", _:
-                content = _turn("tool", block.each("content")).content()
-                turn.result(block.need("tool_use_id"), content, block.take("is_error", False))
+                content = _turn("tool", block.take_objects("content")).content()
+                call_id = block.require("tool_use_id")
+                turn.add_result(call_id, content, is_error=block.take("is_error", False))
             case _:
-                raise uncarried(kind)
+                raise unsupported(kind)
     return turn
 
 
 def _tools(request: Fields) -> JsonObject:
-    found: JsonObject = {}
-    for one in request.each("tools"):
-        if (schema := one.take("input_schema")) is None:
-            raise InvalidRecord(f"The tool `{one.take('name')}` runs only on Anthropic's servers.")
-        if examples := one.take("input_examples"):
+    tools = []
+    for tool in request.take_objects("tools"):
+        schema = tool.take("input_schema")
+        if schema is None:
+            raise InvalidRecord(f"The tool `{tool.take('name')}` runs only on Anthropic's servers.")
+        if examples := tool.take("input_examples"):
             schema = schema | {"examples": examples}
-        one.skip("type", "cache_control")
-        one.skip_if("defer_loading", False)
-        found.setdefault("tools", []).append(tool(one, schema, one.take("strict")))
-    choice = request.inside("tool_choice")
-    if kind := choice.take("type"):
-        found["tool_choice"] = forcing(choice.need("name")) if kind == "tool" else _CHOICES[kind]
+        tool.skip("type", "cache_control")
+        tool.skip_if("defer_loading", False)
+        tools.append(function_tool(tool, schema, tool.take("strict")))
+    params: JsonObject = {"tools": tools} if tools else {}
+
+    choice = request.take_object("tool_choice")
+    choice_type = choice.take("type")
+    if choice_type == "tool":
+        params["tool_choice"] = named_tool_choice(choice.require("name"))
+    elif choice_type:
+        params["tool_choice"] = _TOOL_CHOICES[choice_type]
     if choice.take("disable_parallel_tool_use"):
-        found["parallel_tool_calls"] = False
-    return found
+        params["parallel_tool_calls"] = False
+    return params
 
 
 def _format(request: Fields) -> JsonObject:
-    wanted = request.inside("output_config").take("format") or request.take("output_format")
-    return {"response_format": held_to(wanted["schema"])} if wanted else {}
+    config = request.take_object("output_config")
+    output_format = config.take("format") or request.take("output_format")
+    if not output_format:
+        return {}
+    return {"response_format": schema_format(output_format["schema"])}

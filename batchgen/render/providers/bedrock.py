@@ -2,8 +2,15 @@
 
 from batchgen import jsontext
 from batchgen.jsontext import JsonObject
-from batchgen.render.parameters import parsed
-from batchgen.render.providers.fields import Fields, Turn, forcing, held_to, tool, with_prefill
+from batchgen.render.parameters import parse_if_json
+from batchgen.render.providers.fields import Fields
+from batchgen.render.providers.openai_body import (
+    Turn,
+    function_tool,
+    named_tool_choice,
+    schema_format,
+    with_prefill,
+)
 
 _SETTINGS = {
     "maxTokens": "max_tokens",
@@ -24,30 +31,42 @@ _START_TOKENS = ("<|begin_of_text|>", "<s>", "<\uff5cbegin\u2581of\u2581sentence
 
 def translate_converse(request: Fields) -> JsonObject:
     request.skip("schemaVersion", *_BOOKKEEPING)
-    turns = [_turn("system", system)] if (system := request.each("system")) else []
-    turns += [_turn(turn.need("role"), turn.each("content")) for turn in request.each("messages")]
-    body: JsonObject = {"messages": [message for turn in turns for message in turn.messages()]}
-    extra = request.inside("additionalModelRequestFields")
-    for settings in (request.inside("inferenceConfig"), extra, extra.inside("inferenceConfig")):
-        body |= settings.renamed(_SETTINGS)
-    if wanted := request.inside("outputConfig").take("textFormat"):
-        schema = wanted["structure"]["jsonSchema"]["schema"]
-        body["response_format"] = held_to(parsed(schema, "jsonSchema.schema", "{"))
-    return with_prefill(body | _tools(request.inside("toolConfig")))
+    messages: list[JsonObject] = []
+    if system := request.take_objects("system"):
+        messages += _turn("system", system).messages()
+    for turn in request.take_objects("messages"):
+        role = turn.require("role")
+        messages += _turn(role, turn.take_objects("content")).messages()
+    body: JsonObject = {"messages": messages}
+
+    extra = request.take_object("additionalModelRequestFields")
+    config = request.take_object("inferenceConfig")
+    extra_config = extra.take_object("inferenceConfig")
+    for settings in (config, extra, extra_config):  # the later ones win
+        body |= settings.take_renamed(_SETTINGS)
+    if text_format := request.take_object("outputConfig").take("textFormat"):
+        schema = text_format["structure"]["jsonSchema"]["schema"]
+        body["response_format"] = schema_format(parse_if_json(schema, "jsonSchema.schema", "{"))
+    body |= _tools(request.take_object("toolConfig"))
+    return with_prefill(body)
 
 
-def translate_text(request: Fields, usual_kind: str) -> JsonObject:
-    """A `prompt` already holds its model's chat format. Titan's body is the same for vectors."""
-    if "prompt" in request:
-        body = {"prompt": request.take("prompt")} | request.renamed(_SETTINGS)
-        has_start = body["prompt"].lstrip().startswith(_START_TOKENS)
-        return body | {"add_special_tokens": False} if has_start else body
+def translate_text(request: Fields, job_task: str) -> JsonObject:
+    """Translates a body that has one text, under `prompt` or under Titan's `inputText`."""
+    if "prompt" in request:  # which is already in its model's chat format, so it is a completion
+        prompt = request.take("prompt")
+        body = {"prompt": prompt} | request.take_renamed(_SETTINGS)
+        if prompt.lstrip().startswith(_START_TOKENS):
+            body["add_special_tokens"] = False
+        return body
+
+    # Titan's body can look the same for an embedding and for a chat, so the job's task decides.
     text = request.take("inputText")
-    if usual_kind == "embedding" and "textGenerationConfig" not in request:
+    if job_task == "embedding" and "textGenerationConfig" not in request:
         request.skip_if("normalize", True)
         request.skip_if("embeddingTypes", ["float"])
-        return {"input": text} | request.renamed({"dimensions": "dimensions"})
-    settings = request.inside("textGenerationConfig").renamed(_SETTINGS)
+        return {"input": text} | request.take_renamed({"dimensions": "dimensions"})
+    settings = request.take_object("textGenerationConfig").take_renamed(_SETTINGS)
     return {"messages": [{"role": "user", "content": text}]} | settings
 
 
@@ -55,44 +74,48 @@ def _turn(role: str, blocks: list[Fields]) -> Turn:
     turn = Turn(role)
     for block in blocks:
         if "text" in block:
-            turn.text(block.take("text"))
+            turn.add_text(block.take("text"))
         elif "json" in block:
-            turn.text(jsontext.dumps(block.take("json")))
+            turn.add_text(jsontext.dumps(block.take("json")))
         elif "image" in block:
-            turn.image(_address(block.inside("image")))
+            turn.add_image(_image_url(block.take_object("image")))
         elif "toolUse" in block:
-            call = block.inside("toolUse")
-            turn.call(call.need("toolUseId"), call.need("name"), call.take("input"))
+            call = block.take_object("toolUse")
+            turn.add_call(call.require("toolUseId"), call.require("name"), call.take("input"))
         elif "toolResult" in block:
-            result = block.inside("toolResult")
-            content = _turn("tool", result.each("content")).content()
-            turn.result(result.need("toolUseId"), content, result.take("status") == "error")
+            result = block.take_object("toolResult")
+            content = _turn("tool", result.take_objects("content")).content()
+            call_id = result.require("toolUseId")
+            turn.add_result(call_id, content, is_error=result.take("status") == "error")
         elif "cachePoint" not in block:
             raise block.refusal()
         block.skip("cachePoint")
     return turn
 
 
-def _address(image: Fields) -> str:
-    kind, source = image.take("format"), image.inside("source")
-    if stored := source.take("s3Location"):
-        return str(stored["uri"])
-    return f"data:image/{kind};base64,{source.need('bytes')}"
+def _image_url(image: Fields) -> str:
+    image_format = image.take("format")
+    source = image.take_object("source")
+    if location := source.take("s3Location"):
+        return str(location["uri"])
+    return f"data:image/{image_format};base64,{source.require('bytes')}"
 
 
 def _tools(config: Fields) -> JsonObject:
-    found: JsonObject = {}
-    for one in config.each("tools"):
-        if "toolSpec" in one:
-            spec = one.inside("toolSpec")
-            schema = parsed(spec.need("inputSchema")["json"], "inputSchema.json", "{")
-            found.setdefault("tools", []).append(tool(spec, schema, spec.take("strict")))
-        elif one.take("cachePoint") is None:
-            raise one.refusal()
-    choice = config.inside("toolChoice")
+    tools = []
+    for tool in config.take_objects("tools"):
+        if "toolSpec" in tool:
+            spec = tool.take_object("toolSpec")
+            schema = parse_if_json(spec.require("inputSchema")["json"], "inputSchema.json", "{")
+            tools.append(function_tool(spec, schema, spec.take("strict")))
+        elif tool.take("cachePoint") is None:
+            raise tool.refusal()
+    params: JsonObject = {"tools": tools} if tools else {}
+
+    choice = config.take_object("toolChoice")
     choice.skip("auto")
     if "tool" in choice:
-        found["tool_choice"] = forcing(choice.take("tool")["name"])
+        params["tool_choice"] = named_tool_choice(choice.take("tool")["name"])
     elif choice.take("any") is not None:
-        found["tool_choice"] = "required"
-    return found
+        params["tool_choice"] = "required"
+    return params

@@ -8,41 +8,53 @@ from batchgen.jsontext import JsonObject
 from batchgen.render.providers.fields import Fields
 
 _COUNTS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")
-_HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
 def json_schema(schema: Any) -> Any:
-    """They are OpenAPI's, with types in capitals, numbers as text, and no `$` in a keyword."""
+    """Gemini's are OpenAPI's, with types in capitals, numbers as text, and no `$` in a keyword."""
     if isinstance(schema, list):
         return list(map(json_schema, schema))
     if not isinstance(schema, dict):
         return schema
     fields = Fields(schema)
-    found: JsonObject = {}
-    if (kind := fields.take("type", "").lower()) not in ("", "type_unspecified"):
-        found["type"] = kind
+    converted: JsonObject = {}
+    type_name = fields.take("type", "").lower()
+    if type_name not in ("", "type_unspecified"):
+        converted["type"] = type_name
     if properties := fields.take("properties"):
         order = [*fields.take("propertyOrdering", ()), *properties]
-        found["properties"] = {n: json_schema(properties[n]) for n in order if n in properties}
-    found |= {name: json_schema(fields.take(name)) for name in _HOLD_SCHEMAS if name in fields}
-    found |= {name: int(fields.take(name)) for name in _COUNTS if name in fields}
+        converted["properties"] = {
+            name: json_schema(properties[name]) for name in order if name in properties
+        }
+    for name in _SUBSCHEMAS:
+        if name in fields:
+            converted[name] = json_schema(fields.take(name))
+    for name in _COUNTS:
+        if name in fields:
+            converted[name] = int(fields.take(name))
     if values := fields.take("enum"):
-        is_spelt = kind in ("integer", "number", "boolean")
-        found["enum"] = [jsontext.parse(v) if is_spelt and type(v) is str else v for v in values]
+        if type_name in ("integer", "number", "boolean"):
+            values = [jsontext.parse(value) if type(value) is str else value for value in values]
+        converted["enum"] = list(values)
     if ref := fields.take("ref") or fields.take("$ref"):
-        found["$ref"] = re.sub(r"^#/defs/", "#/$defs/", ref)
+        converted["$ref"] = re.sub(r"^#/defs/", "#/$defs/", ref)
+
     definitions = fields.take("defs") or fields.take("$defs")
     is_nullable = fields.take("nullable")
-    found |= {name: schema[name] for name in fields.names()}
+    for name in fields.names():  # any other keyword is the same in JSON Schema
+        converted[name] = schema[name]
     if is_nullable:
-        found = _or_null(found)
-    if definitions:
-        found["$defs"] = {name: json_schema(one) for name, one in definitions.items()}
-    return found
+        converted = _or_null(converted)
+    if definitions:  # added last, so that they stay at the root
+        converted["$defs"] = {name: json_schema(inner) for name, inner in definitions.items()}
+    return converted
 
 
 def _or_null(schema: JsonObject) -> JsonObject:
     if "type" not in schema or schema.keys() & {"$ref", "anyOf", "oneOf", "allOf"}:
         return {"anyOf": [schema, {"type": "null"}]}
-    values = {"enum": [*schema["enum"], None]} if "enum" in schema else {}
-    return schema | {"type": [schema["type"], "null"]} | values
+    nullable = schema | {"type": [schema["type"], "null"]}
+    if "enum" in schema:
+        nullable["enum"] = [*schema["enum"], None]
+    return nullable

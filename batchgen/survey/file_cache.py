@@ -1,24 +1,22 @@
-"""Holds what a survey has fetched and parsed of one file, within a budget for all files."""
+"""Caches what a survey has fetched and parsed of one file, within a budget for all files."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import cast
 
-from batchgen.jsontext import JsonObject
-from batchgen.records import InvalidRecord, Record
 from batchgen.render.renderer import Renderer
 from batchgen.render.selection import Selector
-from batchgen.sources.base import OpenFile, RawRecord
+from batchgen.sources.base import OpenFile
 from batchgen.sources.reading import read_records
 from batchgen.sources.streams import BLOCK_BYTES
 from batchgen.spec.job import Job
 from batchgen.state.documents import Cursor, InputFile
 from batchgen.storage.base import Storage
+from batchgen.survey.record import SurveyedRecord
 
 MAX_FETCHED_BYTES = 32 << 20
 MAX_PARSED_BYTES = 32 << 20
-# Of one file. Six ranges are enough for its start, and for Parquet's footer and first rows.
+# These two are for each file. Six ranges hold its start, or Parquet's footer and first rows.
 _MAX_RANGES = 6
 _MAX_RECORDS = 1000
 _RECORD_OVERHEAD_BYTES = 1000
@@ -35,59 +33,16 @@ class Budget:
         return True
 
 
-@dataclass
-class SurveyedRecord:
-    """A record of the input. Its request is rendered when a check first asks for it."""
-
-    raw: RawRecord
-    source: str
-    row: int
-    renderer: Renderer
-    undecided: InvalidRecord | None = None  # why `input.where` could not judge it
-
-    @property
-    def fields(self) -> JsonObject:
-        return self.renderer.fields(self.raw, self.source)
-
-    @property
-    def rendered(self) -> Record:
-        return self._rendering.record
-
-    @property
-    def error(self) -> InvalidRecord | None:
-        """Says why a record that could be parsed has no request."""
-        return self._rendering.error
-
-    @property
-    def notes(self) -> dict[str, str]:
-        return self._rendering.notes
-
-    @cached_property
-    def _rendering(self) -> "_Rendering":
-        with self.renderer.separate_notes() as notes:
-            record, error = self.renderer.render_with_error(
-                self.raw, self.source, self.row, undecided=self.undecided
-            )
-        return _Rendering(record, error, notes)
-
-
-@dataclass(frozen=True)
-class _Rendering:
-    record: Record
-    error: InvalidRecord | None
-    notes: dict[str, str]
-
-
 @dataclass(frozen=True)
 class _Selection:
-    """Holds the records that selection made of one, and the selector's count after it."""
+    """Holds the records that were selected from one record, and `extra_rows` after them."""
 
     records: list[SurveyedRecord]
     extra_rows: int
 
 
-class HeldFile:
-    """Reads a file only as far as it is asked to, and never parses a held record again.
+class FileCache:
+    """Reads a file only as far as it is asked to, and never parses a cached record again.
 
     It is also its source's `Needs`, so that files that are read at once keep their notes apart.
     """
@@ -107,7 +62,7 @@ class HeldFile:
         self._ranges: list[tuple[int, bytes]] = []
         self._records: list[SurveyedRecord] = []
         self._selections: list[_Selection] = []
-        self._cursor: Cursor | None = Cursor()  # after the held records; None if they are all
+        self._cursor: Cursor | None = Cursor()  # after the cached records; None at the file's end
 
     def fields_needed(self, names: list[str], source: str) -> list[str]:
         return self._renderer.fields_needed(names, source)
@@ -122,7 +77,7 @@ class HeldFile:
         return opened
 
     def records(self, block_bytes: int = BLOCK_BYTES) -> Iterator[SurveyedRecord]:
-        """Yields the records before selection. Raises UnreadableFileError short of a proper end."""
+        """Yields the records before selection. Raises UnreadableFileError at any damage."""
         yield from self._records
         if self._cursor is None:
             return
@@ -130,11 +85,12 @@ class HeldFile:
         row = self._cursor.row
         for raw in read_records(opened, self._cursor):
             record = SurveyedRecord(raw, self.file.url, row, self._renderer)
-            follows_held = row == len(self._records) and row < _MAX_RECORDS
+            is_next = row == len(self._records) and row < _MAX_RECORDS
             row += 1
-            if follows_held and self._parsed.take(raw.size + _RECORD_OVERHEAD_BYTES):
+            if is_next and self._parsed.take(raw.size + _RECORD_OVERHEAD_BYTES):
                 self._records.append(record)
-                self._cursor = Cursor(0, row, *opened.position())
+                line, offset = opened.position()
+                self._cursor = Cursor(row=row, line=line, offset=offset)
             yield record
         if row == len(self._records):
             self._cursor = None
@@ -151,19 +107,20 @@ class HeldFile:
                 yield from selection.records
                 continue
             made = self._select(selector, record)
-            follows_held = record.row == len(self._selections) and record.row < len(self._records)
-            if follows_held and self._parsed.take(len(made[1:]) * _RECORD_OVERHEAD_BYTES):
+            is_next = record.row == len(self._selections) and record.row < len(self._records)
+            added_records = max(0, len(made) - 1)  # one was paid for when it was parsed
+            if is_next and self._parsed.take(added_records * _RECORD_OVERHEAD_BYTES):
                 self._selections.append(_Selection(made, selector.extra_rows))
             yield from made
 
     def _select(self, selector: Selector, record: SurveyedRecord) -> list[SurveyedRecord]:
         made = []
         for row, raw in selector.select(record.raw, record.row):
-            undecided = self._renderer.undecided
-            if raw is record.raw and row == record.row and undecided is None:
+            where_error = self._renderer.where_error
+            if raw is record.raw and row == record.row and where_error is None:
                 made.append(record)  # so it is rendered only once
             else:
-                made.append(SurveyedRecord(raw, record.source, row, self._renderer, undecided))
+                made.append(SurveyedRecord(raw, record.source, row, self._renderer, where_error))
         return made
 
 
@@ -176,17 +133,17 @@ class _RangeCache:
     budget: Budget
 
     def read(self, url: str, start: int, end: int) -> bytes | None:
-        held = b""
-        for first, data in sorted(self.ranges):
-            reached = start + len(held)
-            if first <= reached:
-                held += data[reached - first : end - first]
-        start += len(held)
+        cached = b""
+        for range_start, data in sorted(self.ranges):
+            reached = start + len(cached)
+            if range_start <= reached:
+                cached += data[reached - range_start : end - range_start]
+        start += len(cached)
         if start >= end:
-            return held
+            return cached
         rest = self.storage.read(url, start, end)
         if rest is None:
             return None
         if rest and len(self.ranges) < _MAX_RANGES and self.budget.take(len(rest)):
             self.ranges.append((start, rest))
-        return held + rest
+        return cached + rest
