@@ -102,7 +102,7 @@ def _asks_nothing(messages: list[JsonObject]) -> bool:
             break
         if _says_something(message):
             return False
-    return messages[-1]["role"] == "user"
+    return bool(messages[-1]["role"] == "user")
 
 
 def _pruned(value: Any) -> Any:

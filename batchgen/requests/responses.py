@@ -169,7 +169,7 @@ def from_chat(chat: JsonObject) -> JsonObject:
     if thought := message.get("reasoning"):
         content = [{"type": "reasoning_text", "text": thought}]
         output.append({"id": _id("rs"), "type": "reasoning", "summary": [], "content": content})
-    text = {"type": "output_text", "text": message["content"] or "", "annotations": []}
+    text: JsonObject = {"type": "output_text", "text": message["content"] or "", "annotations": []}
     answer: JsonObject = {
         "id": _id("msg"),
         "type": "message",
