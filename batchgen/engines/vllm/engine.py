@@ -44,23 +44,27 @@ log = logging.getLogger(__name__)
 
 
 class _Activity(StatLoggerBase):  # type: ignore[misc]
-    """Hears of every step of one data-parallel rank."""
+    """Keeps the counts of one data-parallel rank. vLLM calls `record` after each step."""
 
     def __init__(self) -> None:
-        self.steps = self.running = self.waiting = self.recomputed = 0
+        self.steps = 0
+        self.running = 0
+        self.waiting = 0
+        self.recomputed_tokens = 0
         self.admission: Admission | None = None
         self._cache_usage = 0.0
 
     def record(self, scheduler_stats: Any, iteration_stats: Any, *args: Any, **kwargs: Any) -> None:
-        # A chunk of a long prompt gives no output, but it does fill the cache.
         usage = scheduler_stats.kv_cache_usage if scheduler_stats else self._cache_usage
-        self.steps += iteration_stats is not None or usage != self._cache_usage
+        # A chunk of a long prompt gives no output, but it does fill the cache.
+        if iteration_stats is not None or usage != self._cache_usage:
+            self.steps += 1
         self._cache_usage = usage
         if scheduler_stats:
             self.running = scheduler_stats.num_running_reqs
             self.waiting = scheduler_stats.num_waiting_reqs
             cache = scheduler_stats.prefix_cache_stats
-            self.recomputed += cache.preempted_queries - cache.preempted_hits
+            self.recomputed_tokens += cache.preempted_queries - cache.preempted_hits
             if self.admission:
                 self.admission.note_step(self.running, usage)
 
@@ -87,34 +91,29 @@ class VllmEngine(Engine):
             raise
         except Exception as error:
             await asyncio.sleep(_LAST_LINES_S)
-            cause = f"\n  {describe(error)}"
-            if "root cause" in cause:
-                cause = self._output.cause() or cause
-            is_transient = hub_retries.is_transient(error) or vllm_settings.is_transient(cause)
-            kind = TryAgain if is_transient else Misconfigured
-            raise kind(f"vLLM did not start:{cause}\n{vllm_settings.advice(cause)}") from None
-        self._batch = int(self._llm.scheduler_config.max_num_seqs)
+            raise self._start_error(error) from None
+        self._batch_size = int(self._llm.scheduler_config.max_num_seqs)
         self._serving = Serving(state, self._llm.model_config.max_model_len)
-        if (cache_tokens := self.cache_tokens()) and len(self._ranks) == 1:
-            self._admission = self._ranks[0].admission = Admission(cache_tokens, self._batch)
+        cache_tokens = self.cache_tokens()
+        if cache_tokens and len(self._ranks) == 1:
+            self._admission = Admission(cache_tokens, self._batch_size)
+            self._ranks[0].admission = self._admission
         if self.config.job.optimize.direct and vllm_settings.is_known_release():
-            from batchgen.engines.vllm.direct import (
-                path,  # it needs names that only these releases have
-            )
-
-            if reason := path.obstacle(self._llm):
-                log.warning("Every request goes through vLLM's serving code: %s.", reason)
-            else:
-                self._direct = path.DirectPath(self._llm, self._serving)
+            self._open_direct_path()
 
     async def send(self, request: Request) -> JsonObject:
         admission = self._admission
-        claim = admission and claim_of(request, self._llm.model_config.max_model_len)
+        claim = None
+        if admission:
+            claim = claim_of(request, self._llm.model_config.max_model_len)
         try:
             if admission and claim:
                 await admission.enter(claim)
-            response = await self._direct.send(request) if self._direct else None
-            response = response or await self._serving.send(request)
+            response = None
+            if self._direct:
+                response = await self._direct.send(request)
+            if not response:
+                response = await self._serving.send(request)
             if request.kind == "classify":
                 response["labels"] = models.labels_in(vars(self._llm.model_config.hf_config))
             return response
@@ -138,42 +137,63 @@ class VllmEngine(Engine):
 
     def capacity(self) -> int:
         """Allows whatever runs now, and a full batch waiting behind it."""
-        wanted = sum(rank.running + self._batch for rank in self._ranks)
+        wanted = sum(rank.running + self._batch_size for rank in self._ranks)
         return min(wanted, self.config.engine.max_concurrency or wanted)
 
     def progress(self) -> int:
-        return sum(rank.steps for rank in self._ranks) + (
-            self._direct.feed.steps if self._direct else 0
-        )
+        steps = sum(rank.steps for rank in self._ranks)
+        if self._direct:
+            steps += self._direct.feed.steps
+        return steps
 
     def queued(self) -> int | None:
-        """An empty queue shows nothing while `max_concurrency` holds requests back."""
-        is_held_back = self.capacity() == self.config.engine.max_concurrency
         waiting = sum(rank.waiting for rank in self._ranks)
-        waiting += self._admission.waiting if self._admission else 0
-        return waiting or (None if is_held_back else 0)
+        if self._admission:
+            waiting += self._admission.waiting
+        # An empty queue shows nothing while `max_concurrency` holds requests back.
+        is_held_back = self.capacity() == self.config.engine.max_concurrency
+        if is_held_back and not waiting:
+            return None
+        return waiting
 
     def cache_tokens(self) -> int | None:
         return getattr(self._llm.vllm_config.cache_config, "kv_cache_size_tokens", None)
 
     def recomputed_tokens(self) -> int:
-        return sum(rank.recomputed for rank in self._ranks)
+        return sum(rank.recomputed_tokens for rank in self._ranks)
+
+    def _start_error(self, error: Exception) -> Exception:
+        cause = f"\n  {describe(error)}"
+        if "root cause" in cause:  # vLLM only points at what its core has printed
+            cause = self._output.cause() or cause
+        message = f"vLLM did not start:{cause}\n{vllm_settings.advice(cause)}"
+        if hub_retries.is_transient(error) or vllm_settings.is_transient(cause):
+            return TryAgain(message)
+        return Misconfigured(message)
+
+    def _open_direct_path(self) -> None:
+        # It imports names that only the known releases of vLLM have.
+        from batchgen.engines.vllm.direct import path
+
+        if reason := path.why_unavailable(self._llm):
+            log.warning("Every request goes through vLLM's serving code: %s.", reason)
+        else:
+            self._direct = path.DirectPath(self._llm, self._serving)
 
     def _load(self) -> argparse.Namespace:
         job = self.config.job
         with (
-            vllm_launch.turn_on_gpu(job.engine),
+            vllm_launch.gpu_start_lock(job.engine),
             self._output.inherited(),
             vllm_launch.forked_core(self.config),
         ):
             model = models.local_copy(job.model.name, job)
-            arguments = vllm_settings.engine_arguments(
-                self.config, model, current_platform.is_cpu()
-            )
+            on_cpu = current_platform.is_cpu()
+            arguments = vllm_settings.engine_arguments(self.config, model, on_cpu)
             args = _parse(arguments | models.companions(job))
             _load_plugins(args)
-            if current_platform.is_cpu() and args.enforce_eager:
-                # Else the first sampled request stops the engine while it compiles C++.
+            if on_cpu and args.enforce_eager:
+                # Otherwise the first sampled request stops the engine while it compiles C++.
                 os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
             args.lora_modules = [
                 LoRAModulePath(name, models.local_copy(path, job))
@@ -181,8 +201,9 @@ class VllmEngine(Engine):
             ]
             # This context gives vLLM's batch sizes for throughput, not its server's for latency.
             context = UsageContext.LLM_CLASS
+            vllm_config = AsyncEngineArgs.from_cli_args(args).create_engine_config(context)
             self._llm = AsyncLLM.from_vllm_config(
-                AsyncEngineArgs.from_cli_args(args).create_engine_config(context),
+                vllm_config,
                 usage_context=context,
                 stat_loggers=[lambda vllm_config, engine_index: self._ranks[engine_index]],
                 disable_log_stats=True,
@@ -193,16 +214,16 @@ class VllmEngine(Engine):
 
 def _processes_of(llm: Any) -> list[psutil.Process]:
     """Returns vLLM's cores and their workers. Once a core has died, its workers cannot be found."""
-    found = []
+    processes = []
     with suppress(AttributeError, psutil.NoSuchProcess):  # cores that Ray runs are Ray's to end
         for process in llm.engine_core.resources.engine_manager.processes:
             core = psutil.Process(process.pid)
-            found += [core, *core.children(recursive=True)]
-    return found
+            processes += [core, *core.children(recursive=True)]
+    return processes
 
 
 def _load_plugins(args: argparse.Namespace) -> None:
-    """vLLM leaves this to its launchers, and only logs a file that is missing."""
+    """vLLM leaves the loading to its launchers. It would only log that a file is missing."""
     for name, load in (
         ("tool_parser_plugin", ToolParserManager.import_tool_parser),
         ("reasoning_parser_plugin", ReasoningParserManager.import_reasoning_parser),
@@ -222,15 +243,17 @@ def _parse(arguments: dict[str, Any]) -> argparse.Namespace:
     """Uses vLLM's own parser, so that values mean what they mean to `vllm serve`."""
     parser = make_arg_parser(_Parser())
     actions = {action.dest: action for action in parser._actions}
-    words, switches = ["-i", "unused", "-o", "unused"], {}
+    words = ["-i", "unused", "-o", "unused"]  # the parser is run_batch's, which requires these
+    switches = {}  # options that take no value, and so cannot all be turned off by a word
     for name, value in arguments.items():
         if name not in actions:
             raise UsageError(f"engine.args.{name} is not a vLLM argument.{suggest(name, actions)}")
-        if actions[name].nargs == 0:
+        nargs = actions[name].nargs
+        if nargs == 0:
             switches[name] = str(value).lower() in ("true", "yes", "on", "1")
         elif value is not None:
-            several = isinstance(value, list) and actions[name].nargs in ("+", "*")
-            items = value if several else [value]
+            is_several = isinstance(value, list) and nargs in ("+", "*")
+            items = value if is_several else [value]
             words.append(f"--{name.replace('_', '-')}")
             words += [item if isinstance(item, str) else json.dumps(item) for item in items]
     args: argparse.Namespace = parser.parse_args(words)

@@ -1,8 +1,8 @@
 """Starts vLLM's core from a fork server, and one at a time on a shared GPU.
 
 Inside a Ray actor vLLM would spawn its core, which would import all of vLLM again, and again at
-every restart. The server imports vLLM while the replica does. It has not touched a GPU, so forking
-it is as safe as the fork that vLLM makes by default in a plain program.
+every restart. The fork server imports vLLM while the replica does. It has not touched a GPU, so
+forking it is as safe as the fork that vLLM makes by default in a plain program.
 """
 
 import os
@@ -36,13 +36,15 @@ class _Process(ForkServerProcess):
             super().start()
 
     def run(self) -> None:
-        # Only what differs is touched: vLLM finds the process's title by where the variables lie.
+        # Only variables that differ are set. To set the process's title, vLLM needs the others to
+        # be where they were in memory.
         for name in os.environ.keys() - self._environment.keys():
             del os.environ[name]
         changed = dict(self._environment.items() - os.environ.items())
         os.environ.update(changed)
-        # vLLM caps the threads that load weights with this, which torch read as it was imported.
-        if (threads := changed.get("OMP_NUM_THREADS", "")).isdecimal():
+        # vLLM sets this to cap the threads that load weights. torch has already read the old value.
+        threads = changed.get("OMP_NUM_THREADS", "")
+        if threads.isdecimal():
             sys.modules["torch"].set_num_threads(int(threads))
         with self._output:
             for stream in (1, 2):
@@ -59,59 +61,62 @@ def wants_cuda_compatibility() -> bool:
 
 
 def _gpu_needs_new_process() -> bool:
-    """vLLM sets the compatibility libraries' path, which only a process's start reads.
+    # vLLM sets the compatibility libraries' path, which a process reads only as it starts.
+    if wants_cuda_compatibility():
+        return True
+    # To count MIG devices torch starts CUDA, which does not survive a fork.
+    for variable in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"):
+        if "MIG-" in os.environ.get(variable, ""):
+            return True
+    # Under WSL, NVML does not survive one either.
+    return "microsoft" in platform.release().lower()
 
-    To count MIG devices torch starts CUDA, which no fork survives. Nor does NVML under WSL.
-    """
-    devices = (os.environ.get(f"{whose}_VISIBLE_DEVICES", "") for whose in ("CUDA", "NVIDIA"))
-    return (
-        wants_cuda_compatibility()
-        or any("MIG-" in names for names in devices)
-        or "microsoft" in platform.release().lower()
-    )
 
-
-def _applies(config: EngineConfig) -> bool:
-    """NUMA binding needs a spawned process. Ray and data parallelism are left to vLLM."""
-    return (
-        vllm_settings.is_known_release()
-        and not _USER_CHOSE_METHOD
-        and not _gpu_needs_new_process()
-        and not config.spans_nodes
-        and config.engine.data_parallel_size == 1
-        and not config.engine.args.get("numa_bind")
-        and config.engine.args.get("distributed_executor_backend") != "ray"
-    )
+def _can_use_fork_server(config: EngineConfig) -> bool:
+    if _USER_CHOSE_METHOD or not vllm_settings.is_known_release():
+        return False
+    spec = config.engine
+    if _gpu_needs_new_process() or spec.args.get("numa_bind"):  # NUMA binding needs one too
+        return False
+    # With Ray or data parallelism, vLLM is left to start its processes in its own way.
+    uses_ray = config.spans_nodes or spec.args.get("distributed_executor_backend") == "ray"
+    return not uses_ray and spec.data_parallel_size == 1
 
 
 def begin_import(config: EngineConfig) -> None:
-    """Returns at once. The server goes on importing, and ends with this process."""
-    if _applies(config):
+    """Starts the fork server, and returns while it imports vLLM. It ends with this process."""
+    if _can_use_fork_server(config):
         forkserver.set_forkserver_preload(["batchgen.engines.vllm.preload"])
         forkserver.ensure_running()
 
 
 @contextmanager
 def forked_core(config: EngineConfig) -> Iterator[None]:
-    """An engine that is built in here takes its core from the server."""
-    if not _applies(config):
+    """An engine that is built in here gets its core from the fork server."""
+    if not _can_use_fork_server(config):
         yield
         return
-    starter: Any = sys.modules["vllm.v1.engine.utils"]
-    original, starter.get_mp_context = starter.get_mp_context, _Context
+    engine_utils: Any = sys.modules["vllm.v1.engine.utils"]
+    original = engine_utils.get_mp_context
+    engine_utils.get_mp_context = _Context
     try:
         yield
     finally:
-        starter.get_mp_context = original
+        engine_utils.get_mp_context = original
 
 
-def turn_on_gpu(spec: EngineSpec) -> AbstractContextManager[Any]:
-    """Replicas on one GPU start in turn, since vLLM measures the memory that a start takes."""
-    if not (devices := os.environ.get("CUDA_VISIBLE_DEVICES")):
+def gpu_start_lock(spec: EngineSpec) -> AbstractContextManager[Any]:
+    """Replicas on one GPU start one at a time, since vLLM measures the memory that a start takes.
+
+    It also gives each GPU its own folder for vLLM's cache. Replicas that compile into one folder at
+    the same time spoil each other's files.
+    """
+    devices = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not devices:
         return nullcontext()
-    # Replicas that compile into one folder at the same time spoil each other's files.
-    root = models.cache_folder() / f"vllm-gpu-{devices.partition(',')[0]}"
-    os.environ.setdefault("VLLM_CACHE_ROOT", str(root))
+    first_device = devices.partition(",")[0]
+    cache_root = models.cache_folder() / f"vllm-gpu-{first_device}"
+    os.environ.setdefault("VLLM_CACHE_ROOT", str(cache_root))
     if spec.sharers == 1:
         return nullcontext()
-    return FileLock(f"{root}-{socket.gethostname()}.lock")
+    return FileLock(f"{cache_root}-{socket.gethostname()}.lock")

@@ -3,7 +3,7 @@
 import gc
 import importlib
 
-# A sweep in the middle of an import finds little, and only costs time.
+# Garbage collection in the middle of an import finds little, and only costs time.
 gc.disable()
 try:
     for name in ("vllm.v1.engine.core", "batchgen.engines.vllm.launch"):

@@ -30,7 +30,7 @@ _TOKENIZE_TYPE = pydantic.TypeAdapter(TokenizeRequest)
 
 
 class _OpenEndedCompletion(CompletionRequest):  # type: ignore[misc]
-    """Its `max_tokens` is a ceiling, which a long prompt may eat into."""
+    """Its `max_tokens` is only a ceiling, so vLLM must not refuse a prompt that leaves less."""
 
     def build_tok_params(self, model_config: Any) -> Any:
         return dataclasses.replace(super().build_tok_params(model_config), max_output_tokens=0)
@@ -40,7 +40,8 @@ class Serving:
     """Its methods raise the errors that an engine may raise, but never EngineDied."""
 
     def __init__(self, state: Any, max_model_len: int) -> None:
-        self._max_model_len, self._tokenization = max_model_len, state.serving_tokenization
+        self._max_model_len = max_model_len
+        self._tokenization = state.serving_tokenization
         self._logprobs = ServedLogprobs(self._tokenize, self.send)
         self._handlers = {
             name: getattr(state, kind.vllm.attribute, None) for name, kind in KINDS.items()
@@ -52,7 +53,7 @@ class Serving:
             return await self._logprobs.answer(request)
         validated = self.validate(request)
         if request.needs_room and request.kind in ("chat", "completion"):
-            handler = self._leaving_room(handler, request)
+            handler = self._with_room_check(handler, request)
         return await self.call(request.kind, handler, validated)
 
     async def _tokenize(self, body: JsonObject) -> JsonObject:
@@ -62,27 +63,38 @@ class Serving:
 
         return await _answer(tokenize(), body)
 
-    def _leaving_room(self, handler: Any, request: Request) -> Any:
-        """vLLM would lower `max_tokens` to fit. Only a rendered prompt has its images' tokens."""
-        name = f"render_{request.kind}_request"
-        render, handler = getattr(handler, name), copy.copy(handler)
+    def _with_room_check(self, handler: Any, request: Request) -> Any:
+        """Returns a copy of the handler that refuses a prompt with no room for `max_tokens`.
 
-        async def checked(*arguments: Any, **options: Any) -> Any:
+        vLLM would lower `max_tokens` to fit. The check comes after rendering, because only then are
+        the tokens of a prompt's images known.
+        """
+        name = f"render_{request.kind}_request"
+        render = getattr(handler, name)
+
+        async def render_and_check(*arguments: Any, **options: Any) -> Any:
             rendered = await render(*arguments, **options)
-            if not hasattr(rendered, "error"):
-                for prompt in rendered[1] if request.kind == "chat" else rendered:
-                    length = len(prompt.get("prompt_token_ids") or ())
-                    require_room(length, max_tokens(request.body) or 1, self._max_model_len)
+            if hasattr(rendered, "error"):
+                return rendered
+            # A chat is rendered to its conversation and its prompts.
+            prompts = rendered[1] if request.kind == "chat" else rendered
+            for prompt in prompts:
+                length = len(prompt.get("prompt_token_ids") or ())
+                require_room(length, max_tokens(request.body) or 1, self._max_model_len)
             return rendered
 
-        setattr(handler, name, checked)
-        return handler
+        checking = copy.copy(handler)
+        setattr(checking, name, render_and_check)
+        return checking
 
     def handler(self, kind: str) -> Any:
-        if not (handler := self._handlers[kind]):
-            able = " or ".join(task for task in TASKS if self._handlers[task])
-            raise InvalidRecord(f"This model cannot do the {kind} task{able and ', only '}{able}.")
-        return handler
+        if handler := self._handlers[kind]:
+            return handler
+        message = f"This model cannot do the {kind} task"
+        supported = [task for task in TASKS if self._handlers[task]]
+        if supported:
+            message += f", only {' or '.join(supported)}"
+        raise InvalidRecord(f"{message}.")
 
     def validate(self, request: Request) -> Any:
         try:
@@ -92,28 +104,32 @@ class Serving:
                 ceiling = {"max_tokens": self._max_model_len}
                 return _OpenEndedCompletion.model_validate(body | ceiling)
             if request.kind == "transcription":
-                body["file"] = UploadFile(io.BytesIO(recording_in(request.body)[1]))
+                _, recording = recording_in(request.body)
+                body["file"] = UploadFile(io.BytesIO(recording))
             elif request.kind == "responses":
                 body["store"] = False
             return _REQUEST_TYPES[request.kind].validate_python(body)
         except InvalidRecord:
             raise
         except Exception as error:
-            raise _explained(error, request.body) from None
+            raise _as_engine_error(error, request.body) from None
 
     async def call(self, kind: str, handler: Any, validated: Any) -> JsonObject:
-        recording = [validated.file.file.read()] if kind == "transcription" else []
         method = getattr(handler, KINDS[kind].vllm.method)
-        return await _answer(method(*recording, validated), validated)
+        if kind == "transcription":
+            recording = validated.file.file.read()
+            return await _answer(method(recording, validated), validated)
+        return await _answer(method(validated), validated)
 
 
 async def _answer(call: Awaitable[Any], request: object) -> JsonObject:
+    """Awaits one of vLLM's handlers, and returns its reply as a response body."""
     try:
         reply = await call
     except InvalidRecord:
         raise
     except Exception as error:
-        raise _explained(error, request) from None
+        raise _as_engine_error(error, request) from None
     if problem := getattr(reply, "error", None):
         raise classify(problem.code, problem.message, problem.type, sent=str(request))
     if isinstance(reply, pydantic.BaseModel):
@@ -123,9 +139,10 @@ async def _answer(call: Awaitable[Any], request: object) -> JsonObject:
     return dict(msgspec.json.decode(reply.body))
 
 
-def _explained(error: Exception, request: object) -> Exception:
+def _as_engine_error(error: Exception, request: object) -> Exception:
     if isinstance(error, pydantic.ValidationError):
         first = error.errors()[0]
-        return InvalidRecord(f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
+        field = ".".join(map(str, first["loc"]))
+        return InvalidRecord(f"{field}: {first['msg']}")
     problem = create_error_response(error).error
     return classify(problem.code, problem.message, problem.type, sent=str(request))

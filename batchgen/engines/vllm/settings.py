@@ -14,9 +14,10 @@ from batchgen.spec.job import EngineSpec
 # The share of the cache that new requests leave for running ones to grow into. A request that
 # finds no room is preempted and computed again, which costs more than a smaller batch does.
 _WATERMARK = 0.02
-_CPU_CACHE_BYTES = 2 << 30
+_MAX_CPU_CACHE_BYTES = 2 << 30
+_MAX_ADAPTERS_IN_BATCH = 4
 _SHARED_GPU_MEMORY_UTILIZATION = 0.9
-# The direct path and the quick start reach inside vLLM. These releases are tested with them.
+# The direct path and the fork server reach inside vLLM. These releases are tested with them.
 KNOWN_RELEASES = ("0.32", "0.35")
 # vLLM's core is another process, and all that we get of its error is what it printed.
 _TRANSIENT_CAUSES = (
@@ -53,7 +54,9 @@ def installed_version() -> str | None:
 
 
 def is_known_release() -> bool:
-    return ".".join((installed_version() or "").split(".")[:2]) in KNOWN_RELEASES
+    version = installed_version() or ""
+    major_and_minor = version.split(".")[:2]
+    return ".".join(major_and_minor) in KNOWN_RELEASES
 
 
 def cpu_dtype() -> str:
@@ -70,7 +73,7 @@ def engine_arguments(config: EngineConfig, model: str, on_cpu: bool) -> dict[str
         "model": model,
         "served_model_name": [config.model.name],
         "revision": config.model_revision,
-        # As much of the model's context as the cache holds. Else vLLM needs room for all of it.
+        # As much of the model's context as the cache holds. By default vLLM needs room for all.
         "max_model_len": -1,
         "tensor_parallel_size": spec.tensor_parallel_size,
         "pipeline_parallel_size": spec.pipeline_parallel_size,
@@ -79,17 +82,21 @@ def engine_arguments(config: EngineConfig, model: str, on_cpu: bool) -> dict[str
     }
     if spec.parallel_size > spec.data_parallel_size:
         arguments["distributed_executor_backend"] = "ray" if config.spans_nodes else "mp"
-    if config.model.adapters:
-        arguments |= {"enable_lora": True, "max_loras": min(len(config.model.adapters), 4)}
+    adapter_count = len(config.model.adapters)
+    if adapter_count:
+        arguments["enable_lora"] = True
+        arguments["max_loras"] = min(adapter_count, _MAX_ADAPTERS_IN_BATCH)
     if on_cpu:
-        arguments |= {"dtype": cpu_dtype(), "enforce_eager": True}
+        arguments["dtype"] = cpu_dtype()
+        arguments["enforce_eager"] = True
         if "gpu_memory_utilization" not in spec.args:
             spare = psutil.virtual_memory().available // 4
-            arguments["kv_cache_memory_bytes"] = min(_CPU_CACHE_BYTES, spare)
+            arguments["kv_cache_memory_bytes"] = min(_MAX_CPU_CACHE_BYTES, spare)
+    # The job's own arguments replace those above. Those below are worked out from them.
     arguments |= spec.args
     arguments["seed"] = config.seed
-    if on_cpu and config.model.adapters:
-        arguments |= _spare_adapter_slot(arguments, len(config.model.adapters))
+    if on_cpu and adapter_count:
+        arguments |= _spare_adapter_slot(arguments, adapter_count)
     if not on_cpu and spec.sharers > 1:
         arguments["gpu_memory_utilization"] = gpu_memory_share(spec)
     return arguments
@@ -98,13 +105,13 @@ def engine_arguments(config: EngineConfig, model: str, on_cpu: bool) -> dict[str
 def gpu_memory_share(spec: EngineSpec) -> float:
     """Returns the share of a GPU's memory that one replica may use. Alone, vLLM may take all."""
     default = _SHARED_GPU_MEMORY_UTILIZATION if spec.sharers > 1 else 1
-    whole = spec.args.get("gpu_memory_utilization") or default
-    return float(whole) / spec.sharers
+    utilization = spec.args.get("gpu_memory_utilization") or default
+    return float(utilization) / spec.sharers
 
 
-def _spare_adapter_slot(arguments: dict[str, Any], adapters: int) -> dict[str, int]:
+def _spare_adapter_slot(arguments: dict[str, Any], adapter_count: int) -> dict[str, int]:
     """vLLM's CPU code gives the base model the last slot's adapter, so that slot stays empty."""
-    slots = max(adapters + 1, int(arguments["max_loras"] or 0))
+    slots = max(adapter_count + 1, int(arguments["max_loras"] or 0))
     return {"max_loras": slots, "max_cpu_loras": slots}
 
 
@@ -114,5 +121,7 @@ def is_transient(error: str) -> bool:
 
 
 def advice(error: str) -> str:
-    found = (text for pattern, text in _ADVICE.items() if re.search(pattern, error, re.I))
-    return next(found, "Check engine.args and the model.")
+    for pattern, text in _ADVICE.items():
+        if re.search(pattern, error, re.I):
+            return text
+    return "Check engine.args and the model."

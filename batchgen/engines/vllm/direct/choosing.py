@@ -1,4 +1,4 @@
-"""Runs a request with `choices` only until its label is decided. The label is vLLM's own.
+"""Runs a request with `choices` only until its label is decided, and gives vLLM's own answer.
 
 Where the first token usually decides, it is sampled with no grammar, among the tokens that the
 grammar would allow. Otherwise the request keeps its grammar, and is ended early.
@@ -42,17 +42,21 @@ class Chooser:
         self._can_allow_tokens = has_new_runner or current_platform.is_cpu()
 
     async def choices_for(self, fields: JsonObject, params: Any) -> Choices | None:
-        """Takes a shape, and vLLM's parameters for it. Returns None if it must run to its end."""
+        """Returns None if the requests of a shape must run to their end.
+
+        `fields` are the shape's, and `params` are the sampling parameters that vLLM made of them.
+        """
         labels = choices_in(fields)
         if not labels or "" in labels or not fields.keys() <= _HARMLESS_FIELDS:
             return None
-        if not self._only_the_grammar_rules(fields, params):
+        if not self._only_the_grammar_constrains(fields, params):
             return None
         if self._vocabulary is None:
             self._vocabulary = asyncio.create_task(asyncio.to_thread(self._read_vocabulary))
-        if (vocabulary := await asyncio.shield(self._vocabulary)) is None:
+        vocabulary = await asyncio.shield(self._vocabulary)
+        if vocabulary is None:
             return None
-        # The grammar and the detokenizer each have rules of their own for these.
+        # The grammar and the detokenizer have special rules for these, so no label may hold one.
         tokens = (*self._special_tokens, *params.all_stop_token_ids)
         reserved = {vocabulary.pieces[token] for token in tokens if token < len(vocabulary.pieces)}
         text = "\n".join(labels).encode()
@@ -63,15 +67,17 @@ class Chooser:
     async def run(self, request: Any, choices: Choices) -> tuple[Sequence | None, str | None]:
         """Returns what the engine gave, and the label if the answer was ended early."""
         params = request.sampling_params
-        first = None
+        first = None  # the run that samples only the first token
         if self._can_allow_tokens and choices.first_token_usually_decides(params.max_tokens):
             is_unseeded = params.temperature > 0 and params.seed is None
             if is_unseeded and not choices.first_token_always_decides(params.max_tokens):
                 # A second run must draw the same first token, or it would bias the labels.
                 params.seed = self._seeds.getrandbits(63)
-            if (first := await self._feed.run(_first_step(request, choices))) is None:
+            first = await self._feed.run(_first_token_request(request, choices))
+            if first is None:
                 return None, None
-            if label := choices.label(choices.pieces[first.tokens[0]], 1, params.max_tokens):
+            written = choices.pieces[first.tokens[0]]
+            if label := choices.label(written, count=1, max_tokens=params.max_tokens):
                 return first, label
         watcher = ChoiceWatcher(choices, params.max_tokens)
         sequence = await self._feed.run(request, watcher)
@@ -79,16 +85,17 @@ class Chooser:
             sequence.prefill = first.prefill  # the second run found the first's prompt cached
         return sequence, watcher.label
 
-    def _only_the_grammar_rules(self, fields: JsonObject, params: Any) -> bool:
-        """With a reasoning parser, the grammar waits for the end of the model's thinking."""
-        wanted = params.structured_outputs
-        return (
-            wanted is not None
-            and wanted._backend == "xgrammar"
-            and wanted.grammar == choice_as_grammar(fields["structured_outputs"]["choice"])
-            and not self._llm.vllm_config.structured_outputs_config.reasoning_parser
-            and not self._llm.model_config.logits_processors
-        )
+    def _only_the_grammar_constrains(self, fields: JsonObject, params: Any) -> bool:
+        """Tells whether xgrammar's grammar of the choices is all that limits the tokens."""
+        structured = params.structured_outputs
+        if structured is None or structured._backend != "xgrammar":
+            return False
+        if structured.grammar != choice_as_grammar(fields["structured_outputs"]["choice"]):
+            return False
+        # With a reasoning parser, the grammar waits for the end of the model's thinking.
+        if self._llm.vllm_config.structured_outputs_config.reasoning_parser:
+            return False
+        return not self._llm.model_config.logits_processors
 
     def _read_vocabulary(self) -> Vocabulary | None:
         import xgrammar  # slow to import, and most jobs have no grammar
@@ -101,10 +108,11 @@ class Chooser:
         if info.vocab_type.name not in _BYTE_VOCABULARIES:
             return None
         pieces = info.decoded_vocab
-        return Vocabulary([*pieces, *[b""] * (size - len(pieces))])
+        padding = [b""] * (size - len(pieces))  # a model may have more ids than its tokenizer
+        return Vocabulary([*pieces, *padding])
 
 
-def _first_step(request: Any, choices: Choices) -> Any:
+def _first_token_request(request: Any, choices: Choices) -> Any:
     params = copy.copy(request.sampling_params)
     params.structured_outputs = None
     params.allowed_token_ids = choices.first_tokens

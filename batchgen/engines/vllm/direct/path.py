@@ -36,12 +36,13 @@ from batchgen.requests.responses import as_chat, from_chat
 
 _MAX_SHAPES = 1024
 _MAX_LOGGED_SHAPES = 5
-_SECOND_TEXT = "compressed_token_type_ids"
+# The key under which vLLM tells a model where the second text of a pair begins.
+_SECOND_TEXT_KEY = "compressed_token_type_ids"
 
 log = logging.getLogger(__name__)
 
 
-def obstacle(llm: Any) -> str | None:
+def why_unavailable(llm: Any) -> str | None:
     """Says why no request to this engine can take the direct path, if there is a reason."""
     tokenizer = llm.renderer.tokenizer
     if type(llm.renderer) is not HfRenderer or not isinstance(tokenizer, TokenizersBackend):
@@ -56,14 +57,18 @@ def obstacle(llm: Any) -> str | None:
 
 
 class DirectPath:
+    """Wherever a method returns None for a response, the request goes to vLLM's serving code."""
+
     def __init__(self, llm: Any, serving: Serving) -> None:
-        self._llm, self._serving = llm, serving
+        self._llm = llm
+        self._serving = serving
         self._max_length = llm.model_config.max_model_len
         self._prompts = PromptEncoder(llm.renderer.tokenizer, llm.model_config.get_vocab_size())
         self._detokenizer = Detokenizer(llm.renderer.tokenizer)
         self._patterns: dict[Shape, asyncio.Task[Pattern | None]] = {}
         self._seen_once: deque[Shape] = deque(maxlen=_MAX_SHAPES)
-        self._numbers, self._declined = itertools.count(), itertools.count()
+        self._request_numbers = itertools.count()
+        self._declined_shapes = 0
         self.feed = Feed(llm)
         self._chooser = Chooser(llm, self.feed)
         self._logprobs = DirectLogprobs(self, self._max_length)
@@ -71,17 +76,21 @@ class DirectPath:
 
     async def send(self, request: Request) -> JsonObject | None:
         """Returns None for a request that it cannot serve exactly, or that vLLM would refuse."""
-        if (parts := split(request)) is None:
-            return await self._send_as_others(request)
-        if (parts.max_tokens or 0) > self._max_length:
+        parts = split(request)
+        if parts is None:
+            return await self._send_derived_kind(request)
+        answer_tokens = parts.max_tokens or 0
+        if answer_tokens > self._max_length:
             return None
-        if (pattern := await self._pattern(parts.shape)) is None:
+        pattern = await self._pattern(parts.shape)
+        if pattern is None:
             return None
         if request.kind in PAIRED:
             return await self._score(pattern, parts.prompt, request.body)
-        if (ids := await self._prompts.encode(pattern.format, parts.prompt)) is None:
+        ids = await self._prompts.encode(pattern.format, parts.prompt)
+        if ids is None:
             return None
-        if request.needs_room and len(ids) + (parts.max_tokens or 0) > self._max_length:
+        if request.needs_room and len(ids) + answer_tokens > self._max_length:
             return None
         if pattern.response is None:
             return await self._generate_in_vllm(pattern, parts, ids)
@@ -91,59 +100,82 @@ class DirectPath:
         return await self._generate(core_request, pattern, parts)
 
     async def pattern_for(self, request: Request) -> Pattern | None:
-        return await self._pattern(parts.shape) if (parts := split(request)) else None
+        parts = split(request)
+        if parts is None:
+            return None
+        return await self._pattern(parts.shape)
 
-    async def tokens(self, request: Request) -> list[int] | None:
-        if (parts := split(request)) and (pattern := await self._pattern(parts.shape)):
-            return await self._prompts.encode(pattern.format, parts.prompt)
-        return None
+    async def tokenize(self, request: Request) -> list[int] | None:
+        parts = split(request)
+        if parts is None:
+            return None
+        pattern = await self._pattern(parts.shape)
+        if pattern is None:
+            return None
+        return await self._prompts.encode(pattern.format, parts.prompt)
 
     def core_request(self, pattern: Pattern, ids: list[int]) -> Any:
-        name = f"direct-{next(self._numbers)}"
         return replace(
-            pattern.core_request, request_id=name, prompt_token_ids=ids, arrival_time=time.time()
+            pattern.core_request,
+            request_id=f"direct-{next(self._request_numbers)}",
+            prompt_token_ids=ids,
+            arrival_time=time.time(),
         )
 
     def close(self) -> None:
         self._prompts.close()
         self.feed.close()
 
-    async def _send_as_others(self, request: Request) -> JsonObject | None:
+    async def _send_derived_kind(self, request: Request) -> JsonObject | None:
         """Serves the kinds that are made of chats or completions."""
         if needs_logprobs(request):
             with suppress(Declined):
                 return DirectResponse(await self._logprobs.answer(request))
-        elif request.kind == "responses" and (chat := as_chat(request.body)):
-            answer = await self.send(Request("chat", chat, request.needs_room))
-            return answer and DirectResponse(from_chat(answer))
-        return None
+            return None
+        if request.kind != "responses":
+            return None
+        chat = as_chat(request.body)
+        if not chat:
+            return None
+        answer = await self.send(Request("chat", chat, request.needs_room))
+        if not answer:
+            return None
+        return DirectResponse(from_chat(answer))
 
     async def _pattern(self, shape: Shape) -> Pattern | None:
-        if (learning := self._patterns.get(shape) or self._learn(shape)) is None:
+        learning = self._patterns.get(shape) or self._start_learning(shape)
+        if learning is None:
             return None
-        return learning.result() if learning.done() else await asyncio.shield(learning)
+        if learning.done():
+            return learning.result()
+        return await asyncio.shield(learning)
 
-    def _learn(self, shape: Shape) -> "asyncio.Task[Pattern | None] | None":
-        """Learning costs more than serving, so among many shapes, one must come twice."""
+    def _start_learning(self, shape: Shape) -> "asyncio.Task[Pattern | None] | None":
+        """Learning costs more than serving. So once the table is full, a shape must come twice."""
         if len(self._patterns) >= _MAX_SHAPES:
             if shape not in self._seen_once:
                 self._seen_once.append(shape)
                 return None
-            del self._patterns[next(iter(self._patterns))]
-        self._patterns[shape] = learning = asyncio.create_task(self._checked_pattern(shape))
+            oldest = next(iter(self._patterns))
+            del self._patterns[oldest]
+        learning = asyncio.create_task(self._checked_pattern(shape))
+        self._patterns[shape] = learning
         return learning
 
     async def _checked_pattern(self, shape: Shape) -> Pattern | None:
+        """Learns the pattern, and keeps it only if it gives the sample the ids that vLLM gave."""
         try:
             pattern = await learn_pattern(self._llm, self._serving, shape)
             ids = await self._prompts.encode(pattern.format, shape.sample_prompt())
-            core = pattern.core_request
-            if ids == core.prompt_token_ids and _marks(core, ids) == _marks_of(core):
+            sample = pattern.core_request
+            has_same_ids = ids == sample.prompt_token_ids
+            if has_same_ids and _pooling_kwargs_for(sample, ids) == _pooling_kwargs(sample):
                 return await self._with_choices(shape, pattern)
             cause = "vLLM builds their prompts in a way of its own"
         except Exception as error:
             cause = describe(error)
-        if next(self._declined) < _MAX_LOGGED_SHAPES:
+        self._declined_shapes += 1
+        if self._declined_shapes <= _MAX_LOGGED_SHAPES:
             log.warning("Some %s requests go through vLLM's serving code: %s", shape.kind, cause)
         return None
 
@@ -154,102 +186,130 @@ class DirectPath:
         choices = await self._chooser.choices_for(shape.fields(), params)
         return dataclasses.replace(pattern, choices=choices)
 
-    async def _pool(self, kind: str, request: Any, pattern: JsonObject) -> JsonObject | None:
-        sequence, length = await self.feed.run(request), len(request.prompt_token_ids)
+    async def _pool(self, kind: str, request: Any, sample: JsonObject) -> JsonObject | None:
+        sequence = await self.feed.run(request)
         if sequence is None or sequence.vector is None:
             return None
+        prompt_tokens = len(request.prompt_token_ids)
         if kind == "classify":
-            return responses.with_classes(pattern, sequence.vector, self._labels, length)
-        return responses.with_vector(pattern, sequence.vector, length)
+            return responses.with_classes(sample, sequence.vector, self._labels, prompt_tokens)
+        return responses.with_vector(sample, sequence.vector, prompt_tokens)
 
     async def _score(
         self, pattern: Pattern, pairs: list[tuple[str, str]], body: JsonObject
     ) -> JsonObject | None:
-        async def score(pair: tuple[str, str]) -> tuple[float, int] | None:
-            if (ids := await self._prompts.encode(pattern.format, pair)) is None:
+        if len(pairs) == 1:  # `gather` would make a task for it
+            outcomes = [await self._score_pair(pattern, pairs[0])]
+        else:
+            outcomes = await asyncio.gather(*[self._score_pair(pattern, pair) for pair in pairs])
+        scores = []
+        prompt_tokens = 0
+        for outcome in outcomes:
+            if outcome is None:
                 return None
-            request = self.core_request(pattern, list(ids))
-            if marks := _marks(request, ids):
-                request.pooling_params = copy.copy(request.pooling_params)
-                request.pooling_params.extra_kwargs = marks
-            sequence = await self.feed.run(request)
-            if sequence is None or sequence.vector is None:
-                return None
-            return sequence.vector.item(), len(ids)
-
-        found = (
-            [await score(pairs[0])] if len(pairs) == 1 else await asyncio.gather(*map(score, pairs))
-        )
-        if not all(found):
-            return None
-        scores, lengths = zip(*filter(None, found), strict=True)
+            score, length = outcome
+            scores.append(score)
+            prompt_tokens += length
         assert pattern.response
-        if "results" in pattern.response:
+        if "results" in pattern.response:  # a rerank
             texts = [text for _, text in pairs]
-            return responses.ranked(
-                pattern.response, scores, texts, body.get("top_n"), sum(lengths)
-            )
-        return responses.with_scores(pattern.response, scores, sum(lengths))
+            top_n = body.get("top_n")
+            return responses.with_ranking(pattern.response, scores, texts, top_n, prompt_tokens)
+        return responses.with_scores(pattern.response, scores, prompt_tokens)
+
+    async def _score_pair(
+        self, pattern: Pattern, pair: tuple[str, str]
+    ) -> tuple[float, int] | None:
+        """Returns the pair's score, and how many tokens it has."""
+        ids = await self._prompts.encode(pattern.format, pair)
+        if ids is None:
+            return None
+        request = self.core_request(pattern, list(ids))
+        if kwargs := _pooling_kwargs_for(request, ids):
+            request.pooling_params = copy.copy(request.pooling_params)
+            request.pooling_params.extra_kwargs = kwargs
+        sequence = await self.feed.run(request)
+        if sequence is None or sequence.vector is None:
+            return None
+        return sequence.vector.item(), len(ids)
 
     async def _generate(self, request: Any, pattern: Pattern, parts: Parts) -> JsonObject | None:
         assert pattern.response
-        length = len(request.prompt_token_ids)
-        request.sampling_params = params = copy.copy(request.sampling_params)
-        params.seed, params.max_tokens = parts.seed, self._max_tokens(parts, length)
+        prompt_tokens = len(request.prompt_token_ids)
+        params = copy.copy(request.sampling_params)
+        params.seed = parts.seed
+        params.max_tokens = self._max_tokens(parts, prompt_tokens)
         if params.max_tokens < params.min_tokens:
             return None
-        watcher = self._detokenizer.stream(request) if params.stop else None
+        request.sampling_params = params
+
+        # Stop strings can only be found in text, so such an answer is decoded as it comes.
+        stream = self._detokenizer.stream(request) if params.stop else None
+        label = None
         if pattern.choices:
             sequence, label = await self._chooser.run(request, pattern.choices)
         else:
-            sequence, label = await self.feed.run(request, watcher), None
+            sequence = await self.feed.run(request, watcher=stream)
         if sequence is None:
             return None
+
+        completion_tokens = len(sequence.tokens)
         if label:
-            text, count = label, len(sequence.tokens)
-            sequence.finish_reason, sequence.stop_reason = FinishReason.STOP, None
-        elif watcher:
-            text, count = watcher.output_text, watcher.num_output_tokens()
+            text = label
+            sequence.finish_reason = FinishReason.STOP
+            sequence.stop_reason = None
+        elif stream:
+            text = stream.output_text
+            completion_tokens = stream.num_output_tokens()
         else:
-            stopped = sequence.finish_reason == FinishReason.STOP
-            text = self._detokenizer.text(request, sequence.tokens, stopped)
-            count = len(sequence.tokens)
-        ending = {"finish_reason": str(sequence.finish_reason), "stop_reason": sequence.stop_reason}
+            ends_in_stop_token = sequence.finish_reason == FinishReason.STOP
+            text = self._detokenizer.text(request, sequence.tokens, ends_in_stop_token)
         return responses.with_text(
-            pattern.response, text, ending, (length, count), sequence.prefill
+            pattern.response, text, sequence, prompt_tokens, completion_tokens
         )
 
     async def _generate_in_vllm(self, pattern: Pattern, parts: Parts, ids: list[int]) -> JsonObject:
-        """Gives vLLM's handler the token ids, for answers that its parsers must read."""
-        kind, salt = parts.shape.kind, pattern.core_request.cache_salt
-        prompts = [tokens_input(ids, cache_salt=salt)]
+        """Gives the token ids to vLLM's handler, for a response that holds more than one text."""
+        kind = parts.shape.kind
+        prompts = [tokens_input(ids, cache_salt=pattern.core_request.cache_salt)]
 
-        async def rendered(_: Any) -> Any:
-            return ([], prompts) if kind == "chat" else prompts
+        async def already_rendered(_: Any) -> Any:
+            if kind == "chat":
+                return [], prompts  # with an empty conversation
+            return prompts
 
         handler = copy.copy(self._serving.handler(kind))
-        handler.render_chat_request = handler.render_completion_request = rendered
-        own = {"seed": parts.seed, "request_id": os.urandom(8).hex()}
-        own |= {"max_tokens": parts.max_tokens} if parts.max_tokens else {}
-        request = pattern.request.model_copy(update=own)
+        handler.render_chat_request = already_rendered
+        handler.render_completion_request = already_rendered
+        fields = {"seed": parts.seed, "request_id": os.urandom(8).hex()}
+        if parts.max_tokens:
+            fields["max_tokens"] = parts.max_tokens
+        request = pattern.request.model_copy(update=fields)
         return DirectResponse(await self._serving.call(kind, handler, request))
 
-    def _max_tokens(self, parts: Parts, length: int) -> int:
-        handler, wanted = self._serving.handler(parts.shape.kind), parts.max_tokens
-        if wanted is None and parts.shape.kind == "completion":
-            wanted = self._max_length
-        defaults, ceiling = handler.default_sampling_params, handler.override_max_tokens
-        return int(get_max_tokens(self._max_length, wanted, length, defaults, ceiling))
+    def _max_tokens(self, parts: Parts, prompt_tokens: int) -> int:
+        handler = self._serving.handler(parts.shape.kind)
+        requested = parts.max_tokens
+        if requested is None and parts.shape.kind == "completion":
+            requested = self._max_length  # as in `Serving.validate`
+        defaults = handler.default_sampling_params
+        ceiling = handler.override_max_tokens
+        return int(get_max_tokens(self._max_length, requested, prompt_tokens, defaults, ceiling))
 
 
-def _marks_of(request: Any) -> JsonObject | None:
-    return request.pooling_params.extra_kwargs or None if request.pooling_params else None
+def _pooling_kwargs(request: Any) -> JsonObject | None:
+    """Returns the extra arguments that a core request has for its model, if it has any."""
+    if not request.pooling_params:
+        return None
+    return request.pooling_params.extra_kwargs or None
 
 
-def _marks(request: Any, ids: list[int] | None) -> JsonObject | None:
-    """Tells a model that needs it where the second text of a pair begins."""
-    if (marks := _marks_of(request)) and ids and _SECOND_TEXT in marks:
-        start = ids.second_at if isinstance(ids, PairIds) else len(ids)
-        is_range = isinstance(marks[_SECOND_TEXT], tuple)  # as in vLLM 0.35
-        return marks | {_SECOND_TEXT: (start, len(ids)) if is_range else start}
-    return marks
+def _pooling_kwargs_for(request: Any, ids: list[int] | None) -> JsonObject | None:
+    """Returns those arguments for the prompt `ids`, with the place of a pair's second text."""
+    kwargs = _pooling_kwargs(request)
+    if not kwargs or not ids or _SECOND_TEXT_KEY not in kwargs:
+        return kwargs
+    start = ids.second_start if isinstance(ids, PairIds) else len(ids)
+    if isinstance(kwargs[_SECOND_TEXT_KEY], tuple):  # vLLM 0.35 takes a range
+        return kwargs | {_SECOND_TEXT_KEY: (start, len(ids))}
+    return kwargs | {_SECOND_TEXT_KEY: start}

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from batchgen.engines.vllm.direct.tokenizing import PrefixTokenizer
 
 # The engine starts on one batch while the next is being made.
-_BATCH = 256
+_BATCH_SIZE = 256
 
 
 @dataclass(frozen=True, eq=False)
-class Format:
+class PromptFormat:
     """Says how the prompts of one shape become token ids."""
 
     render: Callable[[list[Any]], list[str]] | None  # None for pairs that the tokenizer joins
@@ -26,99 +26,125 @@ class Format:
 
 
 class PairIds(list[int]):
-    __slots__ = ("second_at",)
-    second_at: int
+    """Holds the token ids of two texts that the tokenizer has joined."""
+
+    __slots__ = ("second_start",)
+    second_start: int  # the index of the second text's first token
 
 
-class _Order(NamedTuple):
-    format: Format
+class _Pending(NamedTuple):
+    format: PromptFormat
     prompt: Any
     ids: "asyncio.Future[list[int] | None]"
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, vocabulary: int) -> None:
-        """Takes a `transformers` tokenizer, whose settings it neither shares nor changes.
-
-        It may have ids beyond the model's `vocabulary`, and one of those kills the engine.
-        """
-        self._first_unknown = vocabulary if tokenizer.max_token_id >= vocabulary else None
+    def __init__(self, tokenizer: Any, vocabulary_size: int) -> None:
+        """Takes a `transformers` tokenizer, and works on a copy so as to leave its settings be."""
+        # A tokenizer may have ids that the model lacks, and one of those kills the engine.
+        self._first_unknown_id: int | None = None
+        if tokenizer.max_token_id >= vocabulary_size:
+            self._first_unknown_id = vocabulary_size
         backend = copy.deepcopy(tokenizer.backend_tokenizer)
         backend.no_padding()
         backend.no_truncation()
         backend.encode_special_tokens = tokenizer.split_special_tokens
-        self._backend, self._tokenizer = backend, PrefixTokenizer(backend)
-        self._thread = ThreadPoolExecutor(1, "prompts")
-        self._orders: deque[_Order] = deque()
+        self._backend = backend
+        self._tokenizer = PrefixTokenizer(backend)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="prompts")
+        self._queue: deque[_Pending] = deque()
         self._loop = asyncio.get_running_loop()
-        self._is_due = False
+        self._is_wake_scheduled = False
 
-    def encode(self, format_: Format, prompt: Any) -> "asyncio.Future[list[int] | None]":
+    def encode(self, format_: PromptFormat, prompt: Any) -> "asyncio.Future[list[int] | None]":
         """The result is None for a prompt that is too long, or that vLLM may refuse."""
         ids: asyncio.Future[list[int] | None] = self._loop.create_future()
-        self._orders.append(_Order(format_, prompt, ids))
-        if not self._is_due:  # the others of this turn of the loop join the batch
-            self._is_due = True
+        self._queue.append(_Pending(format_, prompt, ids))
+        # The thread is woken later, so that the other prompts that are ready now join the batch.
+        if not self._is_wake_scheduled:
+            self._is_wake_scheduled = True
             self._loop.call_soon(self._wake)
         return ids
 
     def close(self) -> None:
-        self._orders.clear()
+        self._queue.clear()
         self._thread.shutdown(wait=False)
 
     def _wake(self) -> None:
-        self._is_due = False
-        if self._orders:
+        self._is_wake_scheduled = False
+        if self._queue:
             self._thread.submit(self._work)
 
     def _work(self) -> None:
         """Goes from one batch to the next without waiting for the loop, which may be busy."""
-        while count := min(_BATCH, len(self._orders)):
-            orders = [self._orders.popleft() for _ in range(count)]
-            self._loop.call_soon_threadsafe(_deliver, orders, self._encode_all(orders))
+        while count := min(_BATCH_SIZE, len(self._queue)):
+            batch = [self._queue.popleft() for _ in range(count)]
+            encoded = self._encode_or_halve(batch)
+            self._loop.call_soon_threadsafe(_deliver, batch, encoded)
 
-    def _encode_all(self, orders: Sequence[_Order]) -> list[list[int] | None]:
+    def _encode_or_halve(self, batch: Sequence[_Pending]) -> list[list[int] | None]:
         """A prompt that makes a batch fail is found by halving, and vLLM then explains it."""
         try:
-            return self._encode(orders)
+            return self._encode(batch)
         except Exception:
-            if len(orders) == 1:
+            if len(batch) == 1:
                 return [None]
-            middle = len(orders) // 2
-            return self._encode_all(orders[:middle]) + self._encode_all(orders[middle:])
+            middle = len(batch) // 2
+            return self._encode_or_halve(batch[:middle]) + self._encode_or_halve(batch[middle:])
 
-    def _encode(self, orders: Sequence[_Order]) -> list[list[int] | None]:
-        texts: list[str] = []
-        pairs: list[tuple[str, str]] = []
-        for format_, alike in groupby(orders, lambda order: order.format):
-            prompts, most = [order.prompt for order in alike], format_.max_chars
-            if format_.render:
-                texts += [text if len(text) <= most else "" for text in format_.render(prompts)]
-            else:
-                pairs += [(first[: most + 1], second[: most + 1]) for first, second in prompts]
+    def _encode(self, batch: Sequence[_Pending]) -> list[list[int] | None]:
+        texts, pairs = _rendered(batch)
         tokenizer = self._tokenizer
-        of_texts, of_pairs = iter(tokenizer.encode(texts)), iter(self._joined(pairs))
+        ids_of_texts = iter(tokenizer.encode(texts))
+        ids_of_pairs = iter(self._encode_pairs(pairs))
         encoded: list[list[int] | None] = []
-        for order in orders:
-            if order.format.render is None:
-                ids: list[int] = next(of_pairs)
-                ids = ids if sum(map(len, order.prompt)) <= order.format.max_chars else []
-            elif (ids := next(of_texts)) and order.format.add_special_tokens:
-                ids = tokenizer.before + ids + tokenizer.after
-            if self._first_unknown and max(ids, default=0) >= self._first_unknown:
+        for format_, prompt, _ in batch:
+            ids: list[int]  # left empty for a prompt that must go to vLLM's serving code
+            if format_.render is None:
+                ids = next(ids_of_pairs)
+                first, second = prompt
+                if len(first) + len(second) > format_.max_chars:
+                    ids = []
+            else:
+                ids = next(ids_of_texts)
+                if ids and format_.add_special_tokens:
+                    ids = tokenizer.before + ids + tokenizer.after
+            if self._first_unknown_id and max(ids, default=0) >= self._first_unknown_id:
                 ids = []
-            encoded.append(ids if 0 < len(ids) <= order.format.max_tokens else None)
+            is_usable = 0 < len(ids) <= format_.max_tokens
+            encoded.append(ids if is_usable else None)
         return encoded
 
-    def _joined(self, pairs: list[tuple[str, str]]) -> list[PairIds]:
-        found = []
-        for encoding in self._backend.encode_batch_fast(pairs) if pairs else ():
-            found.append(ids := PairIds(encoding.ids))
-            ids.second_at = encoding.type_ids.count(0)
-        return found
+    def _encode_pairs(self, pairs: list[tuple[str, str]]) -> list[PairIds]:
+        if not pairs:
+            return []
+        encoded = []
+        for encoding in self._backend.encode_batch_fast(pairs):
+            ids = PairIds(encoding.ids)
+            ids.second_start = encoding.type_ids.count(0)
+            encoded.append(ids)
+        return encoded
 
 
-def _deliver(orders: Sequence[_Order], encoded: Sequence[list[int] | None]) -> None:
-    for order, ids in zip(orders, encoded, strict=True):
-        if not order.ids.done():
-            order.ids.set_result(ids)
+def _rendered(batch: Sequence[_Pending]) -> tuple[list[str], list[tuple[str, str]]]:
+    """Returns the batch's texts, and its pairs that the tokenizer must join, each in order.
+
+    What is too long to be used is emptied or cut, so that no time goes into tokenizing it.
+    """
+    texts: list[str] = []
+    pairs: list[tuple[str, str]] = []
+    for format_, group in groupby(batch, lambda pending: pending.format):
+        prompts = [pending.prompt for pending in group]
+        max_chars = format_.max_chars
+        if format_.render:
+            texts += [text if len(text) <= max_chars else "" for text in format_.render(prompts)]
+        else:
+            cut = max_chars + 1
+            pairs += [(first[:cut], second[:cut]) for first, second in prompts]
+    return texts, pairs
+
+
+def _deliver(batch: Sequence[_Pending], encoded: Sequence[list[int] | None]) -> None:
+    for pending, ids in zip(batch, encoded, strict=True):
+        if not pending.ids.done():
+            pending.ids.set_result(ids)

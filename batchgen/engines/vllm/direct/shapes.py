@@ -1,4 +1,4 @@
-"""Decides whether a request may take the direct path, and parts it from what it shares with others.
+"""Decides whether a request may take the direct path, and splits it into its shape and the rest.
 
 A request's shape is all of it but its text, its seed and its `max_tokens`. Most jobs have one.
 """
@@ -13,7 +13,7 @@ from batchgen.records import LENGTH_KEYS, Request
 from batchgen.requests.kinds import KINDS
 from batchgen.requests.scoring import Score
 
-# The direct path reads answers with these parameters itself.
+# With these parameters, the direct path builds the response itself.
 _PLAIN = {
     *("model", "user", "add_special_tokens", "temperature", "top_p", "top_k", "min_p"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "bad_words"),
@@ -22,7 +22,7 @@ _PLAIN = {
     *("repetition_detection", "cache_salt"),
 }
 _PLAIN_CHAT = {"chat_template_kwargs", "add_generation_prompt", "reasoning_effort"}
-# With these it makes the token ids, and leaves the answer to vLLM's own code.
+# With these it only makes the token ids, and vLLM's own code builds the response.
 _RICH = {"n", "logprobs", "return_token_ids", "return_tokens_as_token_ids"}
 _RICH_CHAT = {
     "continue_final_message",
@@ -45,12 +45,12 @@ _KNOWN = {
     "score": _SCORING | {"instruction"},
     "rerank": _SCORING | {"instruction", "top_n"},
 }
-PAIRED = ("score", "rerank")
-POOLED = ("embedding", "classify", *PAIRED)
+PAIRED = ("score", "rerank")  # the kinds whose prompts are pairs of texts
+POOLED = ("embedding", "classify", *PAIRED)  # the kinds that generate no tokens
 _LENGTH_KEYS = {"chat": LENGTH_KEYS, "completion": ("max_tokens",)}
 _ROLES = ("system", "user", "assistant")
 _SEEDS = range(1 << 63)
-# What stands for a record's text when a shape is tried out. Its ends show any trimming.
+# It stands for a record's text when a shape is learnt. Its white space shows any trimming.
 _SAMPLE_TEXT = " Café 12,\n"
 
 
@@ -63,11 +63,11 @@ class Shape(NamedTuple):
         return dict(msgspec.json.decode(self.params))
 
     def sample_body(self) -> JsonObject:
-        kind, prompt = KINDS[self.kind], self.sample_prompt()
-        keys = (kind.query_key, kind.prompt_key) if isinstance(kind, Score) else None
-        return self.fields() | (
-            dict(zip(keys, prompt, strict=True)) if keys else {kind.prompt_key: prompt}
-        )
+        kind = KINDS[self.kind]
+        if isinstance(kind, Score):
+            query, document = self.sample_prompt()
+            return self.fields() | {kind.query_key: query, kind.prompt_key: document}
+        return self.fields() | {kind.prompt_key: self.sample_prompt()}
 
     def sample_prompt(self) -> Any:
         if self.kind in PAIRED:
@@ -80,42 +80,57 @@ class Shape(NamedTuple):
 class Parts(NamedTuple):
     shape: Shape
     prompt: Any  # a text, a chat's messages, or pairs of texts
-    max_tokens: int | None
-    seed: int | None
+    max_tokens: int | None = None
+    seed: int | None = None
 
 
 def split(request: Request) -> Parts | None:
     """Returns None for a request that only vLLM's serving code can serve, or refuse, exactly."""
-    kind, params = request.kind, dict(request.body)
-    if kind not in _KNOWN:
+    name = request.kind
+    if name not in _KNOWN:
         return None
-    if isinstance(paired := KINDS[kind], Score):
-        return _split_pairs(paired, params)
-    prompt = params.pop(KINDS[kind].prompt_key, None)
-    roles = _roles(prompt) if kind == "chat" else ()
-    if roles is None or (kind != "chat" and not _is_text(prompt)):
+    kind = KINDS[name]
+    params = dict(request.body)  # what is left in it goes into the shape
+    if isinstance(kind, Score):
+        return _split_pairs(kind, params)
+
+    prompt = params.pop(kind.prompt_key, None)
+    if name == "chat":
+        roles = _roles(prompt)
+        if roles is None:
+            return None
+    elif _is_text(prompt):
+        roles = ()
+    else:
         return None
-    limit = None
-    for key in _LENGTH_KEYS.get(kind, ()):
-        if (value := params.pop(key, None)) is not None:
-            if type(value) is not int or value < 1 or limit is not None:
-                return None
-            limit = value
-    seed = None if kind in POOLED else params.pop("seed", None)
+
+    max_tokens = None
+    for key in _LENGTH_KEYS.get(name, ()):
+        value = params.pop(key, None)
+        if value is None:
+            continue
+        is_set_twice = max_tokens is not None
+        if is_set_twice or type(value) is not int or value < 1:
+            return None
+        max_tokens = value
+
+    seed = None if name in POOLED else params.pop("seed", None)
     if seed is not None and (type(seed) is not int or seed not in _SEEDS):
         return None
-    if not params.keys() <= _KNOWN[kind] or params.get("encoding_format", "float") != "float":
+    if not params.keys() <= _KNOWN[name] or params.get("encoding_format", "float") != "float":
         return None
-    return Parts(Shape(kind, roles, jsontext.encode(params)), prompt, limit, seed)
+    return Parts(Shape(name, roles, jsontext.encode(params)), prompt, max_tokens, seed)
 
 
 def _split_pairs(kind: Score, params: JsonObject) -> Parts | None:
     pairs = kind.pairs(params)
-    del params[kind.query_key], params[kind.prompt_key]
+    del params[kind.query_key]
+    del params[kind.prompt_key]
     are_texts = all(_is_text(first) and _is_text(second) for first, second in pairs)
     if not (pairs and are_texts and params.keys() <= _KNOWN[kind.name]):
         return None
-    return Parts(Shape(kind.name, (), jsontext.encode(params)), pairs, None, None)
+    shape = Shape(kind.name, (), jsontext.encode(params))
+    return Parts(shape, pairs)
 
 
 def has_plain_answer(fields: JsonObject) -> bool:
@@ -129,7 +144,7 @@ def _roles(messages: Any) -> tuple[str, ...] | None:
     if type(messages) is not list:
         return None
     for message in messages:
-        if type(message) is not dict or len(message) != 2:
+        if type(message) is not dict or len(message) != 2:  # a role and a content
             return None
         if message.get("role") not in _ROLES or not _is_text(message.get("content")):
             return None
