@@ -14,7 +14,7 @@ DEFAULT_REQUEST_TIMEOUT_S = 3600.0
 
 
 class TryAgain(Exception):
-    """This try failed and another may pass. It counts as an attempt if the engine is healthy."""
+    """The request failed, but a retry may work. It uses an attempt if the engine is healthy."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class SlowDown(Exception):
 
 
 class EngineDied(Exception):
-    """The engine is gone. It is stopped and built anew, and its requests are suspects."""
+    """The engine is gone, and will be restarted. Any request in flight may have killed it."""
 
 
 class DirectResponse(JsonObject):
@@ -47,8 +47,9 @@ class DirectResponse(JsonObject):
 class EngineConfig:
     job: Job
     model_revision: str | None = None  # the commit that the job is pinned to
-    spans_nodes: bool = False
-    seed: int = field(default_factory=random_seed)  # of this start; read it in `start`
+    spans_nodes: bool = False  # whether the replica's GPUs are on several nodes
+    # Each start has its own seed. Read it in `start`: it may be replaced after `__init__`.
+    seed: int = field(default_factory=random_seed)
 
     @property
     def model(self) -> ModelSpec:
@@ -70,14 +71,17 @@ class Engine(ABC):
         return []
 
     async def start(self) -> None:  # noqa: B027
-        """Load the model or connect. Raise TryAgain if a later start may pass."""
+        """Loads the model or connects. Raises TryAgain if a later start may succeed."""
 
     @abstractmethod
     async def send(self, request: Request) -> JsonObject:
-        """Answer, or raise InvalidRecord, TryAgain, SlowDown, EngineDied or Misconfigured."""
+        """Returns the response body.
+
+        Raises InvalidRecord, TryAgain, SlowDown, EngineDied or Misconfigured.
+        """
 
     async def stop(self) -> None:  # noqa: B027
-        """Free everything. Also called after a death, and after a start that failed."""
+        """Frees everything. It is also called after the engine dies, or fails to start."""
 
     def capacity(self) -> int:
         """Returns how many requests to keep in flight now."""

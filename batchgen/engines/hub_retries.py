@@ -1,4 +1,4 @@
-"""Waits out the hub's rate limit and its faults, which its library does only for some calls."""
+"""Retries calls to the Hugging Face hub. The hub's own library retries only some of them."""
 
 import logging
 from collections.abc import Callable
@@ -41,10 +41,11 @@ def with_retries(call: Callable[..., Value], name: str, *args: Any, **options: A
 
 
 def is_transient(error: BaseException | None) -> bool:
-    """The libraries wrap the reply in errors of their own, such as that a file is not cached."""
+    """Looks at the causes too: a library may wrap an HTTP error in one such as "not cached"."""
     if error is None:
         return False
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    response = getattr(error, "response", None)
+    status = getattr(response, "status_code", None)
     if status in _TRANSIENT_STATUSES or type(error).__name__ in _TRANSIENT_ERRORS:
         return True
     return is_transient(error.__cause__)

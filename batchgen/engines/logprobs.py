@@ -22,8 +22,9 @@ from batchgen.sources import media
 CHAT_FIELDS = ("messages", "tools", "chat_template", "chat_template_kwargs",
                "add_generation_prompt", "continue_final_message", "add_special_tokens",
                "reasoning_effort", "documents")  # fmt: skip
+_TEMPLATE_FIELDS = ("reasoning_effort", "documents")  # which vLLM hands on to the template
 _MAX_CANDIDATES = 128  # that vLLM weighs in one request
-_MAX_KNOWN = 4096
+_MAX_CACHED_LABELS = 4096
 
 _tree_of = lru_cache(maxsize=64)(LabelTree)
 
@@ -33,11 +34,16 @@ def needs_logprobs(request: Request) -> bool:
 
 
 def template_options(body: JsonObject) -> JsonObject:
-    """Returns what vLLM gives a chat's template. The `/tokenize` of 0.32 works out none of it."""
-    given = {k: body[k] for k in ("reasoning_effort", "documents") if body.get(k) is not None}
-    effort = given.get("reasoning_effort")
-    thinking = {"enable_thinking": effort != "none"} if effort else {}
-    return thinking | (body.get("chat_template_kwargs") or {}) | given
+    """Returns the variables that vLLM gives a chat's template for this request.
+
+    The `/tokenize` route of vLLM 0.32 does not derive them from the request's fields itself.
+    """
+    given = {key: body[key] for key in _TEMPLATE_FIELDS if body.get(key) is not None}
+    options: JsonObject = {}
+    if effort := given.get("reasoning_effort"):
+        options["enable_thinking"] = effort != "none"
+    explicit = body.get("chat_template_kwargs") or {}
+    return options | explicit | given
 
 
 def _inherited(body: JsonObject) -> JsonObject:
@@ -46,136 +52,171 @@ def _inherited(body: JsonObject) -> JsonObject:
 
 
 class LogprobReader(ABC):
-    """Answers those requests, given three things that an engine can do."""
+    """Answers requests for a likelihood or for labels' probabilities.
+
+    A subclass supplies the three operations that need an engine.
+    """
 
     def __init__(self) -> None:
-        self._known: dict[tuple[str, str], Tokens] = {}
-        self._ends: dict[str, Tokens] = {}  # of a turn, for each model
+        self._tokens_of_labels: dict[tuple[str, str], Tokens] = {}  # by model and label
+        self._ends_of_turn: dict[str, Tokens] = {}  # by model
 
     @abstractmethod
-    async def tokens(self, body: JsonObject) -> list[int]:
-        """Takes a body as vLLM's `/tokenize` does."""
+    async def tokenize(self, body: JsonObject) -> list[int]:
+        """Returns the prompt's token ids. The body is one for vLLM's `/tokenize`."""
 
     @abstractmethod
-    async def of_prompt(self, fields: JsonObject, ids: list[int]) -> list[float]:
+    async def prompt_logprobs(self, fields: JsonObject, ids: list[int]) -> list[float]:
         """Returns the log-probability of each token but the first. `fields` go in the request."""
 
     @abstractmethod
-    async def of_next(
+    async def next_token_logprobs(
         self, fields: JsonObject, ids: list[int], candidates: list[int]
     ) -> tuple[dict[int, float], int | None]:
-        """Returns each candidate's log-probability as the next token, and the cached tokens."""
+        """Returns each candidate's log-probability after `ids`, and the count of cached tokens."""
 
     async def answer(self, request: Request) -> JsonObject:
-        is_likelihood = isinstance(KINDS[request.kind], Likelihood)
-        found = await (self._likelihood if is_likelihood else self._labels)(request.body)
-        made = {"id": f"cmpl-{uuid.uuid4().hex[:16]}", "created": int(time.time())}
-        return made | {"model": request.body["model"]} | found
+        if isinstance(KINDS[request.kind], Likelihood):
+            answer = await self._likelihood(request.body)
+        else:
+            answer = await self._labels(request.body)
+        header = {
+            "id": f"cmpl-{uuid.uuid4().hex[:16]}",
+            "created": int(time.time()),
+            "model": request.body["model"],
+        }
+        return header | answer
 
     async def _likelihood(self, body: JsonObject) -> JsonObject:
-        before, (rest,) = await self._split(body, [body["continuation"]])
-        ids = [*before, *rest]
-        values = (await self.of_prompt(_inherited(body), ids))[len(before) - 1 :]
-        return {"object": "likelihood", "logprobs": values, "usage": _usage(len(ids), 0, None)}
+        prompt_ids, (continuation_ids,) = await self._split(body, [body["continuation"]])
+        ids = [*prompt_ids, *continuation_ids]
+        logprobs = await self.prompt_logprobs(_inherited(body), ids)
+        start = len(prompt_ids) - 1  # the first token has no log-probability
+        return {
+            "object": "likelihood",
+            "logprobs": logprobs[start:],
+            "usage": _usage(prompt=len(ids), completion=0, cached=None),
+        }
 
     async def _labels(self, body: JsonObject) -> JsonObject:
-        model, labels = body["model"], choices_in(body)
+        model = body["model"]
+        labels = choices_in(body)
         if not labels or media.has_media(body):
             raise InvalidRecord("Probabilities need choices, and a prompt that is only text.")
-        spellings = [*labels, *map(_capitalised, labels)]
-        if "messages" in body:
+
+        # Each label has two spellings: as it is written, and capitalised.
+        texts = [*labels, *map(_capitalised, labels)]
+        is_chat = "messages" in body
+        if is_chat:
             chat = {key: body[key] for key in ("model", *CHAT_FIELDS) if key in body}
             if options := template_options(body):
                 chat["chat_template_kwargs"] = options
-            ids = await self.tokens(chat)
+            ids = await self.tokenize(chat)
             end = await self._end_of_turn(model)
-            spelt = [await self._label(model, spelling) + end for spelling in spellings]
+            spellings = [await self._label_tokens(model, text) + end for text in texts]
         else:
-            ids, spelt = await self._split(body, spellings)
+            ids, spellings = await self._split(body, texts)
             end = ()
-        if len(set(spelt[: len(labels)])) < len(labels):
+        as_written = spellings[: len(labels)]
+        if len(set(as_written)) < len(labels):
             raise InvalidRecord("Two of the choices are the same to this model's tokenizer.")
-        # A label as it is written comes first, so it keeps a spelling that another's capital has.
+        # With the labels "a" and "A", the spelling "A" belongs to the label that is written so.
         label_of: dict[Tokens, str] = {}
-        for path, label in zip(spelt, labels * 2, strict=True):
-            label_of.setdefault(path, label)
-        tree = _tree_of(tuple(label_of), bool(end))
-        search, requests, cached = await self._search(_inherited(body), ids, tree)
+        for spelling, label in zip(spellings, labels * 2, strict=True):
+            label_of.setdefault(spelling, label)
+
+        tree = _tree_of(tuple(label_of), has_end=bool(end))
+        search, request_count, cached = await self._search(_inherited(body), ids, tree)
         by_label = dict.fromkeys(labels, 0.0)
-        for path, share in zip(tree.spellings, search.shares(), strict=True):
-            by_label[label_of[path]] += share
+        for spelling, share in zip(tree.spellings, search.shares(), strict=True):
+            by_label[label_of[spelling]] += share
         shares = list(by_label.values())
         best = labels[shares.index(max(shares))]
-        is_chat = "messages" in body
-        said = {"message": {"role": "assistant", "content": best}} if is_chat else {"text": best}
+
+        choice: JsonObject = {"index": 0}
+        if is_chat:
+            choice["message"] = {"role": "assistant", "content": best}
+        else:
+            choice["text"] = best
+        choice["finish_reason"] = "stop"
         return {
             "object": "chat.completion" if is_chat else "text_completion",
-            "choices": [{"index": 0, **said, "finish_reason": "stop"}],
+            "choices": [choice],
             "probabilities": labelled(labels, shares),
             "label_weight": search.label_weight(),
-            "usage": _usage(len(ids), requests, cached),
+            # Each request generated one token.
+            "usage": _usage(prompt=len(ids), completion=request_count, cached=cached),
         }
 
     async def _search(
         self, fields: JsonObject, ids: list[int], tree: LabelTree
     ) -> tuple[LabelSearch, int, int | None]:
         """Returns the finished search, how many requests it made, and the cached prompt tokens."""
-        cached: list[int | None] = []  # for each request
+        cached_counts: list[int | None] = []  # one for each request
 
         async def follow(prefix: Tokens) -> None:
             tokens = tree.next_tokens[prefix]
             logprobs: dict[int, float] = {}
             for start in range(0, len(tokens), _MAX_CANDIDATES):
                 candidates = tokens[start : start + _MAX_CANDIDATES]
-                found, count = await self.of_next(fields, [*ids, *prefix], candidates)
-                logprobs |= found
-                cached.append(count)
+                batch, cached = await self.next_token_logprobs(fields, [*ids, *prefix], candidates)
+                logprobs |= batch
+                cached_counts.append(cached)
             search.add(prefix, logprobs)
 
         search = LabelSearch(tree)
         await follow(())
-        while prefixes := search.wanted():
+        while prefixes := search.next_prefixes():
             await asyncio.gather(*map(follow, prefixes))
-        return search, len(cached), cached[0]
+        return search, len(cached_counts), cached_counts[0]
 
     async def _split(self, body: JsonObject, endings: list[str]) -> tuple[list[int], list[Tokens]]:
-        """Tokenizes the prompt with each ending. A token that spans the joint is the ending's."""
-        if not isinstance(prompt := body["prompt"], str):
-            raise InvalidRecord("Log-probabilities need a prompt that is one text.")
-        asked = {key: body[key] for key in ("model", "add_special_tokens") if key in body}
-        texts = (prompt + ending for ending in ("", *endings))
-        encoded = await asyncio.gather(*(self.tokens(asked | {"prompt": text}) for text in texts))
-        shared = len(os.path.commonprefix(encoded))  # noqa: RUF071 (these are not paths)
-        if not shared or any(len(ids) == shared for ids in encoded[1:]):
-            raise InvalidRecord("The prompt, or the text after it, has no token of its own.")
-        return encoded[0][:shared], [tuple(ids[shared:]) for ids in encoded[1:]]
+        """Returns the tokens of the prompt, and those of each ending when it follows the prompt.
 
-    async def _label(self, model: str, label: str) -> Tokens:
-        if (known := self._known.get((model, label))) is None:
+        A token that covers the end of the prompt and the start of an ending is the ending's.
+        """
+        prompt = body["prompt"]
+        if not isinstance(prompt, str):
+            raise InvalidRecord("Log-probabilities need a prompt that is one text.")
+        fields = {key: body[key] for key in ("model", "add_special_tokens") if key in body}
+        calls = [self.tokenize(fields | {"prompt": prompt + ending}) for ending in ("", *endings)]
+        encoded = await asyncio.gather(*calls)
+        alone, *with_endings = encoded
+        shared = len(os.path.commonprefix(encoded))  # noqa: RUF071 (these are not paths)
+        if not shared or any(len(ids) == shared for ids in with_endings):
+            raise InvalidRecord("The prompt, or the text after it, has no token of its own.")
+        return alone[:shared], [tuple(ids[shared:]) for ids in with_endings]
+
+    async def _label_tokens(self, model: str, label: str) -> Tokens:
+        tokens = self._tokens_of_labels.get((model, label))
+        if tokens is None:
             body = {"model": model, "prompt": label, "add_special_tokens": False}
-            known = tuple(await self.tokens(body)) if label else ()
-            if len(self._known) < _MAX_KNOWN:
-                self._known[model, label] = known
-        return known
+            tokens = tuple(await self.tokenize(body)) if label else ()
+            if len(self._tokens_of_labels) < _MAX_CACHED_LABELS:
+                self._tokens_of_labels[model, label] = tokens
+        return tokens
 
     async def _end_of_turn(self, model: str) -> Tokens:
-        """Returns the token that the chat template puts after an answer."""
-        if model not in self._ends:
-            turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant")]
-            chat = {"model": model, "messages": turns, "add_generation_prompt": False}
-            unended = await self.tokens(chat | {"continue_final_message": True})
+        """Returns the one token that the chat template puts after an answer, if it puts any."""
+        if model not in self._ends_of_turn:
+            question = {"role": "user", "content": "Hi"}
+            answer = {"role": "assistant", "content": "Hi"}
+            chat = {"model": model, "messages": [question, answer], "add_generation_prompt": False}
+            unended = await self.tokenize(chat | {"continue_final_message": True})
             try:
-                ended = await self.tokens(chat)
+                ended = await self.tokenize(chat)
             except InvalidRecord:  # Mistral's tokenizers take no chat that ends with an answer
-                ended = await self.tokens(chat | {"messages": [*turns, turns[0]]})
-            self._ends[model] = tuple(ended[len(unended) :][:1])
-        return self._ends[model]
+                ended = await self.tokenize(chat | {"messages": [question, answer, question]})
+            after_answer = ended[len(unended) :]
+            self._ends_of_turn[model] = tuple(after_answer[:1])
+        return self._ends_of_turn[model]
 
 
 def _capitalised(label: str) -> str:
     """A model begins its answer as it would a sentence."""
     word = label.lstrip()
-    return label.removesuffix(word) + word[:1].upper() + word[1:]
+    leading_space = label.removesuffix(word)
+    return leading_space + word[:1].upper() + word[1:]
 
 
 class ServedLogprobs(LogprobReader):
@@ -187,38 +228,53 @@ class ServedLogprobs(LogprobReader):
         send: Callable[[Request], Awaitable[JsonObject]],
     ) -> None:
         super().__init__()
-        self._tokenize, self._send = tokenize, send
+        self._tokenize = tokenize
+        self._send = send
 
-    async def tokens(self, body: JsonObject) -> list[int]:
-        return list((await self._tokenize(body))["tokens"])
+    async def tokenize(self, body: JsonObject) -> list[int]:
+        reply = await self._tokenize(body)
+        return list(reply["tokens"])
 
-    async def of_prompt(self, fields: JsonObject, ids: list[int]) -> list[float]:
-        (choice,) = (await self._complete(fields, ids, {"prompt_logprobs": 0}))["choices"]
-        if not (found := choice.get("prompt_logprobs")):
+    async def prompt_logprobs(self, fields: JsonObject, ids: list[int]) -> list[float]:
+        reply = await self._complete(fields, ids, {"prompt_logprobs": 0})
+        (choice,) = reply["choices"]
+        entries = choice.get("prompt_logprobs")  # one for each token; the first is null
+        if not entries:
             raise _unsupported("prompt_logprobs")
-        return [one[str(token)]["logprob"] for token, one in zip(ids[1:], found[1:], strict=True)]
+        pairs = zip(ids[1:], entries[1:], strict=True)
+        return [entry[str(token)]["logprob"] for token, entry in pairs]
 
-    async def of_next(
+    async def next_token_logprobs(
         self, fields: JsonObject, ids: list[int], candidates: list[int]
     ) -> tuple[dict[int, float], int | None]:
-        wanted = {"logprobs": 0, "logprob_token_ids": candidates}
-        reply = await self._complete(fields, ids, wanted | {"return_tokens_as_token_ids": True})
+        params = {
+            "logprobs": 0,
+            "logprob_token_ids": candidates,
+            "return_tokens_as_token_ids": True,
+        }
+        reply = await self._complete(fields, ids, params)
         try:
-            (found,) = reply["choices"][0]["logprobs"]["top_logprobs"]
-            values = {token: found[f"token_id:{token}"] for token in candidates}
+            (top_logprobs,) = reply["choices"][0]["logprobs"]["top_logprobs"]
+            logprobs = {token: top_logprobs[f"token_id:{token}"] for token in candidates}
         except (LookupError, TypeError):
             raise _unsupported("logprob_token_ids") from None
-        return values, tokens_used(reply)[2]
+        _, _, cached = tokens_used(reply)
+        return logprobs, cached
 
-    async def _complete(self, fields: JsonObject, ids: list[int], wanted: JsonObject) -> JsonObject:
+    async def _complete(self, fields: JsonObject, ids: list[int], params: JsonObject) -> JsonObject:
         body = fields | {"prompt": ids, "max_tokens": 1, "temperature": 0}
-        return await self._send(Request("completion", body | wanted))
+        return await self._send(Request("completion", body | params))
 
 
 def _usage(prompt: int, completion: int, cached: int | None) -> JsonObject:
-    counts = {"prompt_tokens": prompt, "completion_tokens": completion}
-    details = {} if cached is None else {"prompt_tokens_details": {"cached_tokens": cached}}
-    return counts | {"total_tokens": prompt + completion} | details
+    usage: JsonObject = {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }
+    if cached is not None:
+        usage["prompt_tokens_details"] = {"cached_tokens": cached}
+    return usage
 
 
 def _unsupported(parameter: str) -> Misconfigured:

@@ -1,12 +1,13 @@
 """Tells whether the files that decide a model's answers are still the same.
 
-The digests are keyed by what they cover, in words for an error. Jobs store both. A stored digest
-cannot come to cover more files, so further files need a new key.
+Each digest has a key that says what it covers, in words that an error can show. Jobs store the keys
+and the digests, so neither may change. To cover more files, add a new key.
 """
 
 import os
 from contextlib import suppress
 from fnmatch import fnmatch
+from typing import NamedTuple
 
 from batchgen.engines import models
 from batchgen.spec.fingerprint import digest_of
@@ -23,59 +24,75 @@ _SETTINGS: tuple[str, ...] = (
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.*")
 # Each may name a folder, or a repository, that takes the place of some of the model's files.
 _COMPANION_ARGS = ("tokenizer", "hf_config_path", "generation_config")
+# A folder with one of these holds a model, an adapter or a tokenizer.
+_CONFIG_FILES = ("config.json", "params.json", "adapter_config.json", "tokenizer_config.json")
 _HUB_TIMEOUT_S = 5
 
 
+class _Repository(NamedTuple):
+    name: str
+    revision: str | None
+    patterns: tuple[str, ...]  # of the files that count
+
+
 def of_folders(job: Job) -> dict[str, str | None]:
-    """Covers what is on a disk or in a bucket. On the hub, the model's commit does."""
+    """Returns digests of files on a disk or in a bucket. A model on the hub has its commit."""
     spec = job.engine
     if spec.traits.loads_model:
         return _of_loaded_model(job)
-    names = [job.model.name] if spec.is_custom or spec.command else []
+    # Another program loads the model, so any word of its command may be a path to it.
+    names = []
+    if spec.is_custom or spec.command:
+        names.append(job.model.name)
     for word in spec.command or ():
         names.append(word.rpartition("=")[2])  # as in --model=PATH
     paths = dict.fromkeys(os.path.abspath(name) for name in names if _is_part_of_model(name))
+    if not paths:
+        return {}
     digests = [(models.weights_digest(path, job), _settings_digest(path, job)) for path in paths]
-    return {"the model's files": digest_of(digests)} if digests else {}
+    return {"the model's files": digest_of(digests)}
 
 
 def of_hub_companions(job: Job) -> dict[str, str | None]:
-    """Covers the adapters and the tokenizer that are on the hub, where no commit pins them."""
+    """Returns digests of the adapters and the tokenizer on the hub, which no commit pins."""
     args = job.engine.args
-    found: dict[str, tuple[str, str | None, tuple[str, ...]]] = {}
+    repositories = {}
     for name, path in job.model.adapters.items():
-        found[f"the files of the adapter {name}"] = path, None, _ADAPTER_FILES
+        repositories[f"the files of the adapter {name}"] = _Repository(path, None, _ADAPTER_FILES)
     tokenizer = args.get("tokenizer")
     if isinstance(tokenizer, str) and tokenizer != job.model.name:
-        found["the tokenizer on the hub"] = tokenizer, args.get("tokenizer_revision"), _SETTINGS
+        revision = args.get("tokenizer_revision")
+        repositories["the tokenizer on the hub"] = _Repository(tokenizer, revision, _SETTINGS)
     return {
-        key: _hub_digest(name, revision, patterns, args.get("hf_token"))
-        for key, (name, revision, patterns) in found.items()
-        if models.is_hub_id(name) and not os.path.exists(name)
+        key: _hub_digest(repository, args.get("hf_token"))
+        for key, repository in repositories.items()
+        if models.is_hub_id(repository.name) and not os.path.exists(repository.name)
     }
 
 
 def _of_loaded_model(job: Job) -> dict[str, str | None]:
     model = job.model
-    found = {
+    digests = {
         "the model's files": models.weights_digest(model.name, job),
         "the model's chat template, tokenizer or settings": _settings_digest(model.name, job),
     }
     for name, path in model.adapters.items():
-        found[f"the files of the adapter {name}"] = models.weights_digest(path, job)
+        digests[f"the files of the adapter {name}"] = models.weights_digest(path, job)
     for argument in _COMPANION_ARGS:
-        if isinstance(given := job.engine.args.get(argument), str):
-            path = os.path.abspath(given) if os.path.isdir(given) else given.rstrip("/")
-            found[f"the files of engine.args.{argument}"] = _settings_digest(path, job)
-    return {key: digest for key, digest in found.items() if digest}
+        value = job.engine.args.get(argument)
+        if isinstance(value, str):
+            path = os.path.abspath(value) if os.path.isdir(value) else value.rstrip("/")
+            digests[f"the files of engine.args.{argument}"] = _settings_digest(path, job)
+    return {key: digest for key, digest in digests.items() if digest}
 
 
 def _is_part_of_model(path: str) -> bool:
-    """Tells a model's, an adapter's or a tokenizer's folder, or a file of weights or a template."""
+    """Tells whether it is a file of weights, a chat template, or a folder with a model's files."""
+    if not path:
+        return False
     if os.path.isfile(path):
         return path.endswith((".gguf", ".jinja"))
-    marks = ("config.json", "params.json", "adapter_config.json", "tokenizer_config.json")
-    return bool(path) and any(os.path.isfile(os.path.join(path, mark)) for mark in marks)
+    return any(os.path.isfile(os.path.join(path, file)) for file in _CONFIG_FILES)
 
 
 def _settings_digest(name: str, job: Job) -> str | None:
@@ -85,20 +102,22 @@ def _settings_digest(name: str, job: Job) -> str | None:
     return models.files_digest(name, job, lambda url: _matches(url, patterns))
 
 
-def _hub_digest(
-    name: str, revision: str | None, patterns: tuple[str, ...], token: str | None
-) -> str | None:
-    """Returns None if the hub does not say. The engine then loads what it has, or fails itself."""
+def _hub_digest(repository: _Repository, token: str | None) -> str | None:
+    """Returns None if the hub cannot be asked. The engine then loads its cached files, or fails."""
     import huggingface_hub as hub
 
     with suppress(Exception):
-        about = hub.model_info(
-            name, revision=revision, files_metadata=True, token=token, timeout=_HUB_TIMEOUT_S
+        info = hub.model_info(
+            repository.name,
+            revision=repository.revision,
+            files_metadata=True,
+            token=token,
+            timeout=_HUB_TIMEOUT_S,
         )
         files = sorted(
             (file.rfilename, file.blob_id)
-            for file in about.siblings or ()
-            if "/" not in file.rfilename and _matches(file.rfilename, patterns)
+            for file in info.siblings or ()
+            if "/" not in file.rfilename and _matches(file.rfilename, repository.patterns)
         )
         return digest_of(files)
     return None

@@ -18,7 +18,7 @@ from batchgen.errors import BatchgenError, StorageError, UnreadableFileError, Us
 from batchgen.jsontext import JsonObject
 from batchgen.spec.job import Job
 from batchgen.spec.paths import is_local
-from batchgen.storage.base import Entry, file_at, in_parallel
+from batchgen.storage.base import Entry, Storage, file_at, in_parallel
 from batchgen.storage.files import open_file
 from batchgen.storage.opening import storage_for
 from batchgen.storage.space import is_full_disk, no_space, size_text
@@ -30,38 +30,46 @@ _OTHER_WEIGHTS = (".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite")
 _WEIGHTS = (".safetensors", *_TORCH_WEIGHTS, *_OTHER_WEIGHTS)
 _OTHER_FOLDERS = ("original", "metal", "onnx", "openvino", "coreml", ".cache", ".git")
 _CONFIGS = ("config.json", "adapter_config.json", "params.json")
-_SHARDS, _CONSOLIDATED = "model*.safetensors", "consolidated*.safetensors"
-_HASHED_WHOLE_BYTES = 64 << 20
-_STRETCHES, _STRETCH_BYTES = 128, 16 << 10
+_SHARDS = "model*.safetensors"
+_CONSOLIDATED = "consolidated*.safetensors"
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "seq_length")
+_HUB_TIMEOUT_S = 5
+# A file up to this size is hashed whole. Of a larger one, evenly spaced samples are hashed.
+_MAX_WHOLE_HASH_BYTES = 64 << 20
+_HASH_SAMPLES = 128
+_HASH_SAMPLE_BYTES = 16 << 10
 
 
 @dataclass(frozen=True)
 class ModelFacts:
     revision: str | None = None
-    config: JsonObject = field(default_factory=dict)  # of the language model, if it has parts
+    config: JsonObject = field(default_factory=dict)  # config.json, with `text_config` merged in
     weight_bytes: int | None = None
     # An embedding model's own files may allow less than its positions do, and vLLM goes by them.
     embedding_length: int | None = None
-    has_modules: bool = False  # as sentence-transformers saves them, which vLLM pools by
+    has_modules: bool = False  # sentence-transformers' modules.json, which tells vLLM how to pool
     weights: str | None = None  # see `weights_digest`
 
     @property
     def max_length(self) -> int | None:
-        keys = ("max_position_embeddings", "n_positions", "seq_length")
-        return self.embedding_length or next(
-            (self.config[k] for k in keys if k in self.config), None
-        )
+        if self.embedding_length:
+            return self.embedding_length
+        lengths = (self.config[key] for key in _LENGTH_KEYS if key in self.config)
+        return next(lengths, None)
 
     @property
     def loaded_bytes(self) -> int:
         """vLLM halves float32 weights as it loads them on a GPU."""
-        halved = "float32" in (self.config.get("dtype"), self.config.get("torch_dtype"))
-        return (self.weight_bytes or 0) // (2 if halved else 1)
+        stored = self.weight_bytes or 0
+        is_float32 = "float32" in (self.config.get("dtype"), self.config.get("torch_dtype"))
+        return stored // 2 if is_float32 else stored
 
     @property
     def only_scores(self) -> bool:
-        """Tells a reranker, a classifier or a reward model."""
-        names = self.config.get("architectures") or [""]
+        """Tells whether it is a reranker, a classifier or a reward model."""
+        names = self.config.get("architectures")
+        if not names:
+            return False
         return all(name.endswith("ForSequenceClassification") for name in names)
 
     @property
@@ -72,8 +80,9 @@ class ModelFacts:
 
 def labels_in(config: JsonObject) -> list[str]:
     """Returns a classifier's labels, in the order of its outputs."""
-    named = {int(index): label for index, label in (config.get("id2label") or {}).items()}
-    return [str(named[index]) for index in sorted(named)]
+    id2label = config.get("id2label") or {}
+    by_index = {int(index): label for index, label in id2label.items()}
+    return [str(by_index[index]) for index in sorted(by_index)]
 
 
 def cache_folder() -> Path:
@@ -81,6 +90,7 @@ def cache_folder() -> Path:
 
 
 def is_hub_id(name: str) -> bool:
+    """Tells whether the name is neither a bucket's URL nor an absolute path."""
     return is_local(name) and not name.startswith("/")
 
 
@@ -93,147 +103,32 @@ def look_up(job: Job, revision: str | None = None) -> ModelFacts:
     entries = storage.files(name)
     if not entries and not file_at(storage, name):
         raise UsageError(f"There is no model at {name}. Check model.name.")
-    sizes = {entry.url[len(name) + 1 :]: entry.size for entry in entries}
-    facts = ModelFacts(None, _config(storage.read(f"{name}/config.json")), _weight_bytes(sizes))
-    facts = replace(facts, weights=weights_digest(name, job))
-    return _with_embedding_length(facts, lambda file: storage.read(f"{name}/{file}"))
 
+    def read(file: str) -> bytes | None:
+        return storage.read(f"{name}/{file}")
 
-def weights_digest(name: str, job: Job) -> str | None:
-    """Tells one model or adapter from another at the same path. On the hub, a commit does."""
-    wanted = (*_WEIGHTS, *(f"/{config}" for config in _CONFIGS))
-    return files_digest(name, job, lambda url: url.endswith(wanted))
-
-
-def files_digest(name: str, job: Job, is_wanted: Callable[[str], bool]) -> str | None:
-    """Jobs store these digests, so the same files must always give the same one."""
-    if is_hub_id(name):
-        return None
-    storage = storage_for(name, job.input.storage_options)
-    entries = storage.files(name) or list(filter(None, [file_at(storage, name)]))
-    entries = [entry for entry in _without_spares(entries, name) if is_wanted(entry.url)]
-    # A trainer goes on writing checkpoints below the model that it has saved.
-    entries = [entry for entry in entries if "/checkpoint-" not in entry.url[len(name) :]]
-    tags = in_parallel(_sampled_hash if is_local(name) else lambda e: e.content_tag, entries)
-    files = [(e.url[len(name) :], e.size, tag) for e, tag in zip(entries, tags, strict=True)]
-    return hashlib.sha256(json.dumps(files).encode()).hexdigest()[:16]
-
-
-def _sampled_hash(entry: Entry) -> str:
-    """A disk's own tag is a time, which a copy changes, and all of the weights take minutes."""
-    try:
-        with open(entry.url, "rb") as file:
-            if entry.size <= _HASHED_WHOLE_BYTES:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-            digest, last = hashlib.sha256(), entry.size - _STRETCH_BYTES
-            for n in range(_STRETCHES):
-                digest.update(os.pread(file.fileno(), _STRETCH_BYTES, last * n // (_STRETCHES - 1)))
-            return digest.hexdigest()
-    except OSError as error:
-        raise StorageError(f"Cannot read {entry.url}: {error.strerror}.") from None
-
-
-def local_copy(name: str, job: Job, *, weights: bool = True) -> str:
-    """A bucket's folder is fetched once for each node. Any other name is returned as it is."""
-    if is_local(name):
-        return name
-    storage = storage_for(name, job.input.storage_options)
-    entries = [e for e in storage.files(name) if weights or not e.url.endswith(_WEIGHTS)]
-    if "load_format" not in job.engine.args:
-        entries = _read_by_vllm(entries, name)
-    if not entries:
-        raise UsageError(f"There is no model at {name}.")
-    identity = json.dumps([(entry.url, entry.content_tag) for entry in entries])
-    folder = cache_folder() / "models" / hashlib.sha256(identity.encode()).hexdigest()[:24]
-    partial = folder.with_suffix(".partial")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-
-    def fetch(entry: Entry) -> None:
-        path = (partial / entry.url[len(name) + 1 :]).resolve()
-        if not path.is_relative_to(partial.resolve()):
-            raise UsageError(f"{entry.url} points outside the model's folder.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with path.open("wb") as file:
-                shutil.copyfileobj(open_file(storage, entry.url, entry.size, _BLOCK_BYTES), file)
-        except UnreadableFileError:
-            raise BatchgenError(f"{entry.url} changed while it was being fetched.") from None
-
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            shutil.rmtree(partial, ignore_errors=True)
-            try:
-                in_parallel(fetch, entries)
-            except OSError as error:
-                if not is_full_disk(error):
-                    raise
-                size = size_text(sum(entry.size for entry in entries))
-                advice = f"{name} needs {size}. Set XDG_CACHE_HOME to a folder with room for it."
-                raise no_space(str(folder.parent), advice) from None
-            partial.rename(folder)
-    return str(folder)
-
-
-def companions(job: Job) -> dict[str, str]:
-    """Returns vLLM's arguments for a tokenizer or a configuration that is not the model's own.
-
-    vLLM would look for the model's commit in their repositories. It asks no folder for one.
-    """
-    args, found = job.engine.args, {}
-    if (tokenizer := args.get("tokenizer")) and tokenizer != job.model.name:
-        found["tokenizer"] = local_copy(tokenizer, job, weights=False)
-        found["tokenizer_revision"] = args.get("tokenizer_revision") or "main"
-    if (config := args.get("hf_config_path")) and config != job.model.name:
-        if is_hub_id(config) and not os.path.exists(config):
-            from huggingface_hub import snapshot_download
-
-            wanted = ["*config.json", "params.json", "*.py"]
-            token = args.get("hf_token")
-            config = with_retries(snapshot_download, config, allow_patterns=wanted, token=token)
-        found["hf_config_path"] = local_copy(config, job, weights=False)
-    return found
-
-
-def tokenizer_name(job: Job, commit: str | None) -> tuple[str, str | None]:
-    """Returns where the job's tokenizer is, and its revision. `commit` is the model's."""
-    own, revision = job.engine.args.get("tokenizer"), job.engine.args.get("tokenizer_revision")
-    if own and (revision or own != job.model.name):
-        return own, revision
-    return job.model.name, commit
-
-
-def _read_by_vllm(entries: list[Entry], name: str) -> list[Entry]:
-    """Mistral's models hold their weights twice, and vLLM loads the consolidated ones."""
-    files = {entry.url[len(name) + 1 :]: entry for entry in _without_spares(entries, name)}
-    is_mistral = any(fnmatch(file, _CONSOLIDATED) for file in files)
-    return [entry for file, entry in files.items() if not (is_mistral and fnmatch(file, _SHARDS))]
-
-
-def _without_spares(entries: list[Entry], name: str) -> list[Entry]:
-    """Many repositories hold their weights in several formats, and vLLM prefers safetensors."""
-    with_safetensors = {os.path.dirname(e.url) for e in entries if e.url.endswith(".safetensors")}
-
-    def is_spare(url: str) -> bool:
-        if url.startswith(tuple(f"{name}/{folder}/" for folder in _OTHER_FOLDERS)):
-            return True
-        is_duplicate = url.endswith(_TORCH_WEIGHTS) and os.path.dirname(url) in with_safetensors
-        return is_duplicate or url.endswith(_OTHER_WEIGHTS)
-
-    return [entry for entry in entries if not is_spare(entry.url)]
+    sizes = {_relative_path(entry, name): entry.size for entry in entries}
+    facts = ModelFacts(
+        config=_parse_config(read("config.json")),
+        weight_bytes=_weight_bytes(sizes),
+        weights=weights_digest(name, job),
+    )
+    return _with_embedding_facts(facts, read)
 
 
 def _look_up_on_hub(job: Job, revision: str | None) -> ModelFacts:
     import huggingface_hub as hub
     from huggingface_hub import errors
 
-    name, token = job.model.name, job.engine.args.get("hf_token")
+    name = job.model.name
+    token = job.engine.args.get("hf_token")
     repo = name.partition(":")[0]  # a GGUF name ends in its quantization
 
     def download(file: str, revision: str | None) -> Path:
         return Path(with_retries(hub.hf_hub_download, repo, file, revision=revision, token=token))
 
     try:
-        path = download("config.json", revision)
+        config_path = download("config.json", revision)
     except errors.GatedRepoError:
         raise UsageError(
             f"The model {name} is gated. Accept its terms on the hub, and set HF_TOKEN."
@@ -245,8 +140,9 @@ def _look_up_on_hub(job: Job, revision: str | None) -> ModelFacts:
             f"The model {name} is neither a folder nor on the hub. "
             "Check model.name, and set HF_TOKEN if it is private."
         ) from None
-    except errors.RemoteEntryNotFoundError:
-        return ModelFacts(with_retries(hub.model_info, repo, revision=revision, token=token).sha)
+    except errors.RemoteEntryNotFoundError:  # the model is there, but has no config.json
+        info = with_retries(hub.model_info, repo, revision=revision, token=token)
+        return ModelFacts(revision=info.sha)
     except BatchgenError:
         raise
     except Exception as error:
@@ -254,32 +150,46 @@ def _look_up_on_hub(job: Job, revision: str | None) -> ModelFacts:
             f"The model {name} is neither a folder nor cached, and the hub did not give it. "
             f"Check model.name, HF_TOKEN and the network.\n  {describe(error.__cause__ or error)}"
         ) from None
-    commit = path.parent.name
-    sizes = {file.name: file.stat().st_size for file in path.parent.glob("*.safetensors")}
-    try:
-        files = hub.model_info(repo, revision=commit, files_metadata=True, token=token, timeout=5)
-        sizes = {file.rfilename: file.size or 0 for file in files.siblings or ()} or sizes
-    except Exception:  # the size only feeds a check
-        pass
+    folder = config_path.parent
+    commit = folder.name  # the hub's cache has a folder for each commit
+    cached_sizes = {file.name: file.stat().st_size for file in folder.glob("*.safetensors")}
+    sizes = _sizes_on_hub(repo, commit, token) or cached_sizes
 
     def read(file: str) -> bytes | None:
         with suppress(errors.EntryNotFoundError):
             return download(file, commit).read_bytes()
         return None
 
-    facts = ModelFacts(commit, _config(path.read_bytes()), _weight_bytes(sizes))
-    return _with_embedding_length(facts, read)
+    facts = ModelFacts(
+        revision=commit,
+        config=_parse_config(config_path.read_bytes()),
+        weight_bytes=_weight_bytes(sizes),
+    )
+    return _with_embedding_facts(facts, read)
 
 
-def _with_embedding_length(facts: ModelFacts, read: Callable[[str], bytes | None]) -> ModelFacts:
-    length = _config(read("sentence_bert_config.json")).get("max_seq_length")
+def _sizes_on_hub(repo: str, commit: str, token: str | None) -> dict[str, int]:
+    """Returns each file's size, or nothing after any error: the sizes only feed a check."""
+    import huggingface_hub as hub
+
+    with suppress(Exception):
+        info = hub.model_info(
+            repo, revision=commit, files_metadata=True, token=token, timeout=_HUB_TIMEOUT_S
+        )
+        return {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    return {}
+
+
+def _with_embedding_facts(facts: ModelFacts, read: Callable[[str], bytes | None]) -> ModelFacts:
+    length = _parse_config(read("sentence_bert_config.json")).get("max_seq_length")
     if not length and facts.only_embeds and facts.max_length:
-        stated = _config(read("tokenizer_config.json")).get("model_max_length")
-        length = min(facts.max_length, int(stated or facts.max_length))
+        tokenizer_length = _parse_config(read("tokenizer_config.json")).get("model_max_length")
+        length = min(facts.max_length, int(tokenizer_length or facts.max_length))
     return replace(facts, embedding_length=length, has_modules=bool(read("modules.json")))
 
 
-def _config(data: bytes | None) -> JsonObject:
+def _parse_config(data: bytes | None) -> JsonObject:
+    """A model for images or audio has the settings of its language model under `text_config`."""
     try:
         config: dict[str, Any] = json.loads(data or b"{}")
     except ValueError as error:
@@ -294,3 +204,166 @@ def _weight_bytes(sizes: dict[str, int]) -> int | None:
         return sum(size for name, size in sizes.items() if fnmatch(name, pattern))
 
     return total(_CONSOLIDATED) or total(_SHARDS) or None
+
+
+def weights_digest(name: str, job: Job) -> str | None:
+    """Returns a digest that changes when another model or adapter is put at the same path."""
+    endings = (*_WEIGHTS, *(f"/{config}" for config in _CONFIGS))
+    return files_digest(name, job, lambda url: url.endswith(endings))
+
+
+def files_digest(name: str, job: Job, is_wanted: Callable[[str], bool]) -> str | None:
+    """Returns a digest of some of a model's files, or None for a model on the hub.
+
+    Jobs store these digests, so the same files must always give the same one.
+    """
+    if is_hub_id(name):
+        return None
+    storage = storage_for(name, job.input.storage_options)
+    entries = storage.files(name)
+    if not entries:
+        single_file = file_at(storage, name)
+        if single_file:
+            entries = [single_file]
+    entries = [entry for entry in _without_spares(entries, name) if is_wanted(entry.url)]
+    # A trainer goes on writing checkpoints below the model that it has saved.
+    entries = [entry for entry in entries if "/checkpoint-" not in entry.url[len(name) :]]
+    if is_local(name):
+        tags = in_parallel(_sampled_hash, entries)
+    else:
+        tags = [entry.content_tag for entry in entries]
+    files = [
+        (entry.url[len(name) :], entry.size, tag) for entry, tag in zip(entries, tags, strict=True)
+    ]
+    return hashlib.sha256(json.dumps(files).encode()).hexdigest()[:16]
+
+
+def _sampled_hash(entry: Entry) -> str:
+    """Hashes a local file, or samples of a large one: all of the weights would take minutes.
+
+    A local file's own tag will not do. It is the time of the last change, which differs in a copy.
+    """
+    try:
+        with open(entry.url, "rb") as file:
+            if entry.size <= _MAX_WHOLE_HASH_BYTES:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+            digest = hashlib.sha256()
+            last_offset = entry.size - _HASH_SAMPLE_BYTES
+            for index in range(_HASH_SAMPLES):
+                offset = last_offset * index // (_HASH_SAMPLES - 1)
+                digest.update(os.pread(file.fileno(), _HASH_SAMPLE_BYTES, offset))
+            return digest.hexdigest()
+    except OSError as error:
+        raise StorageError(f"Cannot read {entry.url}: {error.strerror}.") from None
+
+
+def local_copy(name: str, job: Job, *, weights: bool = True) -> str:
+    """Returns the path of this node's copy of a bucket's folder, which is fetched only once.
+
+    Any other name is returned as it is.
+    """
+    if is_local(name):
+        return name
+    storage = storage_for(name, job.input.storage_options)
+    entries = storage.files(name)
+    if not weights:
+        entries = [entry for entry in entries if not entry.url.endswith(_WEIGHTS)]
+    if "load_format" not in job.engine.args:
+        entries = _files_that_vllm_reads(entries, name)
+    if not entries:
+        raise UsageError(f"There is no model at {name}.")
+    identity = json.dumps([(entry.url, entry.content_tag) for entry in entries])
+    folder = cache_folder() / "models" / hashlib.sha256(identity.encode()).hexdigest()[:24]
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            _fetch_folder(storage, name, entries, folder)
+    return str(folder)
+
+
+def _fetch_folder(storage: Storage, name: str, entries: list[Entry], folder: Path) -> None:
+    """The folder gets its name only once it is complete."""
+    partial = folder.with_suffix(".partial")
+
+    def fetch(entry: Entry) -> None:
+        path = (partial / _relative_path(entry, name)).resolve()
+        if not path.is_relative_to(partial.resolve()):
+            raise UsageError(f"{entry.url} points outside the model's folder.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with path.open("wb") as file:
+                shutil.copyfileobj(open_file(storage, entry.url, entry.size, _BLOCK_BYTES), file)
+        except UnreadableFileError:
+            raise BatchgenError(f"{entry.url} changed while it was being fetched.") from None
+
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        in_parallel(fetch, entries)
+    except OSError as error:
+        if not is_full_disk(error):
+            raise
+        size = size_text(sum(entry.size for entry in entries))
+        advice = f"{name} needs {size}. Set XDG_CACHE_HOME to a folder with room for it."
+        raise no_space(str(folder.parent), advice) from None
+    partial.rename(folder)
+
+
+def _files_that_vllm_reads(entries: list[Entry], name: str) -> list[Entry]:
+    """Mistral's models hold their weights twice, and vLLM loads the consolidated ones."""
+    files = {_relative_path(entry, name): entry for entry in _without_spares(entries, name)}
+    is_mistral = any(fnmatch(file, _CONSOLIDATED) for file in files)
+    if is_mistral:
+        return [entry for file, entry in files.items() if not fnmatch(file, _SHARDS)]
+    return list(files.values())
+
+
+def _without_spares(entries: list[Entry], name: str) -> list[Entry]:
+    """Many repositories hold their weights in several formats, and vLLM prefers safetensors."""
+    other_folders = tuple(f"{name}/{folder}/" for folder in _OTHER_FOLDERS)
+    safetensors_folders = {
+        os.path.dirname(entry.url) for entry in entries if entry.url.endswith(".safetensors")
+    }
+
+    def is_spare(url: str) -> bool:
+        if url.startswith(other_folders) or url.endswith(_OTHER_WEIGHTS):
+            return True
+        return url.endswith(_TORCH_WEIGHTS) and os.path.dirname(url) in safetensors_folders
+
+    return [entry for entry in entries if not is_spare(entry.url)]
+
+
+def _relative_path(entry: Entry, folder: str) -> str:
+    return entry.url[len(folder) + 1 :]
+
+
+def companions(job: Job) -> dict[str, str]:
+    """Returns vLLM's arguments for a tokenizer or a configuration that is not the model's own.
+
+    vLLM would look for the model's commit in their repositories, where it does not exist. So the
+    tokenizer is given a revision of its own, and the configuration is fetched into a folder.
+    """
+    args = job.engine.args
+    arguments = {}
+    tokenizer = args.get("tokenizer")
+    if tokenizer and tokenizer != job.model.name:
+        arguments["tokenizer"] = local_copy(tokenizer, job, weights=False)
+        arguments["tokenizer_revision"] = args.get("tokenizer_revision") or "main"
+    config = args.get("hf_config_path")
+    if config and config != job.model.name:
+        if is_hub_id(config) and not os.path.exists(config):
+            from huggingface_hub import snapshot_download
+
+            patterns = ["*config.json", "params.json", "*.py"]
+            token = args.get("hf_token")
+            config = with_retries(snapshot_download, config, allow_patterns=patterns, token=token)
+        arguments["hf_config_path"] = local_copy(config, job, weights=False)
+    return arguments
+
+
+def tokenizer_name(job: Job, commit: str | None) -> tuple[str, str | None]:
+    """Returns where the job's tokenizer is, and its revision. `commit` is the model's."""
+    tokenizer = job.engine.args.get("tokenizer")
+    revision = job.engine.args.get("tokenizer_revision")
+    if tokenizer and (revision or tokenizer != job.model.name):
+        return tokenizer, revision
+    return job.model.name, commit

@@ -14,20 +14,25 @@ def build_engine(config: EngineConfig) -> Engine:
     if traits.before_import:
         pkgutil.resolve_name(traits.before_import)(config)
     try:
-        kind = pkgutil.resolve_name(traits.engine_class)
+        engine_class = pkgutil.resolve_name(traits.engine_class)
     except (ImportError, AttributeError) as error:
         raise _not_found(name, describe(error)) from None
-    if not (isinstance(kind, type) and issubclass(kind, Engine)):
+    if not (isinstance(engine_class, type) and issubclass(engine_class, Engine)):
         raise UsageError(f"The engine {name} must be a subclass of batchgen.engines.Engine.")
-    return kind(config)
+    return engine_class(config)
 
 
 def find_module(name: str) -> Path:
     """Finds the top-level package or module of a user's engine, without importing it."""
-    top = name.partition(":")[0].partition(".")[0]
-    if not (spec := importlib.util.find_spec(top) if top else None):
-        raise _not_found(name, f"there is no module `{top}`")
-    return Path(next(iter(spec.submodule_search_locations or ()), spec.origin or ""))
+    module = name.partition(":")[0]
+    top_level = module.partition(".")[0]
+    spec = importlib.util.find_spec(top_level) if top_level else None
+    if not spec:
+        raise _not_found(name, f"there is no module `{top_level}`")
+    package_folders = list(spec.submodule_search_locations or ())
+    if package_folders:
+        return Path(package_folders[0])
+    return Path(spec.origin or "")
 
 
 def _not_found(name: str, cause: str) -> UsageError:

@@ -1,7 +1,7 @@
 """Reads an HTTP reply from vLLM, Ray Serve LLM, TGI, trtllm-serve or a hosted API.
 
-A status alone does not say whose fault an error is, so the replica checks the engine's health
-before it holds any error but a prompt's length against a record.
+A status alone does not say whose fault an error is. So the replica checks the engine's health
+before it blames a record, unless the error is that the prompt is too long.
 """
 
 import contextlib
@@ -24,12 +24,12 @@ _TOO_LONG = re.compile(
     r"|maximum input length|too large to process",
     re.I,
 )
-# A limit on the rate that this request is over even by itself.
+# With a 429, these mean that this request alone is over the rate limit, so waiting cannot help.
 _NEVER_FITS = re.compile(
     r"request (is )?too large|maximum context length|context_length_exceeded|prompt is too long",
     re.I,
 )
-_LIMIT_AND_ASKED = re.compile(
+_LIMIT_AND_REQUESTED = re.compile(
     r"\blimit:? (\d[\d,]{0,15}).{0,40}?requested:? ~?(\d[\d,]{0,15})", re.I
 )
 # llama.cpp's slots share one context, and it fails them all when they fill it together.
@@ -43,99 +43,133 @@ _SERVER_TROUBLE = re.compile(
     r"|executor (has |is |was )?(already )?(been )?(failed|error|shut(ting)? ?down)",
     re.I,
 )
-_FULL = re.compile("empty slots")
-# So much of the text beside a phrase must be in the request too, for the phrase to be the user's.
-_NEIGHBOURS = 8
+# This one phrase means overload even with a 400 or a 422.
+_NO_FREE_SLOT = re.compile("empty slots")
 _UNKNOWN_MODEL = re.compile(r"model.{0,200}(does not exist|not found)|model_not_found", re.I)
+
+# A phrase is a quotation of the request if the request has this many characters beside it too.
+_NEIGHBOUR_CHARS = 8
+_QUOTATION_MARK = re.compile("[\"'`]")
+_HTML_TAG = re.compile(r"<[^>]*>")
+_MAX_PAGE_CHARS = 4000  # that are read of a reply that is not JSON
+_MAX_SHOWN_PAGE_CHARS = 300
+_MAX_MESSAGE_CHARS = 2000
 
 
 def read_reply(
     status: int, data: bytes, retry_after: str | None = None, sent: bytes = b""
 ) -> JsonObject:
+    """Returns the response body, or raises the error that the reply stands for."""
     reply: Any = None
     try:
         reply = msgspec.json.decode(data)
     except (ValueError, RecursionError):
         with contextlib.suppress(ValueError):
             reply = jsontext.parse(data.decode(errors="replace"))
-    if status == 200 and isinstance(reply, dict) and not reply.get("error"):
-        return reply
-    message, kind = _explanation(reply, data)
-    if status == 200 and isinstance(reply, dict) and isinstance(reply["error"], dict):
-        status = code if isinstance(code := reply["error"].get("code"), int) else status
-    raise classify(status, message, kind, _seconds(retry_after), sent.decode(errors="replace"))
+    if status == 200 and isinstance(reply, dict):
+        error = reply.get("error")
+        if not error:
+            return reply
+        # Some servers answer 200, and put the real status in the error.
+        if isinstance(error, dict) and isinstance(error.get("code"), int):
+            status = error["code"]
+    message, error_type = _message_and_type(reply, data)
+    wait_s = _seconds_to_wait(retry_after)
+    raise classify(status, message, error_type, wait_s, sent=sent.decode(errors="replace"))
 
 
 def classify(
-    status: int, message: str, kind: str = "", wait: float | None = None, sent: str = ""
+    status: int, message: str, error_type: str = "", wait_s: float | None = None, sent: str = ""
 ) -> Exception:
-    """An error may quote the request that was `sent`, and those words decide nothing."""
-    said = f"HTTP {status}: {message}"
+    """Returns the engine error that a server's error stands for.
+
+    The message may quote the request that was `sent`. Words that it only quotes decide nothing.
+    """
+    summary = f"HTTP {status}: {message}"
 
     def says(phrases: re.Pattern[str]) -> bool:
-        found = phrases.finditer(message)
-        return bool(phrases.search(kind)) or any(not _is_quoted(one, sent.lower()) for one in found)
+        if phrases.search(error_type):
+            return True
+        return any(not _is_quoted(match, sent.lower()) for match in phrases.finditer(message))
 
-    if "insufficient_quota" in kind or status == 402:
-        return Misconfigured(f"{said}\nCheck the account's quota.")
+    if "insufficient_quota" in error_type or status == 402:
+        return Misconfigured(f"{summary}\nCheck the account's quota.")
     if status == 429 and (says(_NEVER_FITS) or _is_over_limit(message)):
         return InvalidRecord(message, ErrorCode.CONTEXT_LENGTH)
     if status >= 500 and says(_CACHE_FULL):
-        return SlowDown(said, wait)
+        return SlowDown(summary, wait_s)
     if status in (429, 503, 529) or (status not in (400, 422) and says(_OVERLOADED)):
-        return SlowDown(said, wait)
+        return SlowDown(summary, wait_s)
     if status in (401, 403, 407):
-        return Misconfigured(
-            f"{said}\nCheck the key in the variable that engine.api_key_env or headers_env names."
-        )
-    if status in (404, 405) or 300 <= status < 400 or (status == 400 and says(_UNKNOWN_MODEL)):
-        return Misconfigured(f"{said}\nCheck model.name, request.task and the server's address.")
+        advice = "Check the key in the variable that engine.api_key_env or headers_env names."
+        return Misconfigured(f"{summary}\n{advice}")
+    is_redirect = 300 <= status < 400
+    if status in (404, 405) or is_redirect or (status == 400 and says(_UNKNOWN_MODEL)):
+        return Misconfigured(f"{summary}\nCheck model.name, request.task and the server's address.")
     if status == 413 or (status in (400, 422, 500) and says(_TOO_LONG)):
         return InvalidRecord(message, ErrorCode.CONTEXT_LENGTH)
     if status in (408, 504):
-        return TryAgain(said, wait, ErrorCode.TIMEOUT)
-    if says(_FULL):
-        return SlowDown(said, wait)
+        return TryAgain(summary, wait_s, ErrorCode.TIMEOUT)
+    if says(_NO_FREE_SLOT):
+        return SlowDown(summary, wait_s)
     if status in (400, 415, 422, 501) and not says(_SERVER_TROUBLE):
         return InvalidRecord(message)
-    return TryAgain(said, wait)
+    return TryAgain(summary, wait_s)
 
 
 def _is_over_limit(message: str) -> bool:
-    if not (found := _LIMIT_AND_ASKED.search(message)):
+    """Reads a message such as "Limit 30,000, Requested 41,200"."""
+    match = _LIMIT_AND_REQUESTED.search(message)
+    if not match:
         return False
-    limit, asked = (int(number.replace(",", "")) for number in found.groups())
-    return 0 < limit < asked
+    limit, requested = (int(number.replace(",", "")) for number in match.groups())
+    return 0 < limit < requested
 
 
-def _is_quoted(phrase: re.Match[str], sent: str) -> bool:
-    text, (start, end) = phrase.string.lower(), phrase.span()
-    before, after = text[max(0, start - _NEIGHBOURS) : start], text[end : end + _NEIGHBOURS]
-    # A quotation ends at its mark.
-    before, after = re.split("[\"'`]", before)[-1], re.split("[\"'`]", after)[0]
-    words = text[start:end]
-    longer = {before + words, words + after} - {words}
-    return any(stretch in sent for stretch in longer or {words})
+def _is_quoted(match: re.Match[str], sent: str) -> bool:
+    """Tells whether the request has the matched phrase, with the text on one side of it."""
+    message = match.string.lower()
+    start, end = match.span()
+    phrase = message[start:end]
+    before = message[max(0, start - _NEIGHBOUR_CHARS) : start]
+    after = message[end : end + _NEIGHBOUR_CHARS]
+    # Text beyond a quotation mark is the server's own.
+    before = _QUOTATION_MARK.split(before)[-1]
+    after = _QUOTATION_MARK.split(after)[0]
+    if not before and not after:
+        return phrase in sent
+    if before and before + phrase in sent:
+        return True
+    return bool(after) and phrase + after in sent
 
 
-def _explanation(reply: Any, data: bytes) -> tuple[str, str]:
-    """A secret is taken out before any cut, which could leave a part of it unrecognised."""
+def _message_and_type(reply: Any, data: bytes) -> tuple[str, str]:
+    """Text is redacted before it is cut, since half of a secret would not be recognised."""
     if not isinstance(reply, dict):
-        page = redact(data.decode(errors="replace"))[:4000]
-        text = redact(" ".join(re.sub(r"<[^>]*>", " ", page).split()))
-        return f"the reply is not JSON: {text[:300]}" if text else "the reply is empty", ""
+        return _describe_page(data), ""
     error = reply["error"] if isinstance(reply.get("error"), dict) else reply
-    message = error.get("message") or error.get("error") or error.get("detail") or reply
-    kinds = (str(error[key]) for key in ("error_type", "type", "code") if error.get(key))
-    return redact(jsontext.as_text(message))[:2000], " ".join(kinds)
+    detail = error.get("message") or error.get("error") or error.get("detail") or reply
+    message = redact(jsontext.as_text(detail))[:_MAX_MESSAGE_CHARS]
+    types = [str(error[key]) for key in ("error_type", "type", "code") if error.get(key)]
+    return message, " ".join(types)
 
 
-def _seconds(retry_after: str | None) -> float | None:
-    if retry_after:
-        with contextlib.suppress(ValueError):
-            return max(0.0, float(retry_after))
-        with contextlib.suppress(ValueError):
-            return max(
-                0.0, email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time()
-            )
+def _describe_page(data: bytes) -> str:
+    page = redact(data.decode(errors="replace"))[:_MAX_PAGE_CHARS]
+    words = _HTML_TAG.sub(" ", page).split()
+    text = redact(" ".join(words))
+    if not text:
+        return "the reply is empty"
+    return f"the reply is not JSON: {text[:_MAX_SHOWN_PAGE_CHARS]}"
+
+
+def _seconds_to_wait(retry_after: str | None) -> float | None:
+    """Reads a Retry-After header, which is a number of seconds or a date."""
+    if not retry_after:
+        return None
+    with contextlib.suppress(ValueError):
+        return max(0.0, float(retry_after))
+    with contextlib.suppress(ValueError):
+        date = email.utils.parsedate_to_datetime(retry_after)
+        return max(0.0, date.timestamp() - time.time())
     return None

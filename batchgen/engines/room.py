@@ -15,34 +15,58 @@ from batchgen.records import InvalidRecord, Request, max_tokens
 from batchgen.requests.base import require_room
 from batchgen.requests.completion import UNKNOWN_ROOM, is_open_ended
 
-_PASSING = (408, 425, 429, 500, *range(502, 600))
+_TRANSIENT_STATUSES = (408, 425, 429, 500, *range(502, 600))
 
 
-class Room:
-    def __init__(self, ask: Callable[..., Any], models_url: str, tokenize_url: str) -> None:
-        """`ask` takes a method, an address and a body, and opens aiohttp's response."""
-        self._ask, self._models_url, self._tokenize_url = ask, models_url, tokenize_url
-        self._asking = asyncio.Lock()
+class UnknownRoom(InvalidRecord):
+    """A completion has no `max_tokens`, and the server does not say how many tokens would fit."""
+
+
+class RoomCheckFailed(TryAgain):
+    """The server's list of models fails, so it is not known yet whether the server can be asked."""
+
+
+class RoomCheck:
+    def __init__(self, request: Callable[..., Any], models_url: str, tokenize_url: str) -> None:
+        """`request` takes a method, an address and a body, and opens aiohttp's response."""
+        self._request = request
+        self._models_url = models_url
+        self._tokenize_url = tokenize_url
+        self._lock = asyncio.Lock()
         self._is_vllm: bool | None = None
         self._has_failed = False
 
     async def fitted(self, request: Request, body: JsonObject) -> JsonObject:
-        """vLLM's server reads a completion's null max_tokens as 16, and lowers a high one."""
+        """Returns the body to send, or raises InvalidRecord. It works round two habits of vLLM.
+
+        The server reads a completion's null `max_tokens` as 16, so that is set to the room that is
+        left. It also lowers a `max_tokens` that does not fit, where `needs_room` wants a refusal.
+        """
         is_open = is_open_ended(request)
-        if not (is_open or (request.needs_room and request.kind in ("chat", "completion"))):
+        needs_room = request.needs_room and request.kind in ("chat", "completion")
+        if not (is_open or needs_room):
             return body
-        if not (await self.is_vllm(must_know=is_open) and (lengths := await self._count(request))):
+        lengths = None
+        if await self.is_vllm(must_know=is_open):
+            lengths = await self._count_tokens(request)
+        if lengths is None:
             if is_open:
-                raise InvalidRecord(UNKNOWN_ROOM)
+                raise UnknownRoom(UNKNOWN_ROOM)
             return body
-        prompt, context = lengths
+        prompt_tokens, context = lengths
         if request.needs_room:
-            require_room(prompt, max_tokens(body) or 1, context)
-        return body | {"max_tokens": max(1, context - prompt)} if is_open else body
+            require_room(prompt_tokens, max_tokens(body) or 1, context)
+        if is_open:
+            return body | {"max_tokens": max(1, context - prompt_tokens)}
+        return body
 
     async def is_vllm(self, *, must_know: bool) -> bool:
-        """Truncating does without, where the list of models keeps failing."""
-        async with self._asking:
+        """Tells whether the server is vLLM's, by its list of models.
+
+        If that list keeps failing, a caller that `must_know` gets TryAgain. Any other caller gets
+        False, and the server is not asked again for such a caller.
+        """
+        async with self._lock:
             if self._is_vllm is None and (must_know or not self._has_failed):
                 try:
                     self._is_vllm = await self._ask_if_vllm()
@@ -59,33 +83,42 @@ class Room:
         reraise=True,
     )
     async def _ask_if_vllm(self) -> bool:
-        async with self._ask("GET", self._models_url) as reply:
-            if reply.status in _PASSING:
-                raise TryAgain(f"{UNKNOWN_ROOM} Its list of models gives HTTP {reply.status}.")
-            text = (await reply.read()).decode(errors="replace")
+        async with self._request("GET", self._models_url) as reply:
+            if reply.status in _TRANSIENT_STATUSES:
+                message = f"{UNKNOWN_ROOM} Its list of models gives HTTP {reply.status}."
+                raise RoomCheckFailed(message)
+            data = await reply.read()
         try:
+            cards = jsontext.parse(data.decode(errors="replace"))["data"]
             # SGLang has both routes too, but its /tokenize gives the tokenizer's own length.
             return any(
                 card.get("max_model_len") and card.get("owned_by", "vllm") == "vllm"
-                for card in jsontext.parse(text)["data"]
+                for card in cards
             )
         except (ValueError, LookupError, TypeError, AttributeError):
             return False
 
-    async def _count(self, request: Request) -> tuple[int, int] | None:
+    async def _count_tokens(self, request: Request) -> tuple[int, int] | None:
         """Returns the tokens of the longest prompt and of the context, if the server will say."""
-        body, longest = request.body, 0
+        body = request.body
+        longest = 0
+        to_tokenize = []
         if request.kind == "chat":
-            prompts = [{key: body[key] for key in CHAT_FIELDS if key in body}]
+            to_tokenize.append({key: body[key] for key in CHAT_FIELDS if key in body})
         else:
+            # A completion's prompt is a text, a list of token ids, or a list of either.
             given = body["prompt"]
             is_several = isinstance(given, list) and not isinstance(given[0], int)
-            each = given if is_several else [given]
-            longest = max((len(one) for one in each if isinstance(one, list)), default=0)
-            prompts = [{"prompt": one if isinstance(one, str) else ""} for one in each]
-        for prompt in prompts:
-            data = jsontext.encode({"model": body["model"]} | prompt)
-            async with self._ask("POST", self._tokenize_url, data) as reply:
+            prompts = given if is_several else [given]
+            for prompt in prompts:
+                if isinstance(prompt, list):
+                    longest = max(longest, len(prompt))
+                # For token ids, the server is asked only to learn the length of its context.
+                text = prompt if isinstance(prompt, str) else ""
+                to_tokenize.append({"prompt": text})
+        for fields in to_tokenize:
+            data = jsontext.encode({"model": body["model"]} | fields)
+            async with self._request("POST", self._tokenize_url, data) as reply:
                 if reply.status in (404, 405):  # a gateway that passes only /v1
                     return None
                 counted = read_reply(reply.status, await reply.read(), sent=data)

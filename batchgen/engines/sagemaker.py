@@ -10,6 +10,7 @@ from botocore import exceptions as boto
 from batchgen import jsontext
 from batchgen.engines.base import Engine, EngineDied, Misconfigured, SlowDown, TryAgain
 from batchgen.engines.replies import read_reply
+from batchgen.engines.room import UnknownRoom
 from batchgen.errors import UsageError, describe
 from batchgen.jsontext import JsonObject
 from batchgen.records import ErrorCode, InvalidRecord, Request
@@ -38,7 +39,7 @@ class SageMakerEngine(Engine):
 
     async def send(self, request: Request) -> JsonObject:
         if is_open_ended(request):
-            raise InvalidRecord(UNKNOWN_ROOM)
+            raise UnknownRoom(UNKNOWN_ROOM)
         data = jsontext.encode(KINDS[request.kind].as_sent(request.body))
         if len(data) > _MAX_BODY_BYTES:
             raise InvalidRecord("The request is over SageMaker's 6 MiB.", ErrorCode.CONTEXT_LENGTH)
@@ -50,7 +51,7 @@ class SageMakerEngine(Engine):
             )
             return read_reply(200, await reply["Body"].read(), sent=data)
         except boto.ClientError as error:
-            return _raise_for(error.response, data)
+            return _read_error(error.response, data)
         except boto.NoCredentialsError:
             raise Misconfigured("No AWS credentials were found for SageMaker.") from None
         except (boto.ReadTimeoutError, TimeoutError):
@@ -62,15 +63,18 @@ class SageMakerEngine(Engine):
         await self._exits.aclose()
 
 
-def _raise_for(response: JsonObject, sent: bytes) -> JsonObject:
-    code, status = response["Error"].get("Code", ""), response["ResponseMetadata"]["HTTPStatusCode"]
-    message = f"{code}: {response['Error'].get('Message') or response.get('Message', '')}"
+def _read_error(response: JsonObject, sent: bytes) -> JsonObject:
+    """Raises the error that SageMaker's stands for, unless it wraps a container's good answer."""
+    code = response["Error"].get("Code", "")
+    status = response["ResponseMetadata"]["HTTPStatusCode"]
+    detail = response["Error"].get("Message") or response.get("Message", "")
+    message = f"{code}: {detail}"
     if code == "ModelError":
-        if not (original := response.get("OriginalStatusCode")):
+        container_status = response.get("OriginalStatusCode")
+        if not container_status:  # the container did not reply
             raise TryAgain(message, code=ErrorCode.TIMEOUT)
-        return read_reply(
-            original, (response.get("OriginalMessage") or message).encode(), sent=sent
-        )
+        container_reply = response.get("OriginalMessage") or message
+        return read_reply(container_status, container_reply.encode(), sent=sent)
     if code in ("ModelNotReadyException", "ThrottlingException") or status == 429:
         raise SlowDown(message)
     if status >= 500 or status < 400:

@@ -24,10 +24,11 @@ def chosen_seed(job: Job) -> str | None:
 
 
 def derived_seed(job: Job, start: tuple[int, ...]) -> int:
-    """Turns the user's seed into the seed of one start. No two starts of a job have one `start`.
+    """Turns the user's seed into the seed of one start. `start` differs for each start of a job.
 
-    An engine may go on to serve another job, whose own starts must not repeat it. So the request
-    tells a chain's steps apart, and the output the jobs that leave an engine warm.
+    An engine may go on to serve another job, whose own starts must not repeat this seed. So the
+    seed also depends on the `request` section, which differs between a chain's steps, and on the
+    output path if the job leaves its engine warm.
     """
     request = {key: value for key, value in fingerprint(job).items() if key.startswith("request.")}
     output = job.output.path if job.engine.keep_warm_s else None

@@ -12,30 +12,38 @@ from batchgen.records import InvalidRecord, Request
 from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import Job
 
-_LISTING_S, _REPLY_S = 5, 60
+_LISTING_TIMEOUT_S = 5
+_REPLY_TIMEOUT_S = 60
+_MAX_PROBES = 2
 
 
 async def listed_model(job: Job) -> str | None:
-    """Returns what its list of models has for the job's, or None if it gives no list."""
+    """Returns the model that the server lists under the job's name, or None if it has no list."""
     with suppress(aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError):
-        async with _connected(job) as engine, asyncio.timeout(_LISTING_S):
+        async with _connected(job) as engine, asyncio.timeout(_LISTING_TIMEOUT_S):
+            cards = await engine.list_models()
             # vLLM's `root` is what it loaded, whatever name it answers to.
-            cards = {
-                card["id"]: card.get("root") or card["id"] for card in await engine.list_models()
-            }
-            only = next(iter(cards.values())) if len(cards) == 1 else "not listed"
-            return str(cards.get(job.model.name, only)) if cards else None
+            loaded = {card["id"]: card.get("root") or card["id"] for card in cards}
+            if not loaded:
+                return None
+            if job.model.name in loaded:
+                return str(loaded[job.model.name])
+            if len(loaded) == 1:  # a server with one model may answer to any name
+                (only_model,) = loaded.values()
+                return str(only_model)
+            return "not listed"
     return None
 
 
 async def replying_model(job: Job) -> str | None:
-    """Returns the name in its reply to a tiny request. Raises as an engine does."""
-    async with _connected(job) as engine, asyncio.timeout(_REPLY_S):
-        for probe in KINDS[job.request.task].probes({})[:2]:
+    """Returns the model that the server names in reply to a tiny request. Raises as `send` does."""
+    async with _connected(job) as engine, asyncio.timeout(_REPLY_TIMEOUT_S):
+        for probe in KINDS[job.request.task].probes({})[:_MAX_PROBES]:
             body = {"model": job.model.name} | probe | job.request.credentials
             with suppress(InvalidRecord):
-                named = (await engine.send(Request(job.request.task, body))).get("model")
-                return str(named) if named else None
+                response = await engine.send(Request(job.request.task, body))
+                model = response.get("model")
+                return str(model) if model else None
     return None
 
 

@@ -15,14 +15,17 @@ from batchgen.engines.output_tail import OutputTail
 from batchgen.errors import BatchgenError, UsageError
 from batchgen.processes import end_processes, guard_group, members_of
 
+_POLL_S = 0.1
+_HEALTH_TIMEOUT_S = 5
+_LAST_LINES_S = 0.1  # how long a dead server's last lines may take to be read
+_GRACE_S = 2  # for the server to exit after SIGTERM
+
 
 class Server:
     def __init__(self, command: list[str]) -> None:
         if not any("{port}" in word for word in command):
             raise UsageError('engine.command must tell the server its port, as in --port "{port}".')
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = _free_port()
         self.url = f"http://127.0.0.1:{port}"
         self._output = OutputTail()
         try:
@@ -45,25 +48,18 @@ class Server:
         deadline = time.monotonic() + timeout_s
         while time.monotonic() < deadline:
             await self.check_alive()
-            for path in ("/health", "/v1/models"):
-                with suppress(aiohttp.ClientError, TimeoutError):
-                    async with (
-                        asyncio.timeout(5),
-                        session.get(self.url + path, headers=headers) as reply,
-                    ):
-                        if reply.status == 200:
-                            return
-                        if reply.status != 404:  # it has this page, and says not yet
-                            break
-            await asyncio.sleep(0.1)
+            if await self._is_ready(session, headers):
+                return
+            await asyncio.sleep(_POLL_S)
         raise BatchgenError(
             f"The server was not ready after {timeout_s:g} s (engine.start_timeout_s)."
             + self._output.cause()
         )
 
     async def check_alive(self) -> None:
-        if (code := self._process.poll()) is not None:
-            await asyncio.sleep(0.1)  # for its last lines to be read
+        code = self._process.poll()
+        if code is not None:
+            await asyncio.sleep(_LAST_LINES_S)
             raise EngineDied(f"The server exited with code {code}.{self._output.cause()}")
 
     async def stop(self) -> None:
@@ -71,8 +67,26 @@ class Server:
             os.killpg(self._process.pid, signal.SIGTERM)
         try:
             with suppress(subprocess.TimeoutExpired):
-                await asyncio.to_thread(self._process.wait, 2)
+                await asyncio.to_thread(self._process.wait, _GRACE_S)
         finally:
             os.close(self._guard)
         await end_processes(members_of(self._process.pid))
         await asyncio.to_thread(self._process.wait)
+
+    async def _is_ready(self, session: aiohttp.ClientSession, headers: dict[str, str]) -> bool:
+        for path in ("/health", "/v1/models"):
+            with suppress(aiohttp.ClientError, TimeoutError):
+                async with (
+                    asyncio.timeout(_HEALTH_TIMEOUT_S),
+                    session.get(self.url + path, headers=headers) as reply,
+                ):
+                    if reply.status != 404:  # the server has this page, so its answer counts
+                        return reply.status == 200
+        return False
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port: int = probe.getsockname()[1]
+        return port

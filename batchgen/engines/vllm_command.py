@@ -8,7 +8,7 @@ _SEED_OPTION = re.compile(r"(?<!\S)--seed[=\s]+(\S+)")
 
 
 def starts_vllm(command: list[str]) -> bool:
-    """Tells a command whose last words are vLLM's arguments. A script's may be anything."""
+    """Tells whether the command starts vLLM itself. A script may not pass an added option on."""
     for word, following in itertools.pairwise(command):
         if os.path.basename(word) == "vllm" and following == "serve":
             return True
@@ -23,9 +23,11 @@ def seed_in(command: list[str]) -> str | None:
 
 
 def with_seed(command: list[str], seed: int) -> list[str]:
-    kept = [
-        word
-        for before, word in itertools.pairwise(["", *command])
-        if "--seed" not in (before, word.partition("=")[0])
-    ]
+    """Returns the command with this seed in place of any that it had."""
+    kept = []
+    for previous, word in itertools.pairwise(["", *command]):
+        is_option = word.partition("=")[0] == "--seed"
+        is_its_value = previous == "--seed"
+        if not (is_option or is_its_value):
+            kept.append(word)
     return [*kept, "--seed", str(seed)]

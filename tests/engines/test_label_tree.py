@@ -27,7 +27,7 @@ def made_up(seed, sharpness):
 def searched(spellings, has_end, model):
     search = LabelSearch(LabelTree(tuple(spellings), has_end))
     asked = []
-    while prefixes := search.wanted():
+    while prefixes := search.next_prefixes():
         for prefix in prefixes:
             search.add(prefix, model(prefix))
         asked += prefixes

@@ -20,7 +20,7 @@ class Model(LogprobReader):
         super().__init__()
         self.chances, self.is_mistral, self.chats = chances or {}, is_mistral, []
 
-    async def tokens(self, body):
+    async def tokenize(self, body):
         if "prompt" in body:
             return list(body["prompt"].encode())
         self.chats.append(body)
@@ -31,10 +31,10 @@ class Model(LogprobReader):
             raise InvalidRecord("Expected last role User or Tool")
         return list(text.encode())
 
-    async def of_prompt(self, model, ids):
+    async def prompt_logprobs(self, model, ids):
         raise NotImplementedError
 
-    async def of_next(self, model, ids, candidates):
+    async def next_token_logprobs(self, model, ids, candidates):
         return {one: math.log(self.chances.get(chr(one), 0.5)) for one in candidates}, None
 
 
