@@ -12,38 +12,49 @@ from batchgen.survey.survey import Survey
 _SAMPLE_RECORDS = 1000
 _SCORES = {"score", "rerank"}
 # With these, vLLM may make another kind of model of the same weights.
-_CONVERTING = {"convert", "hf_overrides", "runner"}
+_CONVERTING_ARGS = {"convert", "hf_overrides", "runner"}
+_WRITES_TEXT = re.compile("ForCausalLM|LMHeadModel|ForConditionalGeneration")
+_TAKES_AUDIO = re.compile("audio|speech|asr|omni", re.I)
 
 
 class _Ability(NamedTuple):
-    kinds: set[str]
-    what: str
+    kinds: set[str]  # of the requests that the model may be able to answer
+    description: str
     advice: str
 
 
 def check_task(survey: Survey, model: ModelFacts) -> None:
+    """Raises if the model can answer none of the job's first requests."""
     job = survey.job
-    ability = None if job.engine.args.keys() & _CONVERTING else _ability(model)
+    if job.engine.args.keys() & _CONVERTING_ARGS:
+        return
+    ability = _ability(model)
     if ability is None or job.request.kind in ability.kinds:
         return
-    # Batch lines name their own task.
+    # Batch lines name their own kind, whatever the job's is.
     kinds = {record.kind for record in first_records(survey, _SAMPLE_RECORDS) if record.body}
-    has_own = not job.request.makes_requests and job.request.task == "chat"
-    if not kinds & ability.kinds and (kinds or not has_own):
-        asked = job.request.task if job.request.kind in kinds or not kinds else min(kinds)
-        raise UsageError(
-            f"{job.model.name} is {ability.what}, and cannot do the {asked} task. "
-            f"{ability.advice}, or choose another model."
-        )
+    if kinds & ability.kinds:
+        return
+    records_may_name_kinds = not job.request.makes_requests and job.request.task == "chat"
+    if not kinds and records_may_name_kinds:  # and there is no record to go by
+        return
+    task: str = job.request.task
+    if kinds and job.request.kind not in kinds:
+        task = min(kinds)
+    raise UsageError(
+        f"{job.model.name} is {ability.description}, and cannot do the {task} task. "
+        f"{ability.advice}, or choose another model."
+    )
 
 
 def _ability(model: ModelFacts) -> _Ability | None:
-    """Returns None for a model of which only vLLM can tell."""
+    """Returns None if only vLLM can tell what the model can do."""
     config = model.config
-    if model.only_scores and (labels := len(labels_in(config))) > 1:
-        what = f"a classifier with {labels} labels"
-        return _Ability({"classify"}, what, "Set request.task: classify")
     if model.only_scores:
+        label_count = len(labels_in(config))
+        if label_count > 1:
+            description = f"a classifier with {label_count} labels"
+            return _Ability({"classify"}, description, "Set request.task: classify")
         advice = "Set request.task: score or classify"
         return _Ability({"classify", *_SCORES}, "a reranker or a classifier", advice)
     if model.only_embeds:
@@ -51,10 +62,12 @@ def _ability(model: ModelFacts) -> _Ability | None:
         return _Ability({"embedding", *_SCORES}, "an embedding model", advice)
     if config.get("model_type") == "whisper":
         return _Ability({"transcription"}, "a speech model", "Set request.task: transcription")
-    names = " ".join(config.get("architectures") or ())
-    hears = re.search("audio|speech|asr|omni", " ".join([names, *config]), re.I)
-    if re.search("ForCausalLM|LMHeadModel|ForConditionalGeneration", names) and not hears:
-        others = {"transcription"} | (set() if model.has_modules else {"classify", *_SCORES})
+    architectures = " ".join(config.get("architectures") or ())
+    may_take_audio = _TAKES_AUDIO.search(" ".join([architectures, *config.keys()]))
+    if _WRITES_TEXT.search(architectures) and not may_take_audio:
+        impossible = {"transcription"}
+        if not model.has_modules:
+            impossible |= {"classify", *_SCORES}
         advice = "Use a chat with `choices` and `probabilities`, or request.task: likelihood"
-        return _Ability(KINDS.keys() - others, "a model that writes text", advice)
+        return _Ability(KINDS.keys() - impossible, "a model that writes text", advice)
     return None

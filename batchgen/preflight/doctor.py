@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from batchgen.engines.models import ModelFacts
 from batchgen.errors import BatchgenError
-from batchgen.preflight import findings, node
-from batchgen.preflight.checks import Link, Preflight, check_writable, inspect_nodes
+from batchgen.preflight import findings
+from batchgen.preflight.checks import Connector, Preflight, check_writable, inspect_nodes
 from batchgen.preflight.findings import Finding, NodeFacts
+from batchgen.preflight.node import inspect_node
 from batchgen.run.claim import existing_job
 from batchgen.spec.job import EngineSpec, Job
 from batchgen.state.output import Output
@@ -14,16 +15,26 @@ from batchgen.survey.fields import check_fields
 from batchgen.survey.survey import Survey, survey_input
 
 
-def examine(job: Job | None, session: Link, client_versions: dict[str, str]) -> Iterator[Finding]:
-    own = node.inspect_node([])
-    yield Finding("ok", "versions", ", ".join(f"{k} {v}" for k, v in own.versions.items()))
-    yield from findings.check_versions(own, client_versions, "the submitter")
-    if job is None:
-        nodes = [own] if session.is_private else [one.facts for one in inspect_nodes(session, [])]
-        for facts in nodes:
-            yield from findings.check_versions(facts, own.versions)
-            yield from _examine_machine(facts)
+def examine(
+    job: Job | None, session: Connector, client_versions: dict[str, str]
+) -> Iterator[Finding]:
+    """Checks the job, or with no job the machines."""
+    here = inspect_node([])
+    versions = ", ".join(f"{name} {version}" for name, version in here.versions.items())
+    yield Finding("ok", "versions", versions)
+    yield from findings.check_versions(here, client_versions, "the submitter")
+    if job is not None:
+        yield from _examine_job(job, session)
         return
+    machines = [here]
+    if not session.is_private:
+        machines = [node.facts for node in inspect_nodes(session, [])]
+    for facts in machines:
+        yield from findings.check_versions(facts, here.versions)
+        yield from _examine_machine(facts)
+
+
+def _examine_job(job: Job, session: Connector) -> Iterator[Finding]:
     survey = Survey(job, [])
     state = None
     try:
@@ -40,15 +51,16 @@ def examine(job: Job | None, session: Link, client_versions: dict[str, str]) -> 
         yield Finding("ok", "output", f"{output.url} can be written")
     except BatchgenError as error:
         yield Finding.of("output", error)
-    yield from Preflight(session, job).run(survey, state.model_revision if state else None)
+    model_revision = state.model_revision if state else None
+    yield from Preflight(session, job).run(survey, model_revision)
 
 
 def _examine_machine(facts: NodeFacts) -> Iterator[Finding]:
     gpus = ", ".join(f"{gpu.name} ({gpu.memory_bytes >> 30} GiB)" for gpu in facts.gpus)
-    shared = f"{(facts.shared_memory_bytes or 0) >> 20:,} MiB of /dev/shm"
-    yield Finding("ok", "machine", f"{facts.host} has {gpus or 'no GPU'} and {shared}")
+    shared_memory = f"{(facts.shared_memory_bytes or 0) >> 20:,} MiB of /dev/shm"
+    yield Finding("ok", "machine", f"{facts.host} has {gpus or 'no GPU'} and {shared_memory}")
     # With no job to go by, what would stop a tensor-parallel one is only a warning.
     spec = EngineSpec(tensor_parallel_size=2)
-    reserved = 0 if facts.vllm_is_cpu_build else 2
-    for finding in findings.check_vllm_node(spec, facts, ModelFacts(), reserved):
+    reserved_gpus = 0 if facts.vllm_is_cpu_build else 2
+    for finding in findings.check_vllm_node(spec, facts, ModelFacts(), reserved_gpus):
         yield Finding("warning", finding.check, finding.message)

@@ -9,8 +9,13 @@ from batchgen.errors import BatchgenError, UsageError
 from batchgen.records import max_tokens
 from batchgen.spec.job import EngineSpec, Job
 
+# It begins the name of a short-lived file or folder with which a check tries the output.
+MARKER_PREFIX = ".batchgen-"
 _GIB = 1 << 30
-_SHARED_MEMORY_FOR_PARALLEL = 1 << 30
+_MIN_SHARED_MEMORY_BYTES = 1 << 30  # for a replica with parallel workers
+_MAX_SUGGESTED_PARALLEL_SIZE = 16
+_MEMORY_PER_WEIGHT_BYTE = 1.25  # with room for the runtime, and some cache
+# With any of these, the weights may take less GPU memory than their files suggest.
 _SHRINKING_ARGS = ("quantization", "cpu_offload_gb", "dtype", "load_format", "offload_group_size")
 
 
@@ -19,7 +24,7 @@ class Finding:
     level: Literal["ok", "warning", "error"]
     check: str
     message: str
-    error_type: type[BatchgenError] = BatchgenError  # which a run raises for it
+    error_type: type[BatchgenError] = BatchgenError  # what a run raises for an error
 
     @classmethod
     def of(cls, check: str, error: BatchgenError) -> "Finding":
@@ -50,13 +55,11 @@ class NodeFacts:
     versions: dict[str, str]
     shared_memory_bytes: int | None = None
     has_nvidia_device: bool = False
-    driver_cuda: int | None = (
-        None  # the newest major version that the driver runs; None without one
-    )
-    torch_cuda: int | None = None
+    driver_cuda: int | None = None  # the newest major version that the NVIDIA driver runs
+    torch_cuda: int | None = None  # the major version that torch was built for
     gpus: list[Gpu] = field(default_factory=list)
     unseen_paths: list[str] = field(default_factory=list)
-    has_lasting_aws_keys: bool | None = None  # if that was asked
+    has_lasting_aws_keys: bool | None = None  # None unless the node was asked
     has_cuda_compatibility: bool = False  # vLLM then loads newer libraries than the driver's
     missing_build_tools: list[str] = field(default_factory=list)
 
@@ -66,74 +69,86 @@ class NodeFacts:
 
 
 def check_model(job: Job, model: ModelFacts) -> list[Finding]:
-    size, config = job.engine.tensor_parallel_size, model.config
-    heads = config.get("num_attention_heads") or config.get("n_head")
-    if isinstance(heads, int) and heads % size:
-        sizes = ", ".join(str(n) for n in range(1, min(heads, 16) + 1) if heads % n == 0)
-        message = (
-            f"{job.model.name} has {heads} attention heads, which cannot be split {size} ways. "
-            f"Set engine.tensor_parallel_size to one of {sizes}."
-        )
-        return [Finding("error", "model", message, UsageError)]
-    limit = job.engine.args.get("max_model_len")
-    if limit is None and not (config.get("rope_scaling") or config.get("rope_parameters")):
-        limit = model.max_length
-    answer = max_tokens(job.request.params)
-    if answer and isinstance(limit, int) and 0 < limit <= answer:
-        message = (
-            f"max_tokens is {answer}, which leaves no room for a prompt in a context of {limit}. "
-            "Lower it, or raise engine.args.max_model_len."
-        )
-        return [Finding("error", "model", message, UsageError)]
+    problem = _heads_problem(job, model) or _context_problem(job, model)
+    if problem:
+        return [Finding("error", "model", problem, UsageError)]
     return [Finding("ok", "model", f"{job.model.name} {model.revision or ''}".strip())]
 
 
+def _heads_problem(job: Job, model: ModelFacts) -> str | None:
+    size = job.engine.tensor_parallel_size
+    heads = model.config.get("num_attention_heads") or model.config.get("n_head")
+    if not isinstance(heads, int) or heads % size == 0:
+        return None
+    max_size = min(heads, _MAX_SUGGESTED_PARALLEL_SIZE)
+    sizes = ", ".join(str(n) for n in range(1, max_size + 1) if heads % n == 0)
+    return (
+        f"{job.model.name} has {heads} attention heads, which cannot be split {size} ways. "
+        f"Set engine.tensor_parallel_size to one of {sizes}."
+    )
+
+
+def _context_problem(job: Job, model: ModelFacts) -> str | None:
+    context = job.engine.args.get("max_model_len")
+    # With RoPE scaling, the context may be longer than the model's positions.
+    may_be_scaled = model.config.get("rope_scaling") or model.config.get("rope_parameters")
+    if context is None and not may_be_scaled:
+        context = model.max_length
+    answer = max_tokens(job.request.params)
+    if answer and isinstance(context, int) and 0 < context <= answer:
+        return (
+            f"max_tokens is {answer}, which leaves no room for a prompt in a context of {context}. "
+            "Lower it, or raise engine.args.max_model_len."
+        )
+    return None
+
+
 def check_versions(
-    node: NodeFacts, own: dict[str, str], whose: str = "the driver"
+    node: NodeFacts, expected: dict[str, str], whose: str = "the driver"
 ) -> list[Finding]:
+    """`whose` names the process that has the `expected` versions."""
     findings = []
     for name in ("python", "ray", "batchgen", "vllm"):
-        there, here = node.versions.get(name), own.get(name)
+        there = node.versions.get(name)
+        here = expected.get(name)
         if there and here and _release(name, there) != _release(name, here):
             message = (
                 f"{node.host} has {name} {there}, but {whose} has {here}. Install one version."
             )
-            fatal = name == "batchgen"  # Ray itself refuses a node whose Python or Ray differs
-            findings.append(Finding("error" if fatal else "warning", "versions", message))
+            is_fatal = name == "batchgen"  # Ray itself refuses a node whose Python or Ray differs
+            findings.append(Finding("error" if is_fatal else "warning", "versions", message))
     return findings
 
 
 def check_aws_keys(nodes: list[NodeFacts]) -> list[Finding]:
-    return [
-        Finding(
-            "warning",
-            "credentials",
-            f"The AWS keys are a session's, and {node.host} has none of its own to take over. "
-            "The job will stop when they expire. Give the nodes a role, or use a credentials file.",
-        )
-        for node in nodes
-        if node.has_lasting_aws_keys is False
-    ][:1]
+    """Warns of the first node that has no lasting keys."""
+    for node in nodes:
+        if node.has_lasting_aws_keys is False:
+            message = (
+                f"The AWS keys are a session's, and {node.host} has none of its own to take over. "
+                "The job will stop when they expire. "
+                "Give the nodes a role, or use a credentials file."
+            )
+            return [Finding("warning", "credentials", message)]
+    return []
 
 
 def check_shared_paths(node: NodeFacts) -> list[Finding]:
-    return [
-        Finding(
-            "error",
-            "storage",
-            f"The node {node.host} does not see {path.partition('/.batchgen-')[0]} "
-            "as the driver does. "
-            "Use s3:// or gs://, or a folder that every node has mounted.",
-            UsageError,
-        )
-        for path in node.unseen_paths[:1]
-    ]
+    if not node.unseen_paths:
+        return []
+    # For the output, the node looked for a marker folder. The user knows only the folder above it.
+    path = node.unseen_paths[0].partition(f"/{MARKER_PREFIX}")[0]
+    message = (
+        f"The node {node.host} does not see {path} as the driver does. "
+        "Use s3:// or gs://, or a folder that every node has mounted."
+    )
+    return [Finding("error", "storage", message, UsageError)]
 
 
 def check_vllm_node(
     spec: EngineSpec, node: NodeFacts, model: ModelFacts, gpus: float
 ) -> list[Finding]:
-    """`gpus` is what a replica reserves."""
+    """Checks that vLLM can start on the node. `gpus` is how many a replica reserves."""
     problem = _vllm_problem(spec, node, model, gpus)
     if problem:
         return [problem]
@@ -142,7 +157,7 @@ def check_vllm_node(
         message = f"Ray lists GPUs on {node.host}, but it has none, so vLLM runs on its CPU."
         findings.append(Finding("warning", "gpu", message))
     shared = node.shared_memory_bytes
-    if shared is not None and shared < _SHARED_MEMORY_FOR_PARALLEL and spec.parallel_size > 1:
+    if shared is not None and shared < _MIN_SHARED_MEMORY_BYTES and spec.parallel_size > 1:
         message = (
             f"/dev/shm on {node.host} holds {shared >> 20} MiB, too little for parallel workers. "
             "Start Docker with --shm-size=8g, or mount a memory-backed emptyDir there."
@@ -210,7 +225,7 @@ def _weights_problem(spec: EngineSpec, node: NodeFacts, model: ModelFacts) -> Fi
         )
         return Finding("error", "gpu memory", message, UsageError)
     size = 1
-    while usable * size < weights * 1.25:  # room for the runtime, and some cache
+    while usable * size < weights * _MEMORY_PER_WEIGHT_BYTE:
         size *= 2
     message = (
         f"The weights take {weights / _GIB:.0f} GiB, but {spec.parallel_size} {gpu.name} "
@@ -221,4 +236,7 @@ def _weights_problem(spec: EngineSpec, node: NodeFacts, model: ModelFacts) -> Fi
 
 
 def _release(name: str, version: str) -> str:
-    return ".".join(version.split(".")[:2]) if name == "python" else version.partition("+")[0]
+    """Returns the part of a version that must match: Python's 3.11, or 0.32.0 of 0.32.0+cpu."""
+    if name == "python":
+        return ".".join(version.split(".")[:2])
+    return version.partition("+")[0]

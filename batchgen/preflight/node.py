@@ -23,12 +23,14 @@ from batchgen.version import __version__
 
 
 def versions() -> dict[str, str]:
-    found = {
+    installed = {
         "batchgen": __version__,
         "python": platform.python_version(),
         "ray": importlib.metadata.version("ray"),
     }
-    return found | ({"vllm": vllm} if (vllm := installed_version()) else {})
+    if vllm := installed_version():
+        installed["vllm"] = vllm
+    return installed
 
 
 def inspect_node(paths: list[str], with_aws_keys: bool = False) -> NodeFacts:
@@ -37,9 +39,7 @@ def inspect_node(paths: list[str], with_aws_keys: bool = False) -> NodeFacts:
     return NodeFacts(
         host=socket.gethostname(),
         versions=versions(),
-        shared_memory_bytes=shutil.disk_usage("/dev/shm").total
-        if os.path.isdir("/dev/shm")
-        else None,
+        shared_memory_bytes=_shared_memory_bytes(),
         has_nvidia_device=bool(gpus or glob.glob("/dev/nvidia[0-9]*")),
         driver_cuda=_driver_cuda(),
         torch_cuda=_torch_cuda(),
@@ -52,26 +52,35 @@ def inspect_node(paths: list[str], with_aws_keys: bool = False) -> NodeFacts:
 
 
 def missing_build_tools() -> list[str]:
-    """Looks where Triton does, which builds its link to the driver when vLLM starts."""
+    """Triton compiles a module for the GPU's driver when vLLM starts. This looks where it does."""
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     # Debian's default scheme points to /usr/local, where its headers are not.
     folders = [sysconfig.get_path("include", "posix_prefix")]
     for variable in ("CPATH", "C_INCLUDE_PATH"):
-        folders += filter(None, os.environ.get(variable, "").split(os.pathsep))
-    found = {
-        "a C compiler": any(map(shutil.which, compilers)),
-        "Python's headers": any(Path(folder, "Python.h").exists() for folder in folders),
-    }
-    return [name for name, is_there in found.items() if not is_there]
+        listed = os.environ.get(variable, "").split(os.pathsep)
+        folders += [folder for folder in listed if folder]
+    missing = []
+    if not any(shutil.which(compiler) for compiler in compilers):
+        missing.append("a C compiler")
+    if not any(Path(folder, "Python.h").exists() for folder in folders):
+        missing.append("Python's headers")
+    return missing
+
+
+def _shared_memory_bytes() -> int | None:
+    if not os.path.isdir("/dev/shm"):
+        return None
+    return shutil.disk_usage("/dev/shm").total
 
 
 def _torch_cuda() -> int | None:
+    """Reads the major version of CUDA from torch's source, since an import takes seconds."""
     spec = importlib.util.find_spec("torch")
     with suppress(OSError):
         if spec and spec.origin:
             source = Path(spec.origin).with_name("version.py").read_text()
-            if found := re.search(r"^cuda\b.*= ['\"](\d+)\.", source, re.M):
-                return int(found[1])
+            if match := re.search(r"^cuda\b.*= ['\"](\d+)\.", source, re.M):
+                return int(match[1])
     return None
 
 
@@ -80,12 +89,13 @@ def _driver_cuda() -> int | None:
     version = ctypes.c_int()
     with suppress(OSError):
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    # A toolkit's stub library loads, but has no driver behind it.
-    return version.value // 1000 or None
+    major = version.value // 1000  # CUDA 12.4 is 12040
+    # It is 0 for a toolkit's stub library too, which loads but has no driver behind it.
+    return major or None
 
 
 def _gpus() -> list[Gpu]:
-    """Returns none where NVML is absent, or will not give their memory, as under MIG."""
+    """Returns no GPUs where NVML is absent, or will not give their memory, as under MIG."""
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         try:
