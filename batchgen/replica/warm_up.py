@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from batchgen.errors import BatchgenError, Misconfigured, UsageError
+from batchgen.jsontext import JsonObject
 from batchgen.records import LENGTH_KEYS, Request, max_tokens
 from batchgen.requests.base import PROBE_TEXT
 from batchgen.requests.completion import UNKNOWN_ROOM, is_open_ended
@@ -10,12 +11,16 @@ from batchgen.requests.kinds import KINDS
 from batchgen.sources import media
 from batchgen.spec.job import Job
 
+# A probe is sent without these parameters of the job. It must be short, and come in one piece.
 _LEFT_OUT = frozenset({*LENGTH_KEYS, "min_tokens", "ignore_eos", "stream", "stream_options"})
 
 
 class Ask(Protocol):
     async def __call__(self, request: Request, *, is_tiny: bool) -> str | None:
-        """Returns the engine's reason if it refuses the request."""
+        """Returns the engine's reason if it refuses the request.
+
+        Only for a tiny request does it wait for the whole answer.
+        """
 
 
 async def find_probe(job: Job, samples: list[Request], refusal_of: Ask) -> Request:
@@ -23,7 +28,7 @@ async def find_probe(job: Job, samples: list[Request], refusal_of: Ask) -> Reque
     try:
         probe = await _probe_of_kind(job, samples[0].kind, samples, refusal_of)
     except Misconfigured:
-        # A kind that only some records ask for is not one that the engine must know.
+        # If only some records ask for this kind, the job can go on without it.
         if samples[0].kind == job.request.kind:
             raise
         return await _probe_of_kind(job, job.request.kind, [], refusal_of)
@@ -45,35 +50,54 @@ async def _require_known_room(job: Job, refusal_of: Ask) -> None:
 
 
 async def _probe_of_kind(job: Job, kind: str, samples: list[Request], refusal_of: Ask) -> Request:
+    """Raises UsageError if only the job's settings are refused, or Misconfigured if all is."""
     # A round's parameters are left out: a round that was refused here could never end.
     fields = job.request.fields()
     params = {key: value for key, value in fields.items() if key not in _LEFT_OUT}
     if "tools" not in params:  # the records may bring them
         params.pop("tool_choice", None)
+    # The probes grow in size. The last may have the job's own `max_tokens`.
     probes = [{"model": job.model.name} | probe for probe in KINDS[kind].probes(fields)]
     *smaller, full = probes
-    refusals, answered = [], None
+
+    # Find the smallest probe that the engine answers with the job's parameters.
+    refusals = []
+    answered = None
     for body in probes:
         is_tiny = body is not full or not smaller
-        if refusal := await refusal_of(Request(kind, params | body), is_tiny=is_tiny):
-            refusals.append(refusal)
-        else:
+        refusal = await refusal_of(Request(kind, params | body), is_tiny=is_tiny)
+        if not refusal:
             answered = body
             break
-    # A server may refuse the job's own limit. For vLLM, that was checked before it loaded.
-    has_unchecked_limit = max_tokens(full) and not job.engine.traits.loads_model
-    if answered and answered is not full and has_unchecked_limit:
+        refusals.append(refusal)
+
+    if answered:
+        # A server may refuse the job's own limit. For vLLM, that was checked before it loaded.
+        has_unchecked_limit = max_tokens(full) and not job.engine.traits.loads_model
+        if answered is full or not has_unchecked_limit:
+            return Request(kind, answered)
         refusal = await refusal_of(Request(kind, params | full), is_tiny=False)
-        if refusal:
-            refusals = [refusal]
-    if answered and not refusal:
-        return Request(kind, answered)
+        if not refusal:
+            return Request(kind, answered)
+        refusals = [refusal]
+
     # It may be only the probe that the engine minds, or the records may bring other parameters.
     for sample in samples:
-        if not media.has_references(sample.body) and not await refusal_of(sample, is_tiny=False):
+        if media.has_references(sample.body):  # its files have not been fetched
+            continue
+        if not await refusal_of(sample, is_tiny=False):
             return Request(kind, answered) if answered else sample
-    for body in smaller or probes:
-        if answered or (params and not await refusal_of(Request(kind, body), is_tiny=True)):
-            raise UsageError(f"The engine refuses the job's `request` settings: {refusals[-1]}")
+
+    # The job's settings are at fault if the engine answers without them.
+    if answered or (params and await _answers_any(kind, smaller or probes, refusal_of)):
+        raise UsageError(f"The engine refuses the job's `request` settings: {refusals[-1]}")
+    # The words are the server's own, for a model that takes no chats.
     hint = "task: completion" if "chat template" in refusals[0] else "request.task and model.name"
     raise Misconfigured(f"The engine refuses every {kind} request: {refusals[-1]}\nTry {hint}.")
+
+
+async def _answers_any(kind: str, bodies: list[JsonObject], refusal_of: Ask) -> bool:
+    for body in bodies:
+        if not await refusal_of(Request(kind, body), is_tiny=True):
+            return True
+    return False
