@@ -201,9 +201,9 @@ class VllmEngine(Engine):
             ]
             # This context gives vLLM's batch sizes for throughput, not its server's for latency.
             context = UsageContext.LLM_CLASS
-            vllm_config = AsyncEngineArgs.from_cli_args(args).create_engine_config(context)
+            engine_config = AsyncEngineArgs.from_cli_args(args).create_engine_config(context)
             self._llm = AsyncLLM.from_vllm_config(
-                vllm_config,
+                engine_config,
                 usage_context=context,
                 stat_loggers=[lambda vllm_config, engine_index: self._ranks[engine_index]],
                 disable_log_stats=True,

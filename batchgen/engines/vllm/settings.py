@@ -92,7 +92,7 @@ def engine_arguments(config: EngineConfig, model: str, on_cpu: bool) -> dict[str
         if "gpu_memory_utilization" not in spec.args:
             spare = psutil.virtual_memory().available // 4
             arguments["kv_cache_memory_bytes"] = min(_MAX_CPU_CACHE_BYTES, spare)
-    # The job's own arguments replace those above. Those below are worked out from them.
+    # The job's own arguments replace those above. Those below already allow for the job's.
     arguments |= spec.args
     arguments["seed"] = config.seed
     if on_cpu and adapter_count:
