@@ -88,7 +88,7 @@ class Health:
         """
         patience_s = min(FIRST_CONTACT_S, self._stall_s) if first else self._stall_s
 
-        async def refusal_of(request: Request, *, is_tiny: bool) -> str | None:
+        async def refusal_of(request: Request, *, is_tiny: bool) -> InvalidRecord | None:
             return await self._ask_until_answered(request, patience_s, is_tiny)
 
         self._probe = await find_probe(self._job, samples, refusal_of)
@@ -141,8 +141,8 @@ class Health:
 
     async def _ask_until_answered(
         self, request: Request, patience_s: float, is_tiny: bool
-    ) -> str | None:
-        """Waits out an outage. Returns the engine's reason if it refuses the request."""
+    ) -> InvalidRecord | None:
+        """Waits out an outage. Returns the engine's error if it refuses the request."""
         began = time.monotonic()
 
         def seconds_left(error: BaseException | None) -> float:
@@ -166,12 +166,12 @@ class Health:
         try:
             await retrying(ask, request)
         except InvalidRecord as error:
-            return str(error)
+            return error
         except (TryAgain, SlowDown) as error:
             raise BatchgenError(
                 f"The engine has not answered for {time.monotonic() - began:.0f} s. {error}\n"
                 "No record was failed for it. Submit the job again when it is back."
-            ) from None
+            ) from error
         return None
 
     async def _ask_until_accepted(self, request: Request) -> None:

@@ -2,11 +2,12 @@
 
 from typing import Protocol
 
+from batchgen.engines.room import RoomCheckFailed, UnknownRoom
 from batchgen.errors import BatchgenError, Misconfigured, UsageError
 from batchgen.jsontext import JsonObject
-from batchgen.records import LENGTH_KEYS, Request, max_tokens
+from batchgen.records import LENGTH_KEYS, InvalidRecord, Request, max_tokens
 from batchgen.requests.base import PROBE_TEXT
-from batchgen.requests.completion import UNKNOWN_ROOM, is_open_ended
+from batchgen.requests.completion import is_open_ended
 from batchgen.requests.kinds import KINDS
 from batchgen.sources import media
 from batchgen.spec.job import Job
@@ -16,8 +17,8 @@ _LEFT_OUT = frozenset({*LENGTH_KEYS, "min_tokens", "ignore_eos", "stream", "stre
 
 
 class Ask(Protocol):
-    async def __call__(self, request: Request, *, is_tiny: bool) -> str | None:
-        """Returns the engine's reason if it refuses the request.
+    async def __call__(self, request: Request, *, is_tiny: bool) -> InvalidRecord | None:
+        """Returns the engine's error if it refuses the request.
 
         Only for a tiny request does it wait for the whole answer.
         """
@@ -43,10 +44,11 @@ async def _require_known_room(job: Job, refusal_of: Ask) -> None:
     try:
         refusal = await refusal_of(Request("completion", body), is_tiny=False)
     except BatchgenError as error:
-        if UNKNOWN_ROOM not in (refusal := str(error)):
-            raise
-    if refusal and UNKNOWN_ROOM in refusal:
-        raise UsageError(refusal[refusal.index(UNKNOWN_ROOM) :].partition("\n")[0])
+        if isinstance(error.__cause__, RoomCheckFailed):
+            raise UsageError(str(error.__cause__)) from None
+        raise
+    if isinstance(refusal, UnknownRoom):
+        raise UsageError(str(refusal))
 
 
 async def _probe_of_kind(job: Job, kind: str, samples: list[Request], refusal_of: Ask) -> Request:
@@ -92,7 +94,8 @@ async def _probe_of_kind(job: Job, kind: str, samples: list[Request], refusal_of
     if answered or (params and await _answers_any(kind, smaller or probes, refusal_of)):
         raise UsageError(f"The engine refuses the job's `request` settings: {refusals[-1]}")
     # The words are the server's own, for a model that takes no chats.
-    hint = "task: completion" if "chat template" in refusals[0] else "request.task and model.name"
+    lacks_template = "chat template" in str(refusals[0])
+    hint = "task: completion" if lacks_template else "request.task and model.name"
     raise Misconfigured(f"The engine refuses every {kind} request: {refusals[-1]}\nTry {hint}.")
 
 
