@@ -1,1 +1,1 @@
-"""Defines the commands, and what they draw."""
+"""Defines the commands, and what they print."""

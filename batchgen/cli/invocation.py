@@ -9,22 +9,27 @@ from batchgen.secrets import redact
 
 @dataclass(frozen=True)
 class Invocation:
-    where: str = "JOB"
+    where: str = "JOB"  # a job file or an output folder
     overrides: tuple[str, ...] = ()
     address: str | None = None
-    later: tuple[str, ...] = ()  # the rest of a chain, to look at
+    later: tuple[str, ...] = ()  # the rest of a chain
 
     @property
-    def to_look(self) -> str:
-        """Returns the arguments for a command that only reads the output."""
-        return self._joined([self.where, *self.later])
+    def status_arguments(self) -> str:
+        """Returns the arguments for `status` and `wait`, which only read the output."""
+        return redact(shlex.join([self.where, *self.later, *self._set_options()]))
 
     @property
-    def to_run(self) -> str:
+    def submit_arguments(self) -> str:
         """Returns the arguments for `submit` and `retry`, which need the job file itself."""
         job = self.where if os.path.isfile(self.where) else "JOB"
-        return self._joined([job], *(("--address", self.address) if self.address else ()))
+        arguments = [job, *self._set_options()]
+        if self.address:
+            arguments += ["--address", self.address]
+        return redact(shlex.join(arguments))
 
-    def _joined(self, where: list[str], *others: str) -> str:
-        options = [word for pair in self.overrides for word in ("--set", pair)]
-        return redact(shlex.join([*where, *options, *others]))
+    def _set_options(self) -> list[str]:
+        options = []
+        for override in self.overrides:
+            options += ["--set", override]
+        return options

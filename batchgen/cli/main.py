@@ -42,7 +42,7 @@ _overwrite = click.option(
 
 
 def _explained(action: Action) -> Action:
-    """An error becomes a message and an exit code."""
+    """Turns an error of the command into a message and an exit code."""
 
     @functools.wraps(action)
     def run(**options: Any) -> None:
@@ -76,7 +76,7 @@ def main() -> None:
       batchgen submit job.yaml
       batchgen export job.yaml answers.csv
     """
-    # Imports and records are many objects and few cycles, so frequent sweeps only cost time.
+    # Imports and records are many objects and few cycles, so frequent collections only cost time.
     gc.set_threshold(50_000)
 
 
@@ -165,7 +165,8 @@ def retry(
     from batchgen.spec.params import round_params
     from batchgen.state.documents import Selection
 
-    selection = Selection(truncated, invalid, round_params(parse_pairs(params, "--param")))
+    request_fields = round_params(parse_pairs(params, "--param"))
+    selection = Selection(truncated, invalid, request_fields)
     run_options = RunOptions(add_input=False, retry=selection, same_model=same_model)
     run_command("retry", options=run_options, **options)
 
@@ -267,9 +268,12 @@ def engines(stop: bool, as_json: bool) -> None:
 
     if stop:
         click.echo(f"Idle engines ended: {warm.stop_idle():,}", err=as_json)
-    found = warm.list_engines()
-    rows = [engine.model_dump(mode="json") for engine in found]
-    click.echo(json.dumps(rows, indent=2) if as_json else engines_text(found))
+    warm_engines = warm.list_engines()
+    if as_json:
+        rows = [engine.model_dump(mode="json") for engine in warm_engines]
+        click.echo(json.dumps(rows, indent=2))
+    else:
+        click.echo(engines_text(warm_engines))
 
 
 @main.command()
@@ -292,7 +296,8 @@ def status(
     from batchgen.cli.progress import watch
     from batchgen.cli.text import status_text
 
-    summary = (watch if follows else status_of)(steps_of(where, overrides))
+    steps = steps_of(where, overrides)
+    summary = watch(steps) if follows else status_of(steps)
     click.echo(summary.to_json() if as_json else status_text(summary, where, overrides))
 
 
@@ -334,7 +339,8 @@ def logs(where: str, overrides: tuple[str, ...], every_run: bool) -> None:
     from batchgen.run.log_copy import read_logs
     from batchgen.state.output import Output
 
-    for piece in read_logs(Output.open(output_of(where, overrides)), every_run=every_run):
+    output = Output.open(output_of(where, overrides))
+    for piece in read_logs(output, every_run=every_run):
         click.echo(plain(click.unstyle(piece).replace("\r", "\n")), nl=False)
 
 
@@ -379,11 +385,13 @@ def cancel(where: tuple[str, ...], overrides: tuple[str, ...]) -> None:
     from batchgen.api import steps_of
     from batchgen.chain.status import stop
 
-    what = "chain" if len(where) > 1 else "job"
-    stopped = stop(steps_of(where, overrides))
-    click.echo(
-        f"Cancelled. Submit the {what} again to resume it." if stopped else "It is not running."
-    )
+    steps = steps_of(where, overrides)
+    if not stop(steps):
+        click.echo("It is not running.")
+    elif len(steps) > 1:
+        click.echo("Cancelled. Submit the chain again to resume it.")
+    else:
+        click.echo("Cancelled. Submit the job again to resume it.")
 
 
 @main.command()
@@ -434,7 +442,8 @@ def export(
     system: str | None,
     columns: str | None,
     allow_cut: bool,
-    **flags: bool,
+    partial: bool,
+    overwrite: bool,
 ) -> None:
     """Write the results as one file, in input order.
 
@@ -450,10 +459,19 @@ def export(
     from batchgen.exports.writing import export as write
 
     source, output = input_and_output_of(where, overrides)
-    choice, tell = Choice(condition, best, per), functools.partial(click.echo, err=True)
+    choice = Choice(condition, best, per)
     options = Options(prompt, answer, system, allow_cut, column_names(columns), messages)
     count = write(
-        output, dest, format_, statuses, choice, options, source=source, tell=tell, **flags
+        output,
+        dest,
+        format_,
+        statuses,
+        choice,
+        options,
+        source=source,
+        overwrite=overwrite,
+        partial=partial,
+        tell=functools.partial(click.echo, err=True),
     )
     click.echo(f"Wrote {count:,} rows to {dest}", err=True)
 
@@ -475,9 +493,13 @@ def compare(where: tuple[str, ...], gold: str | None, answer: str | None, as_jso
     from batchgen.cli.comparison import comparison_text
     from batchgen.cli.scores import scores_text
 
-    found: Any = compare_jobs(*where, gold=gold, answer=answer)  # type: ignore[arg-type]
-    words: Any = scores_text if gold else comparison_text
-    click.echo(found.model_dump_json(indent=2) if as_json else words(found))
+    result: Any = compare_jobs(*where, gold=gold, answer=answer)  # type: ignore[arg-type]
+    if as_json:
+        click.echo(result.model_dump_json(indent=2))
+    elif gold:
+        click.echo(scores_text(result))
+    else:
+        click.echo(comparison_text(result))
 
 
 @main.command()
@@ -497,7 +519,8 @@ def report(where: str, dest: str, overrides: tuple[str, ...], overwrite: bool) -
     from batchgen.results.report import write_report
 
     source, output = input_and_output_of(where, overrides)
-    click.echo(f"Wrote {write_report(output, dest, source=source, overwrite=overwrite)}")
+    url = write_report(output, dest, source=source, overwrite=overwrite)
+    click.echo(f"Wrote {url}")
 
 
 @main.command("run-command", hidden=True)

@@ -6,14 +6,16 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 from batchgen import secrets
 from batchgen.api import command_for
-from batchgen.cli import text
 from batchgen.cli.invocation import Invocation
+from batchgen.cli.outcomes import result_text
 from batchgen.cli.progress import ProgressDisplay
+from batchgen.cli.text import plain
 from batchgen.errors import BatchgenError, UsageError
 from batchgen.launch import child, handover, logs, signals
 from batchgen.launch.commands import OUTCOME_MARK, Command, Outcome
@@ -22,6 +24,16 @@ from batchgen.launch.jobs_api import run_as_ray_job
 from batchgen.launch.session import Session
 
 Printer = Callable[[Outcome, TextIO, TextIO], None]
+
+# What a terminal shows until a command has a summary.
+_FIRST_ACTIVITIES = {
+    "submit": "checking the job",
+    "retry": "checking the job",
+    "plan": "reading the input",
+    "preview": "starting the engine",
+    "doctor": "checking",
+}
+_SIGNAL_EXIT_BASE = 128  # a signal's number is added to it
 
 
 def run_command(
@@ -42,29 +54,42 @@ def run_command(
 
     def show(outcome: Outcome, out: TextIO, err: TextIO) -> None:
         if as_json:
-            error = {"error": outcome.error} if outcome.error else {}
-            result = (outcome.result or {}) | error | {"exit_code": outcome.exit_code}
-            print(json.dumps(result, indent=2), file=out)
+            print(_json_text(outcome), file=out)
         elif outcome.result:
             files = (job or "JOB", *later)
             results = outcome.result.get("steps", [outcome.result])
             for result, file in zip(results, files, strict=False):
-                typed = Invocation(file, overrides, address, later)
-                print(text.result_text(name, result, typed), file=out)
-        if outcome.error:
-            label = "" if outcome.exit_code > 128 else "Error: "
-            print(f"{label}{text.plain(outcome.error)}", file=err)
-        if outcome.warning:
-            print(f"Warning: {text.plain(outcome.warning)}", file=err)
-        if outcome.log:
-            print(f"Log: {outcome.log}", file=err)
+                invocation = Invocation(file, overrides, address, later)
+                print(result_text(name, result, invocation), file=out)
+        _print_problems(outcome, err)
 
     _run(command, show)
 
 
+def _json_text(outcome: Outcome) -> str:
+    result = dict(outcome.result or {})
+    if outcome.error:
+        result["error"] = outcome.error
+    result["exit_code"] = outcome.exit_code
+    return json.dumps(result, indent=2)
+
+
+def _print_problems(outcome: Outcome, err: TextIO) -> None:
+    if outcome.error:
+        is_signal = outcome.exit_code > _SIGNAL_EXIT_BASE
+        label = "" if is_signal else "Error: "
+        print(f"{label}{plain(outcome.error)}", file=err)
+    if outcome.warning:
+        print(f"Warning: {plain(outcome.warning)}", file=err)
+    if outcome.log:
+        print(f"Log: {outcome.log}", file=err)
+
+
 def run_handed_over(attached: bool) -> NoReturn:
+    """Runs the command that a parent process or the Jobs API has handed to this process."""
+
     def stop_with_parent() -> None:
-        os.read(0, 1)
+        os.read(0, 1)  # returns when the parent closes standard input, or dies
         os.kill(os.getpid(), signal.SIGTERM)
 
     def show(outcome: Outcome, out: TextIO, err: TextIO) -> None:
@@ -91,16 +116,7 @@ def _run(command: Command, show: Printer) -> NoReturn:
     keeps_warm = any(job.engine.keep_warm_s for job in command.jobs)
     session = Session(command.address, command.name, keeps_warm)
     try:
-        if command.uses_jobs_api:
-            sys.path.extend(command.import_paths)
-            with signals.held():
-                outcome = run_as_ray_job(command, lambda line: _say(line, err))
-        elif command.detach:
-            outcome = child.detach(command)
-        else:
-            words, is_chain = _FIRST_WORDS[command.name], bool(command.later)
-            with ProgressDisplay(err, words, log=sys.stderr, names_jobs=is_chain) as display:
-                outcome = execute(command, session, display.show, log)
+        outcome = _carry_out(command, session, err, log)
     except (Exception, KeyboardInterrupt) as error:
         outcome = Outcome.of_error(error)
     try:
@@ -117,15 +133,21 @@ def _run(command: Command, show: Printer) -> NoReturn:
         os._exit(outcome.exit_code)
 
 
-_FIRST_WORDS = {
-    "submit": "checking the job",
-    "retry": "checking the job",
-    "plan": "reading the input",
-    "preview": "starting the engine",
-    "doctor": "checking",
-}
+def _carry_out(command: Command, session: Session, err: TextIO, log: Path) -> Outcome:
+    """Runs the command as a Ray job, in a detached process, or here."""
 
+    def relay(line: str) -> None:
+        with suppress(OSError):
+            print(plain(line), file=err)
 
-def _say(line: str, stream: TextIO) -> None:
-    with suppress(OSError):
-        print(text.plain(line), file=stream)
+    if command.uses_jobs_api:
+        sys.path.extend(command.import_paths)
+        with signals.held():
+            return run_as_ray_job(command, relay)
+    if command.detach:
+        return child.detach(command)
+    activity = _FIRST_ACTIVITIES[command.name]
+    # `sys.stderr` has been diverted to the log.
+    display = ProgressDisplay(err, activity, log=sys.stderr, names_jobs=bool(command.later))
+    with closing(display):
+        return execute(command, session, display.show, log)

@@ -12,7 +12,7 @@ from batchgen.launch.session import Session
 from batchgen.secrets import redact
 
 
-class _Plain(logging.Formatter):
+class _PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return plain(redact(super().format(record)))
 
@@ -33,41 +33,46 @@ def serve(
     from batchgen.service.models import Models
     from batchgen.service.serving import Service, bind
 
-    service, listener = Service(files, state, overrides), bind(host, port)
+    service = Service(files, state, overrides)
+    listener = bind(host, port)
     signals.install()
     out, err, log = logs.divert("serve")
     _log_to(err)
-    session, code = Session(address, "serve"), 0
+    session = Session(address, "serve")
+    exit_code = 0
 
     def connect(models: Models) -> RayEngines:
         engines = RayEngines(session, models)
-        print(*(f"Warning: {plain(words)}\n" for words in engines.warnings), end="", file=err)
+        for warning in engines.warnings:
+            print(f"Warning: {plain(warning)}", file=err)
         return engines
 
     def ready() -> None:
-        shown = f"[{host}]" if ":" in host else host
+        is_ipv6 = ":" in host
+        url_host = f"[{host}]" if is_ipv6 else host
         if service.keys.made_up:
             print(f"API key, until the service stops: {service.keys.made_up}", file=out)
-        print(f"Serving at http://{shown}:{listener.getsockname()[1]}/v1", file=out)
+        print(f"Serving at http://{url_host}:{listener.getsockname()[1]}/v1", file=out)
         print(f"Log: {log}", file=err)
 
     try:
         service.run(listener, connect, ready, signals.check)
     except (Exception, KeyboardInterrupt) as error:
         if not signals.received:
-            code = (failure := Failure.of(error)).exit_code
+            failure = Failure.of(error)
+            exit_code = failure.exit_code
             print(f"Error: {plain(failure.message)}", file=err)
     finally:
         signals.ignore()
         try:
             session.close()
         finally:
-            os._exit(code)  # Ray's threads would hold up a normal exit for seconds
+            os._exit(exit_code)  # Ray's threads would hold up a normal exit for seconds
 
 
 def _log_to(stream: TextIO) -> None:
     handler = logging.StreamHandler(stream)
-    handler.setFormatter(_Plain("%(asctime)s %(message)s", "%H:%M:%S"))
+    handler.setFormatter(_PlainFormatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("batchgen.service")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

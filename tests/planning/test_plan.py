@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from batchgen.cli.text import result_text
+from batchgen.cli.outcomes import result_text
 from batchgen.planning.distinct import DistinctSum
 from batchgen.prepare import snapshots
 from batchgen.render import windows
