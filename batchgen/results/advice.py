@@ -9,7 +9,8 @@ if TYPE_CHECKING:
 
 _MORE_CONTEXT = "raise engine.args.max_model_len or the server's limit, then: batchgen retry JOB"
 _USUAL_MAX_TOKENS = 1024
-_LOOPING_TOKENS = 100
+# Shorter answers than this are not suspected of repeating themselves.
+_MIN_LOOP_TOKENS = 100
 _STOP_LOOPS = "  repetition_detection: {min_pattern_size: 2, max_pattern_size: 20, min_count: 5}"
 _REMEDIES = {
     "parse_error": "mend the lines, then: batchgen submit JOB --sync-input",
@@ -33,36 +34,43 @@ def remedies(summary: Summary, code: str) -> list[str]:
     if code != "bad_output":
         return [_REMEDIES[code]]
     cuts = summary.cuts
-    causes = {
-        f"batchgen retry JOB {_more_tokens(summary)}": cuts.failed_by_limit,
-        _MORE_CONTEXT: cuts.failed_by_context,
-        _REMEDIES[code]: summary.errors[code] - cuts.failed_by_limit - cuts.failed_by_context,
-    }
-    return [remedy for remedy, count in causes.items() if count]
+    not_cut = summary.errors[code] - cuts.failed_by_limit - cuts.failed_by_context
+    fixes = []
+    if cuts.failed_by_limit:
+        fixes.append(f"batchgen retry JOB {_more_tokens(summary)}")
+    if cuts.failed_by_context:
+        fixes.append(_MORE_CONTEXT)
+    if not_cut:
+        fixes.append(_REMEDIES[code])
+    return fixes
 
 
 def about_cuts(summary: Summary) -> list[tuple[str, str]]:
-    """Returns what cut the answers that are `ok`, each with the way to longer ones."""
-    found = []
+    """Returns each cause of cut answers that are `ok`, with the way to get longer ones."""
+    causes = []
     if by_limit := summary.records.truncated - summary.cuts.by_context:
         command = f"batchgen retry JOB --truncated {_more_tokens(summary)}"
-        found.append((f"{by_limit:,} cut at max_tokens", command))
+        causes.append((f"{by_limit:,} cut at max_tokens", command))
     if by_context := summary.cuts.by_context:
         cause = f"{by_context:,} cut by the context or the server's own limit"
-        found.append((cause, f"{_MORE_CONTEXT} --truncated"))
-    return found
+        causes.append((cause, f"{_MORE_CONTEXT} --truncated"))
+    return causes
 
 
 def about_loops(summary: Summary) -> list[str]:
     """Says what the answers that ran to `max_tokens` cost."""
-    if not (tokens := summary.cuts.tokens):
+    cut_tokens = summary.cuts.tokens
+    if not cut_tokens:
         return []
-    share = tokens / max(tokens, summary.tokens.prompt + summary.tokens.completion)
+    all_tokens = summary.tokens.prompt + summary.tokens.completion
+    share = cut_tokens / max(cut_tokens, all_tokens)
     lines = [f"Answers that ran to max_tokens took {share:.0%} of all tokens."]
-    if summary.cuts.longest >= _LOOPING_TOKENS:
+    if summary.cuts.longest >= _MIN_LOOP_TOKENS:
         lines += ["If they repeat themselves, vLLM can stop them. In request.params:", _STOP_LOOPS]
     return lines
 
 
 def _more_tokens(summary: Summary) -> str:
-    return f"--param max_tokens={2 * summary.cuts.longest or _USUAL_MAX_TOKENS}"
+    longest = summary.cuts.longest
+    max_tokens = 2 * longest if longest else _USUAL_MAX_TOKENS
+    return f"--param max_tokens={max_tokens}"

@@ -12,39 +12,48 @@ from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 from batchgen.state.tally import Tally
 
-# `status` only shows this, so comparing two machines' clocks does no harm there.
+# A run whose lease is this old is shown as dead. That compares two machines' clocks, which does no
+# harm where nothing is written.
 PRESUMED_DEAD_S = 30
 
 
 def is_alive(holder: lease.Holder | None) -> bool:
-    return bool(holder and not holder.is_over and time.time() - holder.beat_at < PRESUMED_DEAD_S)
+    if holder is None or holder.is_over:
+        return False
+    return time.time() - holder.beat_at < PRESUMED_DEAD_S
 
 
 def read_status(output: Output, *, is_known_over: bool = False) -> Summary:
     state = output.require_job()
     holder = lease.latest_holder(output)
-    alive = not is_known_over and is_alive(holder)
+    is_running = not is_known_over and is_alive(holder)
     stored = stored_summary(output)
-    # A run writes its last summary before it lets go of the lease.
-    if stored and (alive or (holder and holder.released and stored.state != "running")):
+    if is_running:
+        return stored or first_summary(output, state)
+    # A run writes its last summary before it releases the lease.
+    is_released = holder is not None and holder.released
+    if is_released and stored and stored.state != "running":
         return stored
-    summary = stored or first_summary(output, state)
-    if alive:
-        return summary
+    # The run was killed, so its summary may be behind.
     ledger = Ledger(output)
-    summary = with_counts(summary, ledger)
-    if summary.state != "running" and not (ledger.has_work or ledger.stale):
-        return summary
-    timings = summary.timings.model_copy(update={"time_left_s": None})
-    error = "The run ended without a word. Submit the job again to resume it."
-    ended = {
-        "state": "interrupted",
-        "exit_code": 1,
-        "activity": None,
-        "replicas": [],
-        "trouble": None,
-    }
-    return summary.model_copy(update=ended | {"error": error, "timings": timings})
+    summary = with_counts(stored or first_summary(output, state), ledger)
+    if summary.state == "running" or ledger.has_work or ledger.stale:
+        return _as_interrupted(summary)
+    return summary
+
+
+def _as_interrupted(summary: Summary) -> Summary:
+    return summary.model_copy(
+        update={
+            "state": "interrupted",
+            "exit_code": 1,
+            "error": "The run ended without a word. Submit the job again to resume it.",
+            "activity": None,
+            "replicas": [],
+            "trouble": None,
+            "timings": summary.timings.model_copy(update={"time_left_s": None}),
+        }
+    )
 
 
 def stored_summary(output: Output) -> Summary | None:
@@ -68,23 +77,12 @@ def first_summary(output: Output, state: JobState) -> Summary:
 
 
 def with_counts(summary: Summary, ledger: Ledger, unpublished: Tally | None = None) -> Summary:
+    """Returns the summary with the ledger's counts, plus those of rows that are in no part yet."""
     tally = Tally.sum([ledger.tally, unpublished or Tally()])
-    left_in_round = ledger.left_in_round()
+    cache_hit_rate = tally.cached_tokens / tally.prompt_tokens if tally.prompt_tokens else None
     return summary.model_copy(
         update={
-            "records": Records(
-                total=ledger.total_records,
-                ok=tally.ok,
-                invalid=tally.invalid,
-                failed=tally.failed,
-                pending=max(0, ledger.total_records - tally.records),
-                truncated=tally.truncated,
-                deduplicated=tally.deduplicated,
-                failed_upstream=sum(origin.not_ok for origin in ledger.origins.values()),
-                cut_upstream=sum(origin.left_out for origin in ledger.origins.values()),
-                without_items=ledger.without_items,
-                repeated_ids=summary.records.repeated_ids,
-            ),
+            "records": _records(ledger, tally, summary.records.repeated_ids),
             "cuts": Cuts(
                 by_context=tally.cut_by_context,
                 failed_by_limit=tally.failed_by_limit,
@@ -101,28 +99,49 @@ def with_counts(summary: Summary, ledger: Ledger, unpublished: Tally | None = No
                 completion=tally.completion_tokens,
                 cached=tally.cached_tokens,
             ),
-            "cache_hit_rate": tally.cached_tokens / tally.prompt_tokens
-            if tally.prompt_tokens
-            else None,
-            "rounds": [
-                RoundSummary(
-                    round=round_.number,
-                    truncated=round_.selection.truncated,
-                    invalid=round_.selection.invalid,
-                    params=round_.selection.params,
-                    records=sum(round_.tasks.values()),
-                    pending=left_in_round if round_ is ledger.rounds[-1] else 0,
-                )
-                for round_ in ledger.rounds
-            ],
+            "cache_hit_rate": cache_hit_rate,
+            "rounds": _rounds(ledger),
         }
     )
 
 
+def _records(ledger: Ledger, tally: Tally, repeated_ids: int) -> Records:
+    return Records(
+        total=ledger.total_records,
+        ok=tally.ok,
+        invalid=tally.invalid,
+        failed=tally.failed,
+        pending=max(0, ledger.total_records - tally.records),
+        truncated=tally.truncated,
+        deduplicated=tally.deduplicated,
+        failed_upstream=sum(origin.not_ok for origin in ledger.origins.values()),
+        cut_upstream=sum(origin.left_out for origin in ledger.origins.values()),
+        without_items=ledger.without_items,
+        repeated_ids=repeated_ids,
+    )
+
+
+def _rounds(ledger: Ledger) -> list[RoundSummary]:
+    return [
+        RoundSummary(
+            round=round_.number,
+            truncated=round_.selection.truncated,
+            invalid=round_.selection.invalid,
+            params=round_.selection.params,
+            records=sum(round_.tasks.values()),
+            pending=ledger.left_in_round() if round_ is ledger.rounds[-1] else 0,
+        )
+        for round_ in ledger.rounds
+    ]
+
+
 def _ordering(ledger: Ledger) -> Ordering | None:
-    snapshot = next((one for one in reversed(ledger.snapshots) if one.groups), None)
-    if snapshot is None:
+    """Describes the latest snapshot that added files."""
+    with_files = [snapshot for snapshot in ledger.snapshots if snapshot.groups]
+    if not with_files:
         return None
-    if (saving := ledger.preparation.saving(snapshot)) is not None:
-        return Ordering(mode=snapshot.order, saving=saving, is_estimate=False)
+    snapshot = with_files[-1]
+    counted_saving = ledger.preparation.saving(snapshot)
+    if counted_saving is not None:
+        return Ordering(mode=snapshot.order, saving=counted_saving, is_estimate=False)
     return Ordering(mode=snapshot.order, saving=snapshot.estimated_saving)

@@ -12,6 +12,17 @@ from batchgen.state.tally import Example
 State = Literal["running", "succeeded", "completed_with_errors", "interrupted"]
 Cause = Literal["engine", "host_cpu", "reading", "storage", "program"]
 
+# The exit code of a job that has a result for every record, of which too many are not `ok`.
+TOO_MANY_NOT_OK = 3
+
+
+def state_after(exit_code: int) -> State:
+    if exit_code == 0:
+        return "succeeded"
+    if exit_code == TOO_MANY_NOT_OK:
+        return "completed_with_errors"
+    return "interrupted"
+
 
 @dataclass(frozen=True)
 class ReplicaStatus:
@@ -39,11 +50,11 @@ class ReplicaStatus:
     is_throttled: bool = False
 
 
-class _Part(BaseModel):
+class _Model(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
-class Records(_Part):
+class Records(_Model):
     total: int = 0
     """Grows until `input_fully_read`."""
     ok: int = 0
@@ -67,7 +78,7 @@ class Records(_Part):
     """
 
 
-class Cuts(_Part):
+class Cuts(_Model):
     """Says what cut answers short. A part that has no such counts is left out."""
 
     by_context: int = 0
@@ -81,13 +92,13 @@ class Cuts(_Part):
     """The tokens of all the answers that ran to `max_tokens`."""
 
 
-class Tokens(_Part):
+class Tokens(_Model):
     prompt: int = 0
     completion: int = 0
     cached: int = 0
 
 
-class Spent(_Part):
+class Spent(_Model):
     """Counts every try of every run and round, where `tokens` counts only the rows' own."""
 
     prompt_tokens: int = 0
@@ -98,7 +109,7 @@ class Spent(_Part):
     """How often a record that was sent did not end `ok`."""
 
 
-class Paths(_Part):
+class Paths(_Model):
     """Counts how many records reached vLLM each way, in the latest run that had work to do."""
 
     direct: int = 0
@@ -106,7 +117,7 @@ class Paths(_Part):
     """Through vLLM's serving code."""
 
 
-class Bottleneck(_Part):
+class Bottleneck(_Model):
     """Names what limits the job: of late while it runs, and afterwards over its latest run."""
 
     cause: Cause
@@ -115,7 +126,7 @@ class Bottleneck(_Part):
     advice: str
 
 
-class Stage(_Part):
+class Stage(_Model):
     """Says how far the ordering of a whole job has come."""
 
     name: Literal["reading", "merging"]
@@ -124,7 +135,7 @@ class Stage(_Part):
     """In this stage."""
 
 
-class Ordering(_Part):
+class Ordering(_Model):
     """Says how the files that were added last are ordered."""
 
     mode: Order
@@ -135,7 +146,7 @@ class Ordering(_Part):
     stage: Stage | None = None
 
 
-class Timings(_Part):
+class Timings(_Model):
     started_at: datetime
     """When the job's first run began."""
     updated_at: datetime
@@ -151,7 +162,7 @@ class Timings(_Part):
     time_left_s: float | None = None
 
 
-class RoundSummary(_Part):
+class RoundSummary(_Model):
     round: int
     truncated: bool
     invalid: bool
@@ -160,7 +171,7 @@ class RoundSummary(_Part):
     pending: int
 
 
-class Summary(_Part):
+class Summary(_Model):
     """Describes the state of a batchgen job."""
 
     name: str

@@ -1,5 +1,6 @@
 """Keeps a run's spending in storage, so that the job's total outlives any kill."""
 
+import itertools
 from contextlib import suppress
 from functools import partial
 
@@ -16,9 +17,9 @@ from batchgen.state.spending import Spending
 from batchgen.state.tally import Tally
 from batchgen.storage.base import in_parallel
 
-SHORTEST_INTERVAL_S = 1.0
-LONGEST_INTERVAL_S = 120.0
-_LONGEST_INTERVAL_WITH_LIMITS_S = 2.0
+_MIN_INTERVAL_S = 1.0
+_MAX_INTERVAL_S = 120.0
+_MAX_INTERVAL_WITH_LIMITS_S = 2.0
 # The replicas' reports are about this old when the driver sees them.
 _REPORT_AGE_S = 0.5
 
@@ -26,75 +27,108 @@ _REPORT_AGE_S = 0.5
 class Account:
     def __init__(self, job: Job, output: Output, run: int, rows: Tally, gpu_hours: float) -> None:
         """The `rows` and the summary's `gpu_hours` show what was spent and never recorded."""
-        self._output, self._url = output, f"{output.runs}/{run:08}.json"
-        self._run, self._has_answered = run, False
-        by_run = _read_by_run(output, output.runs, RunRecord)
-        self.records = [record for found in by_run.values() for record in found]
+        self._output = output
+        self._run = run
+        self._url = f"{output.runs}/{run:08}.json"
+        self._has_answered = False
         self.engine: EngineIdentity | None = None  # this run's, once it is known to be needed
-        self._earlier = earlier = _spent(by_run, _read_by_run(output, output.spent, Spending))
-        self.total = earlier + Spending(
-            max(0, rows.prompt_tokens - earlier.prompt_tokens),
-            max(0, rows.completion_tokens - earlier.completion_tokens),
-            failed_records=max(0, rows.failed + rows.refused - earlier.failed_records),
-            gpu_hours=max(0, gpu_hours - earlier.gpu_hours),
-        )
-        longest_s = _LONGEST_INTERVAL_WITH_LIMITS_S if job.limits.is_set else LONGEST_INTERVAL_S
-        self._writes = Periodic(SHORTEST_INTERVAL_S, longest_s)
+
+        by_drivers = _read_by_run(output, output.runs, RunRecord)
+        by_replicas = _read_by_run(output, output.spent, Spending)
+        self.records = list(itertools.chain.from_iterable(by_drivers.values()))
+        self._recorded_earlier = _recorded_total(by_drivers, by_replicas)
+        self.total = self._recorded_earlier + _unrecorded(self._recorded_earlier, rows, gpu_hours)
         self._written = self.total
+
+        max_interval_s = _MAX_INTERVAL_WITH_LIMITS_S if job.limits.is_set else _MAX_INTERVAL_S
+        self._writes = Periodic(_MIN_INTERVAL_S, max_interval_s)
 
     def engines(self) -> list[dict[str, str]]:
         """Returns the engines that have answered, in the order in which they first did."""
-        used = [record.engine for record in self.records if record.engine]
-        used += [self.engine.shown] if self.engine and self._has_answered else []
-        return [engine for at, engine in enumerate(used) if engine not in used[:at]]
+        engines = [record.engine for record in self.records if record.engine]
+        if self.engine and self._has_answered:
+            engines.append(self.engine.shown)
+        distinct = []
+        for engine in engines:
+            if engine not in distinct:
+                distinct.append(engine)
+        return distinct
 
     def update(self, total: Spending, in_flight: Spending, has_answered: bool) -> None:
         """Starts a write if one is due. It includes what a kill before the next would hide."""
-        writes, is_first_answer = self._writes, has_answered > self._has_answered
+        is_first_answer = has_answered and not self._has_answered
         self.total = total
         self._has_answered |= has_answered
-        if not (is_first_answer or writes.is_due):
+        if not (is_first_answer or self._writes.is_due):
             return
         recent = total - self._written
-        share = (writes.interval_s / 2 + _REPORT_AGE_S) / max(writes.interval_s, writes.waited_s)
-        unseen = Spending.estimate(
-            round(recent.prompt_tokens * share), round(recent.completion_tokens * share)
-        ) + Spending(gpu_hours=recent.gpu_hours * share)
-        has_news = recent != Spending() or in_flight.tokens or is_first_answer
-        # If it fails, so do the lease and the journal, and those end the run.
-        writes.take_turn(partial(self._write, total + in_flight + unseen) if has_news else None)
+        if recent != Spending() or in_flight.tokens or is_first_answer:
+            estimate = total + in_flight + self._hidden_by_a_kill(recent)
+            # If the write fails, so do the lease and the journal, and those end the run.
+            self._writes.start_write(partial(self._write, estimate))
+        else:
+            self._writes.skip_write()
         self._written = total
 
     def close(self, total: Spending | None) -> None:
         """Stores the total once the replicas have stopped. Without one, the estimate stays."""
-        if total is not None:
-            self.total = self._written = total
-            with suppress(StorageError):
-                self._writes.submit(self._write, total).result()
+        if total is None:
+            return
+        self.total = total
+        self._written = total
+        with suppress(StorageError):
+            self._writes.submit(self._write, total).result()
+
+    def _hidden_by_a_kill(self, recent: Spending) -> Spending:
+        """Estimates it from the `recent` pace. On average a kill comes midway between writes."""
+        interval_s = self._writes.interval_s
+        hidden_s = interval_s / 2 + _REPORT_AGE_S
+        share = hidden_s / max(interval_s, self._writes.waited_s)
+        tokens = Spending.estimate(
+            round(recent.prompt_tokens * share), round(recent.completion_tokens * share)
+        )
+        return tokens + Spending(gpu_hours=recent.gpu_hours * share)
 
     def _write(self, total: Spending) -> None:
-        """A run that has taken over has counted this one's rows, which would be charged twice."""
-        if lease.standing(self._output, self._run) is not lease.Standing.SUPERSEDED:
-            engine = self.engine if self._has_answered else None
-            identity = (engine.shown, engine.digests) if engine else (None, None)
-            record = RunRecord(total - self._earlier, *identity)
-            self._output.storage.put(self._url, msgspec.json.encode(record))
+        if lease.standing(self._output, self._run) is lease.Standing.SUPERSEDED:
+            return  # the newer run has counted this one's rows, which would be charged twice
+        spent = total - self._recorded_earlier
+        if self.engine and self._has_answered:
+            record = RunRecord(spent, self.engine.shown, self.engine.digests)
+        else:
+            record = RunRecord(spent, None, None)
+        self._output.storage.put(self._url, msgspec.json.encode(record))
 
 
 def _read_by_run(output: Output, folder: str, kind: type[Document]) -> dict[str, list[Document]]:
+    """Returns a folder's documents by the number of their run, with which their names begin."""
     entries = output.storage.files(folder)
     documents = in_parallel(lambda entry: output.read(entry.url, kind), entries)
-    found: dict[str, list[Document]] = {}
+    by_run: dict[str, list[Document]] = {}
     for entry, document in zip(entries, documents, strict=True):
-        run = entry.url.rpartition("/")[2].partition(".")[0]
-        found.setdefault(run, []).extend(filter(None, [document]))
-    return found
+        name = entry.url.rpartition("/")[2]
+        run = name.partition(".")[0]
+        if document:
+            by_run.setdefault(run, []).append(document)
+    return by_run
 
 
-def _spent(drivers: dict[str, list[RunRecord]], replicas: dict[str, list[Spending]]) -> Spending:
+def _recorded_total(
+    by_drivers: dict[str, list[RunRecord]], by_replicas: dict[str, list[Spending]]
+) -> Spending:
     """A killed driver may not have heard of all that its replicas had stored."""
     total = Spending()
-    for run in drivers.keys() | replicas.keys():
-        heard = sum((record.spent for record in drivers.get(run, ())), Spending())
-        total += heard.at_least(sum(replicas.get(run, ()), Spending()))
+    for run in by_drivers.keys() | by_replicas.keys():
+        by_driver = sum((record.spent for record in by_drivers.get(run, ())), Spending())
+        by_its_replicas = sum(by_replicas.get(run, ()), Spending())
+        total += by_driver.at_least(by_its_replicas)
     return total
+
+
+def _unrecorded(recorded: Spending, rows: Tally, gpu_hours: float) -> Spending:
+    return Spending(
+        prompt_tokens=max(0, rows.prompt_tokens - recorded.prompt_tokens),
+        completion_tokens=max(0, rows.completion_tokens - recorded.completion_tokens),
+        failed_records=max(0, rows.failed + rows.refused - recorded.failed_records),
+        gpu_hours=max(0, gpu_hours - recorded.gpu_hours),
+    )

@@ -15,10 +15,10 @@ from batchgen.state.output import Output
 from batchgen.storage.base import file_at
 
 
-def existing_job(job: Job, output: Output, *, takes_program: bool = False) -> JobState | None:
+def existing_job(job: Job, output: Output, *, allows_new_program: bool = False) -> JobState | None:
     """Returns the job in the folder, or None if the folder is free for this one.
 
-    With `takes_program`, a job that had a program may now have another.
+    With `allows_new_program`, a job that had a program may now have another.
     """
     state = output.read_job()
     if state is None:
@@ -27,14 +27,14 @@ def existing_job(job: Job, output: Output, *, takes_program: bool = False) -> Jo
     changed = _changed_keys(state, job)
     if job.model.revision and job.model.revision == state.model_revision:
         changed.discard("model.revision")
-    if takes_program and job.request.program and "request.program" in state.settings:
+    if allows_new_program and job.request.program and "request.program" in state.settings:
         changed -= set(PROGRAM_KEYS)
     if not changed:
         return state
     holder = lease.latest_holder(output)
     if holder and holder.released and has_no_results(output):
         return None
-    raise _other_settings(output, state, job, changed)
+    raise _other_settings_error(output, state, job, changed)
 
 
 def adopt_settings(job: Job, output: Output) -> None:
@@ -44,41 +44,48 @@ def adopt_settings(job: Job, output: Output) -> None:
     that would misread this run's work takes it up.
     """
     state = output.require_job()
-    now = _new_state(job, state.model_revision)
+    current = _new_state(job, state.model_revision)
     keys = set(state.unrecorded)
     if job.request.program:
         keys.update(PROGRAM_KEYS)
-    settings = state.settings | {key: now.settings[key] for key in keys & now.settings.keys()}
-    digests = state.digests | {key: now.digests[key] for key in keys & now.digests.keys()}
+    settings = dict(state.settings)
+    digests = dict(state.digests)
+    for key in keys:
+        if key in current.settings:
+            settings[key] = current.settings[key]
+        if key in current.digests:
+            digests[key] = current.digests[key]
     output.update_job(replace(state, settings=settings, digests=digests, unrecorded=[]))
 
 
 def has_no_results(output: Output) -> bool:
     """A job with no result, as after a misspelt model, may be replaced by its correction."""
-    return not output.storage.children(output.results) and not output.storage.children(
-        output.journal
-    )
+    storage = output.storage
+    return not (storage.children(output.results) or storage.children(output.journal))
 
 
 def establish(job: Job, output: Output, revision: str | None, held: lease.Lease) -> JobState:
-    """Record a job that `existing_job` found the folder free for."""
+    """Records a job that `existing_job` found the folder free for."""
     state = _new_state(job, revision)
     stored = output.create_once(output.job, state)
-    if changed := _changed_keys(stored, job):
-        if not (held.follows_clean_end and has_no_results(output)):
-            raise _other_settings(output, stored, job, changed)
-        # Last first, so that what remains at any moment is still a valid job.
-        for folder in (output.merges, output.exchanges, output.manifests, output.snapshots):
-            for entry in reversed(output.storage.files(folder)):
-                output.storage.delete(entry.url)
-        output.clear(output.tasks)
-        output.clear(output.segments)
-        output.clear(output.reuses)
-        output.clear(output.dropped)
-        output.storage.delete(output.summary)
-        output.storage.put(output.job, msgspec.json.encode(state))
-        return state
-    return stored
+    changed = _changed_keys(stored, job)
+    if not changed:
+        return stored
+    if not (held.follows_clean_end and has_no_results(output)):
+        raise _other_settings_error(output, stored, job, changed)
+    _erase_work(output)
+    output.storage.put(output.job, msgspec.json.encode(state))
+    return state
+
+
+def _erase_work(output: Output) -> None:
+    # The latest documents go first, so that what remains at any moment is still a valid job.
+    for folder in (output.merges, output.exchanges, output.manifests, output.snapshots):
+        for entry in reversed(output.storage.files(folder)):
+            output.storage.delete(entry.url)
+    for folder in (output.tasks, output.segments, output.reuses, output.dropped):
+        output.clear(folder)
+    output.storage.delete(output.summary)
 
 
 def require_conditional_writes(job: Job, held: lease.Lease) -> None:
@@ -100,31 +107,34 @@ def stored_takes_failed(state: JobState) -> bool:
 def _new_state(job: Job, revision: str | None) -> JobState:
     settings = fingerprint(job)
     written = as_written(settings)
+    # A value with a variable or a secret in it is stored as written, and compared by its digest.
+    digests = {key: digest_of(value) for key, value in settings.items() if written[key] != value}
     return JobState(
-        FORMAT_VERSION,
-        written,
-        revision,
+        format_version=FORMAT_VERSION,
+        settings=written,
+        model_revision=revision,
         created_at=datetime.now(UTC).isoformat(),
-        digests={key: digest_of(value) for key, value in settings.items() if written[key] != value},
+        digests=digests,
         takes_failed=takes_failed(job.input),
     )
 
 
 def _changed_keys(state: JobState, job: Job) -> set[str]:
-    then = upgrade.resolved_settings(state, job)
-    now = fingerprint(job)
-    changed = (then.keys() ^ now.keys()) - set(state.unrecorded)
-    for key in then.keys() & now.keys():
+    stored = upgrade.resolved_settings(state, job)
+    current = fingerprint(job)
+    added_or_removed = stored.keys() ^ current.keys()
+    changed = added_or_removed - set(state.unrecorded)
+    for key in stored.keys() & current.keys():
         if key in state.digests:
-            is_same = state.digests[key] == digest_of(now[key])
+            is_same = state.digests[key] == digest_of(current[key])
         else:
-            is_same = then[key] == now[key]
+            is_same = stored[key] == current[key]
         if not is_same:
             changed.add(key)
     return changed
 
 
-def _other_settings(output: Output, state: JobState, job: Job, keys: set[str]) -> UsageError:
+def _other_settings_error(output: Output, state: JobState, job: Job, keys: set[str]) -> UsageError:
     now = as_written(fingerprint(job))
     changes = [difference(key, state.settings, now) for key in sorted(keys)]
     advice = "Restore the setting, or choose a new output.path."
@@ -139,9 +149,11 @@ def _other_settings(output: Output, state: JobState, job: Job, keys: set[str]) -
 def _refuse_others_files(output: Output) -> None:
     if file_at(output.storage, output.url):
         raise UsageError(f"The output {output.url} is a file. output.path takes a folder.")
-    names = output.storage.children(output.url)
-    others = sorted(n for n in names if n not in ("_state", "lost+found") and not n.startswith("."))
-    if others and output.read_job() is None:  # it may have been started this instant
+    others = []
+    for name in sorted(output.storage.children(output.url)):
+        if name not in ("_state", "lost+found") and not name.startswith("."):
+            others.append(name)
+    if others and output.read_job() is None:  # another run may have begun the job just now
         raise UsageError(
             f"{output.url} already holds other files.\n{listed(others, 5)}\n"
             "Nothing was changed. Choose a new or empty folder as output.path."

@@ -6,6 +6,7 @@ from batchgen.errors import UsageError
 from batchgen.replica.tasks import ANY_RETRY, keep_only_retryable
 from batchgen.run.heartbeat import Heartbeat
 from batchgen.state import given_table, parts
+from batchgen.state.documents import TaskRef
 from batchgen.state.lease import Lease, superseded
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
@@ -19,35 +20,49 @@ class Cleaned:
 
 
 def clean_job(output: Output) -> Cleaned:
-    """It holds the lease, so that no run starts meanwhile."""
+    """Holds the lease while it works, so that no run starts meanwhile."""
     output.require_job()
     with Heartbeat(output, Lease.acquire(output)) as heartbeat:
-        if not (ledger := Ledger(output)).is_finished():
+        ledger = Ledger(output)
+        if not ledger.is_finished():
             raise UsageError(
                 f"The job in {output.url} is not finished, and needs its requests to resume.\n"
                 "Nothing was changed. Submit it again first."
             )
-        folders = output.tasks, output.segments, output.journal, output.dropped, output.media
-        copies = [entry for folder in folders for entry in output.storage.files(folder)]
-        given_up = output.cleaned_snapshots()
-        retryable = {name: part.tally.selected_by(ANY_RETRY) for name, part in ledger.parts.items()}
-        needed = {
-            output.task_url(task): task
-            for window in ledger.windows()
-            for task in window.tasks
-            if task.snapshot > given_up and retryable[task.name]
-        }
+        copies = _copies_of_input(output)
+        retryable = _retryable_tasks(output, ledger)
         if heartbeat.is_superseded():
             raise superseded(output)
 
         def clean(entry: Entry) -> int:
+            """Returns the bytes that it has freed."""
             heartbeat.raise_if_ended()
-            if task := needed.get(entry.url):
+            if task := retryable.get(entry.url):
                 return entry.size - keep_only_retryable(output, task)
             output.storage.delete(entry.url)
             return entry.size
 
-        at_once = parts.at_once(ledger.parts[task.name] for task in needed.values())
-        freed = sum(in_parallel(clean, copies, at_once))
-        freed += sum(entry.size for entry in given_table.remove(output))
-        return Cleaned(max(0, freed), sum(retryable[task.name] for task in needed.values()))
+        retryable_parts = [ledger.parts[task.name] for task in retryable.values()]
+        freed_bytes = sum(in_parallel(clean, copies, parts.at_once(retryable_parts)))
+        freed_bytes += sum(entry.size for entry in given_table.remove(output))
+        kept_requests = sum(part.tally.selected_by(ANY_RETRY) for part in retryable_parts)
+        return Cleaned(max(0, freed_bytes), kept_requests)
+
+
+def _copies_of_input(output: Output) -> list[Entry]:
+    entries = []
+    for folder in (output.tasks, output.segments, output.journal, output.dropped, output.media):
+        entries += output.storage.files(folder)
+    return entries
+
+
+def _retryable_tasks(output: Output, ledger: Ledger) -> dict[str, TaskRef]:
+    """Returns the tasks that hold a request which a retry may need, by their URLs."""
+    last_cleaned = output.cleaned_snapshots()
+    tasks = {}
+    for window in ledger.windows():
+        for task in window.tasks:
+            has_requests = task.snapshot > last_cleaned
+            if has_requests and ledger.parts[task.name].tally.selected_by(ANY_RETRY):
+                tasks[output.task_url(task)] = task
+    return tasks

@@ -21,99 +21,146 @@ from batchgen.state.documents import RunRecord
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 
-_ADDRESS, _LISTED = "engine.base_url", "the server's model"
+# An identity has the job's settings under `engine.` keys. Its other keys are facts that were
+# found out, such as the digest of a folder of weights.
+_SETTING_PREFIX = "engine."
+_ADDRESS = "engine.base_url"
+_LISTED_MODEL = "the server's model"
 _MAX_PARTS = 8
+_MAX_NAME_CHARS = 100
+_TRANSIENT_ERRORS = (TryAgain, SlowDown, TimeoutError)
+
+_Digests = frozenset[tuple[str, str]]
 
 
 @dataclass(frozen=True)
 class EngineIdentity:
-    shown: dict[str, str]  # as the job file has them, so that they can be stored
+    shown: dict[str, str]  # the values as the job file has them, so that they can be stored
     digests: dict[str, str]  # of what they were expanded to, less credentials
 
     @classmethod
     def of_job(cls, job: Job) -> "EngineIdentity":
-        settings = {key: value for key, value in _settings(job).items() if value}
-        return cls(
-            {key: _text(without_secrets(as_written(value))) for key, value in settings.items()},
-            {key: digest_of_text(_text(value)) for key, value in settings.items()},
-        )
+        shown = {}
+        digests = {}
+        for key, value in _identifying_values(job).items():
+            if value:
+                shown[key] = _text(without_secrets(as_written(value)))
+                digests[key] = digest_of_text(_text(value))
+        return cls(shown, digests)
 
 
 def require_same_model(
-    job: Job, now: EngineIdentity, records: list[RunRecord], output: Output, ledger: Ledger
+    job: Job, current: EngineIdentity, records: list[RunRecord], output: Output, ledger: Ledger
 ) -> None:
     """Earlier engines all served one model, so it is enough to match any of them."""
-    changes = [_changes(record, now) for record in _best_informed(records)]
-    if changes and all(changes):
-        raise _refusal(output, changes[-1])
-    complete = [record for record in records if record.engine and record.only_keys is None]
-    known = [record.digests or {} for record in complete if not _changes(record, now)]
-    if job.engine.base_url and now.digests[_ADDRESS] not in (one[_ADDRESS] for one in known):
-        is_listed = _LISTED in now.digests and any(_LISTED in one for one in known)
-        _compare_replies(job, output, ledger, needs_name=bool(known) and not is_listed)
+    changes_by_run = [_changes(record, current) for record in _best_informed(records)]
+    if changes_by_run and all(changes_by_run):
+        raise _refusal(output, changes_by_run[-1])
+    if not job.engine.base_url:
+        return
+    matching = []
+    for record in records:
+        is_complete = record.engine and record.only_keys is None
+        if is_complete and not _changes(record, current):
+            matching.append(record.digests or {})
+    if any(digests[_ADDRESS] == current.digests[_ADDRESS] for digests in matching):
+        return
+    # The address is new. If the servers' lists of models could not be compared, a reply must tell.
+    was_listed = any(_LISTED_MODEL in digests for digests in matching)
+    lists_agree = was_listed and _LISTED_MODEL in current.digests
+    _compare_replies(job, output, ledger, needs_name=bool(matching) and not lists_agree)
 
 
 def _best_informed(records: list[RunRecord]) -> list[RunRecord]:
-    """Leaves out a run if another knew more of its engine. What it did not know matches all."""
+    """Leaves out a run if another found out more about the same engine.
+
+    A fact that a run did not know would match any engine.
+    """
     answered = [record for record in records if record.engine]
-    known = [frozenset((record.digests or {}).items()) for record in answered]
-    distinct = set(known)
-    return [
-        record
-        for record, digests in zip(answered, known, strict=True)
-        if not any(_knows_more(other, digests) for other in distinct)
-    ]
+    all_digests = {_digests_of(record) for record in answered}
+    best = []
+    for record in answered:
+        digests = _digests_of(record)
+        if not any(_knows_more(other, digests) for other in all_digests):
+            best.append(record)
+    return best
 
 
-def _knows_more(one: frozenset[tuple[str, str]], other: frozenset[tuple[str, str]]) -> bool:
-    """A further setting makes it another engine. Anything else was found out about the same one."""
-    return one > other and not any(key.startswith("engine.") for key, _ in one - other)
+def _digests_of(record: RunRecord) -> _Digests:
+    return frozenset((record.digests or {}).items())
 
 
-def _changes(record: RunRecord, now: EngineIdentity) -> list[str]:
-    then = EngineIdentity(record.engine or {}, record.digests or {})
-    settings = {key for key in then.digests | now.digests if key.startswith("engine.")}
-    # The rest was found out, and counts only where it could be both times.
-    keys = (settings | (then.digests.keys() & now.digests.keys())) - {_ADDRESS}
+def _knows_more(digests: _Digests, other: _Digests) -> bool:
+    """A further setting makes it another engine. A further fact is about the same one."""
+    if not digests > other:
+        return False
+    return not any(key.startswith(_SETTING_PREFIX) for key, _ in digests - other)
+
+
+def _changes(record: RunRecord, current: EngineIdentity) -> list[str]:
+    """Returns a line for each way in which the engine differs from that of an earlier run."""
+    earlier = EngineIdentity(record.engine or {}, record.digests or {})
+    # A setting counts if either engine has it. A fact counts only if it was found out both times.
+    keys = earlier.digests.keys() & current.digests.keys()
+    keys |= {key for key in earlier.digests | current.digests if key.startswith(_SETTING_PREFIX)}
+    keys.discard(_ADDRESS)
     if record.only_keys is not None:
         keys &= set(record.only_keys)
     lines = []
-    for key in sorted(key for key in keys if then.digests.get(key) != now.digests.get(key)):
-        sides = ({key: side.shown[key]} if key in side.shown else {} for side in (then, now))
-        lines += differences(*sides) or [f"{key}: a variable in it has another value"]
+    for key in sorted(keys):
+        if earlier.digests.get(key) != current.digests.get(key):
+            visible = differences(_shown_under(key, earlier), _shown_under(key, current))
+            lines += visible or [f"{key}: a variable in it has another value"]
     return lines
 
 
+def _shown_under(key: str, identity: EngineIdentity) -> dict[str, str]:
+    return {key: identity.shown[key]} if key in identity.shown else {}
+
+
 def _compare_replies(job: Job, output: Output, ledger: Ledger, *, needs_name: bool) -> None:
+    """Raises if the server names another model than the answers do, or none with `needs_name`."""
+    earlier_models = _models_in_answers(output, ledger) - job.model.adapters.keys()
+    if not earlier_models:
+        return
+    model = _replying_model(job)
+    if model in earlier_models:
+        return
+    if model or needs_name:
+        now = f"`{model[:_MAX_NAME_CHARS]}`" if model else "no model"
+        change = f"{_ADDRESS}: replies named `{min(earlier_models)}` then, {now} now"
+        raise _refusal(output, [change])
+
+
+def _replying_model(job: Job) -> str | None:
     from batchgen.engines.served import replying_model
 
-    if not (earlier := _models_in(output, ledger) - job.model.adapters.keys()):
-        return
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type((TryAgain, SlowDown, TimeoutError)),
+        retry=tenacity.retry_if_exception_type(_TRANSIENT_ERRORS),
         stop=tenacity.stop_after_delay(min(health.FIRST_CONTACT_S, job.retry.stall_timeout_s)),
         wait=tenacity.wait_exponential(0.1, max=2),
         reraise=True,
     )
     try:
-        named = retrying(lambda: asyncio.run(replying_model(job)))
-    except (TryAgain, SlowDown, TimeoutError) as error:
+        return retrying(lambda: asyncio.run(replying_model(job)))
+    except _TRANSIENT_ERRORS as error:
         raise BatchgenError(
             f"The engine has not answered at {_ADDRESS}. {error}\n"
             "Nothing was changed. Submit the job again when it is back."
         ) from None
-    if named not in earlier and (named or needs_name):
-        now = f"`{named[:100]}`" if named else "no model"
-        raise _refusal(output, [f"{_ADDRESS}: replies named `{min(earlier)}` then, {now} now"])
 
 
-def _models_in(output: Output, ledger: Ledger) -> set[str]:
+def _models_in_answers(output: Output, ledger: Ledger) -> set[str]:
     """Returns the names that the engine gave in some of the answers so far."""
-    names = sorted(name for name, part in ledger.parts.items() if part.tally.ok)
-    tables = [parts.read_rows(output, name, ["model"]) for name in names[-_MAX_PARTS:]]
-    for task in [] if tables else journal.tasks_in(output)[:_MAX_PARTS]:
-        tables += journal.Journal(output, task, 0).entries()
-    return {name for table in tables for name in table["model"].unique().to_pylist() if name}
+    answered = sorted(name for name, part in ledger.parts.items() if part.tally.ok)
+    tables = [parts.read_rows(output, name, ["model"]) for name in answered[-_MAX_PARTS:]]
+    if not tables:
+        for task in journal.tasks_in(output)[:_MAX_PARTS]:
+            tables += journal.Journal(output, task, 0).entries()
+    models: set[str] = set()
+    for table in tables:
+        models.update(model for model in table["model"].unique().to_pylist() if model)
+    return models
 
 
 def _refusal(output: Output, changed: list[str]) -> UsageError:
@@ -124,30 +171,34 @@ def _refusal(output: Output, changed: list[str]) -> UsageError:
     )
 
 
-def _settings(job: Job) -> dict[str, Any]:
+def _identifying_values(job: Job) -> dict[str, Any]:
     spec = job.engine
-    found: dict[str, Any] = {
+    values: dict[str, Any] = {
         "engine.type": spec.type,
         "engine.command": spec.command,
         "engine.endpoint_name": spec.endpoint_name,
-        "engine.args": spec.is_custom and spec.args,
     }
+    if spec.is_custom:
+        values["engine.args"] = spec.args
     if spec.traits.loads_model:
-        loader = spec.args.get("load_format")
-        found["engine.args.load_format"] = loader != "auto" and loader
-        found |= model_digests.of_hub_companions(job)
-    found |= model_digests.of_folders(job)
+        load_format = spec.args.get("load_format")
+        if load_format != "auto":
+            values["engine.args.load_format"] = load_format
+        values |= model_digests.of_hub_companions(job)
+    values |= model_digests.of_folders(job)
     if spec.base_url:
         from batchgen.engines.served import listed_model
 
         address = urlsplit(spec.base_url)
-        host = address.netloc.rpartition("@")[2]
-        found[_ADDRESS] = f"{address.scheme}://{host}{address.path.rstrip('/')}"
-        found[_LISTED] = asyncio.run(listed_model(job))
-    return found
+        host = address.netloc.rpartition("@")[2]  # without a user and password
+        values[_ADDRESS] = f"{address.scheme}://{host}{address.path.rstrip('/')}"
+        values[_LISTED_MODEL] = asyncio.run(listed_model(job))
+    return values
 
 
 def _text(value: Any) -> str:
     if isinstance(value, dict):
         return json.dumps(value, sort_keys=True)
-    return shlex.join(value) if isinstance(value, list) else str(value)
+    if isinstance(value, list):
+        return shlex.join(value)
+    return str(value)

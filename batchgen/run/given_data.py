@@ -24,40 +24,51 @@ _ROWS_AT_ONCE = 8192
 def with_data(job: Job, data: Any) -> Job:
     """Returns the job with the table as its input. A row's position becomes its `row`."""
     output = Output.open(job.output)
-    url, mark = f"{output.url}/{GIVEN_TABLE}", f"{output.url}/{GIVEN_TABLE}.sha256"
-    state = claim.existing_job(job, output)
+    url = f"{output.url}/{GIVEN_TABLE}"
+    has_begun = claim.existing_job(job, output) is not None
     with explaining_full_scratch(), tempfile.TemporaryDirectory(prefix="batchgen-") as folder:
-        digest = _write(data, file := Path(folder, "table.parquet"))
-        if state is None:
-            output.storage.create(mark, digest)
-        if output.storage.read(mark) != digest:
-            holder = lease.latest_holder(output)
-            if state or (holder and not holder.is_over):
-                raise UsageError(
-                    f"{output.url} holds a job on other data, or on the same rows in another "
-                    "order.\nNothing was changed. Pass the same data, or choose a new output.path."
-                )
-            output.storage.delete(url)
-            output.storage.put(mark, digest)
-        is_cleaned = state is not None and given_table.removed_schema(output) is not None
+        file = Path(folder, "table.parquet")
+        digest = _write_table(data, file)
+        _require_same_data(output, url, digest, has_begun=has_begun)
+        is_cleaned = has_begun and given_table.removed_schema(output) is not None
         if not (is_cleaned or output.storage.stat(url)):
             output.storage.upload(file, url)
     source = {
         "path": [url],
         "format": "parquet",
         "allow_removed": True,  # by `clean`
-        # A model or images may need the input's own.
+        # A model or images may need the input's own options.
         "storage_options": job.input.storage_options or job.output.storage_options,
     }
     return job.model_copy(update={"input": job.input.model_copy(update=source)})
 
 
-def _write(data: Any, file: Path) -> bytes:
+def _require_same_data(output: Output, table_url: str, digest: bytes, *, has_begun: bool) -> None:
+    """Raises if the folder is for other data. Data that no job has begun on is replaced."""
+    digest_url = f"{table_url}.sha256"
+    if not has_begun:
+        output.storage.create(digest_url, digest)
+    if output.storage.read(digest_url) == digest:
+        return
+    holder = lease.latest_holder(output)
+    if has_begun or (holder and not holder.is_over):
+        raise UsageError(
+            f"{output.url} holds a job on other data, or on the same rows in another "
+            "order.\nNothing was changed. Pass the same data, or choose a new output.path."
+        )
+    output.storage.delete(table_url)
+    output.storage.put(digest_url, digest)
+
+
+def _write_table(data: Any, file: Path) -> bytes:
     """Returns a digest of the rows' values, which does not depend on their library or batches."""
-    digest, writer = hashlib.sha256(), None
+    digest = hashlib.sha256()
+    of_no_rows = digest.digest()
+    writer = None
     try:
         for table in _tables(data):
-            writer = writer or pq.ParquetWriter(file, table.schema)
+            if writer is None:
+                writer = pq.ParquetWriter(file, table.schema)
             writer.write_table(table.cast(writer.schema), _ROWS_AT_ONCE)
             for batch in table.to_batches(_ROWS_AT_ONCE):
                 for row in rows_of(batch, batch.schema.names):
@@ -67,12 +78,13 @@ def _write(data: Any, file: Path) -> bytes:
     finally:
         if writer:
             writer.close()
-    if digest.digest() == hashlib.sha256().digest():
+    if digest.digest() == of_no_rows:
         raise UsageError("The data has no rows.")
     return digest.hexdigest().encode()
 
 
 def _tables(data: Any) -> Iterator[pa.Table]:
+    """Knows each library by the modules of the data's classes, so that none is imported."""
     libraries = {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
     if "pandas" in libraries and hasattr(data, "columns"):
         yield pa.Table.from_pandas(data, preserve_index=any(data.index.names))

@@ -13,8 +13,11 @@ from batchgen.state.output import Output
 
 class Heartbeat:
     def __init__(self, output: Output, held: Lease, what: str = "job") -> None:
-        self._output, self._lease, self._what = output, held, what
-        self._reason: BatchgenError | None = None
+        """`what` is "job" or "chain", for the message about a cancel."""
+        self._output = output
+        self._lease = held
+        self._what = what
+        self._end_error: BatchgenError | None = None
         self._ending = threading.Event()
         self._thread = threading.Thread(target=self._beat, daemon=True)
 
@@ -25,24 +28,24 @@ class Heartbeat:
     def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
         self._ending.set()
         self._thread.join(1)
-        with suppress(BatchgenError):  # then the next run waits for the silence
+        with suppress(BatchgenError):  # then the next run waits for the lease to expire
             self._lease.beat(released=True)
 
     def raise_if_ended(self) -> None:
-        if self._reason:
-            raise self._reason
+        if self._end_error:
+            raise self._end_error
 
     def is_superseded(self) -> bool:
-        """Asks storage now."""
+        """Asks storage whether a newer run has taken the lease."""
         return lease.standing(self._output, self._lease.number) is Standing.SUPERSEDED
 
-    def ask(self) -> Standing:
+    def refresh(self) -> Standing:
         """Asks storage now, so that `raise_if_ended` need not wait for the next beat."""
         standing = lease.standing(self._output, self._lease.number)
         if standing is Standing.SUPERSEDED:
-            self._reason = lease.superseded(self._output)
+            self._end_error = lease.superseded(self._output)
         elif standing is Standing.CANCELLED:
-            self._reason = JobCancelled(
+            self._end_error = JobCancelled(
                 f"The {self._what} was cancelled. Submit it again to resume."
             )
         return standing
@@ -50,8 +53,8 @@ class Heartbeat:
     def _beat(self) -> None:
         while not self._ending.wait(lease.HEARTBEAT_S):
             try:
-                if self.ask() is Standing.SUPERSEDED:
+                if self.refresh() is Standing.SUPERSEDED:
                     return
                 self._lease.beat()
             except BatchgenError as error:
-                self._reason = error
+                self._end_error = error

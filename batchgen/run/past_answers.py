@@ -1,6 +1,7 @@
 """Reads the answers that a task has so far, and tells whether their files are still the same."""
 
 import asyncio
+import itertools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ _FETCHES_AT_ONCE = 32
 
 class PastAnswer(NamedTuple):
     id: str
-    fields: str
+    fields: str  # the kept fields, as JSON
     kind: str
     body: bytes | None  # None after `clean`
     result: Result
@@ -37,18 +38,21 @@ class TaskAnswers:
             self.rows = parts.read_rows(output, task.name)
             self._results = tables.results_of(self.rows)
             self._rounds = self.rows["round"].to_pylist()
-            self._files = {n: media_versions.load(output, task.name, n) for n in set(self._rounds)}
+            self._files_by_round = {
+                round_: media_versions.load(output, task.name, round_)
+                for round_ in set(self._rounds)
+            }
         else:
             journal = Journal(output, task.name, 0)
             results, _ = journal.replay()
             self.rows = self._records.take(pa.array(results, pa.int64()))
             self._results = list(results.values())
             self._rounds = [0] * len(results)
-            self._files = {0: journal.files}
+            self._files_by_round = {0: journal.files}
 
     def ok_among(self, chosen: pa.Array) -> dict[tuple[str, int], PastAnswer]:
         """Returns the `ok` answers of the flagged rows, by their source and row."""
-        positions = {place: at for at, place in enumerate(parts.keys_of(self._records))}
+        positions = {key: position for position, key in enumerate(parts.keys_of(self._records))}
         kinds = self._records["kind"].to_pylist()
         bodies = self._records["body"].to_pylist()
         rows = zip(
@@ -61,14 +65,17 @@ class TaskAnswers:
             strict=True,
         )
         answers = {}
-        for is_chosen, place, id_, fields, round_, result in rows:
+        for is_chosen, key, id_, fields, round_, result in rows:
             if not is_chosen or result.status != Status.OK:
                 continue
-            if (at := positions.get(place)) is None:
-                answers[place] = PastAnswer(id_, fields, "", None, result, {})
+            position = positions.get(key)
+            if position is None:  # `clean` has removed the task
+                answers[key] = PastAnswer(id_, fields, kind="", body=None, result=result, files={})
             else:
-                files = self._files[round_].get(at, {})
-                answers[place] = PastAnswer(id_, fields, kinds[at], bodies[at], result, files)
+                kind = kinds[position]
+                body = bodies[position]
+                files = self._files_by_round[round_].get(position, {})
+                answers[key] = PastAnswer(id_, fields, kind, body, result, files)
         return answers
 
 
@@ -82,7 +89,8 @@ def sources_with_replaced_media(
 ) -> set[str]:
     """Returns the input files with a record whose image or recording changed after its answer."""
     sources = set()
-    for task in (task for window in ledger.windows() for task in window.tasks):
+    tasks = itertools.chain.from_iterable(window.tasks for window in ledger.windows())
+    for task in tasks:
         check()
         past = TaskAnswers(output, ledger, task)
         answers = past.ok_among(dropping.kept(past.rows, ledger.scope, task.snapshot))
@@ -96,6 +104,8 @@ def sources_with_replaced_media(
 def replaced_files(spec: InputSpec, known: Iterable[Files]) -> set[tuple[str, FileVersion]]:
     """Returns the addresses, each with its old version, at which another file now lies."""
     versions = list({pair for files in known for pair in files.items()})
+    if not versions:
+        return set()
 
     async def compare_all() -> list[bool]:
         slots = asyncio.Semaphore(_FETCHES_AT_ONCE)
@@ -104,7 +114,7 @@ def replaced_files(spec: InputSpec, known: Iterable[Files]) -> set[tuple[str, Fi
             async with slots:
                 return await media.is_replaced(url, version, spec)
 
-        return await asyncio.gather(*(compare(*pair) for pair in versions))
+        return await asyncio.gather(*(compare(url, version) for url, version in versions))
 
-    flags = asyncio.run(compare_all()) if versions else []
-    return {pair for pair, is_replaced in zip(versions, flags, strict=True) if is_replaced}
+    is_replaced = asyncio.run(compare_all())
+    return set(itertools.compress(versions, is_replaced))

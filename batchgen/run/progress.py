@@ -1,13 +1,24 @@
 """Turns the ledger and the replicas' update into a summary."""
 
+import itertools
 import time
 from collections import Counter, deque
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from batchgen.errors import Failure
 from batchgen.render.condition import takes_failed
 from batchgen.results.status import with_counts
-from batchgen.results.summary import Cause, Paths, ReplicaStatus, Spent, Stage, Summary
+from batchgen.results.summary import (
+    Cause,
+    Paths,
+    Records,
+    ReplicaStatus,
+    Spent,
+    Stage,
+    Summary,
+    state_after,
+)
 from batchgen.run.account import Account
 from batchgen.run.bottleneck import Bottlenecks
 from batchgen.scheduler.messages import StatusUpdate
@@ -16,28 +27,41 @@ from batchgen.state.ledger import Ledger
 from batchgen.state.tally import Tally
 
 _RATE_SPAN_S = 60
+_MIN_RATE_SPAN_S = 1
 _MAX_FAILED_STARTS = 5
+
+
+class _Sample(NamedTuple):
+    """Holds what this run's replicas had done by a moment."""
+
+    at: float
+    records: int
+    tokens: int
 
 
 class Progress:
     def __init__(self, job: Job, earlier: Summary, account: Account) -> None:
-        self._job, self._account = job, account
-        self._summary = earlier.model_copy(deep=True, update={"name": job.name, "warnings": []})
-        self._summary.kept_answers = 0
-        self._began = self._ticked = time.monotonic()
-        self._elapsed_before = earlier.timings.elapsed_s
-        self._seen: dict[str, ReplicaStatus] = {}  # every replica of this run, gone ones too
-        self._samples: deque[tuple[float, int, int]] = deque()
-        self._bottlenecks = Bottlenecks(job)
-        self._worked = False
+        self._job = job
+        self._account = account
         self._takes_failed = takes_failed(job.input)
-        self._failed_starts: dict[str, Failure] = {}
+        of_this_run = {"name": job.name, "warnings": [], "kept_answers": 0}
+        self._summary = earlier.model_copy(deep=True, update=of_this_run)
+        self._began = time.monotonic()
+        self._updated_at = self._began
+        self._elapsed_before_s = earlier.timings.elapsed_s
+        self._has_worked = False
+        self._replicas: dict[str, ReplicaStatus] = {}  # all of this run's, and those that are gone
+        self._failed_starts: dict[str, Failure] = {}  # by node
+        self._samples: deque[_Sample] = deque()
+        self._bottlenecks = Bottlenecks(job)
 
-    def learn(self, warnings: list[str], versions: dict[str, str] | None = None) -> None:
+    def add_warnings(self, warnings: list[str]) -> None:
         self._summary.warnings = list(dict.fromkeys([*self._summary.warnings, *warnings]))
-        self._summary.versions |= versions or {}
 
-    def count(
+    def add_versions(self, versions: dict[str, str]) -> None:
+        self._summary.versions |= versions
+
+    def set_counts(
         self,
         *,
         skipped_files: int | None = None,
@@ -54,36 +78,31 @@ class Progress:
 
     def running(self, ledger: Ledger, update: StatusUpdate, stage: Stage | None = None) -> Summary:
         now = time.monotonic()
-        self._worked = True
-        self._bottlenecks.add(update.replicas, now - self._ticked, _wait_for_task(ledger, update))
-        self._ticked = now
-        self._failed_starts |= dict(update.failed_starts)
-        self._seen |= {replica.id: replica for replica in update.replicas}
-        self._summary.engine_restarts = update.restarts + sum(
-            r.restarts for r in self._seen.values()
-        )
-        fresh = Tally.sum(t for name, t in update.unpublished.items() if name not in ledger.parts)
-        again = Tally.sum(
-            t
-            for name, t in update.unpublished.items()
-            if name in ledger.parts and name in ledger.pending
-        )
-        summary = self._current(ledger, fresh, update.failure.message if update.failure else None)
-        summary.state, summary.exit_code, summary.error = "running", None, None
-        summary.replicas, summary.activity = update.replicas, _activity(update)
+        self._note_update(ledger, update, now)
+        # A task that has a part already is being retried, and the ledger has counted its rows.
+        new_rows = Tally()
+        retried_rows = 0
+        for name, tally in update.unpublished.items():
+            if name not in ledger.parts:
+                new_rows.add(tally)
+            elif name in ledger.pending:
+                retried_rows += tally.records
+        error = update.failure.message if update.failure else None
+
+        summary = self._current(ledger, new_rows, error)
+        summary.state = "running"
+        summary.exit_code = None
+        summary.error = None
+        summary.replicas = update.replicas
+        summary.activity = _activity(update)
+        summary.trouble = _trouble(update.replicas)
         summary.bottleneck = self._bottlenecks.recent()
-        summary.trouble = next((one.trouble for one in update.replicas if one.trouble), None)
         if summary.ordering:
             summary.ordering.stage = stage
-        left = summary.records.pending
         if summary.rounds:
-            summary.rounds[-1].pending = max(0, summary.rounds[-1].pending - again.records)
-            left += summary.rounds[-1].pending
-        timings = summary.timings
-        timings.finished_at = None
-        timings.records_per_s, timings.tokens_per_s = self._recent_rates(now)
-        if timings.records_per_s and summary.input_fully_read:
-            timings.time_left_s = round(left / timings.records_per_s)
+            summary.rounds[-1].pending = max(0, summary.rounds[-1].pending - retried_rows)
+        summary.timings.finished_at = None
+        self._set_recent_rates(summary, now)
         return summary
 
     def ended(
@@ -95,92 +114,142 @@ class Progress:
     ) -> Summary:
         """`failures` stopped the job, and are in no part yet."""
         summary = self._current(ledger, failures or Tally(), error)
-        if exit_code not in (0, 3) and summary.spent.failed_records:
-            summary.bottleneck = None  # speed is not what such a job lacks
-        summary.exit_code, summary.error, summary.activity, summary.replicas = (
-            exit_code,
-            error,
-            None,
-            [],
-        )
+        summary.state = state_after(exit_code)
+        summary.exit_code = exit_code
+        summary.error = error
+        summary.activity = None
+        summary.replicas = []
         timings = summary.timings
-        if exit_code in (0, 3):
-            summary.state = "succeeded" if exit_code == 0 else "completed_with_errors"
-            if self._worked or not timings.finished_at:
-                timings.finished_at = timings.updated_at
-        else:
-            summary.state, timings.finished_at = "interrupted", None
-        if self._worked and timings.first_request_at and timings.last_answer_at:
-            span = max(0.001, (timings.last_answer_at - timings.first_request_at).total_seconds())
-            timings.records_per_s, timings.tokens_per_s = (n / span for n in self._done())
+        if summary.state == "interrupted":
+            timings.finished_at = None
+            if summary.spent.failed_records:
+                summary.bottleneck = None  # speed is not what such a job lacks
+        elif self._has_worked or not timings.finished_at:
+            timings.finished_at = timings.updated_at
+        if self._has_worked and timings.first_request_at and timings.last_answer_at:
+            span = timings.last_answer_at - timings.first_request_at
+            span_s = max(0.001, span.total_seconds())
+            timings.records_per_s = self._records_done() / span_s
+            timings.tokens_per_s = self._tokens_done() / span_s
         return summary
 
-    def _current(self, ledger: Ledger, unpublished: Tally, error: str | None = None) -> Summary:
+    def _note_update(self, ledger: Ledger, update: StatusUpdate, now: float) -> None:
+        self._has_worked = True
+        span_s = now - self._updated_at
+        self._updated_at = now
+        self._bottlenecks.add(update.replicas, span_s, _task_wait_cause(ledger, update))
+        self._failed_starts |= dict(update.failed_starts)
+        self._replicas |= {replica.id: replica for replica in update.replicas}
+        restarts_in_replicas = sum(replica.restarts for replica in self._replicas.values())
+        self._summary.engine_restarts = update.restarts + restarts_in_replicas
+
+    def _current(self, ledger: Ledger, unpublished: Tally, error: str | None) -> Summary:
+        """Returns a new summary, with what a running job and an ended one have in common."""
         summary = with_counts(self._summary.model_copy(deep=True), ledger, unpublished)
-        timings = summary.timings
-        timings.updated_at, timings.time_left_s, summary.trouble = datetime.now(UTC), None, None
-        if self._worked:
-            timings.elapsed_s = round(self._elapsed_before + time.monotonic() - self._began, 1)
-            firsts = [r.first_request_at for r in self._seen.values() if r.first_request_at]
-            lasts = [r.last_answer_at for r in self._seen.values() if r.last_answer_at]
-            timings.first_request_at = datetime.fromtimestamp(min(firsts), UTC) if firsts else None
-            timings.last_answer_at = datetime.fromtimestamp(max(lasts), UTC) if lasts else None
-            summary.bottleneck = self._bottlenecks.whole()
-            summary.paths = self._paths()
-            summary.recomputed_tokens = sum(r.recomputed_tokens for r in self._seen.values())
+        summary.timings.updated_at = datetime.now(UTC)
+        summary.timings.time_left_s = None
+        summary.trouble = None
+        if self._has_worked:
+            self._set_figures_of_run(summary)
         spent = self._account.total
         summary.spent = Spent.model_validate(spent, from_attributes=True)
-        summary.gpu_hours, summary.cost = spent.gpu_hours, spent.cost(self._job.engine)
+        summary.gpu_hours = spent.gpu_hours
+        summary.cost = spent.cost(self._job.engine)
         summary.engines = self._account.engines()
-        for node, failure in list(self._failed_starts.items())[:_MAX_FAILED_STARTS]:
+        summary.warnings += self._start_warnings(error)
+        summary.warnings += self._input_warnings(summary.records, ledger)
+        return summary
+
+    def _set_figures_of_run(self, summary: Summary) -> None:
+        """A run with nothing to do does not call this, and so leaves the earlier run's figures."""
+        replicas = self._replicas.values()
+        timings = summary.timings
+        timings.elapsed_s = round(self._elapsed_before_s + time.monotonic() - self._began, 1)
+        firsts = [replica.first_request_at for replica in replicas if replica.first_request_at]
+        lasts = [replica.last_answer_at for replica in replicas if replica.last_answer_at]
+        timings.first_request_at = datetime.fromtimestamp(min(firsts), UTC) if firsts else None
+        timings.last_answer_at = datetime.fromtimestamp(max(lasts), UTC) if lasts else None
+        summary.bottleneck = self._bottlenecks.whole()
+        summary.paths = self._paths()
+        summary.recomputed_tokens = sum(replica.recomputed_tokens for replica in replicas)
+
+    def _start_warnings(self, error: str | None) -> list[str]:
+        """Leaves out the failed start that is the job's own `error`."""
+        warnings = []
+        for node, failure in itertools.islice(self._failed_starts.items(), _MAX_FAILED_STARTS):
             if failure.message != error:
                 cause = failure.message.partition("\nTraceback")[0]
-                summary.warnings.append(f"A replica on {node or 'a node'} did not start. {cause}")
-        if (left_out := summary.records.failed_upstream) and not self._takes_failed:
-            summary.warnings.append(
-                f"{left_out:,} rows of the earlier job are not ok, and were left out. "
-                "After a retry of that job, submitting this one again runs them."
+                warnings.append(f"A replica on {node or 'a node'} did not start. {cause}")
+        return warnings
+
+    def _input_warnings(self, records: Records, ledger: Ledger) -> list[str]:
+        warnings = []
+        if records.failed_upstream and not self._takes_failed:
+            warnings.append(
+                f"{records.failed_upstream:,} rows of the earlier job are not ok, and were left "
+                "out. After a retry of that job, submitting this one again runs them."
             )
-        if cut := summary.records.cut_upstream:
-            summary.warnings.append(
-                f"{cut:,} answers of the earlier job were cut short, and were left out. "
-                "Retry that job with --truncated, or set input.allow_cut: true."
+        if records.cut_upstream:
+            warnings.append(
+                f"{records.cut_upstream:,} answers of the earlier job were cut short, and were "
+                "left out. Retry that job with --truncated, or set input.allow_cut: true."
             )
-        if others := ledger.other_models:
-            summary.warnings.append(
-                f"{others:,} records name another model; {self._job.model.name} was used instead."
+        if count := ledger.other_models:
+            warnings.append(
+                f"{count:,} records name another model; {self._job.model.name} was used instead."
             )
-        return summary
+        return warnings
 
     def _paths(self) -> Paths | None:
         if not self._job.engine.traits.has_direct_path:
             return None
-        replicas = self._seen.values()
+        replicas = self._replicas.values()
         return Paths(
-            direct=sum(r.direct for r in replicas), serving=sum(r.served for r in replicas)
+            direct=sum(replica.direct for replica in replicas),
+            serving=sum(replica.served for replica in replicas),
         )
 
-    def _done(self) -> tuple[int, int]:
-        tokens = sum(r.prompt_tokens + r.completion_tokens for r in self._seen.values())
-        return sum(replica.records for replica in self._seen.values()), tokens
+    def _records_done(self) -> int:
+        return sum(replica.records for replica in self._replicas.values())
 
-    def _recent_rates(self, now: float) -> tuple[float | None, float | None]:
-        if not any(replica.first_request_at for replica in self._seen.values()):
-            return None, None
-        self._samples.append((now, *self._done()))
-        while now - self._samples[0][0] > _RATE_SPAN_S and len(self._samples) > 2:
+    def _tokens_done(self) -> int:
+        replicas = self._replicas.values()
+        return sum(replica.prompt_tokens + replica.completion_tokens for replica in replicas)
+
+    def _set_recent_rates(self, summary: Summary, now: float) -> None:
+        """Sets the rates over about the last minute, and the time left at that pace."""
+        timings = summary.timings
+        timings.records_per_s = None
+        timings.tokens_per_s = None
+        if not any(replica.first_request_at for replica in self._replicas.values()):
+            return
+        latest = _Sample(now, self._records_done(), self._tokens_done())
+        self._samples.append(latest)
+        while now - self._samples[0].at > _RATE_SPAN_S and len(self._samples) > 2:
             self._samples.popleft()
-        span, records, tokens = (
-            b - a for a, b in zip(self._samples[0], self._samples[-1], strict=True)
-        )
-        return (records / span, tokens / span) if span > 1 and records else (None, None)
+        earliest = self._samples[0]
+        span_s = now - earliest.at
+        if span_s <= _MIN_RATE_SPAN_S or latest.records == earliest.records:
+            return
+        timings.records_per_s = (latest.records - earliest.records) / span_s
+        timings.tokens_per_s = (latest.tokens - earliest.tokens) / span_s
+        if summary.input_fully_read:
+            to_retry = summary.rounds[-1].pending if summary.rounds else 0
+            records_left = summary.records.pending + to_retry
+            timings.time_left_s = round(records_left / timings.records_per_s)
 
 
-def _wait_for_task(ledger: Ledger, update: StatusUpdate) -> Cause:
+def _task_wait_cause(ledger: Ledger, update: StatusUpdate) -> Cause:
     """Says why a replica that waits for a task has none."""
     if len(ledger.pending) > len(update.unpublished) + len(update.replicas):
         return "host_cpu"  # tasks are ready, and are handed out too slowly
-    return "engine" if ledger.preparation.is_done else "reading"  # an engine has the last records
+    if ledger.preparation.is_done:
+        return "engine"  # the last records are in another replica's engine
+    return "reading"
+
+
+def _trouble(replicas: list[ReplicaStatus]) -> str | None:
+    return next((replica.trouble for replica in replicas if replica.trouble), None)
 
 
 def _activity(update: StatusUpdate) -> str:

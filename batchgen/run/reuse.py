@@ -10,6 +10,7 @@ import pickle
 import re
 import sqlite3
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import msgspec
 import pyarrow.compute as pc
@@ -31,22 +32,30 @@ _MADE_UP_ID = re.compile(r"(/|\w+://).*:\d+", re.S)
 _BATCH_BYTES = 16 << 20
 
 
-def first_unserved(output: Output, ledger: Ledger) -> int | None:
-    """Returns the earliest snapshot that has yet to be given its answers, if there is one."""
-    if not (wanting := [one.number for one in ledger.snapshots if one.keeps_answers]):
+class CarriedOver(NamedTuple):
+    answers: int
+    complete_tasks: list[TaskRef]  # these have all their answers, and need no engine
+
+
+def first_awaiting_answers(output: Output, ledger: Ledger) -> int | None:
+    """Returns the earliest snapshot that has yet to be given its kept answers, if there is one."""
+    numbers = [snapshot.number for snapshot in ledger.snapshots if snapshot.keeps_answers]
+    if not numbers:
         return None
-    served = dropped_answers.current_number(output)
-    return next((number for number in wanting if number > served), None)
+    last_done = dropped_answers.current_number(output)
+    return next((number for number in numbers if number > last_done), None)
 
 
 def carry_over(
     spec: InputSpec, output: Output, ledger: Ledger, first: int, check: Callable[[], None]
-) -> tuple[int, list[TaskRef]]:
-    """Needs all tasks made. Returns how many answers it kept, and the tasks that need no engine."""
+) -> CarriedOver:
+    """Fills the journals of snapshot `first` and the later ones, whose tasks must all be made.
+
+    `check` raises if the run must end.
+    """
     old_tasks = [task for task in (ledger.stale | ledger.pending).values() if task.snapshot < first]
     new_tasks = [task for task in ledger.pending.values() if task.snapshot >= first]
-    count = 0
-    complete = []
+    complete_tasks = []
     with scratch_database() as database:
         index = _AnswerIndex(database, spec, follows_job=bool(ledger.origins))
         for batch in dropped_answers.read(output):
@@ -58,19 +67,20 @@ def carry_over(
         index.seal()
         for task in new_tasks:
             check()
-            kept, lacking = _fill_journal(index, output, ledger, task)
-            count += kept
-            if not lacking:
-                complete.append(task)
+            unanswered = _fill_journal(index, output, ledger, task)
+            if not unanswered:
+                complete_tasks.append(task)
         check()
         dropped_answers.write(output, len(ledger.snapshots), index.left_over())
     check()
     dropped_answers.make_current(output, len(ledger.snapshots))
-    return count, complete
+    return CarriedOver(index.taken, complete_tasks)
 
 
-def publish_whole(output: Output, ledger: Ledger, ref: TaskRef) -> None:
-    if isinstance(task := open_task(output, ref, ledger.scope), OpenTask):
+def publish_complete(output: Output, ledger: Ledger, ref: TaskRef) -> None:
+    """Publishes a task whose journal has all its answers."""
+    task = open_task(output, ref, ledger.scope)
+    if isinstance(task, OpenTask):
         task.start()
         if not task.left:
             task.publish()
@@ -82,23 +92,28 @@ class _AnswerIndex:
     def __init__(self, database: sqlite3.Connection, spec: InputSpec, *, follows_job: bool) -> None:
         self._database = database
         self._spec = spec
-        # After `clean` there is no request to compare. Equal fields make equal ones, if all are
-        # kept and nothing else goes into a request.
-        needs_more = spec.splits_records or spec.media_paths or follows_job
-        self._goes_by_fields = spec.keep is None and not needs_more
+        self.taken = 0
+        # After `clean` there is no request to compare. But equal fields make equal requests, if
+        # all fields are kept and nothing else goes into a request.
+        uses_more_than_fields = spec.splits_records or spec.media_paths or follows_job
+        self._can_match_fields = spec.keep is None and not uses_more_than_fields
         database.execute("CREATE TABLE answers (key, is_current, answer)")
 
     def keyed(self, answers: list[PastAnswer]) -> list[KeyedAnswer]:
-        """Leaves out those of which it cannot be told what was asked."""
-        found = []
-        for one in answers:
-            if one.body and not self._has_unknown_files(one.body, one):
-                found.append(KeyedAnswer(_key(one.id, one.kind, one.body), one.result, one.files))
-            elif not one.body and self._goes_by_fields:
-                found.append(KeyedAnswer(_key(one.id, "", one.fields.encode()), one.result, {}))
-        return found
+        """Gives each answer its key. Leaves out an answer whose request cannot be known."""
+        keyed = []
+        for answer in answers:
+            if answer.body:
+                if not self._has_unknown_files(answer.body, answer):
+                    key = _key(answer.id, answer.kind, answer.body)
+                    keyed.append(KeyedAnswer(key, answer.result, answer.files))
+            elif self._can_match_fields:
+                key = _key(answer.id, "", answer.fields.encode())
+                keyed.append(KeyedAnswer(key, answer.result, {}))
+        return keyed
 
     def add(self, answers: list[KeyedAnswer]) -> None:
+        """An answer is current unless one of its images or recordings has been replaced."""
         replaced = replaced_files(self._spec, (answer.files for answer in answers))
         rows = (
             (answer.key, replaced.isdisjoint(answer.files.items()), pickle.dumps(answer))
@@ -111,7 +126,7 @@ class _AnswerIndex:
 
     def take(self, id_: str, kind: str, body: bytes, fields: str) -> KeyedAnswer | None:
         answer = self._take(_key(id_, kind, body))
-        if answer is None and self._goes_by_fields:
+        if answer is None and self._can_match_fields:
             return self._take(_key(id_, "", fields.encode()))
         return answer
 
@@ -135,44 +150,51 @@ class _AnswerIndex:
 
     def _take(self, key: bytes) -> KeyedAnswer | None:
         query = "SELECT rowid, answer FROM answers WHERE key = ? AND is_current LIMIT 1"
-        if (found := self._database.execute(query, (key,)).fetchone()) is None:
+        row = self._database.execute(query, (key,)).fetchone()
+        if row is None:
             return None
-        self._database.execute("DELETE FROM answers WHERE rowid = ?", found[:1])
-        answer: KeyedAnswer = pickle.loads(found[1])
+        rowid, data = row
+        self._database.execute("DELETE FROM answers WHERE rowid = ?", (rowid,))
+        self.taken += 1
+        answer: KeyedAnswer = pickle.loads(data)
         return answer
 
 
 def _dropped_since(first: int, output: Output, ledger: Ledger, task: TaskRef) -> list[PastAnswer]:
-    """A killed run may have left rows whose answers an earlier sync has carried over already."""
+    """Returns the answers of the task's rows that snapshot `first` or a later one has dropped.
+
+    A killed run may have left rows that were dropped earlier. Their answers have been carried over.
+    """
     past = TaskAnswers(output, ledger, task)
     was_kept = dropping.kept(past.rows, ledger.scope_before(first), task.snapshot)
     is_kept = dropping.kept(past.rows, ledger.scope, task.snapshot)
     return list(past.ok_among(pc.and_not(was_kept, is_kept)).values())
 
 
-def _fill_journal(
-    index: _AnswerIndex, output: Output, ledger: Ledger, task: TaskRef
-) -> tuple[int, int]:
-    """Returns how many of the task's requests got an answer, and how many did not."""
+def _fill_journal(index: _AnswerIndex, output: Output, ledger: Ledger, task: TaskRef) -> int:
+    """Returns how many of the task's requests are left with no answer."""
     records = records_of(output, task)
-    stays = dropping.kept(records, ledger.scope, task.snapshot).to_pylist()
+    is_kept = dropping.kept(records, ledger.scope, task.snapshot).to_pylist()
     columns = (records[name].to_pylist() for name in ("id", "kind", "body", "input"))
-    answers = {}
-    lacking = 0
-    for at, (id_, kind, body, fields) in enumerate(zip(*columns, strict=True)):
-        if not (body and stays[at]):
+    results = {}
+    files = {}
+    unanswered = 0
+    for position, (id_, kind, body, fields) in enumerate(zip(*columns, strict=True)):
+        if not (body and is_kept[position]):
             continue
-        if answer := index.take(id_, kind, body, fields):
-            answers[at] = answer
-        else:
-            lacking += 1
-    if answers:
-        results = {at: answer.result for at, answer in answers.items()}
-        files = {at: answer.files for at, answer in answers.items() if answer.files}
+        answer = index.take(id_, kind, body, fields)
+        if answer is None:
+            unanswered += 1
+            continue
+        results[position] = answer.result
+        if answer.files:
+            files[position] = answer.files
+    if results:
         Journal(output, task.name, 0).append(results, Notes(), files=files)
-    return len(answers), lacking
+    return unanswered
 
 
 def _key(id_: str, kind: str, content: bytes) -> bytes:
-    own = "" if _MADE_UP_ID.fullmatch(id_) else id_
-    return hashlib.blake2b(f"{len(own)}:{own}{kind}:".encode() + content, digest_size=16).digest()
+    given_id = "" if _MADE_UP_ID.fullmatch(id_) else id_
+    header = f"{len(given_id)}:{given_id}{kind}:"
+    return hashlib.blake2b(header.encode() + content, digest_size=16).digest()

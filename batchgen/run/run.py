@@ -1,10 +1,12 @@
 """Runs a job once: it checks, takes the lease, lists the input, works and concludes."""
 
+import itertools
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from batchgen.errors import (
@@ -23,7 +25,7 @@ from batchgen.programs.link import check_program
 from batchgen.replica.tasks import drop_stale_rows
 from batchgen.results.repeats import repeated_ids
 from batchgen.results.status import first_summary, stored_summary
-from batchgen.results.summary import Summary
+from batchgen.results.summary import TOO_MANY_NOT_OK, Summary
 from batchgen.run import claim, reuse
 from batchgen.run.account import Account
 from batchgen.run.engine_identity import EngineIdentity, require_same_model
@@ -59,12 +61,15 @@ from batchgen.survey.fields import check_fields
 from batchgen.survey.notes import first_notes
 from batchgen.survey.survey import Survey, survey_input
 
+_MAX_PASSES_WITHOUT_PROGRESS = 2
+_PUBLISHED_AT_ONCE = 2
+
 
 @dataclass(frozen=True)
 class RunOptions:
     """Holds what a command asks of a run, besides finishing what is open."""
 
-    add_input: bool = True
+    add_input: bool = True  # False for `retry`, which does not look at the input
     sync_input: bool = False
     retry: Selection | None = None
     same_model: bool = False  # the user's word that a changed engine serves the same model
@@ -82,93 +87,118 @@ def run_job(
 
     The file `log` is copied to the output folder.
     """
-    logged = log.stat().st_size if log else 0
-    if not options.add_input:
-        output.require_job()
-    is_retry = not options.add_input
-    state = claim.existing_job(job, output, takes_program=is_retry)
-    survey = readiness = None
-    if options.add_input:
-        pinned = job.at_commit(state.model_revision if state else None)
-        chains = state is None or state.follows_jobs
-        survey = survey_input(pinned, sync=options.sync_input, chains=chains)
-        if state is None:
-            if survey.files or not job.input.allow_removed:
-                check_fields(survey)
-            readiness = runner.check(job, survey, None)
-        elif not options.sync_input:
-            refuse_changes(output, survey.files, job)
+    log_offset = log.stat().st_size if log else 0
+    survey, readiness = _check_before_lease(job, options, output, runner)
     held = Lease.acquire(output)
     with (
         Heartbeat(output, held) as heartbeat,
-        LogCopy(output, held.number, log, logged) as log_copy,
+        LogCopy(output, held.number, log, log_offset) as log_copy,
     ):
         claim.require_conditional_writes(job, held)
+        state: JobState | None
         if readiness:
             state = claim.establish(job, output, readiness.model_revision, held)
         else:  # another run may have replaced a job with no results before the lease was ours
-            state = claim.existing_job(job, output, takes_program=is_retry)
+            state = claim.existing_job(job, output, allows_new_program=not options.add_input)
         assert state
-        run = _Run(job, output, state, held, heartbeat, runner, show, readiness, log_copy)
-        return run.to_end(options, survey)
+        run = _Run(
+            job=job,
+            options=options,
+            output=output,
+            state=state,
+            lease_number=held.number,
+            heartbeat=heartbeat,
+            log_copy=log_copy,
+            runner=runner,
+            readiness=readiness,
+            show=show,
+        )
+        return run.to_end(survey)
+
+
+def _check_before_lease(
+    job: Job, options: RunOptions, output: Output, runner: Runner
+) -> tuple[Survey | None, Readiness | None]:
+    """Raises for a mistake before anything is written.
+
+    Returns the survey of the input unless it is a retry, and the runner's check if the job is new.
+    """
+    if not options.add_input:
+        output.require_job()
+        claim.existing_job(job, output, allows_new_program=True)
+        return None, None
+    state = claim.existing_job(job, output)
+    pinned = job.at_commit(state.model_revision if state else None)
+    follows_jobs = state is None or state.follows_jobs
+    survey = survey_input(pinned, sync=options.sync_input, chains=follows_jobs)
+    if state is None:
+        if survey.files or not job.input.allow_removed:
+            check_fields(survey)
+        return survey, runner.check(job, survey, None)
+    if not options.sync_input:
+        refuse_changes(output, survey.files, job)
+    return survey, None
 
 
 class _Run:
+    """Does what needs the lease."""
+
     def __init__(
         self,
+        *,
         job: Job,
+        options: RunOptions,
         output: Output,
         state: JobState,
-        held: Lease,
+        lease_number: int,
         heartbeat: Heartbeat,
-        runner: Runner,
-        show: Callable[[Summary], None],
-        readiness: Readiness | None,
         log_copy: LogCopy,
+        runner: Runner,
+        readiness: Readiness | None,
+        show: Callable[[Summary], None],
     ) -> None:
+        self._job = job
+        self._options = options
+        self._output = output
+        self._state = state
+        self._lease_number = lease_number
+        self._heartbeat = heartbeat
         self._log_copy = log_copy
-        self._job, self._output, self._state = job, output, state
-        self._lease, self._heartbeat = held, heartbeat
-        self._runner, self._show, self._readiness = runner, show, readiness
+        self._runner = runner
+        self._readiness = readiness
+        self._show = show
+
         self._ledger = Ledger(output)
         earlier = stored_summary(output) or first_summary(output, state)
-        self._account = Account(job, output, held.number, self._ledger.tally, earlier.gpu_hours)
+        self._account = Account(job, output, lease_number, self._ledger.tally, earlier.gpu_hours)
         self._progress = Progress(job, earlier, self._account)
-        self._is_open = self._is_same_model = False
-        self._unfit_files: dict[str, str] = {}
+        self._is_marked_running = False
+        self._unfit_files: dict[str, str] = {}  # those that may replace no rows, with the cause
         self._passes = 0
 
-    def to_end(self, options: RunOptions, survey: Survey | None) -> Summary:
-        snapshot, self._is_same_model = None, options.same_model
+    def to_end(self, survey: Survey | None) -> Summary:
+        snapshot = None
         if survey:
-            snapshot = self._next_snapshot(survey.files, options.sync_input)
+            snapshot = self._next_snapshot(survey.files)
             remember_input(self._output, self._job.input)
-            self._progress.count(skipped_files=survey.skipped)
+            self._progress.set_counts(skipped_files=survey.skipped)
         try:
             if survey and snapshot:
-                if snapshot.groups:
-                    new = survey.only(file for group in snapshot.groups for file in group)
-                    self._get_ready(new)
-                    self._progress.learn(new.listing_notes + first_notes(new))
-                    snapshot = arranged(new, snapshot, self._ledger.snapshots)
-                survey.release()
-                self._reopen()
-                if self._output.add_snapshot(snapshot) != snapshot:
-                    raise superseded(self._output)
-                self._reload()
-            if options.retry:
-                self._open_round(options.retry, is_asked_alone=not options.add_input)
+                self._add_snapshot(survey, snapshot)
+            if self._options.retry:
+                self._open_round(self._options.retry)
             self._work()
             return self._conclude()
         except OutputBusyError:
             raise
         except (Exception, KeyboardInterrupt) as error:
             with suppress(BatchgenError):
-                self._interrupt(error)
+                self._record_interruption(error)
             raise
 
-    def _next_snapshot(self, files: list[InputFile], sync: bool) -> Snapshot | None:
+    def _next_snapshot(self, files: list[InputFile]) -> Snapshot | None:
         spec = self._job.input
+        sync = self._options.sync_input
         outdated: set[str] = set()
         if sync and spec.media_paths:
             check = self._heartbeat.raise_if_ended
@@ -177,122 +207,168 @@ class _Run:
         self._unfit_files = update.unfit
         return update.snapshot
 
-    def _get_ready(self, new: Survey | None = None) -> None:
-        """Comes before any change, so that a mistake leaves the job as it was."""
+    def _add_snapshot(self, survey: Survey, snapshot: Snapshot) -> None:
+        if snapshot.groups:
+            new_input = survey.only(itertools.chain.from_iterable(snapshot.groups))
+            self._check_ready(new_input)
+            self._progress.add_warnings(new_input.listing_notes + first_notes(new_input))
+            snapshot = arranged(new_input, snapshot, self._ledger.snapshots)
+        survey.release()
+        self._mark_running()
+        if self._output.add_snapshot(snapshot) != snapshot:
+            raise superseded(self._output)
+        self._reload_ledger()
+
+    def _check_ready(self, new_input: Survey | None = None) -> None:
+        """Raises unless the job can run. It comes first, so that a mistake changes nothing."""
         enforce_limits(self._job, self._account.total)
         check_program(self._job)
         if self._account.engine is None:
-            engine, earlier = EngineIdentity.of_job(self._job), self._account.records
-            if not self._is_same_model:
-                require_same_model(self._job, engine, earlier, self._output, self._ledger)
+            engine = EngineIdentity.of_job(self._job)
+            if not self._options.same_model:
+                earlier_runs = self._account.records
+                require_same_model(self._job, engine, earlier_runs, self._output, self._ledger)
             self._account.engine = engine
         if self._readiness is None:
-            unread = [s.file for s in self._ledger.files() if not (s.fully_read or s.unreadable)]
-            revision = self._state.model_revision
-            new = new or Survey(self._job.at_commit(revision), [])
-            survey = new.only([*new.files, *unread])
-            self._readiness = self._runner.check(self._job, survey, revision)
-        self._progress.learn(self._readiness.warnings, self._readiness.versions)
+            self._readiness = self._check_runner(new_input)
+        self._progress.add_warnings(self._readiness.warnings)
+        self._progress.add_versions(self._readiness.versions)
 
-    def _reopen(self) -> None:
-        if not self._is_open:
-            self._is_open = True
-            self._log_copy.begin()
-            claim.adopt_settings(self._job, self._output)
-            self._output.storage.delete(self._output.success)
-            self._write(self._progress.running(self._ledger, StatusUpdate(waiting_for="starting")))
+    def _check_runner(self, new_input: Survey | None) -> Readiness:
+        """Shows the runner the files that are still to be read."""
+        unread = []
+        for state in self._ledger.files():
+            if not (state.fully_read or state.unreadable):
+                unread.append(state.file)
+        revision = self._state.model_revision
+        new_input = new_input or Survey(self._job.at_commit(revision), [])
+        survey = new_input.only([*new_input.files, *unread])
+        return self._runner.check(self._job, survey, revision)
 
-    def _open_round(self, selection: Selection, *, is_asked_alone: bool) -> None:
+    def _mark_running(self) -> None:
+        """Comes before the first change, so a run with nothing to do leaves the job finished."""
+        if self._is_marked_running:
+            return
+        self._is_marked_running = True
+        self._log_copy.begin()
+        claim.adopt_settings(self._job, self._output)
+        self._output.storage.delete(self._output.success)
+        self._write_activity("starting")
+
+    def _open_round(self, selection: Selection) -> None:
         if self._ledger.left_in_round():
             if self._ledger.rounds[-1].selection == selection:
                 return  # the same command again: it resumes
             self._work()
-        self._drop_stale_rows()
-        counts = {n: part.tally.selected_by(selection) for n, part in self._ledger.parts.items()}
-        tasks = {name: count for name, count in counts.items() if count}
-        cleaned = self._output.cleaned_snapshots()
-        if gone := sum(tasks.pop(name) for name in list(tasks) if snapshot_of(name) <= cleaned):
-            problem = f"{gone:,} rows cannot be retried: `batchgen clean` removed their requests."
-            if is_asked_alone and not tasks:
-                raise UsageError(f"{problem}\nNothing was changed. Run them in a new output.path.")
-            self._progress.learn([problem])
+        self._apply_input_changes()
+        tasks = self._tasks_to_retry(selection)
         if not tasks:
-            self._progress.learn([] if gone else ["There was nothing to retry."])
             return
-        self._get_ready()
-        self._reopen()
-        round_ = Round(
-            len(self._ledger.rounds) + 1, selection, tasks, datetime.now(UTC).isoformat()
-        )
+        self._check_ready()
+        self._mark_running()
+        number = len(self._ledger.rounds) + 1
+        round_ = Round(number, selection, tasks, datetime.now(UTC).isoformat())
         if self._output.add_round(round_) != round_:
             raise superseded(self._output)
-        self._reload()
+        self._reload_ledger()
+
+    def _tasks_to_retry(self, selection: Selection) -> dict[str, int]:
+        """Returns how many rows of each task are selected. Warns if none are, or some are lost."""
+        last_cleaned = self._output.cleaned_snapshots()
+        tasks = {}
+        lost = 0
+        for name, part in self._ledger.parts.items():
+            count = part.tally.selected_by(selection)
+            if snapshot_of(name) <= last_cleaned:
+                lost += count
+            elif count:
+                tasks[name] = count
+        if lost:
+            problem = f"{lost:,} rows cannot be retried: `batchgen clean` removed their requests."
+            if not tasks and not self._options.add_input:
+                raise UsageError(f"{problem}\nNothing was changed. Run them in a new output.path.")
+            self._progress.add_warnings([problem])
+        elif not tasks:
+            self._progress.add_warnings(["There was nothing to retry."])
+        return tasks
 
     def _work(self) -> None:
-        self._drop_stale_rows()
-        self._in_passes(lambda: self._ledger.has_work, reads_only=False)
+        self._apply_input_changes()
+        self._run_passes(lambda: self._ledger.has_work, reads_only=False)
 
-    def _in_passes(self, is_needed: Callable[[], bool], *, reads_only: bool) -> None:
-        """Passes over what is left. One is usually enough; storage alone says when it is."""
+    def _run_passes(self, is_needed: Callable[[], bool], *, reads_only: bool) -> None:
+        """Passes over what is left. One pass is usually enough, but only storage can tell."""
         passes_without_progress = 0
         while is_needed():
-            before = self._left()
-            self._get_ready()
-            self._reopen()
-            self._one_pass(reads_only=reads_only)
+            before = self._progress_marker()
+            self._check_ready()
+            self._mark_running()
+            self._run_pass(reads_only=reads_only)
             save_tallies(self._output, self._ledger.parts)
-            self._reload()
+            self._reload_ledger()
             if not reads_only:
-                self._drop_stale_rows()
-            passes_without_progress = passes_without_progress + 1 if self._left() == before else 0
-            if passes_without_progress == 2:
+                self._apply_input_changes()
+            if self._progress_marker() == before:
+                passes_without_progress += 1
+            else:
+                passes_without_progress = 0
+            if passes_without_progress == _MAX_PASSES_WITHOUT_PROGRESS:
                 raise BatchgenError("The pipeline keeps ending with work left. See the log.")
 
-    def _reload(self) -> None:
+    def _reload_ledger(self) -> None:
         self._ledger = Ledger(self._output, self._ledger.parts)
 
-    def _left(self) -> tuple[set[str], int]:
-        return set(self._ledger.pending), sum(1 for _ in self._ledger.windows())
+    def _progress_marker(self) -> object:
+        """Returns a value that changes whenever a task is finished or a window is read."""
+        window_count = sum(1 for _ in self._ledger.windows())
+        return set(self._ledger.pending), window_count
 
-    def _drop_stale_rows(self) -> None:
-        whole = self._carry_answers_over()
-        ledger = self._ledger
-        if ledger.stale:
-            self._reopen()
-            in_parallel(
-                lambda ref: drop_stale_rows(
-                    self._output, ref, ledger.scope, ledger.parts[ref.name]
-                ),
-                ledger.stale.values(),
-                parts.at_once(ledger.parts[name] for name in ledger.stale),
-            )
-            self._reload()
-        if whole:
-            in_parallel(lambda ref: reuse.publish_whole(self._output, self._ledger, ref), whole, 2)
-            self._reload()
+    def _apply_input_changes(self) -> None:
+        """Keeps the answers of unchanged records, and then drops the rows of the old input."""
+        complete_tasks = self._carry_answers_over()
+        if self._ledger.stale:
+            self._drop_stale_rows()
+        if complete_tasks:
+            publish = partial(reuse.publish_complete, self._output, self._ledger)
+            in_parallel(publish, complete_tasks, _PUBLISHED_AT_ONCE)
+            self._reload_ledger()
 
     def _carry_answers_over(self) -> list[TaskRef]:
         """Returns the tasks that have all their answers by then."""
-        if (first := reuse.first_unserved(self._output, self._ledger)) is None:
+        first = reuse.first_awaiting_answers(self._output, self._ledger)
+        if first is None:
             return []
-        self._reopen()
-        self._in_passes(lambda: not self._ledger.preparation.is_done, reads_only=True)
-        keeping = StatusUpdate(waiting_for="finding the answers that can be kept")
-        self._write(self._progress.running(self._ledger, keeping))
+        self._mark_running()
+        self._run_passes(lambda: not self._ledger.preparation.is_done, reads_only=True)
+        self._write_activity("finding the answers that can be kept")
         check = self._heartbeat.raise_if_ended
-        count, whole = reuse.carry_over(self._job.input, self._output, self._ledger, first, check)
-        self._progress.count(kept_answers=count)
-        return whole
+        carried = reuse.carry_over(self._job.input, self._output, self._ledger, first, check)
+        self._progress.set_counts(kept_answers=carried.answers)
+        return carried.complete_tasks
 
-    def _one_pass(self, *, reads_only: bool) -> None:
+    def _drop_stale_rows(self) -> None:
+        ledger = self._ledger
+
+        def rewrite_part(task: TaskRef) -> None:
+            drop_stale_rows(self._output, task, ledger.scope, ledger.parts[task.name])
+
+        self._mark_running()
+        at_once = parts.at_once(ledger.parts[name] for name in ledger.stale)
+        in_parallel(rewrite_part, ledger.stale.values(), at_once)
+        self._reload_ledger()
+
+    def _run_pass(self, *, reads_only: bool) -> None:
         ledger = self._ledger
         self._passes += 1
+        tasks = list(ledger.pending.values())
+        if reads_only:
+            tasks.clear()
         work = Work(
-            self._job,
-            self._state.model_revision,
-            self._lease.number,
-            ledger.scope,
-            tasks=[] if reads_only else list(ledger.pending.values()),
+            job=self._job,
+            model_revision=self._state.model_revision,
+            lease=self._lease_number,
+            scope=ledger.scope,
+            tasks=tasks,
             expects_tasks=not ledger.preparation.is_done,
             spent=self._account.total,
             reads_only=reads_only,
@@ -312,6 +388,7 @@ class _Run:
                 self._account.close(pipeline.stop())
 
     def _follow(self, pipeline: Pipeline, stages: Stages, writer: SummaryWriter) -> None:
+        """Takes the pipeline's updates until the pass ends."""
         ledger = self._ledger
         stages.advance()
         for update in pipeline.updates():
@@ -324,7 +401,7 @@ class _Run:
                 stages.advance()
             if not stages.has_replicas:
                 update.waiting_for = "no replica is needed yet"
-            has_answered = bool(update.parts) or any(one.records for one in update.replicas)
+            has_answered = bool(update.parts) or any(replica.records for replica in update.replicas)
             self._account.update(update.spent, update.in_flight, has_answered)
             summary = self._progress.running(ledger, update, stages.current)
             if update.failure:
@@ -333,43 +410,25 @@ class _Run:
             self._show(summary)
             if update.is_finished or not ledger.has_work:
                 return
-            self._progress.learn(writer.offer(summary, ledger))
+            warnings = writer.write_if_due(summary, ledger)
+            self._progress.add_warnings(warnings)
 
     def _conclude(self) -> Summary:
-        ledger, output = self._ledger, self._output
-        if self._heartbeat.is_superseded():
-            raise superseded(output)
-        if self._is_open or not output.storage.stat(output.success):
+        output = self._output
+        self._raise_if_superseded()
+        if self._is_marked_running or not output.storage.stat(output.success):
             self._sweep()
-        if self._unfit_files:
-            self._reopen()
-            causes = [f"{url}: {cause}." for url, cause in self._unfit_files.items()]
-            raise UnreadableFileError(
-                "Some input is empty or only partly there, so the records that it would replace "
-                f"keep their rows.\n{listed(causes)}\nSubmit the job again when these files are "
-                "whole. To drop a file's rows, remove the file and pass --sync-input."
-            )
-        if unreadable := [f"{s.file.url}: {s.unreadable}." for s in ledger.files() if s.unreadable]:
-            self._reopen()
-            raise UnreadableFileError(
-                f"Some input could not be read to its end.\n{listed(unreadable)}\n"
-                "All other files are done. Mend or remove these, and submit the job again."
-            )
-        if self._is_open:
-            options = self._job.input.storage_options
-            self._progress.count(repeated_ids=repeated_ids(output, ledger.tally.records, options))
-        limit = self._job.output.max_failed_fraction
-        share, latest = _share_not_ok(ledger.tally), _share_not_ok(ledger.latest_snapshot_tally())
-        if max(share, latest) > limit:
-            which = "the records" if share > limit else "the records in the files added last"
-            self._progress.learn(
-                [
-                    f"{share if share > limit else latest:.1%} of {which} are not ok; "
-                    f"output.max_failed_fraction allows {limit:.1%}."
-                ]
-            )
+        self._require_whole_input()
+        if self._is_marked_running:
+            rows = self._ledger.tally.records
+            repeats = repeated_ids(output, rows, self._job.input.storage_options)
+            self._progress.set_counts(repeated_ids=repeats)
+        exit_code = 0
+        if warning := _too_many_not_ok(self._ledger, self._job.output.max_failed_fraction):
+            exit_code = TOO_MANY_NOT_OK
+            self._progress.add_warnings([warning])
             output.storage.delete(output.success)
-        summary = self._progress.ended(ledger, 3 if max(share, latest) > limit else 0)
+        summary = self._progress.ended(self._ledger, exit_code)
         self._write(summary)
         if summary.exit_code == 0:
             output.storage.create(output.success, b"")
@@ -378,34 +437,69 @@ class _Run:
                 raise superseded(output)
         return summary
 
-    def _interrupt(self, error: BaseException) -> None:
+    def _require_whole_input(self) -> None:
+        if self._unfit_files:
+            self._mark_running()
+            causes = [f"{url}: {cause}." for url, cause in self._unfit_files.items()]
+            raise UnreadableFileError(
+                "Some input is empty or only partly there, so the records that it would replace "
+                f"keep their rows.\n{listed(causes)}\nSubmit the job again when these files are "
+                "whole. To drop a file's rows, remove the file and pass --sync-input."
+            )
+        unreadable = [state for state in self._ledger.files() if state.unreadable]
+        if unreadable:
+            self._mark_running()
+            causes = [f"{state.file.url}: {state.unreadable}." for state in unreadable]
+            raise UnreadableFileError(
+                f"Some input could not be read to its end.\n{listed(causes)}\n"
+                "All other files are done. Mend or remove these, and submit the job again."
+            )
+
+    def _record_interruption(self, error: BaseException) -> None:
         failures = Tally()
-        if self._is_open:
+        if self._is_marked_running:
             self._ledger.catch_up()
         if isinstance(error, LimitError) and "max_failed_records" in error.limits:
             failures = journalled_failures(self._output, self._ledger)
             name_causes(error, Tally.sum([self._ledger.tally, failures]))
-        if self._is_open and not self._heartbeat.is_superseded():
+        if self._is_marked_running and not self._heartbeat.is_superseded():
             self._output.storage.delete(self._output.success)
-            failure = Failure.of(error)
-            self._write(
-                self._progress.ended(self._ledger, failure.exit_code, failure.message, failures)
-            )
+            cause = Failure.of(error)
+            summary = self._progress.ended(self._ledger, cause.exit_code, cause.message, failures)
+            self._write(summary)
 
     def _sweep(self) -> None:
-        output = self._output
-        spare = leftovers(output, self._ledger)
-        if spare and self._heartbeat.is_superseded():
-            raise superseded(output)
-        in_parallel(output.storage.delete, spare)
+        urls = leftovers(self._output, self._ledger)
+        if urls:
+            self._raise_if_superseded()  # a newer run may need them
+        in_parallel(self._output.storage.delete, urls)
+
+    def _raise_if_superseded(self) -> None:
+        if self._heartbeat.is_superseded():
+            raise superseded(self._output)
+
+    def _write_activity(self, activity: str) -> None:
+        self._write(self._progress.running(self._ledger, StatusUpdate(waiting_for=activity)))
 
     def _write(self, summary: Summary) -> None:
-        """Stores it first, because `--detach` returns on what is shown."""
+        """Stores the summary before it shows it, because `--detach` returns on what is shown."""
         try:
             store_summary(self._output, summary)
         finally:
             self._show(summary)
 
 
-def _share_not_ok(tally: Tally) -> float:
-    return (tally.records - tally.ok) / tally.records if tally.records else 0
+def _too_many_not_ok(ledger: Ledger, max_share: float) -> str | None:
+    """Returns a warning if too many rows are not `ok`, in the whole job or in its latest files."""
+    tallies = {
+        "the records": ledger.tally,
+        "the records in the files added last": ledger.latest_snapshot_tally(),
+    }
+    for which, tally in tallies.items():
+        share = (tally.records - tally.ok) / tally.records if tally.records else 0
+        if share > max_share:
+            return (
+                f"{share:.1%} of {which} are not ok; "
+                f"output.max_failed_fraction allows {max_share:.1%}."
+            )
+    return None

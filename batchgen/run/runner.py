@@ -19,6 +19,8 @@ SAVE_S = 2.0
 
 @dataclass(frozen=True)
 class Work:
+    """Describes one pass over what is left of a job."""
+
     job: Job
     model_revision: str | None
     lease: int
@@ -31,25 +33,27 @@ class Work:
     input_bytes: float = 0  # about how much of the input the pass has to read or to answer
 
     def start_rules(self, expected: int | None = None) -> StartRules:
-        """Replicas that share a GPU load in turn, so the last needs that many times as long."""
+        """Replicas that share a GPU load one by one, so the timeout grows with their number."""
         spec = self.job.engine
         return StartRules(spec.start_timeout_s * spec.sharers, expected, self.pass_number)
 
 
 @dataclass(frozen=True)
 class Readiness:
+    """Holds what `Runner.check` found out."""
+
     model_revision: str | None = None
     warnings: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
 
 
 class Pipeline(Protocol):
-    """Holds a scheduler, and runs around it what the driver asks for."""
+    """Runs the readers and the replicas of one pass, around one scheduler."""
 
     def start_replicas(self) -> None: ...
 
     def prepare(self, steps: list[Step]) -> None:
-        """Starts the steps, whose manifests then arrive in the updates."""
+        """Starts the readers and merges. Their manifests then arrive in the updates."""
 
     def close_input(self) -> None:
         """Says that no more tasks will come."""
@@ -65,4 +69,4 @@ class Runner(Protocol):
         """Raises if the job cannot run here. Fetches no weights."""
 
     def start(self, work: Work) -> AbstractContextManager[Pipeline]:
-        """Leaving frees the GPUs."""
+        """Starts a pass. Leaving the context frees the GPUs."""

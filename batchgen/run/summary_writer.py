@@ -10,8 +10,8 @@ from batchgen.run.periodic import Periodic
 from batchgen.state.ledger import Ledger, save_tallies
 from batchgen.state.output import Output
 
-SHORTEST_INTERVAL_S = 2.0
-_LONGEST_INTERVAL_S = 8.0
+_MIN_INTERVAL_S = 2.0
+_MAX_INTERVAL_S = 8.0
 _TALLIES_INTERVAL_S = 120.0
 
 
@@ -22,18 +22,21 @@ def store_summary(output: Output, summary: Summary) -> None:
 class SummaryWriter(ExitStack):
     def __init__(self, output: Output, heartbeat: Heartbeat) -> None:
         super().__init__()
-        self._output, self._heartbeat = output, heartbeat
-        self._writes = self.enter_context(Periodic(SHORTEST_INTERVAL_S, _LONGEST_INTERVAL_S))
-        self._cached_at = time.monotonic()
+        self._output = output
+        self._heartbeat = heartbeat
+        self._writes = self.enter_context(Periodic(_MIN_INTERVAL_S, _MAX_INTERVAL_S))
+        self._tallies_saved_at = time.monotonic()
 
-    def offer(self, summary: Summary, ledger: Ledger) -> list[str]:
+    def write_if_due(self, summary: Summary, ledger: Ledger) -> list[str]:
         """Starts a write if one is due. Returns a warning if the one before has failed."""
-        now, last = time.monotonic(), self._writes.latest
         if not self._writes.is_due:
             return []
+        previous_write = self._writes.latest
+        now = time.monotonic()
         parts = None
-        if now - self._cached_at > _TALLIES_INTERVAL_S:
-            parts, self._cached_at = dict(ledger.parts), now
+        if now - self._tallies_saved_at > _TALLIES_INTERVAL_S:
+            parts = dict(ledger.parts)
+            self._tallies_saved_at = now
 
         def write() -> None:
             # A driver that wakes from a freeze must not write over its successor's summary.
@@ -42,8 +45,9 @@ class SummaryWriter(ExitStack):
                 if parts:
                     save_tallies(self._output, parts)
 
-        self._writes.take_turn(write)
-        if error := last and last.exception():
-            cause = describe(error).partition("\n")[0]
-            return [f"The summary could not be written, so `status` fell behind. {cause}"]
-        return []
+        self._writes.start_write(write)
+        error = previous_write.exception() if previous_write else None
+        if error is None:
+            return []
+        cause = describe(error).partition("\n")[0]
+        return [f"The summary could not be written, so `status` fell behind. {cause}"]

@@ -49,7 +49,7 @@ def test_a_replica_leaves_the_lease_to_a_driver_that_is_alive(tmp_path, monkeypa
 
 
 def test_a_long_job_writes_under_thirty_thousand_versions_a_day(tmp_path, monkeypatch):
-    """Each of the driver's turns takes 4 s here. Those after the first 20 minutes are counted."""
+    """Each of the driver's updates takes 4 s here. Those after the first 20 minutes are counted."""
     counted, now, writes = range(1200, 1800), 0, []
     for module in (summary_writer, periodic):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now))
@@ -66,14 +66,14 @@ def test_a_long_job_writes_under_thirty_thousand_versions_a_day(tmp_path, monkey
                 await asyncio.sleep(1)
             return await super().send(request)
 
-    def turn(summary):
+    def tick(summary):
         nonlocal now
         now += 4 * any(replica.in_flight for replica in summary.replicas)
 
     job = make_job(tmp_path, prompts(1))
-    submit(job, Endless, output := Output(job.output.path, Counting()), turn)
+    submit(job, Endless, output := Output(job.output.path, Counting()), tick)
     assert output.summary in writes
     # These two keep time by themselves, on threads.
-    by_threads = DAY_S / lease.HEARTBEAT_S + DAY_S / log_copy.LONGEST_INTERVAL_S
+    by_threads = DAY_S / lease.HEARTBEAT_S + DAY_S / log_copy.MAX_INTERVAL_S
     assert len(writes) * DAY_S / len(counted) + by_threads < 30_000
     assert lease.SILENCE_S > 2 * lease.HEARTBEAT_S  # one late beat must not lose the lease
