@@ -7,7 +7,7 @@ from dataclasses import replace
 from batchgen.chain.checks import check_chain, naming, takes_up_failures
 from batchgen.chain.stored import Ending, StoredChain, Submission
 from batchgen.errors import BatchgenError, Failure, OutputBusyError
-from batchgen.results.summary import Summary
+from batchgen.results.summary import TOO_MANY_NOT_OK, Summary
 from batchgen.run.heartbeat import Heartbeat
 from batchgen.run.runner import Runner
 from batchgen.spec.job import Job
@@ -25,28 +25,31 @@ def run_chain(
     explain: Callable[[BaseException], Failure] = Failure.of,
 ) -> Ending:
     """`explain` words an error that comes before the first step or between two."""
-    with _Presence(jobs) as presence:
+    with _ChainLease(jobs) as chain_lease:
         try:
             check_chain(jobs, runner)
-            presence.begin()
-            ending = _run_steps(jobs, run_step, presence)
+            chain_lease.begin()
+            ending = _run_steps(jobs, run_step, chain_lease)
         except (Exception, KeyboardInterrupt) as error:
             failure = explain(error)
             ending = Ending(failure.exit_code, failure.message, failure.error_type)
-        presence.end(ending)
+        chain_lease.end(ending)
         return ending
 
 
-def _run_steps(jobs: list[Job], run_step: RunStep, presence: "_Presence") -> Ending:
-    for number, job in enumerate(jobs, 1):
-        presence.ask_if_ended()
-        ending = run_step(job, later := jobs[number:], presence.see)
-        if ending.exit_code == 3 and later:
+def _run_steps(jobs: list[Job], run_step: RunStep, chain_lease: "_ChainLease") -> Ending:
+    for position, job in enumerate(jobs):
+        later = jobs[position + 1 :]
+        chain_lease.raise_if_ended()
+        ending = run_step(job, later, chain_lease.on_summary)
+        if ending.exit_code == TOO_MANY_NOT_OK and later:
             with naming(job):
                 if not takes_up_failures(job, later):
                     return stopped_by_failures(job.name)
         elif ending.exit_code:
-            return replace(ending, error=ending.error and f"{job.name}: {ending.error}")
+            if ending.error:
+                return replace(ending, error=f"{job.name}: {ending.error}")
+            return ending
     return ending
 
 
@@ -55,45 +58,47 @@ def stopped_by_failures(name: str) -> Ending:
         f"The jobs after {name} were not run. Retry its records, or raise its "
         "output.max_failed_fraction, and submit the chain again."
     )
-    return Ending(3, warning=warning)
+    return Ending(TOO_MANY_NOT_OK, warning=warning)
 
 
-class _Presence(ExitStack):
-    """Lets `status`, `wait` and `cancel` find the chain."""
+class _ChainLease(ExitStack):
+    """Holds the chain's own lease, by which `status`, `wait` and `cancel` find the chain."""
 
     def __init__(self, jobs: list[Job]) -> None:
         super().__init__()
         self._jobs = jobs
         self._heartbeat: Heartbeat | None = None
-        self._running: str | None = None
+        self._running_output: str | None = None
 
     def begin(self) -> None:
         self._stored = StoredChain([Output.open(job.output) for job in self._jobs])
         self._leases_before = self._stored.lease_numbers()
-        # A new first job may yet be refused, and must then leave no folder behind.
+        # A new first job may yet be refused, and must then leave no folder behind. For such a job
+        # the lease is taken at its first summary.
         if self._stored.home.read_job():
-            self._hold()
+            self._acquire()
 
-    def see(self, summary: Summary) -> None:
-        heartbeat = self._heartbeat or self._hold()
-        if summary.state == "running":
-            if summary.output != self._running:  # a cancel during its checks starts no engine
-                self._running = summary.output
-                heartbeat.ask()
-            heartbeat.raise_if_ended()
+    def on_summary(self, summary: Summary) -> None:
+        heartbeat = self._heartbeat or self._acquire()
+        if summary.state != "running":
+            return
+        if summary.output != self._running_output:
+            self._running_output = summary.output
+            heartbeat.refresh()  # so that a cancel during the step's checks starts no engine
+        heartbeat.raise_if_ended()
 
-    def ask_if_ended(self) -> None:
+    def raise_if_ended(self) -> None:
         if self._heartbeat:
-            self._heartbeat.ask()
+            self._heartbeat.refresh()
             self._heartbeat.raise_if_ended()
 
     def end(self, ending: Ending) -> None:
         if self._heartbeat:
-            with suppress(BatchgenError):  # then the steps' own summaries answer for the chain
-                whole = Submission(self._leases_before, self._stored.lease_numbers(), ending)
-                self._stored.write(self._number, whole)
+            with suppress(BatchgenError):  # then `status` goes by the steps' own summaries
+                submission = Submission(self._leases_before, self._stored.lease_numbers(), ending)
+                self._stored.write(self._number, submission)
 
-    def _hold(self) -> Heartbeat:
+    def _acquire(self) -> Heartbeat:
         home = self._stored.home
         try:
             held = Lease.acquire(home)

@@ -26,7 +26,10 @@ class Ending:
 
 @dataclass(frozen=True)
 class Submission:
-    """Is stored, so only add to it. A step's lease number goes up whenever anyone runs the step."""
+    """Records one `submit` of a chain. It is stored, so fields may only be added.
+
+    It holds each step's lease number, which goes up whenever anyone runs that step.
+    """
 
     leases_before: list[int]
     leases_after: list[int] | None = None
@@ -50,12 +53,12 @@ class StoredChain:
         self.home.storage.put(self._url(number), msgspec.json.encode(submission))
 
     def _url(self, number: int) -> str:
-        """It lies among the leases, so that it is removed with its own."""
+        """A submission is stored beside its lease, so that both are removed together."""
         return f"{self.home.leases}/{number:08}.submission"
 
 
 def _key(urls: list[str]) -> str:
-    """Is the same on a machine that mounts the folders elsewhere."""
+    """Uses relative paths, so that a machine which mounts the folders elsewhere agrees."""
     start = os.path.realpath(urls[0]) if is_local(urls[0]) else os.sep
     places = [
         os.path.relpath(os.path.realpath(url), start) if is_local(url) else url for url in urls

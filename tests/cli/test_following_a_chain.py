@@ -177,7 +177,7 @@ def test_a_machine_that_vanished_between_steps_is_not_hidden_by_earlier_results(
     assert run(files).exit_code == 0
     write_jsonl(tmp_path / "in/b.jsonl", prompts(1, "late"))
     with monkeypatch.context() as silenced:
-        silenced.setattr("batchgen.chain.driver._Presence.end", lambda *_: None)
+        silenced.setattr("batchgen.chain.driver._ChainLease.end", lambda *_: None)
         run(files, Session(before={"judge": refuse}))
     home = StoredChain([Output.open(batchgen.load_job(file).output) for file in files]).home
     gone = replace(lease.latest_holder(home), released=False, pid_space="elsewhere")
