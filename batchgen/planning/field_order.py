@@ -1,5 +1,6 @@
 """Finds out whether a template would share more with one of its fields moved to the front."""
 
+import itertools
 from array import array
 from dataclasses import dataclass, field
 
@@ -24,15 +25,17 @@ class TemplateAdvice:
 
 @dataclass
 class FieldOrders:
-    """Holds, for each field as the first, the characters of fields that no prefix would cover."""
+    """Compares the orders of a template in which each of its fields comes first."""
 
-    computed: dict[str, DistinctSum] = field(default_factory=dict)  # in the template's order
-    values: dict[str, set[int]] = field(default_factory=dict)  # two hashes show that one varies
+    # By the first field, in the template's order: the characters that no shared prefix covers.
+    computed: dict[str, DistinctSum] = field(default_factory=dict)
+    # The hashes of up to two values of each field, which is enough to show that it varies.
+    values: dict[str, set[int]] = field(default_factory=dict)
 
     def add(self, other: "FieldOrders") -> None:
         for name, more in other.computed.items():
             self.computed.setdefault(name, DistinctSum()).add(more)
-            self.values[name] = set(list(self.values.get(name, set()) | other.values[name])[:2])
+            self.values[name] = _two_of(self.values.get(name, set()) | other.values[name])
 
     def advice(self, chars: int, tokens: int) -> TemplateAdvice | None:
         """`chars` and `tokens` are those of all the prompts."""
@@ -40,10 +43,12 @@ class FieldOrders:
         if len(varying) < 2:
             return None
         best = min(varying[1:], key=lambda name: self.computed[name].total)
-        saved = next(iter(self.computed.values())).total - self.computed[best].total
-        if saved < _MIN_SAVING * chars:
+        as_written = next(iter(self.computed.values()))
+        saved_chars = as_written.total - self.computed[best].total
+        if saved_chars < _MIN_SAVING * chars:
             return None
-        return TemplateAdvice(best, varying[0], round(saved * tokens / chars))
+        saved_tokens = round(saved_chars * tokens / chars)
+        return TemplateAdvice(field=best, before=varying[0], tokens=saved_tokens)
 
 
 class NotingRenderer(Renderer):
@@ -51,8 +56,9 @@ class NotingRenderer(Renderer):
 
     def __init__(self, job: Job, alias: str | None = None) -> None:
         super().__init__(job, alias)
-        printed = self.template.printed_fields[:_MAX_FIELDS] if self.template else []
-        self._names = printed if len(printed) > 1 else []
+        self._names: list[str] = []
+        if self.template and len(self.template.printed_fields) > 1:
+            self._names = self.template.printed_fields[:_MAX_FIELDS]
         self._start_notes()
 
     def request(
@@ -69,15 +75,25 @@ class NotingRenderer(Renderer):
         """Returns the figures for the records since the last call."""
         orders = FieldOrders()
         for first in self._names:
-            orders.values[first] = set(list(set(self._hashes[first]))[:2])
-            orders.computed[first] = DistinctSum()
-            prefixes = [0] * len(self._hashes[first])
-            for name in dict.fromkeys([first, *self._names]):
-                prefixes = list(map(hash, zip(prefixes, self._hashes[name], strict=True)))
-                orders.computed[first].add(DistinctSum(prefixes, self._lengths[name]))
+            orders.values[first] = _two_of(set(self._hashes[first]))
+            orders.computed[first] = self._computed_with_first(first)
         self._start_notes()
         return orders
+
+    def _computed_with_first(self, first: str) -> DistinctSum:
+        """A field's text is computed once for each distinct prefix that ends with it."""
+        computed = DistinctSum()
+        prefixes = [0] * len(self._hashes[first])  # a hash for each record
+        others = [name for name in self._names if name != first]
+        for name in (first, *others):
+            prefixes = list(map(hash, zip(prefixes, self._hashes[name], strict=True)))
+            computed.add(DistinctSum(prefixes, self._lengths[name]))
+        return computed
 
     def _start_notes(self) -> None:
         self._hashes = {name: array("q") for name in self._names}
         self._lengths = {name: array("q") for name in self._names}
+
+
+def _two_of(hashes: set[int]) -> set[int]:
+    return set(itertools.islice(hashes, 2))

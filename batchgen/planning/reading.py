@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from batchgen.errors import BatchgenError
 from batchgen.planning.counting import Counts, count_window
@@ -15,7 +15,7 @@ from batchgen.planning.tokens import TokenizerSource
 from batchgen.pool.context import Context
 from batchgen.prepare.arrangement import lay_out
 from batchgen.prepare.pieces import count_piece
-from batchgen.render.windows import read_windows
+from batchgen.render.windows import Window, read_windows
 from batchgen.sources.files import SMALL_INPUT_BYTES, weight
 from batchgen.spec.job import Job
 from batchgen.state.documents import Cursor, InputFile, Piece, Snapshot
@@ -25,38 +25,54 @@ from batchgen.storage.space import explaining_full_scratch
 from batchgen.survey.aliases import first_alias
 from batchgen.survey.survey import Survey
 
-Found = TypeVar("Found")
+Item = TypeVar("Item")
+
+
+class _Reading(NamedTuple):
+    """Describes what one reader reads."""
+
+    files: list[InputFile]
+    first_file_number: int  # among all the job's files
+    start: Cursor
+    piece: Piece | None
 
 
 def plan_input(
     job: Job, survey: Survey, source: TokenizerSource, connect: Callable[[Job], Context]
 ) -> PlanReport:
-    """Only a large input makes it `connect` to Ray. `job` has its sample as a fraction."""
-    files = survey.files
-    run_each: Callable[[Any, list[Any]], Iterator[Any]] = partial(_here, job)
-    if sum(map(weight, files)) > SMALL_INPUT_BYTES:
+    """Calls `connect` for Ray only if the input is large. `job` has its sample as a fraction."""
+    urls = [file.url for file in survey.files]
+    flat_map: Callable[[Any, list[Any]], Iterator[Any]] = partial(_flat_map_here, job)
+    if sum(map(weight, survey.files)) > SMALL_INPUT_BYTES:
         context = connect(job)
         from batchgen.pool import mapping
 
-        run_each = partial(mapping.flat_map, context)
+        flat_map = partial(mapping.flat_map, context)
     alias = _stored_alias(job) or first_alias(survey)
-    groups, pieces, order, estimate = lay_out(survey)
+    groups, pieces, order, order_saving = lay_out(survey)
     survey.release()
-    uncounted = [(n, groups[n][0], piece) for n, piece in pieces.items() if piece.needs_count]
-    starts = piece_starts(pieces, dict(run_each(_count_piece, uncounted)))
-    numbers = {file.url: number for number, file in enumerate(files)}
-    readings = [
-        (source, alias, numbers[group[0].url], group, starts.get(n, Cursor()), pieces.get(n))
-        for n, group in enumerate(groups)
-    ]
+
+    # A piece's first row and line are known only once the pieces before it are counted.
+    uncounted = []
+    for group, piece in pieces.items():
+        if piece.needs_count:
+            uncounted.append((group, groups[group][0], piece))
+    starts = piece_starts(pieces, dict(flat_map(_count_piece, uncounted)))
+
+    file_numbers = {url: number for number, url in enumerate(urls)}
+    calls = []
+    for group, files in enumerate(groups):
+        start = starts.get(group, Cursor())
+        reading = _Reading(files, file_numbers[files[0].url], start, pieces.get(group))
+        calls.append((source, alias, reading))
     total = Counts()
     with explaining_full_scratch():
         index = RecordIndex()
-        for counts, ids, requests in run_each(_count_group, readings):
+        for counts, ids, requests in flat_map(_count_group, calls):
             total.add(counts)
             index.add(ids, requests)
-        repeats = index.repeats(list(numbers))
-    return total.report(job, len(files), source, repeats, order, estimate)
+        repeats = index.repeats(list(file_numbers))
+    return total.report(job, len(urls), source, repeats, order, order_saving)
 
 
 def _stored_alias(job: Job) -> str | None:
@@ -76,31 +92,38 @@ def _count_piece(
 
 
 def _count_group(
-    job: Job,
-    source: TokenizerSource,
-    alias: str | None,
-    first: int,
-    files: list[InputFile],
-    start: Cursor,
-    piece: Piece | None,
+    job: Job, source: TokenizerSource, alias: str | None, reading: _Reading
 ) -> Iterator[tuple[Counts, list[tuple[str, int, int]], list[int]]]:
     """Yields each window's counts, its ids with their places, and its requests' hashes."""
+    files = reading.files
     renderer = NotingRenderer(job, alias)
-    # A record's pieces share its id, in this job and in the jobs that follow it.
+    # A record's items and chunks share its id, in this job and in the jobs that follow it.
     shares_ids = job.input.splits_records or any(file.origin for file in files)
-    for window in read_windows(job, files, start, piece=piece, renderer=renderer):
-        ids = [
-            (record.id, first + index, line)
-            for index, records in window.records.items()
-            for record, line in zip(records, window.lines[index], strict=True)
-            if record.id != f"{record.source}:{record.row}" and not shares_ids
-        ]
+    for window in read_windows(job, files, reading.start, piece=reading.piece, renderer=renderer):
+        ids = []
+        if not shares_ids:
+            ids = _given_ids(window, reading.first_file_number)
         counts, mergeable = count_window(job, source, files, window)
-        counts.field_orders, counts.notes = renderer.take_notes(), dict(renderer.notes)
+        counts.field_orders = renderer.take_notes()
+        counts.notes = dict(renderer.notes)
         hashes = list(map(hash_of, mergeable))
-        del window, mergeable
+        del window, mergeable  # or they would stay in memory while the next window is read
         yield counts, ids, hashes
 
 
-def _here(job: Job, function: Callable[..., Iterator[Found]], calls: list[Any]) -> Iterator[Found]:
-    return (found for arguments in calls for found in function(job, *arguments))
+def _given_ids(window: Window, first_file_number: int) -> list[tuple[str, int, int]]:
+    """Returns each id that the input gave, with its file's number and its line."""
+    ids = []
+    for index, records in window.records.items():
+        for record, line in zip(records, window.lines[index], strict=True):
+            is_made_up = record.id == f"{record.source}:{record.row}"
+            if not is_made_up:
+                ids.append((record.id, first_file_number + index, line))
+    return ids
+
+
+def _flat_map_here(
+    job: Job, function: Callable[..., Iterator[Item]], calls: list[Any]
+) -> Iterator[Item]:
+    for arguments in calls:
+        yield from function(job, *arguments)

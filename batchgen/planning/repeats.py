@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from batchgen.planning.report import EXAMPLES, Spot
+from batchgen.planning.report import MAX_EXAMPLES, Spot
 
 
 class Repeats(NamedTuple):
@@ -26,24 +26,23 @@ class RecordIndex:
 
     def add(self, ids: Iterable[tuple[str, int, int]], requests: Iterable[int]) -> None:
         """Takes each id with its file's number and its line, and the requests' hashes."""
-        self._db.executemany("insert into requests values (?)", zip(requests))
+        self._db.executemany("insert into requests values (?)", zip(requests))  # as 1-tuples
         self._db.executemany("insert into ids values (?, ?, ?)", ids)
 
     def repeats(self, sources: list[str]) -> Repeats:
+        """Closes the index. `sources` are the files' URLs, by their numbers."""
         db = self._db
         db.execute("create index by_id on ids (id, file, line)")
-        (count,) = db.execute("select count(*) - count(distinct id) from ids").fetchone()
-        examples = []
-        repeated = db.execute(
-            "select id from ids group by id having count(*) > 1 limit ?", [EXAMPLES]
-        )
-        for (id_,) in repeated.fetchall():
-            places = "select file, line from ids where id = ? order by file, line limit 2"
-            (first_file, first_line), (file, line) = db.execute(places, [id_])
-            examples.append(
-                Spot(sources[file], line, id_, f"first at {sources[first_file]}:{first_line}")
-            )
+        (ids,) = db.execute("select count(*) - count(distinct id) from ids").fetchone()
+        query = "select id from ids group by id having count(*) > 1 limit ?"
+        repeated = db.execute(query, [MAX_EXAMPLES]).fetchall()
+        examples = [self._second_use(id_, sources) for (id_,) in repeated]
         db.execute("create index by_hash on requests (hash)")
         (requests,) = db.execute("select count(*) - count(distinct hash) from requests").fetchone()
         db.close()
-        return Repeats(count, examples, requests)
+        return Repeats(ids, examples, requests)
+
+    def _second_use(self, id_: str, sources: list[str]) -> Spot:
+        query = "select file, line from ids where id = ? order by file, line limit 2"
+        (first_file, first_line), (file, line) = self._db.execute(query, [id_])
+        return Spot(sources[file], line, id_, f"first at {sources[first_file]}:{first_line}")

@@ -8,15 +8,15 @@ from batchgen.planning.field_order import TemplateAdvice
 from batchgen.results.histogram import Bucket
 from batchgen.state.documents import Order
 
-EXAMPLES = 5
+MAX_EXAMPLES = 5
 
 
 @dataclass(frozen=True)
 class Spot:
-    """Names a place in the input, and what is to be said of it."""
+    """Names a record of the input, with a remark about it."""
 
     source: str
-    line: int
+    line: int  # from 1; in a workbook, the row of the sheet
     id: str
     message: str
 
@@ -45,6 +45,6 @@ class PlanReport(BaseModel):
     order: Order = "window"
     order_saving: float | None = None  # the share of what windows would compute that `job` saves
     template_advice: TemplateAdvice | None = None
-    # With one try for each record. They are None if nothing bounds an answer's length.
+    # The most that the job can spend, at one try for each record. None if an answer has no bound.
     most_tokens: int | None = None
     most_cost: float | None = None  # by `engine.price_per_million_tokens`

@@ -44,7 +44,7 @@ def as_pinned(job: Job) -> Job:
 
 
 def find_tokenizer(job: Job) -> TokenizerSource:
-    """A server's model may well be one that only the server knows."""
+    """Raises only for a model that batchgen would load. A server's may be known to it alone."""
     if job.request.program:
         why_not = "A program's requests are not known before it runs. Try it with --sample."
         return TokenizerSource(None, why_not=why_not)
@@ -58,13 +58,25 @@ def find_tokenizer(job: Job) -> TokenizerSource:
         if job.engine.traits.loads_model:
             raise
         return TokenizerSource(None, why_not=f"Tokens were not counted. {error}")
-    written = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", str(job.engine.args.get("max_model_len")))
-    limit = int(float(written[1]) * _SUFFIXES[written[2]]) if written else facts.max_length
-    return TokenizerSource(*models.tokenizer_name(job, facts.revision), limit)
+    max_length = _max_model_len(job)
+    if max_length is None:
+        max_length = facts.max_length
+    name, revision = models.tokenizer_name(job, facts.revision)
+    return TokenizerSource(name, revision, max_length)
+
+
+def _max_model_len(job: Job) -> int | None:
+    """Reads the setting as vLLM does, so `8k` is 8,000 and `8K` is 8,192."""
+    setting = str(job.engine.args.get("max_model_len"))
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", setting)
+    if match is None:
+        return None
+    number, suffix = match.groups()
+    return int(float(number) * _SUFFIXES[suffix])
 
 
 class _Encoded(str):
-    """A chat whose control tokens cannot be had again from its text, as Mistral's cannot."""
+    """Holds a chat's text with its ids. Mistral's control tokens cannot be encoded from text."""
 
     ids: list[int]
 
@@ -83,24 +95,30 @@ class Tokenizer:
 
     def texts(self, kind: str, body: JsonObject) -> list[str | list[int]]:
         """Returns what the model reads, once for each of the request's prompts."""
-        prompt = body[KINDS[kind].prompt_key]
-        if isinstance(paired := KINDS[kind], Score):
-            joint = self._tokenizer.sep_token or ""
-            return [joint.join(map(jsontext.as_text, pair)) for pair in paired.pairs(body)] or [""]
+        request_kind = KINDS[kind]
+        prompt = body[request_kind.prompt_key]
+        if isinstance(request_kind, Score):
+            separator = self._tokenizer.sep_token or ""
+            pairs = request_kind.pairs(body)
+            return [separator.join(map(jsontext.as_text, pair)) for pair in pairs] or [""]
         if kind == "likelihood":
             return [prompt + body["continuation"]]
         if kind == "responses":
-            prompt = (as_chat(body) or {}).get("messages") or jsontext.as_text(prompt)
+            chat = as_chat(body) or {}
+            prompt = chat.get("messages") or jsontext.as_text(prompt)
         if isinstance(prompt, str) or isinstance(prompt[0], int):
             return [prompt]
-        if not (isinstance(prompt[0], dict) and KINDS[kind].takes_chats):
-            return list(prompt)
+        if isinstance(prompt[0], dict) and request_kind.takes_chats:
+            return [self._chat_text(prompt, body)]
+        return list(prompt)
+
+    def _chat_text(self, messages: list[JsonObject], body: JsonObject) -> str:
         is_mistral = type(self._tokenizer).__name__ == "MistralCommonBackend"
         if not (is_mistral or self._tokenizer.chat_template or "chat_template" in self._args):
             raise BatchgenError("The model has no chat template. Set request.task: completion.")
         render = partial(
             self._tokenizer.apply_chat_template,
-            [message | {"content": _text_of(message.get("content"))} for message in prompt],
+            [message | {"content": _text_of(message.get("content"))} for message in messages],
             tools=body.get("tools"),
             add_generation_prompt=body.get("add_generation_prompt", True),
             continue_final_message=body.get("continue_final_message", False),
@@ -110,19 +128,17 @@ class Tokenizer:
                 ids = render(return_dict=False)
                 text = _Encoded(self._tokenizer.decode(ids))
                 text.ids = ids
-                return [text]
+                return text
             options = self._args.get("default_chat_template_kwargs", {}) | template_options(body)
             template = self._args.get("chat_template")
-            return [render(chat_template=template, tokenize=False, **options)]
+            return str(render(chat_template=template, tokenize=False, **options))
         except Exception as error:
             raise InvalidRecord(f"The chat template refuses it: {describe(error)}") from None
 
     def encode(self, texts: list[str], kind: str) -> list[list[int]]:
-        # A chat template writes its own special tokens.
-        found = self._tokenizer(
-            texts, add_special_tokens=not isinstance(KINDS[kind], Chat), verbose=False
-        )
-        pairs = zip(texts, found["input_ids"], strict=True)
+        is_chat = isinstance(KINDS[kind], Chat)  # its template has written the special tokens
+        encoded = self._tokenizer(texts, add_special_tokens=not is_chat, verbose=False)
+        pairs = zip(texts, encoded["input_ids"], strict=True)
         return [text.ids if isinstance(text, _Encoded) else ids for text, ids in pairs]
 
 
@@ -131,11 +147,15 @@ def _load(name: str, mode: str | None, **options: Any) -> Any:
     """AutoTokenizer finds Mistral's tekken.json, but not its older tokenizer.model.v3."""
     import transformers
 
+    class_names = ["AutoTokenizer", "MistralCommonBackend"]
+    if mode == "mistral":
+        class_names = ["MistralCommonBackend"]
+    elif mode in ("hf", "slow"):
+        options["mistral_format"] = False
     causes = []
-    for kind in ("AutoTokenizer", "MistralCommonBackend")[mode == "mistral" :]:
-        own = {"mistral_format": False} if mode in ("hf", "slow") else {}
+    for class_name in class_names:
         try:
-            return with_retries(getattr(transformers, kind).from_pretrained, name, **options, **own)
+            return with_retries(getattr(transformers, class_name).from_pretrained, name, **options)
         except (OSError, ValueError, ImportError) as error:
             causes.append(describe(error))
     raise UsageError(
