@@ -13,7 +13,9 @@ from batchgen.results.summary import TOO_MANY_NOT_OK, Summary, state_after
 from batchgen.run.cancel import cancel_run
 from batchgen.run.claim import stored_takes_failed
 from batchgen.run.waiting import wait_for_holders
+from batchgen.sources.job_results import output_named_by
 from batchgen.state import lease
+from batchgen.state.input_paths import stored_input
 from batchgen.state.output import Output
 
 
@@ -37,6 +39,7 @@ class ChainSummary(Summary):
 
     steps: list[Summary | NotBegun]
     error_type: str = Field("BatchgenError", exclude=True, repr=False)
+    is_chain: bool = Field(True, exclude=True, repr=False)  # or else they are unrelated jobs
 
 
 def status_of(steps: Sequence[Step], *, is_known_over: bool = False) -> Summary:
@@ -53,9 +56,11 @@ def status_of(steps: Sequence[Step], *, is_known_over: bool = False) -> Summary:
     if not begun:
         steps[0].output.require_job()  # raises, unless the job has begun just now
         return status_of(steps)
+    are_linked = is_chain(steps)
 
     def of_chain(summary: Summary, **changes: object) -> ChainSummary:
-        return ChainSummary.model_validate(dict(summary) | changes | {"steps": summaries})
+        fields = dict(summary) | changes | {"steps": summaries, "is_chain": are_linked}
+        return ChainSummary.model_validate(fields)
 
     for summary in begun:
         if summary.state == "running":
@@ -69,7 +74,7 @@ def status_of(steps: Sequence[Step], *, is_known_over: bool = False) -> Summary:
     if submission and submission.ending and submission.leases_after == leases:
         ending = submission.ending
     else:  # the driver died, or steps have been run without one
-        position, ending = _ending_of(steps, reached)
+        position, ending = _ending_of(steps, reached, are_linked)
         current = reached[position] or current
     warnings = list(current.warnings)
     if ending.warning:
@@ -82,6 +87,21 @@ def status_of(steps: Sequence[Step], *, is_known_over: bool = False) -> Summary:
         error_type=ending.error_type,
         warnings=warnings,
     )
+
+
+def is_chain(steps: Sequence[Step]) -> bool:
+    """Tells whether the jobs were submitted together, or one has read another's results."""
+    outputs = [step.output for step in steps]
+    if len(outputs) == 1:
+        return False
+    if lease.latest_holder(StoredChain(outputs).home):
+        return True
+    urls = {output.url for output in outputs}
+    for output in outputs:
+        source = stored_input(output)
+        if source and not urls.isdisjoint([*source.paths, *map(output_named_by, source.paths)]):
+            return True
+    return False
 
 
 def wait_for(steps: Sequence[Step], show: Callable[[Summary], None]) -> Summary:
@@ -141,17 +161,23 @@ def _reached_steps(
     return reached
 
 
-def _ending_of(steps: Sequence[Step], reached: list[Summary | None]) -> tuple[int, Ending]:
+def _ending_of(
+    steps: Sequence[Step], reached: list[Summary | None], are_linked: bool
+) -> tuple[int, Ending]:
     """Returns the position at which `submit` would have stopped, and how."""
     for position, summary in enumerate(reached):
         later = steps[position + 1 :]
         if summary is None:
-            error = f"The chain has not run {steps[position].name}. Submit the chain to go on."
+            name = steps[position].name
+            if are_linked:
+                error = f"The chain has not run {name}. Submit the chain to go on."
+            else:
+                error = f"{name} has not begun. Submit it first."
             return position, Ending(1, error)
         if summary.state == "interrupted":
             return position, Ending(summary.exit_code or 1, f"{summary.name}: {summary.error}")
         if summary.exit_code == TOO_MANY_NOT_OK and later and not any(map(_takes_failed, later)):
-            if reached[position + 1] is None:
+            if are_linked and reached[position + 1] is None:
                 return position, stopped_by_failures(summary.name)
             return position, Ending(TOO_MANY_NOT_OK)
     assert summary

@@ -68,7 +68,8 @@ def _explained(action: Action) -> Action:
 def main() -> None:
     """Run a language model over millions of prompts, each exactly once.
 
-    JOB is a job file. WHERE is a job file or an output folder. Several, in order, are a chain.
+    JOB is a job file. WHERE is a job file or an output folder. To run or follow a chain of
+    jobs, name them all in order.
 
     \b
     Example:
@@ -89,7 +90,7 @@ def main() -> None:
 @_keep_warm
 @_same_model
 @click.option("--retry-failed", is_flag=True, help="Also run failed records again.")
-@click.option("--sync-input", is_flag=True, help="Follow changed input. Only its changes are run.")
+@click.option("--sync-input", is_flag=True, help="Run only changed records, and drop removed ones.")
 @click.option("--sample", type=click.IntRange(1), metavar="N", help="A trial on N random records.")
 @click.option("--output", metavar="PATH", help="Write here, in place of the job's output.path.")
 @_json
@@ -104,7 +105,9 @@ def submit(
 ) -> None:
     """Run a job to its end, or resume it.
 
-    Several jobs are checked together, and run in order until one does not end with 0.
+    Several jobs are a chain: all are checked first, and then run in order. The chain stops at the
+    first job whose exit code is not 0. It goes on after code 3 if a later job takes up the failed
+    rows, with an input.where such as status != 'ok'.
 
     \b
     Exit codes:
@@ -383,13 +386,15 @@ def cancel(where: tuple[str, ...], overrides: tuple[str, ...]) -> None:
       batchgen cancel s3://acme/answers/
     """
     from batchgen.api import steps_of
-    from batchgen.chain.status import stop
+    from batchgen.chain.status import is_chain, stop
 
     steps = steps_of(where, overrides)
     if not stop(steps):
         click.echo("It is not running.")
-    elif len(steps) > 1:
+    elif is_chain(steps):
         click.echo("Cancelled. Submit the chain again to resume it.")
+    elif len(steps) > 1:
+        click.echo("Cancelled. Submit the jobs again to resume them.")
     else:
         click.echo("Cancelled. Submit the job again to resume it.")
 

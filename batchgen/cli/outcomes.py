@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from batchgen.cli.invocation import Invocation
 from batchgen.cli.text import money, order_text, plain, summary_text
-from batchgen.planning.report import PlanReport, Spot
+from batchgen.planning.report import PlanReport, Spot, place_text
 from batchgen.results.summary import Summary
 
 _LEVEL_LABELS = {"ok": "ok     ", "warning": "WARNING", "error": "ERROR  "}
@@ -17,7 +17,10 @@ _MAX_URL_CHARS = 200  # a `data:` URL holds the whole recording
 _MAX_EMBEDDING_VALUES = 4
 
 
-def result_text(command: str, result: dict[str, Any], invocation: Invocation) -> str:
+def result_text(
+    command: str, result: dict[str, Any], invocation: Invocation, shown: str = ""
+) -> str:
+    """A summary leaves out the warnings that were `shown` while the job ran."""
     if command == "plan":
         return plain(_plan_text(PlanReport.model_validate(result)))
     if command == "preview":
@@ -29,6 +32,9 @@ def result_text(command: str, result: dict[str, Any], invocation: Invocation) ->
         return plain(f"Started. Follow it with: batchgen wait {invocation.status_arguments}")
     # The caller prints the error, on standard error.
     summary = Summary.model_validate(result | {"error": None})
+    summary.warnings = [
+        warning for warning in summary.warnings if f"Warning: {plain(warning)}" not in shown
+    ]
     return summary_text(summary, invocation)
 
 
@@ -52,7 +58,7 @@ def _plan_record_lines(report: PlanReport) -> list[str]:
         _plan_line("Duplicate ids", f"{report.duplicate_ids:,}"),
     ]
     for spot in report.duplicate_id_examples:
-        lines.append(f"  {spot.source}:{spot.line}: `{spot.id}`, {spot.message}")
+        lines.append(f"  {place_text(spot.source, spot.line)}: `{spot.id}`, {spot.message}")
     lines.append(_plan_line("Identical requests", f"{report.identical_requests:,}"))
     order = order_text(report.order, report.order_saving, is_estimate=True)
     lines.append(_plan_line("Order", order))
@@ -97,7 +103,7 @@ def _plan_line(label: str, value: str) -> str:
 
 
 def _example_lines(spots: Sequence[Spot]) -> list[str]:
-    return [f"  {spot.source}:{spot.line}: {spot.message}" for spot in spots]
+    return [f"  {place_text(spot.source, spot.line)}: {spot.message}" for spot in spots]
 
 
 class _Section(NamedTuple):

@@ -41,6 +41,7 @@ class ProgressDisplay(ExitStack):
         self._printed_at = 0.0
         self._printed_activity: object = None
         self._warning_kinds: set[str] = set()
+        self.announced: list[str] = []  # the lines that stay on the screen, such as warnings
         self._files: list[TextIO] = []
         self._console: Console | None = None
         self._spinner: Spinner | None = None
@@ -105,6 +106,7 @@ class ProgressDisplay(ExitStack):
 
     def _announce(self, line: str) -> None:
         """Prints a line that stays, on a terminal too."""
+        self.announced.append(line)
         self._print_to_files(line)
         if self._console:
             self._console.print(Text(line))

@@ -5,10 +5,9 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
+from typing import Any, NoReturn, Protocol, TextIO
 
 from batchgen import secrets
 from batchgen.api import command_for
@@ -23,8 +22,6 @@ from batchgen.launch.execute import execute
 from batchgen.launch.jobs_api import run_as_ray_job
 from batchgen.launch.session import Session
 
-Printer = Callable[[Outcome, TextIO, TextIO], None]
-
 # What a terminal shows until a command has a summary.
 _FIRST_ACTIVITIES = {
     "submit": "checking the job",
@@ -34,6 +31,11 @@ _FIRST_ACTIVITIES = {
     "doctor": "checking",
 }
 _SIGNAL_EXIT_BASE = 128  # a signal's number is added to it
+
+
+class Printer(Protocol):
+    def __call__(self, outcome: Outcome, out: TextIO, err: TextIO, shown: str = "") -> None:
+        """`shown` holds what the user was told while the command ran."""
 
 
 def run_command(
@@ -52,7 +54,7 @@ def run_command(
     else:
         command = command_for(name, [job, *later], address, overrides, **fields)
 
-    def show(outcome: Outcome, out: TextIO, err: TextIO) -> None:
+    def show(outcome: Outcome, out: TextIO, err: TextIO, shown: str = "") -> None:
         if as_json:
             print(_json_text(outcome), file=out)
         elif outcome.result:
@@ -60,7 +62,7 @@ def run_command(
             results = outcome.result.get("steps", [outcome.result])
             for result, file in zip(results, files, strict=False):
                 invocation = Invocation(file, overrides, address, later)
-                print(result_text(name, result, invocation), file=out)
+                print(result_text(name, result, invocation, shown), file=out)
         _print_problems(outcome, err)
 
     _run(command, show)
@@ -92,10 +94,10 @@ def run_handed_over(attached: bool) -> NoReturn:
         os.read(0, 1)  # returns when the parent closes standard input, or dies
         os.kill(os.getpid(), signal.SIGTERM)
 
-    def show(outcome: Outcome, out: TextIO, err: TextIO) -> None:
+    def show(outcome: Outcome, out: TextIO, err: TextIO, shown: str = "") -> None:
         print(OUTCOME_MARK + outcome.model_dump_json(), file=out)
 
-    def show_without_secrets(outcome: Outcome, out: TextIO, err: TextIO) -> None:
+    def show_without_secrets(outcome: Outcome, out: TextIO, err: TextIO, shown: str = "") -> None:
         """A preview holds whole requests, and the dashboard shows what a Ray job prints."""
         result = secrets.without_secrets(outcome.result)
         show(outcome.model_copy(update={"result": result}), out, err)
@@ -115,8 +117,9 @@ def _run(command: Command, show: Printer) -> NoReturn:
     out, err, log = logs.divert(command.job.name if command.job else command.name)
     keeps_warm = any(job.engine.keep_warm_s for job in command.jobs)
     session = Session(command.address, command.name, keeps_warm)
+    shown: list[str] = []
     try:
-        outcome = _carry_out(command, session, err, log)
+        outcome = _carry_out(command, session, err, log, shown)
     except (Exception, KeyboardInterrupt) as error:
         outcome = Outcome.of_error(error)
     try:
@@ -126,17 +129,23 @@ def _run(command: Command, show: Printer) -> NoReturn:
         elif outcome.error and outcome.exit_code == 1:
             outcome.log = outcome.log or str(log)
         with suppress(OSError):  # nobody is reading; the exit code still holds
-            show(outcome, out, err)
+            show(outcome, out, err, "\n".join(shown))
         session.close()
     finally:
         # Ray's threads would hold up a normal exit for seconds.
         os._exit(outcome.exit_code)
 
 
-def _carry_out(command: Command, session: Session, err: TextIO, log: Path) -> Outcome:
-    """Runs the command as a Ray job, in a detached process, or here."""
+def _carry_out(
+    command: Command, session: Session, err: TextIO, log: Path, shown: list[str]
+) -> Outcome:
+    """Runs the command as a Ray job, in a detached process, or here.
+
+    It adds to `shown` what it tells the user on the way.
+    """
 
     def relay(line: str) -> None:
+        shown.append(plain(line))
         with suppress(OSError):
             print(plain(line), file=err)
 
@@ -150,4 +159,6 @@ def _carry_out(command: Command, session: Session, err: TextIO, log: Path) -> Ou
     # `sys.stderr` has been diverted to the log.
     display = ProgressDisplay(err, activity, log=sys.stderr, names_jobs=bool(command.later))
     with closing(display):
-        return execute(command, session, display.show, log)
+        outcome = execute(command, session, display.show, log)
+    shown += display.announced
+    return outcome

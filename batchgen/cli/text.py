@@ -11,7 +11,7 @@ from batchgen.results import advice
 
 if TYPE_CHECKING:
     from batchgen.launch.warm import WarmEngine
-    from batchgen.results.summary import Summary
+    from batchgen.results.summary import ErrorExample, Summary
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MAX_REPLICAS = 16
@@ -36,6 +36,8 @@ def status_text(summary: "Summary", where: tuple[str, ...], overrides: tuple[str
             lines.append(f"{step.name}: not begun")
         else:
             lines.append(summary_text(step, Invocation(location, overrides)))
+    if not summary.is_chain:
+        return plain("\n".join(lines))
     code = "" if summary.exit_code is None else f", with exit code {summary.exit_code}"
     lines.append(f"The chain: {summary.state.replace('_', ' ')}{code}")
     of_steps = "\n".join(lines)
@@ -93,7 +95,7 @@ def summary_text(summary: "Summary", invocation: Invocation | None = None) -> st
 
 
 def _line(label: str, value: str) -> str:
-    return f"  {label:<10}{value}"
+    return f"  {label:<12}{value}"
 
 
 def _record_lines(summary: "Summary") -> list[str]:
@@ -103,8 +105,14 @@ def _record_lines(summary: "Summary") -> list[str]:
         if count := getattr(records, name):
             counts.append(f"{count:,} {name}")
     lines = [_line("records", ", ".join(counts))]
+    if sync := summary.sync:
+        lines.append(
+            _line("sync", f"{sync.kept:,} kept, {sync.run:,} run, {sync.dropped:,} dropped")
+        )
+    elif summary.kept_answers:
+        remark = f"{summary.kept_answers:,} records of the changed input kept their answers"
+        lines.append(_line("", remark))
     remarks = {
-        "records of the changed input kept their answers": summary.kept_answers,
         "rows repeat another's id": records.repeated_ids,
         "input records have an empty list, and so no row": records.without_items,
         "files were skipped as hidden or not data": summary.skipped_files,
@@ -146,7 +154,7 @@ def _engine_lines(summary: "Summary") -> list[str]:
         lines.append(_line("path", counts))
     if bottleneck := summary.bottleneck:
         cause = f"{_CAUSES[bottleneck.cause]}, {bottleneck.share:.0%} of the time"
-        lines.append(_line("limit", cause))
+        lines.append(_line("bottleneck", cause))
         lines.append(_line("", bottleneck.advice))
     if summary.gpu_hours:
         lines.append(_line("GPU hours", f"{summary.gpu_hours:,.3f}"))
@@ -167,7 +175,7 @@ def _advice_lines(summary: "Summary", job_arguments: str) -> list[str]:
     lines = []
     for code, count in summary.errors.items():
         example = summary.error_examples[code]
-        lines.append(f"{count:,} {code}, such as row {example.row} of {example.source}:")
+        lines.append(f"{count:,} {code}, such as {_example_place(example)}:")
         lines.append(textwrap.indent(example.message, "  "))
         for remedy in advice.remedies(summary, code):
             lines.append(f"  Fix: {remedy.replace('JOB', job_arguments)}")
@@ -175,6 +183,15 @@ def _advice_lines(summary: "Summary", job_arguments: str) -> list[str]:
         lines.append(f"{cause}. To go further:")
         lines.append(f"  {remedy.replace('JOB', job_arguments)}")
     return lines + advice.about_loops(summary)
+
+
+def _example_place(example: "ErrorExample") -> str:
+    if example.sheet_row:
+        place = f"row {example.sheet_row} of {example.source}"
+    else:
+        place = f"record {example.row + 1} of {example.source}"
+    is_id_made_up = example.id.startswith(example.source)
+    return place if is_id_made_up else f"{place} (id `{one_line(example.id)}`)"
 
 
 def order_text(mode: str, saving: float | None, is_estimate: bool) -> str:

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from batchgen.planning.report import MAX_EXAMPLES, Spot
+from batchgen.planning.report import MAX_EXAMPLES, Spot, place_text
 
 
 class Repeats(NamedTuple):
@@ -45,4 +45,5 @@ class RecordIndex:
     def _second_use(self, id_: str, sources: list[str]) -> Spot:
         query = "select file, line from ids where id = ? order by file, line limit 2"
         (first_file, first_line), (file, line) = self._db.execute(query, [id_])
-        return Spot(sources[file], line, id_, f"first at {sources[first_file]}:{first_line}")
+        first_place = place_text(sources[first_file], first_line)
+        return Spot(sources[file], line, id_, f"first at {first_place}")

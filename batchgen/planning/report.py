@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from batchgen.planning.field_order import TemplateAdvice
 from batchgen.results.histogram import Bucket
+from batchgen.sources.registry import named_format
 from batchgen.state.documents import Order
 
 MAX_EXAMPLES = 5
@@ -19,6 +20,12 @@ class Spot:
     line: int  # from 1; in a workbook, the row of the sheet
     id: str
     message: str
+
+
+def place_text(source: str, line: int) -> str:
+    if named_format(source) == "xlsx":
+        return f"row {line} of {source}"
+    return f"{source}:{line}"
 
 
 class PlanReport(BaseModel):

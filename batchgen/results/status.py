@@ -1,11 +1,21 @@
 """Makes a job's summary, from storage alone."""
 
 import time
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 
 import pydantic
 
-from batchgen.results.summary import Cuts, Ordering, Records, RoundSummary, Summary, Timings, Tokens
+from batchgen.results.summary import (
+    Cuts,
+    ErrorExample,
+    Ordering,
+    Records,
+    RoundSummary,
+    Summary,
+    Timings,
+    Tokens,
+)
 from batchgen.state import lease
 from batchgen.state.documents import JobState
 from batchgen.state.ledger import Ledger
@@ -93,7 +103,7 @@ def with_counts(summary: Summary, ledger: Ledger, unpublished: Tally | None = No
             "input_fully_read": ledger.preparation.is_fully_read,
             "ordering": _ordering(ledger),
             "errors": dict(sorted(tally.errors.items())),
-            "error_examples": dict(sorted(tally.examples.items())),
+            "error_examples": _error_examples(tally, summary.error_examples),
             "tokens": Tokens(
                 prompt=tally.prompt_tokens,
                 completion=tally.completion_tokens,
@@ -119,6 +129,16 @@ def _records(ledger: Ledger, tally: Tally, repeated_ids: int) -> Records:
         without_items=ledger.without_items,
         repeated_ids=repeated_ids,
     )
+
+
+def _error_examples(tally: Tally, earlier: dict[str, ErrorExample]) -> dict[str, ErrorExample]:
+    """An example that has not changed keeps the sheet's row that was found for it."""
+    examples = {}
+    for code, counted in sorted(tally.examples.items()):
+        example = ErrorExample(**asdict(counted))
+        is_unchanged = code in earlier and replace(earlier[code], sheet_row=None) == example
+        examples[code] = earlier[code] if is_unchanged else example
+    return examples
 
 
 def _rounds(ledger: Ledger) -> list[RoundSummary]:

@@ -50,6 +50,13 @@ class ReplicaStatus:
     is_throttled: bool = False
 
 
+@dataclass(frozen=True)
+class ErrorExample(Example):
+    """Names one record that has an error. `row` counts the file's records from 0."""
+
+    sheet_row: int | None = None  # in a workbook, as the sheet numbers it
+
+
 class _Model(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
@@ -76,6 +83,16 @@ class Records(_Model):
 
     The rows that come from one record of a chain's first input count as one record.
     """
+
+
+class Sync(_Model):
+    """Counts what `--sync-input` did. An edited record is run, and its old row is dropped."""
+
+    kept: int
+    """Records that needed no new answer."""
+    run: int
+    dropped: int
+    """Rows of records that were changed or removed."""
 
 
 class Cuts(_Model):
@@ -193,9 +210,12 @@ class Summary(_Model):
     """Files under `input.path` that are hidden, or of a kind that holds no records."""
     kept_answers: int = 0
     """Records of changed input that the latest run did not have to send again."""
+    sync: Sync | None = None
+    """Only after a run with `--sync-input` that did not resume an unfinished job."""
     errors: dict[str, int] = {}
     """A count for each error code."""
-    error_examples: dict[str, Example] = {}
+    error_examples: dict[str, ErrorExample] = {}
+    """Once a job has ended, an example from a workbook has its row of the sheet, `sheet_row`."""
     tokens: Tokens = Tokens()
     cache_hit_rate: float | None = None
     recomputed_tokens: int = 0

@@ -25,6 +25,7 @@ class Bottlenecks:
         self._whole_s: dict[Cause, float] = defaultdict(float)
         self._recent_s: dict[Cause, float] = defaultdict(float)
         self._is_throttled = False
+        self._has_gpus = False
 
     def add(self, replicas: list[ReplicaStatus], span_s: float, task_wait_cause: Cause) -> None:
         """Takes the replicas' reports, `span_s` after their previous ones.
@@ -33,6 +34,7 @@ class Bottlenecks:
         """
         if replicas:
             self._is_throttled = any(replica.is_throttled for replica in replicas)
+            self._has_gpus |= any(replica.gpus for replica in replicas)
         for cause in self._recent_s:
             self._recent_s[cause] *= math.exp(-span_s / _RECENT_S)
         for replica in replicas:
@@ -74,6 +76,8 @@ class Bottlenecks:
                 return f"Raise engine.{key}, if the engine can take more."
         if not engine.traits.manages_gpus:
             return "Raise engine.max_concurrency or engine.replicas, if the engine can take more."
+        if not self._has_gpus:
+            return "The model runs on a CPU. Use a GPU, or raise engine.replicas on more nodes."
         return (
             "Add GPUs (engine.replicas). For a small model, try a higher engine.replicas_per_gpu."
         )
@@ -84,5 +88,6 @@ class Bottlenecks:
             return "Raise engine.replicas, on nodes with cores to spare."
         if not self._job.optimize.direct:
             return "Set optimize.direct: true."
-        key = "engine.replicas_per_gpu" if engine.parallel_size == 1 else "engine.replicas"
+        can_share_gpu = self._has_gpus and engine.parallel_size == 1
+        key = "engine.replicas_per_gpu" if can_share_gpu else "engine.replicas"
         return f"Raise {key}, on nodes with about two cores for each replica."

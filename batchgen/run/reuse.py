@@ -33,7 +33,8 @@ _BATCH_BYTES = 16 << 20
 
 
 class CarriedOver(NamedTuple):
-    answers: int
+    moved: int  # answers from the rows that are being dropped
+    restored: int  # answers from rows that an earlier sync dropped
     complete_tasks: list[TaskRef]  # these have all their answers, and need no engine
 
 
@@ -61,6 +62,7 @@ def carry_over(
         for batch in dropped_answers.read(output):
             check()
             index.add(batch)
+        index.mark_stored()
         for task in old_tasks:
             check()
             index.add(index.keyed(_dropped_since(first, output, ledger, task)))
@@ -74,7 +76,7 @@ def carry_over(
         dropped_answers.write(output, len(ledger.snapshots), index.left_over())
     check()
     dropped_answers.make_current(output, len(ledger.snapshots))
-    return CarriedOver(index.taken, complete_tasks)
+    return CarriedOver(index.moved, index.restored, complete_tasks)
 
 
 def publish_complete(output: Output, ledger: Ledger, ref: TaskRef) -> None:
@@ -92,7 +94,9 @@ class _AnswerIndex:
     def __init__(self, database: sqlite3.Connection, spec: InputSpec, *, follows_job: bool) -> None:
         self._database = database
         self._spec = spec
-        self.taken = 0
+        self.moved = 0
+        self.restored = 0
+        self._last_stored_rowid = 0
         # After `clean` there is no request to compare. But equal fields make equal requests, if
         # all fields are kept and nothing else goes into a request.
         uses_more_than_fields = spec.splits_records or spec.media_paths or follows_job
@@ -120,6 +124,11 @@ class _AnswerIndex:
             for answer in answers
         )
         self._database.executemany("INSERT INTO answers VALUES (?, ?, ?)", rows)
+
+    def mark_stored(self) -> None:
+        """Says that the answers so far are those that an earlier sync stored."""
+        (count,) = self._database.execute("SELECT count(*) FROM answers").fetchone()
+        self._last_stored_rowid = count
 
     def seal(self) -> None:
         self._database.execute("CREATE INDEX by_key ON answers (key)")
@@ -155,7 +164,10 @@ class _AnswerIndex:
             return None
         rowid, data = row
         self._database.execute("DELETE FROM answers WHERE rowid = ?", (rowid,))
-        self.taken += 1
+        if rowid <= self._last_stored_rowid:
+            self.restored += 1
+        else:
+            self.moved += 1
         answer: KeyedAnswer = pickle.loads(data)
         return answer
 

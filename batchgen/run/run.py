@@ -29,7 +29,7 @@ from batchgen.results.summary import TOO_MANY_NOT_OK, Summary
 from batchgen.run import claim, reuse
 from batchgen.run.account import Account
 from batchgen.run.engine_identity import EngineIdentity, require_same_model
-from batchgen.run.failures import journalled_failures, name_causes
+from batchgen.run.failures import add_sheet_rows, journalled_failures, name_causes
 from batchgen.run.heartbeat import Heartbeat
 from batchgen.run.log_copy import LogCopy
 from batchgen.run.past_answers import sources_with_replaced_media
@@ -38,6 +38,7 @@ from batchgen.run.runner import Pipeline, Readiness, Runner, Work
 from batchgen.run.stages import Stages
 from batchgen.run.summary_writer import SummaryWriter, store_summary
 from batchgen.run.sweep import leftovers
+from batchgen.run.sync_counts import SyncCounter
 from batchgen.scheduler.messages import StatusUpdate
 from batchgen.spec.job import Job
 from batchgen.state import parts
@@ -175,6 +176,9 @@ class _Run:
         self._is_marked_running = False
         self._unfit_files: dict[str, str] = {}  # those that may replace no rows, with the cause
         self._passes = 0
+        self._sync_counter: SyncCounter | None = None
+        if options.sync_input and not (self._ledger.has_work or self._ledger.stale):
+            self._sync_counter = SyncCounter(self._ledger)
 
     def to_end(self, survey: Survey | None) -> Summary:
         snapshot = None
@@ -343,7 +347,10 @@ class _Run:
         self._write_activity("finding the answers that can be kept")
         check = self._heartbeat.raise_if_ended
         carried = reuse.carry_over(self._job.input, self._output, self._ledger, first, check)
-        self._progress.set_counts(kept_answers=carried.answers)
+        self._progress.set_counts(kept_answers=carried.moved + carried.restored)
+        if self._sync_counter:
+            self._sync_counter.moved_answers += carried.moved
+            self._sync_counter.restored_answers += carried.restored
         return carried.complete_tasks
 
     def _drop_stale_rows(self) -> None:
@@ -429,6 +436,10 @@ class _Run:
             self._progress.add_warnings([warning])
             output.storage.delete(output.success)
         summary = self._progress.ended(self._ledger, exit_code)
+        if self._sync_counter:
+            summary.sync = self._sync_counter.counts(self._ledger)
+        if self._is_marked_running:
+            self._add_sheet_rows(summary)
         self._write(summary)
         if summary.exit_code == 0:
             output.storage.create(output.success, b"")
@@ -466,7 +477,12 @@ class _Run:
             self._output.storage.delete(self._output.success)
             cause = Failure.of(error)
             summary = self._progress.ended(self._ledger, cause.exit_code, cause.message, failures)
+            if isinstance(error, LimitError):  # any other end, such as a signal, must be prompt
+                self._add_sheet_rows(summary)
             self._write(summary)
+
+    def _add_sheet_rows(self, summary: Summary) -> None:
+        add_sheet_rows(summary, self._job.at_commit(self._state.model_revision), self._ledger)
 
     def _sweep(self) -> None:
         urls = leftovers(self._output, self._ledger)

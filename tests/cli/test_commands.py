@@ -44,7 +44,7 @@ def test_help_imports_nothing_heavy_and_status_no_ray(tmp_path):
 def test_status_explains_errors_and_disarms_escapes(tmp_path):
     submit(make_job(tmp_path, [{"prompt": "a"}, {"url": "/\x1b[2J", "body": {}}]))
     shown = CliRunner().invoke(main, ["status", str(tmp_path / "job.yaml"), "--watch"]).output
-    assert "1 bad_request, such as row 1" in shown
+    assert "1 bad_request, such as record 2 of" in shown
     assert "job.yaml --invalid" in shown
     assert "\\x1b[2J" in shown
     printed = CliRunner().invoke(main, ["status", str(tmp_path / "out"), "--json"]).output

@@ -1,4 +1,4 @@
-"""What the summary names as a job's limit, when one part of the job is made slow."""
+"""What the summary names as a job's bottleneck, when one part of the job is made slow."""
 
 import asyncio
 import threading
@@ -55,12 +55,27 @@ def test_a_slow_engine(tmp_path):
     summary = submit(make_job(tmp_path, prompts(200)), SlowEngine)
     assert summary.bottleneck.cause == "engine"
     shown = summary_text(summary)
-    assert "the engine, " in shown and "engine.replicas" in shown
+    assert "  bottleneck  the engine, " in shown and "engine.replicas" in shown
 
 
 def test_a_slow_host(tmp_path):
-    limit = submit(make_job(tmp_path, prompts(200)), SlowHost).bottleneck
-    assert (limit.cause, "engine.replicas_per_gpu" in limit.advice) == ("host_cpu", True)
+    bottleneck = submit(make_job(tmp_path, prompts(200)), SlowHost).bottleneck
+    assert (bottleneck.cause, "engine.replicas" in bottleneck.advice) == ("host_cpu", True)
+
+
+@pytest.mark.parametrize(
+    ("cause", "gpus", "says"),
+    [
+        ("engine", 1, "Add GPUs (engine.replicas)."),
+        ("engine", 0, "The model runs on a CPU."),
+        ("host_cpu", 1, "Raise engine.replicas_per_gpu,"),
+        ("host_cpu", 0, "Raise engine.replicas,"),
+    ],
+)
+def test_the_advice_fits_the_hardware(tmp_path, cause, gpus, says):
+    bottlenecks = Bottlenecks(make_job(tmp_path))
+    bottlenecks.add([ReplicaStatus("a", gpus=gpus, limited_s={cause: 5})], 5, "reading")
+    assert bottlenecks.whole().advice.startswith(says)
 
 
 def test_slow_reading(tmp_path, monkeypatch):
@@ -71,8 +86,8 @@ def test_slow_reading(tmp_path, monkeypatch):
 
     monkeypatch.setattr(readers, "read_windows", slowly)
     monkeypatch.setattr(windows, "WINDOW_RECORDS", 20)
-    limit = submit(make_job(tmp_path, prompts(30)), Echo).bottleneck
-    assert (limit.cause, "input.path" in limit.advice) == ("reading", True)
+    bottleneck = submit(make_job(tmp_path, prompts(30)), Echo).bottleneck
+    assert (bottleneck.cause, "input.path" in bottleneck.advice) == ("reading", True)
 
 
 def test_slow_storage(tmp_path, monkeypatch):
@@ -86,8 +101,8 @@ def test_slow_storage(tmp_path, monkeypatch):
         return read(url, *span)
 
     monkeypatch.setattr(output.storage, "read", slowly)
-    limit = submit(job, Echo, output).bottleneck
-    assert (limit.cause, "output.path" in limit.advice) == ("storage", True)
+    bottleneck = submit(job, Echo, output).bottleneck
+    assert (bottleneck.cause, "output.path" in bottleneck.advice) == ("storage", True)
 
 
 def test_a_running_job_is_judged_by_its_last_minutes_and_a_short_one_not_at_all(tmp_path):
