@@ -36,7 +36,7 @@ def sheet_of(path):
 
 def test_label_a_table(follow):
     follow("label-a-table.md")
-    rows = sheet_of("labels.xlsx")
+    rows = sheet_of("topics.xlsx")
     assert [row["ID"] for row in rows] == list(range(1, 31))
     assert {row["topic"] for row in rows} <= {"billing", "delivery", "account"}
 

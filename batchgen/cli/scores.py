@@ -16,8 +16,9 @@ def scores_text(scores: Scores) -> str:
             verdict = "within chance" if difference.within_chance else "more than chance"
             lines.append(
                 f"The difference between {names[0]} and {name} is {verdict} "
-                f"(p = {difference.p_value:.2g}). Right in only one: "
-                f"{difference.only_best_right:,} against {difference.only_this_right:,}."
+                f"(p = {difference.p_value:.2g}). Only {names[0]} is right on "
+                f"{difference.only_best_right:,} of the records, and only {name} on "
+                f"{difference.only_this_right:,}."
             )
     for name, score in zip(names, ranked, strict=True):
         lines += ["", f"== {name}", *_details(score)]
@@ -77,7 +78,8 @@ def _details(score: JobScore) -> list[str]:
     if score.mistakes:
         lines += ["", "Mistakes, such as:"]
     for mistake in score.mistakes:
-        lines.append(one_line(f"  {mistake.id}: `{mistake.answer}`, and not `{mistake.gold}`"))
+        answers = f"answered `{mistake.answer}`, expected `{mistake.gold}`"
+        lines.append(one_line(f"  {mistake.id}: {answers}"))
         if mistake.input:
             lines.append(one_line(f"    {mistake.input}"))
     return lines

@@ -34,8 +34,8 @@ def ceiling(job: Job, totals: Totals, has_tokenizer: bool) -> tuple[Spending | N
             )
         elif not has_tokenizer:
             warnings.append(
-                "With no tokenizer, the most takes each byte of a request for a token. "
-                "English text has about a quarter as many."
+                "With no tokenizer, `At most` counts each byte of a request as a token. "
+                "English text has about a quarter as many tokens as bytes."
             )
     if totals.unbounded:
         return None, warnings

@@ -13,9 +13,9 @@ _USUAL_MAX_TOKENS = 1024
 _MIN_LOOP_TOKENS = 100
 _STOP_LOOPS = "  repetition_detection: {min_pattern_size: 2, max_pattern_size: 20, min_count: 5}"
 _REMEDIES = {
-    "parse_error": "mend the lines, then: batchgen submit JOB --sync-input",
+    "parse_error": "mend the input, then: batchgen submit JOB --sync-input",
     "missing_field": "fill in the field, then: batchgen submit JOB --sync-input",
-    "empty_prompt": "fill in the prompts, then: batchgen submit JOB --sync-input",
+    "empty_prompt": "fill in what is blank, then: batchgen submit JOB --sync-input",
     "context_length": "raise engine.args.max_model_len, then: batchgen retry JOB --invalid",
     "bad_request": "mend them and --sync-input, or: batchgen retry JOB --invalid --param K=V",
     "server_error": "batchgen retry JOB",
