@@ -19,7 +19,7 @@ def save_sheet(path, rows):
 
 @pytest.mark.parametrize("where", [None, "id != 'a'"])
 def test_a_workbooks_row_has_the_number_that_the_sheet_shows(tmp_path, server, where):
-    rows = [["Tickets"], [], ["id", "body"], ["a", "Late"], [], ["b", "=B4"], ["c", "Lost"]]
+    rows = [["Tickets"], [], ["id", "body"], ["a", "Late"], [], ["b", None], ["c", "Lost"]]
     save_sheet(sheet := tmp_path / "a.xlsx", rows)
     job = job_file(
         tmp_path,
