@@ -103,6 +103,9 @@ def _from_json(value: Any, data_type: pa.DataType) -> Any:
         return base64.b64decode(value)
     if types.is_time(data_type):  # Arrow parses a time of day only as part of a timestamp
         return pa.scalar(f"1970-01-01T{value}").cast(pa.timestamp("ns")).cast(data_type)
+    if types.is_timestamp(data_type) and data_type.unit in ("s", "ms"):
+        # The text has six digits after the point, which Arrow will not parse into a coarser unit.
+        return pa.scalar(value).cast(pa.timestamp("us", data_type.tz)).cast(data_type)
     if types.is_decimal(data_type) or (isinstance(value, str) and types.is_primitive(data_type)):
         return pa.scalar(str(value)).cast(data_type)
     if types.is_integer(data_type) and isinstance(value, float) and value.is_integer():

@@ -88,6 +88,8 @@ def test_fields_from_parquet_keep_their_types(tmp_path):
         "day": pa.array([moment.date()]),
         "clock": pa.array([moment.time()]),
         "at": pa.array([moment], pa.timestamp("us", "Europe/Paris")),
+        "coarse": pa.array([1_700_000_000_123], pa.timestamp("ms", "Europe/Paris")),
+        "local": pa.array([1_700_000_000_123], pa.timestamp("ms")),
         "exact": pa.array([1_700_000_000_123_456_789], pa.timestamp("ns")),
         "took": pa.array([5], pa.duration("ms")),
         "blob": pa.array([b"\xff\x00"]),
