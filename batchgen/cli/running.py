@@ -17,10 +17,11 @@ from batchgen.cli.progress import ProgressDisplay
 from batchgen.cli.text import plain
 from batchgen.errors import BatchgenError, UsageError
 from batchgen.launch import child, handover, logs, signals
-from batchgen.launch.commands import OUTCOME_MARK, Command, Outcome
+from batchgen.launch.commands import OUTCOME_MARK, STARTED_MARK, Command, Outcome
 from batchgen.launch.execute import execute
 from batchgen.launch.jobs_api import run_as_ray_job
 from batchgen.launch.session import Session
+from batchgen.results.summary import Summary
 
 # What a terminal shows until a command has a summary.
 _FIRST_ACTIVITIES = {
@@ -158,7 +159,16 @@ def _carry_out(
     activity = _FIRST_ACTIVITIES[command.name]
     # `sys.stderr` has been diverted to the log.
     display = ProgressDisplay(err, activity, log=sys.stderr, names_jobs=bool(command.later))
+    has_started = False
+
+    def show_progress(summary: Summary) -> None:
+        nonlocal has_started
+        display.show(summary)
+        if summary.ray_job_id and summary.state == "running" and not has_started:
+            has_started = True
+            print(STARTED_MARK, file=err, flush=True)
+
     with closing(display):
-        outcome = execute(command, session, display.show, log)
+        outcome = execute(command, session, show_progress, log)
     shown += display.announced
     return outcome

@@ -1,6 +1,5 @@
 """Describes a command as data, so that it can run here, in a child process or as a Ray job."""
 
-import re
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -14,8 +13,8 @@ from batchgen.spec.resolving import RESOLVED
 
 # Starts the line on which a child process or a Ray job prints its Outcome.
 OUTCOME_MARK = "batchgen outcome: "
-# Matches a line of progress, which a run prints only once `status` can see it.
-PROGRESS_LINE = re.compile(r"^\d\d:\d\d:\d\d [\d,]+/[\d,]+\+? records", re.M)
+# A Ray job prints this line once `status` can see its run. `--detach` waits for it.
+STARTED_MARK = "batchgen has started"
 
 
 class Command(BaseModel):

@@ -13,7 +13,7 @@ from batchgen.engines.registry import find_module
 from batchgen.errors import BatchgenError, OutputBusyError, UsageError, describe
 from batchgen.launch import signals
 from batchgen.launch.child import ENTRYPOINT
-from batchgen.launch.commands import OUTCOME_MARK, PROGRESS_LINE, Command, Outcome
+from batchgen.launch.commands import OUTCOME_MARK, STARTED_MARK, Command, Outcome
 from batchgen.launch.handover import Package
 from batchgen.launch.jobs_client import PATIENCE_S, JobsClient
 from batchgen.launch.python_path import PACKAGE, is_installed
@@ -230,7 +230,7 @@ def _follow(
             with suppress(Exception):
                 log = cluster.ray.get_job_logs(name)
             signals.check()
-            if detach and PROGRESS_LINE.search(log):
+            if detach and STARTED_MARK in log:
                 return None
         *whole_lines, _unfinished = log.split("\n")
         for line in whole_lines[lines_seen:]:
@@ -245,7 +245,7 @@ def _follow(
 
 def _is_for_user(line: str) -> bool:
     is_from_ray = line.startswith("Running entrypoint") or "job_manager.py" in line
-    return not is_from_ray and not line.startswith(OUTCOME_MARK)
+    return not is_from_ray and not line.startswith((OUTCOME_MARK, STARTED_MARK))
 
 
 def _short_digest(value: object) -> str:
