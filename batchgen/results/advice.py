@@ -8,6 +8,12 @@ if TYPE_CHECKING:
     from batchgen.results.summary import Summary
 
 _MORE_CONTEXT = "raise engine.args.max_model_len or the server's limit, then: batchgen retry JOB"
+_PROGRAM_TIMEOUT = (
+    "mend the program, or raise request.program_timeout_s or engine.request_timeout_s, "
+    "then: batchgen retry JOB"
+)
+# A batch of the service has no job file, so nothing can retry it.
+_NEW_BATCH = "send those requests again, in a new batch"
 _USUAL_MAX_TOKENS = 1024
 # Shorter answers than this are not suspected of repeating themselves.
 _MIN_LOOP_TOKENS = 100
@@ -29,8 +35,10 @@ _REMEDIES = {
 
 
 def remedies(summary: Summary, code: str) -> list[str]:
-    if code == "timeout" and "program_timeout_s" in summary.error_examples[code].message:
-        return ["mend the program or raise request.program_timeout_s, then: batchgen retry JOB"]
+    if summary.is_served:
+        return [_NEW_BATCH]
+    if code == "timeout" and summary.has_program:
+        return [_PROGRAM_TIMEOUT]
     if code != "bad_output":
         return [_REMEDIES[code]]
     cuts = summary.cuts
@@ -54,6 +62,8 @@ def about_cuts(summary: Summary) -> list[tuple[str, str]]:
     if by_context := summary.cuts.by_context:
         cause = f"{by_context:,} cut by the context or the server's own limit"
         causes.append((cause, f"{_MORE_CONTEXT} --truncated"))
+    if summary.is_served:
+        return [(cause, f"leave more room for answers, and {_NEW_BATCH}") for cause, _ in causes]
     return causes
 
 

@@ -203,6 +203,9 @@ class Summary(_Model):
     output: str
     model: str
     model_revision: str | None = None
+    has_program: bool = False
+    is_served: bool = False
+    """It is a batch of `batchgen serve`."""
     records: Records = Records()
     cuts: Cuts = Cuts()
     input_fully_read: bool = False

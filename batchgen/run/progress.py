@@ -44,7 +44,14 @@ class Progress:
         self._job = job
         self._account = account
         self._takes_failed = takes_failed(job.input)
-        of_this_run = {"name": job.name, "warnings": [], "kept_answers": 0, "sync": None}
+        of_this_run = {
+            "name": job.name,
+            "has_program": bool(job.request.program),
+            "is_served": job.tenant is not None,
+            "warnings": [],
+            "kept_answers": 0,
+            "sync": None,
+        }
         self._summary = earlier.model_copy(deep=True, update=of_this_run)
         self._began = time.monotonic()
         self._updated_at = self._began

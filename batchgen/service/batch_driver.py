@@ -23,10 +23,8 @@ from batchgen.errors import (
     UsageError,
 )
 from batchgen.replica import publisher
-from batchgen.results.status import stored_summary
 from batchgen.results.summary import Summary
 from batchgen.run.run import RunOptions, run_job
-from batchgen.run.summary_writer import store_summary
 from batchgen.service import queueing
 from batchgen.service.documents import Batch, Counts, Ending, Problem, Refusal, Status
 from batchgen.service.engines import Engines
@@ -56,10 +54,6 @@ _SERVER_ERROR = Problem(
     "server_error", "The model could not run the batch. The service's log says why."
 )
 _ENGINE_CRASH = Problem("engine_crash", "Several requests of the batch have crashed the engine.")
-_CANNOT_RETRY = (
-    "This job is a batch of `batchgen serve`, so `batchgen retry` and `batchgen submit` cannot "
-    "run it. Send the requests that failed or were cut short again, in a new batch."
-)
 
 _Phase = Callable[[Batch], None]
 
@@ -327,7 +321,6 @@ class BatchDriver:
         assert ending
         cause = _NOT_RUN_BY_ENDING.get(ending) or progress.failure or _SERVER_ERROR
         counts = write_results(self._store, batch, cause)
-        self._warn_against_retry(batch)
         problems = []
         if ending == "failed":
             problems.append(cause)
@@ -335,19 +328,6 @@ class BatchDriver:
             if self._store.open[batch.id].status == "cancelling" and ending != "cancelled":
                 return  # a cancel has been accepted meanwhile, so it must end as cancelled
             self._update(batch.id, ending, counts=counts, problems=problems)
-
-    def _warn_against_retry(self, batch: Batch) -> None:
-        """`status` and `report` advise a retry for any job with failed or truncated records.
-
-        Call this before the batch has ended: afterwards, its job's folder may be removed.
-        """
-        output = self._store.job_output(batch.id)
-        summary = stored_summary(output)
-        if summary is None or _CANNOT_RETRY in summary.warnings:
-            return
-        if summary.errors or summary.records.truncated:
-            summary.warnings.append(_CANNOT_RETRY)
-            store_summary(output, summary)
 
     def _close(self, batch: Batch) -> None:
         self._store.tidy(batch)

@@ -45,6 +45,7 @@ def _read(file: OpenFile, start: Cursor, *, is_tsv: bool) -> Iterator[RawRecord]
             layout.header,
             layout.below,
             line=layout.header_end,
+            line_word="line",
             title_rows=layout.title_rows,
             delimiter=layout.delimiter,
         )

@@ -108,21 +108,23 @@ def check_header(
     below: list[list[str]],
     *,
     line: int,
+    line_word: str,
     title_rows: int,
     delimiter: str,
 ) -> None:
     """Refuses a header that may be a record, and notes a title that is skipped.
 
-    A line that names a field which the job uses is always accepted.
+    A line that names a field which the job uses is always accepted. `line_word` is what a person
+    calls a line of this file.
     """
     if not count_job_fields(header, file.wanted) and (title_rows or _may_be_record(header, below)):
         raise DoubtfulFileError(
-            f"line {line}, `{delimiter.join(header)[:80]}`, may be its header or a record. Set "
+            f"{line_word} {line}, `{delimiter.join(header)[:80]}`, may be its header or a record. Set "
             f"input.csv.header_row: 0 if the file has no header, or else {line}",
             header_row=line,
         )
     if title_rows:
-        skipped = f"line {line} is taken for the header, and the lines above it"
+        skipped = f"{line_word} {line} is taken for the header, and the {line_word}s above it"
         file.note("title", f"{skipped} for a title. To choose another, set input.csv.header_row.")
 
 

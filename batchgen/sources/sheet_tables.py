@@ -38,6 +38,7 @@ class SheetTable:
                     self._header,
                     below=[texts for _, texts in sample[index + 1 :]],
                     line=self._header_line,
+                    line_word="row",
                     title_rows=index,
                     delimiter=", ",
                 )

@@ -135,7 +135,7 @@ def test_a_second_pool_gets_the_gpus_of_the_first_and_outlives_a_record_that_kil
     job = job_file(tmp_path, [{"prompt": "KILL"}, {"prompt": "OMP_NUM_THREADS"}], engine=engine)
     secret = ("--set", "engine.args.token=typed-secret")
     driver = cluster.submit(job, *secret, program=("-m", "tests.support.unshareable"))
-    assert "too few blocks" in finish(driver, 3).stdout
+    assert "too few blocks" in finish(driver, 3).stderr
 
     poison, threads = rows_of(job)
     assert (poison["error_code"], threads["error_code"]) == ("engine_crash", None)

@@ -64,6 +64,7 @@ def test_the_status_of_a_batch_with_failures_says_to_send_a_new_batch(tmp_path):
     assert "in a new batch" in statuses["refused"]
     assert "in a new batch" in statuses["cut"]
     assert "in a new batch" not in statuses["fine"]
+    assert not any("batchgen retry" in status for status in statuses.values())
 
 
 def embedding_line(id_, **body):

@@ -41,7 +41,7 @@ def test_a_first_line_that_is_like_a_name_is_the_header(tmp_path, name):
 
 def test_a_workbook_is_refused_alike_unless_the_job_names_the_column(tmp_path):
     workbook(tmp_path, Fruit=[["Fruit"], ["Pear"]])
-    with pytest.raises(BatchgenError, match="may be its header or a record"):
+    with pytest.raises(BatchgenError, match="row 1, `Fruit`, may be its header or a record"):
         submit(make_job(tmp_path, input="a.xlsx"))
     submit(job := make_job(tmp_path, input="a.xlsx", request={"prompt": "{{ fruit }}"}, output="b"))
     assert [row["text"] for row in rows_of(job)] == ["re: Pear"]
