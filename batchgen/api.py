@@ -136,15 +136,15 @@ def export(
     allow_cut: bool = False,
 ) -> int:
     """Writes the results as `batchgen export` does, and returns the number of rows written."""
-    from batchgen.exports.formats.base import Options, column_names
-    from batchgen.exports.rows import Choice
+    from batchgen.exports.formats.base import FormatOptions, column_names
+    from batchgen.exports.rows import RowChoice
     from batchgen.exports.writing import export as write
 
     statuses = [status] if isinstance(status, str) else status
     source, output = input_and_output_of(job)
     destination = os.fspath(dest)
-    choice = Choice(where, best, per)
-    options = Options(prompt, answer, system, allow_cut, column_names(columns), messages)
+    choice = RowChoice(where, best, per)
+    options = FormatOptions(prompt, answer, system, allow_cut, column_names(columns), messages)
     return write(
         output,
         destination,
@@ -314,7 +314,7 @@ def _run(command: Command) -> dict[str, Any] | None:
     ray = sys.modules.get("ray")
     if command.address == "auto" and ray and ray.is_initialized():
         # The child process must join the same cluster as this one.
-        command = command.changed(address=ray.get_runtime_context().gcs_address)
+        command = command.with_fields(address=ray.get_runtime_context().gcs_address)
     outcome = run_in_child(command)
     if outcome.warning:
         warnings.warn(outcome.warning, stacklevel=4)

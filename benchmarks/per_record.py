@@ -8,7 +8,7 @@ import time
 from batchgen.engines import EngineConfig
 from batchgen.pool.in_process import InProcessPipeline, InProcessPool
 from batchgen.prepare.snapshots import next_update
-from batchgen.prepare.steps import run_step
+from batchgen.prepare.work_items import run_work_item
 from batchgen.run.runner import Work
 from batchgen.sources.files import list_input
 from batchgen.state.ledger import Ledger
@@ -46,8 +46,8 @@ def _read(job, output):
     files = list_input(job.input, job.output)
     output.add_snapshot(next_update(Ledger(output), files, job, sync=False).snapshot)
     ledger = Ledger(output)
-    for step in ledger.preparation.ready_steps():
-        for _ in run_step(job, output, ledger.scope, step):
+    for item in ledger.preparation.ready_items():
+        for _ in run_work_item(job, output, ledger.scope, item):
             pass
 
 

@@ -16,7 +16,7 @@ from batchgen.spec.job import Job
 from batchgen.spec.paths import is_inside
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
-from batchgen.survey import chain_fields, slips
+from batchgen.survey import chain_fields, request_mistakes
 from batchgen.survey.chain_fields import FieldTree
 from batchgen.survey.fields import check_fields
 from batchgen.survey.survey import Survey, survey_input
@@ -66,7 +66,7 @@ def _check_places(job: Job, earlier: Sequence[Job], later: Sequence[Job]) -> Non
 
 
 def _check_new_job(job: Job, jobs: Sequence[Job]) -> Survey:
-    slips.check_settings(job)
+    request_mistakes.check_settings(job)
     check_program(job)
     # The results of an earlier step may not be there yet.
     survey = Survey(job, []) if _feeders(job, jobs) else survey_input(job)
@@ -100,13 +100,13 @@ def _check_fields_between_steps(jobs: Sequence[Job], surveys: dict[int, Survey])
         try:
             _FieldCheck(jobs, surveys, scan_size).run()
             return
-        except chain_fields.NotProduced:
+        except chain_fields.FieldNotProduced:
             if scan_size == chain_fields.SCAN_SIZES[-1]:
                 raise
 
 
 class _FieldCheck:
-    """Follows the fields from step to step, and raises NotProduced if a step uses any other."""
+    """Follows the fields from step to step, and raises FieldNotProduced for any other."""
 
     def __init__(self, jobs: Sequence[Job], surveys: dict[int, Survey], scan_size: int) -> None:
         self._jobs = jobs

@@ -459,13 +459,13 @@ def export(
       batchgen export job.yaml answers.csv --status ok
     """
     from batchgen.api import input_and_output_of
-    from batchgen.exports.formats.base import Options, column_names
-    from batchgen.exports.rows import Choice
+    from batchgen.exports.formats.base import FormatOptions, column_names
+    from batchgen.exports.rows import RowChoice
     from batchgen.exports.writing import export as write
 
     source, output = input_and_output_of(where, overrides)
-    choice = Choice(condition, best, per)
-    options = Options(prompt, answer, system, allow_cut, column_names(columns), messages)
+    choice = RowChoice(condition, best, per)
+    options = FormatOptions(prompt, answer, system, allow_cut, column_names(columns), messages)
     count = write(
         output,
         dest,

@@ -50,8 +50,8 @@ def serve(
     def ready() -> None:
         is_ipv6 = ":" in host
         url_host = f"[{host}]" if is_ipv6 else host
-        if service.keys.made_up:
-            print(f"API key, until the service stops: {service.keys.made_up}", file=out)
+        if service.keys.generated_key:
+            print(f"API key, until the service stops: {service.keys.generated_key}", file=out)
         print(f"Serving at http://{url_host}:{listener.getsockname()[1]}/v1", file=out)
         print(f"Log: {log}", file=err)
 

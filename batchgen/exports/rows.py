@@ -27,7 +27,7 @@ from batchgen.state import parts
 
 
 @dataclass(frozen=True)
-class Choice:
+class RowChoice:
     """Holds the options `--where`, `--best` and `--per`."""
 
     where: str | None = None
@@ -49,11 +49,11 @@ class _Candidate(NamedTuple):
 
 
 class RowChooser:
-    """Applies a Choice. Call `find_best` once, and then `filter` for each batch."""
+    """Applies a RowChoice. Call `find_best` once, and then `filter` for each batch."""
 
     def __init__(
         self,
-        choice: Choice,
+        choice: RowChoice,
         columns: Columns,
         job: StoredJob,
         accepts: Callable[[JsonObject], bool] | None = None,

@@ -12,7 +12,7 @@ from batchgen.exports.column_types import declared_types
 from batchgen.exports.columns import Columns
 from batchgen.exports.delta_table import DeltaDestination
 from batchgen.exports.earlier_steps import earlier_step_names
-from batchgen.exports.formats.base import Format, Options
+from batchgen.exports.formats.base import Format, FormatOptions
 from batchgen.exports.formats.chat import Chats
 from batchgen.exports.formats.csv import Csv
 from batchgen.exports.formats.jsonl import JsonLines
@@ -20,7 +20,7 @@ from batchgen.exports.formats.openai import BatchLines
 from batchgen.exports.formats.parquet import Parquet
 from batchgen.exports.formats.xlsx import Xlsx
 from batchgen.exports.originals import input_workbooks
-from batchgen.exports.rows import Choice, RowChooser
+from batchgen.exports.rows import RowChoice, RowChooser
 from batchgen.records import Status
 from batchgen.results import first_input, reading
 from batchgen.results.ancestry import StoredJob, open_job
@@ -50,8 +50,8 @@ def export(
     destination: str,
     format_: str | None = None,
     statuses: Collection[str] = (),
-    choice: Choice | None = None,
-    options: Options | None = None,
+    choice: RowChoice | None = None,
+    options: FormatOptions | None = None,
     *,
     source: InputSpec | None = None,
     overwrite: bool = False,
@@ -63,8 +63,8 @@ def export(
     `source` is the job file's input, if that is known. `tell` is called with a note for the user
     if rows are left out.
     """
-    choice = choice or Choice()
-    options = options or Options()
+    choice = choice or RowChoice()
+    options = options or FormatOptions()
     job = open_job(source, spec)
     url = resolve(destination, Path.cwd())
     is_delta = format_ == "delta"
@@ -93,7 +93,7 @@ def export(
     else:
         target = FileDestination(spec, job.ledger, url, source, overwrite=overwrite)
 
-    has_choice = choice != Choice()
+    has_choice = choice != RowChoice()
     if not (has_choice or statuses):  # so the number of rows is known already
         format_class.require_room(job.ledger.tally.records)
     columns = _find_columns(spec, job, format_class, has_choice)

@@ -49,7 +49,7 @@ def detach(command: Command) -> Outcome:
         process = _start(file, file)
     assert process.stdin
     try:
-        _send(command.changed(detach=False), process.stdin)
+        _send(command.with_fields(detach=False), process.stdin)
     finally:
         _close(process.stdin)
 

@@ -46,7 +46,7 @@ class Command(BaseModel):
 
     def pack(self) -> str:
         """Returns one line of JSON, with its newline."""
-        command = self.changed(expansions=expansions_in(*self.jobs))
+        command = self.with_fields(expansions=expansions_in(*self.jobs))
         return command.model_dump_json(exclude_unset=True) + "\n"
 
     @classmethod
@@ -57,7 +57,7 @@ class Command(BaseModel):
             secrets.remember_expansion(name, value)
         return command
 
-    def changed(self, **fields: Any) -> "Command":
+    def with_fields(self, **fields: Any) -> "Command":
         return self.model_copy(update=fields)
 
 

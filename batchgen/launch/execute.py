@@ -52,7 +52,7 @@ def _execute_chain(command: Command, session: Session, show: Show, log: Path) ->
             show(summary)
 
         session.begin_step(job, later)
-        step_command = command.changed(job=job, later=[])
+        step_command = command.with_fields(job=job, later=[])
         outcome = _execute_and_notify(step_command, session, tell_and_show, log)
         step_outcomes.append(outcome)
         return Ending(outcome.exit_code, outcome.error, outcome.error_type)

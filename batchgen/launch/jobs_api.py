@@ -197,8 +197,8 @@ def _shipped(command: Command) -> Command:
     for job in command.jobs:
         environment |= credentials.for_driver(job, command.name)
     if command.job and not credentials.uses_output(command.job, command.name):
-        command = command.changed(job=_without_output_login(command.job))
-    return command.changed(
+        command = command.with_fields(job=_without_output_login(command.job))
+    return command.with_fields(
         address="auto",
         detach=False,
         environment=environment,

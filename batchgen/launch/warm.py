@@ -29,7 +29,7 @@ from batchgen.pool.pool_spec import PoolSpec
 from batchgen.records import Record
 from batchgen.run.runner import Work
 from batchgen.scheduler.messages import StatusUpdate
-from batchgen.state.preparation import Step
+from batchgen.state.preparation import WorkItem
 from batchgen.state.spending import Spending
 from batchgen.storage import aws_keys
 
@@ -85,8 +85,8 @@ class _RemotePipeline:
     def start_replicas(self) -> None:
         self._call("pipeline", "start_replicas")
 
-    def prepare(self, steps: list[Step]) -> None:
-        self._call("pipeline", "prepare", steps)
+    def prepare(self, items: list[WorkItem]) -> None:
+        self._call("pipeline", "prepare", items)
 
     def close_input(self) -> None:
         self._call("pipeline", "close_input")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from batchgen.order import keys
-from batchgen.order.draws import Drawn, Sample
+from batchgen.order.sampling import Drawn, Sample
 
 # A request costs about as much as this much text, however short it is.
 _REQUEST_BYTES = 320

@@ -13,13 +13,15 @@ from batchgen.render import windows
 from batchgen.spec.job import Job
 from batchgen.state.documents import Cursor, Exchange, Manifest, SegmentRef
 from batchgen.state.output import Output, window_name
-from batchgen.state.preparation import Step
+from batchgen.state.preparation import WorkItem
 from batchgen.storage.base import in_parallel
 
 _Blocks = dict[SegmentRef, list[Block]]
 
 
-def merge_windows(job: Job, output: Output, item: Step, replicas: int | None) -> Iterator[Manifest]:
+def merge_windows(
+    job: Job, output: Output, item: WorkItem, replicas: int | None
+) -> Iterator[Manifest]:
     """Yields a manifest for each window, which the caller has yet to store."""
     exchange = _read_exchange(output, item)
     merge = exchange.merges[item.group]
@@ -52,7 +54,7 @@ def merge_windows(job: Job, output: Output, item: Step, replicas: int | None) ->
         low = end
 
 
-def _read_exchange(output: Output, item: Step) -> Exchange:
+def _read_exchange(output: Output, item: WorkItem) -> Exchange:
     url = output.exchange_url(item.snapshot, item.stage)
     exchange = output.read(url, Exchange)
     if exchange is None:

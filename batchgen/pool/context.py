@@ -61,7 +61,7 @@ class Context:
         self.remember_secrets()
         sections = {}
         for name, section in (("input", self.job.input), ("output", self.job.output)):
-            options = section.storage_options | {aws_keys.OF_JOB: keys}
+            options = section.storage_options | {aws_keys.JOB_KEYS_OPTION: keys}
             sections[name] = section.model_copy(update={"storage_options": options})
         return self.job.model_copy(update=sections)
 

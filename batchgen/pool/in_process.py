@@ -23,7 +23,7 @@ from batchgen.engines.seeds import random_seed
 from batchgen.errors import BatchgenError, Failure, describe
 from batchgen.jsontext import JsonObject
 from batchgen.pool.preview_visit import POLL_S, PreviewVisit, shown_rows
-from batchgen.prepare.steps import run_step
+from batchgen.prepare.work_items import run_work_item
 from batchgen.records import Record
 from batchgen.replica.replica import Replica, Visit, scheduler_of
 from batchgen.results.summary import ReplicaStatus
@@ -32,7 +32,7 @@ from batchgen.scheduler.dispatcher import Dispatcher, RunClosed
 from batchgen.scheduler.messages import StatusUpdate
 from batchgen.spec.job import Job
 from batchgen.state.output import Output
-from batchgen.state.preparation import Step
+from batchgen.state.preparation import WorkItem
 from batchgen.state.spending import Spending
 
 Value = TypeVar("Value")
@@ -169,8 +169,8 @@ class InProcessPipeline:
     def start_replicas(self) -> None:
         self._pool.call(self._pool.invite(self._run, self._visit))
 
-    def prepare(self, steps: list[Step]) -> None:
-        reader = threading.Thread(target=self._read, args=(steps,), name="reader", daemon=True)
+    def prepare(self, items: list[WorkItem]) -> None:
+        reader = threading.Thread(target=self._read, args=(items,), name="reader", daemon=True)
         self._readers.append(reader)
         reader.start()
 
@@ -197,12 +197,12 @@ class InProcessPipeline:
         worker = replica.worker(self._work.job, self._output, self._work.scope, self._scheduler)
         await worker.run(replica.slot, replica.slot, self._work.lease)
 
-    def _read(self, steps: list[Step]) -> None:
+    def _read(self, items: list[WorkItem]) -> None:
         work = self._work
         with suppress(RunClosed):
             try:
-                for step in steps:
-                    for manifest in run_step(work.job, self._output, work.scope, step):
+                for item in items:
+                    for manifest in run_work_item(work.job, self._output, work.scope, item):
                         adding = self._scheduler.add_manifest(manifest, work.reads_only)
                         wants_more = self._pool.call(adding)
                         if not wants_more:

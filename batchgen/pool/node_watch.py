@@ -68,7 +68,8 @@ class NodeWatch:
         if kinds:
             declare = f" The group must declare the resource {kinds[0]} in rayStartParams."
         return BatchgenError(
-            f"A replica needs {self._placement.wanted}, but no node can hold one, and {why}.\n"
+            f"A replica needs {self._placement.resources_text}, but no node can hold one, "
+            f"and {why}.\n"
             f"Ask for less, or add a worker group that can, with maxReplicas above 0.{declare}\n"
             "If something else will add nodes, set engine.wait_for_nodes: true."
         )

@@ -18,13 +18,13 @@ from batchgen.pool.execution import Execution, dataset_of
 from batchgen.pool.node_watch import NodeWatch
 from batchgen.pool.pool_spec import PoolSpec
 from batchgen.pool.pools import Pools
-from batchgen.prepare.steps import run_step
+from batchgen.prepare.work_items import run_work_item
 from batchgen.run.runner import SAVE_S, Work
 from batchgen.scheduler.messages import StatusUpdate
 from batchgen.spec.job import Job
 from batchgen.state.documents import Scope
 from batchgen.state.output import Output
-from batchgen.state.preparation import Step
+from batchgen.state.preparation import WorkItem
 from batchgen.state.spending import Spending
 
 # A window is many objects and no cycles, so frequent garbage collections would only cost time.
@@ -91,18 +91,18 @@ class RayPipeline:
             self._pools.invite(self._pool, self._handle.run, self._visit)
             self._node_watch = NodeWatch(self._placement, autoscaler.status)
 
-    def prepare(self, steps: list[Step]) -> None:
+    def prepare(self, items: list[WorkItem]) -> None:
         if self._reads_here:
             thread = threading.Thread(
-                target=_run_steps, args=(self._job, steps, self._handle), daemon=True
+                target=_run_work_items, args=(self._job, items, self._handle), daemon=True
             )
             self._reader_threads.append(thread)
             thread.start()
             return
         if not any(node.get("CPU") for node in cluster.live_nodes().values()):
             self.start_replicas()  # only their nodes will have CPUs for the readers
-        pickled_steps = dataset_of([pickle.dumps(step) for step in steps])
-        readers = pickled_steps.map_batches(
+        pickled_items = dataset_of([pickle.dumps(item) for item in items])
+        readers = pickled_items.map_batches(
             prepare_step,
             fn_args=(self._handle,),
             batch_size=1,
@@ -128,7 +128,9 @@ class RayPipeline:
                 if execution.error and not update.failure:
                     update.failure = Failure(f"The pipeline failed. {describe(execution.error)}")
             if self._placement.resources:
-                update.waiting_for = f"waiting for a replica to start with {self._placement.wanted}"
+                update.waiting_for = (
+                    f"waiting for a replica to start with {self._placement.resources_text}"
+                )
             yield update
 
     def stop(self) -> Spending | None:
@@ -178,17 +180,17 @@ def prepare_step(batch: Any, handle: _RunHandle) -> dict[str, Any]:
     """Is a reader's or a merge's Ray Data task. The batch's one row says what it has to do."""
     job = handle.context.enter()
     gc.set_threshold(_GC_THRESHOLD)
-    step = pickle.loads(batch["item"][0].as_py())
-    _run_steps(job, [step], handle)
+    item = pickle.loads(batch["item"][0].as_py())
+    _run_work_items(job, [item], handle)
     return {"item": [""]}
 
 
-def _run_steps(job: Job, steps: list[Step], handle: _RunHandle) -> None:
+def _run_work_items(job: Job, items: list[WorkItem], handle: _RunHandle) -> None:
     """Gives their manifests to the scheduler window by window, and a failure too."""
     try:
         output = Output.open(job.output)
-        for step in steps:
-            for manifest in run_step(job, output, handle.scope, step, handle.replicas):
+        for item in items:
+            for manifest in run_work_item(job, output, handle.scope, item, handle.replicas):
                 adding = handle.call_scheduler("add_manifest", manifest, handle.reads_only)
                 wants_more = ray.get(adding)
                 if not wants_more:

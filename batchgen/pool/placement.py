@@ -62,7 +62,7 @@ class Placement:
         return resources
 
     @property
-    def wanted(self) -> str:
+    def resources_text(self) -> str:
         """Returns a replica's resources in words."""
         return _in_words(self.resources)
 

@@ -136,7 +136,9 @@ class Preflight:
         if spec.device == "cpu":
             return
         if host := _host_of(nodes):
-            self.engine = sharing.settled(spec, self.model, host, partial(sharing.load_of, survey))
+            self.engine = sharing.decide_sharing(
+                spec, self.model, host, partial(sharing.load_of, survey)
+            )
 
     def _place(self, nodes: list[Node]) -> Placement:
         capacity = Capacity([node.resources for node in nodes], self._growth)
@@ -200,7 +202,7 @@ def _placement_finding(placement: Placement) -> Finding:
         return Finding("warning", "cluster", placement.warning)
     message = f"Replicas: {placement.replicas}"
     if placement.resources:
-        message += f", each with {placement.wanted}"
+        message += f", each with {placement.resources_text}"
     return Finding("ok", "cluster", message)
 
 

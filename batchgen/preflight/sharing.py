@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from batchgen import jsontext
 from batchgen.engines.models import ModelFacts
 from batchgen.engines.vllm.settings import gpu_memory_share
-from batchgen.order.draws import estimate_records
+from batchgen.order.sampling import estimate_records
 from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import NO_INPUT, EngineSpec
 from batchgen.survey.survey import Survey
@@ -88,7 +88,7 @@ def _answer_tokens(kind_name: str, body: bytes) -> int:
     return min(limit, _MAX_ANSWER_TOKENS)
 
 
-def settled(
+def decide_sharing(
     spec: EngineSpec, model: ModelFacts, host: Host, load: Callable[[], Load]
 ) -> EngineSpec:
     """Returns the `engine` section with `replicas_per_gpu: auto` decided.

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from batchgen.order.draws import draw_sample, estimate_records
 from batchgen.order.estimate import estimate_saving
+from batchgen.order.sampling import draw_sample, estimate_records
 from batchgen.prepare import snapshots
 from batchgen.prepare.pieces import split_groups
 from batchgen.sources.files import weight

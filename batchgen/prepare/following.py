@@ -7,7 +7,7 @@ import numpy as np
 
 from batchgen.records import Status
 from batchgen.render.condition import takes_failed
-from batchgen.render.selection import stride_of
+from batchgen.render.selection import rows_per_result
 from batchgen.sources.job_results import open_output
 from batchgen.spec.job import InputSpec
 from batchgen.state import bitmaps, parts
@@ -33,9 +33,9 @@ def follow(before: Origin, file: InputFile, spec: InputSpec) -> tuple[Change, In
     dropped = np.setdiff1d(bitmaps.positions_in(now.removed), bitmaps.positions_in(before.removed))
     # Most retries replace only failed rows, of which this job has made no record.
     if with_failed or now.replacing_round > before.round:
-        replaced = bitmaps.positions_beside(now.removed, rows.num_rows)[is_new]
+        replaced = bitmaps.positions_not_in(now.removed, rows.num_rows)[is_new]
         dropped = np.concatenate([dropped, replaced])
-    change = Change(origin=now, dropped=bitmaps.packed(dropped), stride=stride_of(spec))
+    change = Change(origin=now, dropped=bitmaps.packed(dropped), stride=rows_per_result(spec))
 
     to_run = is_new
     if not with_failed:

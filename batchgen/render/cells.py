@@ -35,7 +35,7 @@ _TYPED_FORMAT = re.compile(r"\.(jsonl?|ndjson|parquet|pq|arrow|feather)(\.\w+)?$
 # `input.each` and `input.chunk` add these fields to a record.
 ITEM_FIELDS = ("item", "item_index")
 CHUNK_FIELDS = ("chunk", "chunk_index", "chunk_start")
-MADE_FIELDS = (*ITEM_FIELDS, *CHUNK_FIELDS)
+ITEM_AND_CHUNK_FIELDS = (*ITEM_FIELDS, *CHUNK_FIELDS)
 
 
 class WithCells(JsonObject):
@@ -260,7 +260,7 @@ def _original_cells(kept: JsonObject, source: str) -> JsonObject:
             kept = kept["input"]
     elif _TYPED_FORMAT.search(source):
         return {}
-    from_file = {name: value for name, value in kept.items() if name not in MADE_FIELDS}
+    from_file = {name: value for name, value in kept.items() if name not in ITEM_AND_CHUNK_FIELDS}
     if all(isinstance(value, str | None) for value in from_file.values()):
         return from_file
     return {}

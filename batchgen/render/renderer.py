@@ -8,7 +8,7 @@ from batchgen import jsontext
 from batchgen.errors import UsageError, suggest
 from batchgen.jsontext import JsonObject
 from batchgen.records import PROGRAM, ErrorCode, InvalidRecord, Record, overlay
-from batchgen.render.cells import CHUNK_FIELDS, ITEM_FIELDS, MADE_FIELDS, WithCells
+from batchgen.render.cells import CHUNK_FIELDS, ITEM_AND_CHUNK_FIELDS, ITEM_FIELDS, WithCells
 from batchgen.render.condition import Condition, takes_failed
 from batchgen.render.field_values import images_in, items_in
 from batchgen.render.parameter_fields import PARAMETER_FIELDS
@@ -28,7 +28,7 @@ from batchgen.sources.files import partition_fields
 from batchgen.sources.names import FieldNames, normal
 from batchgen.sources.result_fields import CARRIED
 from batchgen.spec.job import Job
-from batchgen.spec.literal import without_marks
+from batchgen.spec.literal import without_raw_tags
 
 _ID_FIELDS = ("custom_id", "id")
 MAX_NOTES = 50
@@ -50,7 +50,7 @@ class Renderer:
         self._has_program = bool(request.program)
         self._weighs_labels = request.kind != request.task
         self._id_fields = (spec.id_column,) if spec.id_column else _ID_FIELDS
-        self._system = without_marks(request.system) if request.system else None
+        self._system = without_raw_tags(request.system) if request.system else None
 
         self.models = RecordModels(job, alias)
         self.prompts = Prompts(job, self.note, lambda: self._non_prompt_fields(self._folder_fields))
@@ -394,4 +394,4 @@ def carried_by(job: Job) -> list[str]:
     if job.input.each in ("texts", "answers"):
         # Each record is one of several samples, and `text` and `answer` would be the first one's.
         left_out = ("text", "texts", "answer")
-    return [name for name in (*CARRIED, *MADE_FIELDS) if name not in left_out]
+    return [name for name in (*CARRIED, *ITEM_AND_CHUNK_FIELDS) if name not in left_out]

@@ -20,7 +20,7 @@ _HASH_BITS = 64
 _FLOAT_BITS = 53
 
 
-def stride_of(spec: InputSpec) -> int:
+def rows_per_result(spec: InputSpec) -> int:
     """Returns how many row numbers are set aside for each row of an earlier job.
 
     A record's `row` then tells which earlier row it came from, however the others change.
@@ -62,7 +62,7 @@ class Selector:
         Render them before the next call, which resets the renderer's `where_error`.
         """
         if raw.is_result:
-            first_row = (raw.line - 1) * stride_of(self._spec)
+            first_row = (raw.line - 1) * rows_per_result(self._spec)
         else:
             first_row = file_row + self.extra_rows
         self.had_no_items = False

@@ -14,7 +14,7 @@ from batchgen.replica.tasks import PendingRequest
 from batchgen.requests.base import tokens_used, usage_in
 from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import Job
-from batchgen.state.spending import Spending, enforce_limits, limits_reached, takes_share
+from batchgen.state.spending import Spending, enforce_limits, exceeds_share, limits_reached
 
 # At a limit, requests in flight get this long to end. They are paid for either way.
 _LAST_ANSWERS_S = 2.0
@@ -196,7 +196,7 @@ class Budget:
 
     def _is_store_due(self) -> bool:
         unstored = self.spent() - self._stored
-        return takes_share(self._job, unstored, _MAX_UNSTORED_SHARE / self._replicas)
+        return exceeds_share(self._job, unstored, _MAX_UNSTORED_SHARE / self._replicas)
 
     def _estimate_of_one_try(self) -> Spending:
         """Returns the mean answer so far. Before the first, it goes by the latest request."""

@@ -308,7 +308,7 @@ def _current_rows(
     """Returns a part's rows less those that the job has dropped, and an info that notes them."""
     rows = parts.read_rows(output, ref.name).cast(tables.RESULT_SCHEMA)
     is_kept = dropping.kept(rows, scope, ref.snapshot)
-    return rows.filter(is_kept), dropping.noting_removed(info, is_kept)
+    return rows.filter(is_kept), dropping.with_removed_rows(info, is_kept)
 
 
 def _records_selected(records: pa.Table, rows: pa.Table, selection: Selection) -> pa.Array:

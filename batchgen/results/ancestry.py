@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchgen.errors import BatchgenError
-from batchgen.render.selection import stride_of
+from batchgen.render.selection import rows_per_result
 from batchgen.spec.job import NO_INPUT, InputSpec, OutputSpec
 from batchgen.state import bitmaps
 from batchgen.state.documents import JobState
@@ -25,7 +25,7 @@ class StoredJob:
         """This job's `row`, divided by the stride, is a position in the earlier job's part."""
         # The job file is not stored, and the stride depends only on whether records are split.
         each = "item" if splits_records(self.state) else None
-        return stride_of(InputSpec(path=[NO_INPUT], each=each))
+        return rows_per_result(InputSpec(path=[NO_INPUT], each=each))
 
     def with_earlier(self) -> list["StoredJob"]:
         """Returns this job and all that came before it."""

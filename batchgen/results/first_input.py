@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchgen import jsontext
-from batchgen.render.cells import MADE_FIELDS
+from batchgen.render.cells import ITEM_AND_CHUNK_FIELDS
 from batchgen.results import reading
 from batchgen.results.ancestry import StoredJob, splits_records
 from batchgen.results.reading import PART, POSITION, map_urls
@@ -160,7 +160,9 @@ class _FileRecords:
     def _begins_record(self, row: dict[str, Any]) -> bool:
         """A record's pieces follow each other, count up, and share all their other fields."""
         kept = jsontext.parse(row["input"])
-        other_fields = {name: value for name, value in kept.items() if name not in MADE_FIELDS}
+        other_fields = {
+            name: value for name, value in kept.items() if name not in ITEM_AND_CHUNK_FIELDS
+        }
         shared_values = (row["source"], row["id"], other_fields)
         numbers = [kept.get(field) for field in self._piece_fields]
         # `input.keep` may have left the numbers out.

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from batchgen import jsontext
 from batchgen.jsontext import JsonObject
-from batchgen.render.cells import MADE_FIELDS
+from batchgen.render.cells import ITEM_AND_CHUNK_FIELDS
 from batchgen.sources.names import normal
 from batchgen.state.output import GIVEN_TABLE
 
@@ -46,7 +46,7 @@ def record_identity(row: JsonObject) -> object:
     kept = jsontext.parse(row["input"])
     while isinstance(kept.get("input"), dict):
         kept = kept["input"]
-    names = sorted(kept.keys() - MADE_FIELDS, key=normal)
+    names = sorted(kept.keys() - ITEM_AND_CHUNK_FIELDS, key=normal)
     return [number, [kept[name] for name in names]]
 
 

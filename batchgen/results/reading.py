@@ -133,7 +133,7 @@ def _current_rows(
     for rows in _read_batches(output, name, data, to_read):
         if POSITION in columns:
             end = start + rows.num_rows
-            positions = bitmaps.positions_beside(part.removed, end)[start:]
+            positions = bitmaps.positions_not_in(part.removed, end)[start:]
             rows = rows.append_column(POSITION, pa.array(positions, pa.int64()))
             start = end
         if PART in columns:

@@ -133,7 +133,7 @@ def _compare_replies(job: Job, output: Output, ledger: Ledger, *, needs_name: bo
 
 
 def _replying_model(job: Job) -> str | None:
-    from batchgen.engines.served import replying_model
+    from batchgen.engines.served_model import replying_model
 
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(_TRANSIENT_ERRORS),
@@ -187,7 +187,7 @@ def _identifying_values(job: Job) -> dict[str, Any]:
         values |= model_digests.of_hub_companions(job)
     values |= model_digests.of_folders(job)
     if spec.base_url:
-        from batchgen.engines.served import listed_model
+        from batchgen.engines.served_model import listed_model
 
         address = urlsplit(spec.base_url)
         host = address.netloc.rpartition("@")[2]  # without a user and password

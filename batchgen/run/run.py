@@ -23,7 +23,7 @@ from batchgen.prepare.arrangement import arranged
 from batchgen.prepare.snapshots import next_update, refuse_changes
 from batchgen.programs.link import check_program
 from batchgen.replica.tasks import drop_stale_rows
-from batchgen.results.repeats import repeated_ids
+from batchgen.results.repeated_ids import repeated_ids
 from batchgen.results.status import first_summary, stored_summary
 from batchgen.results.summary import TOO_MANY_NOT_OK, Summary
 from batchgen.run import claim, reuse

@@ -9,7 +9,7 @@ from batchgen.scheduler.messages import StatusUpdate
 from batchgen.scheduler.starts import StartRules
 from batchgen.spec.job import Job
 from batchgen.state.documents import Scope, TaskRef
-from batchgen.state.preparation import Step
+from batchgen.state.preparation import WorkItem
 from batchgen.state.spending import Spending
 from batchgen.survey.survey import Survey
 
@@ -52,7 +52,7 @@ class Pipeline(Protocol):
 
     def start_replicas(self) -> None: ...
 
-    def prepare(self, steps: list[Step]) -> None:
+    def prepare(self, items: list[WorkItem]) -> None:
         """Starts the readers and merges. Their manifests then arrive in the updates."""
 
     def close_input(self) -> None:

@@ -11,7 +11,7 @@ from batchgen.spec.job import Job
 from batchgen.state.documents import READING, Snapshot
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
-from batchgen.state.preparation import StepKey
+from batchgen.state.preparation import WorkItemKey
 from batchgen.storage.space import size_text
 
 # Replicas are asked for this long before the first tasks are due: about what their start takes.
@@ -43,7 +43,7 @@ class Stages:
         self._preparation = ledger.preparation
         loads_model = job.engine.traits.loads_model or job.engine.command
         self._replica_start_s = MODEL_START_S if loads_model else OTHER_START_S
-        self._started: set[StepKey] = set()
+        self._started: set[WorkItemKey] = set()
         self._first_seen: dict[tuple[int, int], _Sample] = {}  # by snapshot and stage
         self._group_sizes: dict[int, list[float]] = {}  # by snapshot
         self.has_replicas = False
@@ -56,9 +56,9 @@ class Stages:
         stages = [self._stage(snapshot) for snapshot in unfinished if snapshot.order == "job"]
         self.current = stages[0] if stages else None
         self._start_replicas_if_due(unfinished)
-        ready = [step for step in self._preparation.ready_steps() if step.key not in self._started]
+        ready = [item for item in self._preparation.ready_items() if item.key not in self._started]
         if ready:
-            self._started.update(step.key for step in ready)
+            self._started.update(item.key for item in ready)
             self._pipeline.prepare(ready)
         if self._preparation.is_done:
             self._pipeline.close_input()

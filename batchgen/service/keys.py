@@ -16,9 +16,9 @@ class Keys:
     def __init__(self) -> None:
         """Takes the variable out of the environment, so that no engine or worker inherits it."""
         given = os.environ.pop(VARIABLE, "").strip()
-        self.made_up = None if given else f"sk-{token_urlsafe(32)}"
+        self.generated_key = None if given else f"sk-{token_urlsafe(32)}"
         self._teams: dict[bytes, str] = {}  # by the key's digest
-        text = given or f"default={self.made_up}"
+        text = given or f"default={self.generated_key}"
         has_any_entry = bool(text.strip(", "))
         for number, entry in enumerate(text.split(","), 1):
             if has_any_entry and not entry.strip():  # a stray comma

@@ -12,7 +12,7 @@ from batchgen.service.documents import Batch
 from batchgen.spec import yamltext
 from batchgen.spec.job import InputSpec, Job, OutputSpec, Tenant
 from batchgen.spec.loading import load_job, parse_pairs
-from batchgen.survey import slips
+from batchgen.survey import request_mistakes
 
 _KEEP_WARM_S = 600
 # The keys that a model file may have in these sections. Its other sections are not restricted.
@@ -75,7 +75,7 @@ def _load(file: str, state: str, overrides: Sequence[str]) -> Job:
     _check_keys(file)
     settings = parse_pairs(overrides, "--set") | {"output.path": state}
     job = load_job(file, settings, needs_input=False)
-    slips.check_settings(job)
+    request_mistakes.check_settings(job)
     Renderer(job)  # raises for a mistake in `request`, which would otherwise fail every batch
     if job.engine.is_custom:
         sys.path += [str(Path(file).absolute().parent), str(Path.cwd())]

@@ -38,7 +38,7 @@ class Quota(NamedTuple):
     """Says what a sample takes from one file."""
 
     records: int  # about how many to take
-    of_records: float  # about how many the file has
+    file_records: float  # about how many the file has
     record_bytes: float  # the mean size of a record
     places: int  # at how many places to read, if the file can be read from any offset
     scan_bytes: float  # how far to read, if it can only be read from its start
@@ -175,7 +175,7 @@ class Source(ABC):
 
     def sample(self, file: OpenFile, quota: Quota) -> Iterator[tuple[float, RawRecord]]:
         """Yields records at random, each with the share of the file that comes before it."""
-        file_bytes = quota.of_records * quota.record_bytes
+        file_bytes = quota.file_records * quota.record_bytes
         rate = quota.records * quota.record_bytes / min(file_bytes, quota.scan_bytes)
         scanned_bytes = 0
         for raw in self.read(file, Cursor()):

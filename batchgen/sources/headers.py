@@ -119,8 +119,8 @@ def check_header(
     """
     if not count_job_fields(header, file.wanted) and (title_rows or _may_be_record(header, below)):
         raise DoubtfulFileError(
-            f"{line_word} {line}, `{delimiter.join(header)[:80]}`, may be its header or a record. Set "
-            f"input.csv.header_row: 0 if the file has no header, or else {line}",
+            f"{line_word} {line}, `{delimiter.join(header)[:80]}`, may be its header or a record. "
+            f"Set input.csv.header_row: 0 if the file has no header, or else {line}",
             header_row=line,
         )
     if title_rows:

@@ -104,7 +104,7 @@ def _read(file: OpenFile) -> Iterator[RawRecord]:
     needs = file.needs
     assert origin
     # Each row keeps the position that it had before the part lost any rows.
-    positions = iter(bitmaps.positions_beside(origin.removed, part.metadata.num_rows).tolist())
+    positions = iter(bitmaps.positions_not_in(origin.removed, part.metadata.num_rows).tolist())
     columns = [
         name
         for name in part.names

@@ -5,7 +5,7 @@ import re
 _RAW = re.compile(r"\{%[-+]?\s*raw\s*[-+]?%\}(.*?)\{%[-+]?\s*endraw\s*[-+]?%\}", re.DOTALL)
 
 
-def without_marks(text: str) -> str:
+def without_raw_tags(text: str) -> str:
     """Removes the marks, and keeps the text between them."""
     return _RAW.sub(r"\1", text)
 

@@ -21,7 +21,7 @@ def positions_in(bitmap: bytes) -> Any:
     return np.flatnonzero(bits)
 
 
-def positions_beside(bitmap: bytes, count: int) -> Any:
+def positions_not_in(bitmap: bytes, count: int) -> Any:
     """Returns the first `count` positions that are not in the set."""
     taken = positions_in(bitmap)
     candidates = np.arange(count + len(taken))

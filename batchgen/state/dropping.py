@@ -32,12 +32,12 @@ def _dropped_by(change: Change, url: str, rows: pa.Table) -> Any:
     return is_at_dropped_position & is_from_part
 
 
-def noting_removed(info: PartInfo, is_kept: pa.Array) -> PartInfo:
+def with_removed_rows(info: PartInfo, is_kept: pa.Array) -> PartInfo:
     """Returns `info` with the rows that are not kept added to its `removed`.
 
     The bitmap goes by the position that each row first had, because a later job knows it by that.
     """
-    first_positions = bitmaps.positions_beside(info.removed, len(is_kept))
+    first_positions = bitmaps.positions_not_in(info.removed, len(is_kept))
     removed_now = first_positions[~is_kept.to_numpy(zero_copy_only=False)]
     removed = np.concatenate([bitmaps.positions_in(info.removed), removed_now])
     return replace(info, removed=bitmaps.packed(removed))

@@ -25,11 +25,11 @@ from batchgen.state.documents import (
     reading_of,
 )
 
-StepKey = tuple[int, int, int]  # the snapshot, the stage, and the group or merge
+WorkItemKey = tuple[int, int, int]  # the snapshot, the stage, and the group or merge
 
 
 @dataclass(frozen=True)
-class Step:
+class WorkItem:
     """Describes a work item. This class alone describes a merge; a reader has an `OpenGroup`."""
 
     snapshot: int
@@ -39,12 +39,12 @@ class Step:
     cursor: Cursor
 
     @property
-    def key(self) -> StepKey:
+    def key(self) -> WorkItemKey:
         return self.snapshot, self.stage, self.group
 
 
 @dataclass(frozen=True)
-class OpenGroup(Step):
+class OpenGroup(WorkItem):
     """Describes a group of files that is still to be read, or a piece that is to be counted."""
 
     files: list[InputFile]
@@ -69,7 +69,9 @@ class Preparation:
     def __init__(self, snapshots: list[Snapshot], exchanges: list[Exchange]) -> None:
         self._snapshots = snapshots
         self.exchanges: dict[int, Exchange] = {}  # each snapshot's latest
-        self.manifests: dict[StepKey, dict[int, Manifest]] = {}  # by work item, and then by window
+        self.manifests: dict[
+            WorkItemKey, dict[int, Manifest]
+        ] = {}  # by work item, and then by window
         # The open work items: by snapshot and stage, and then by group.
         self._open: dict[tuple[int, int], dict[int, _Position]] = defaultdict(dict)
         self._new_bytes: Counter[tuple[int, int]] = Counter()  # by snapshot and stage
@@ -96,7 +98,7 @@ class Preparation:
         self._advance(key)
         return True
 
-    def _advance(self, key: StepKey) -> None:
+    def _advance(self, key: WorkItemKey) -> None:
         """Moves a work item on to its first missing window. Manifests may arrive in any order."""
         snapshot, stage, group = key
         windows = self.manifests[key]
@@ -173,13 +175,13 @@ class Preparation:
             if item_snapshot == snapshot and item_stage == stage:
                 yield from windows.values()
 
-    def ready_steps(self) -> list[Step]:
+    def ready_items(self) -> list[WorkItem]:
         """Returns the open work items that wait for no other."""
-        ready: list[Step] = []
+        ready: list[WorkItem] = []
         for (number, stage), positions in self._open.items():
             if stage > READING:
                 for merge, position in positions.items():
-                    ready.append(Step(number, stage, merge, position.window, position.cursor))
+                    ready.append(WorkItem(number, stage, merge, position.window, position.cursor))
             else:
                 ready += self._ready_groups(self._snapshots[number - 1], stage, positions)
         return ready

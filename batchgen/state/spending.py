@@ -58,7 +58,7 @@ def limits_reached(job: Job, spent: Spending) -> dict[str, float]:
     return {key: used for key, limit, used in _usage(job, spent) if used >= limit}
 
 
-def takes_share(job: Job, spent: Spending, share: float) -> bool:
+def exceeds_share(job: Job, spent: Spending, share: float) -> bool:
     """Tells whether `spent` is more than that share of any limit."""
     return any(used > limit * share for _, limit, used in _usage(job, spent))
 

@@ -24,7 +24,7 @@ SESSION_TOKEN = "AWS_SESSION_TOKEN"
 NAMES = (_KEY_ID, _SECRET, SESSION_TOKEN)
 
 # This entry of `storage_options` holds one job's variables, in a process that serves several jobs.
-OF_JOB = "variables_of_job"
+JOB_KEYS_OPTION = "variables_of_job"
 
 # The lasting keys that this machine's variables held before the submitter's replaced them.
 _own: dict[str, str] = {}

@@ -24,7 +24,9 @@ def bucket_for(url: str, options: dict[str, Any]) -> Bucket:
     """Returns one shared client for each scheme and set of options."""
     scheme = url.partition("://")[0]
     if scheme != "s3":
-        options = {name: value for name, value in options.items() if name != aws_keys.OF_JOB}
+        options = {
+            name: value for name, value in options.items() if name != aws_keys.JOB_KEYS_OPTION
+        }
     return _bucket(scheme, json.dumps(options, sort_keys=True))
 
 

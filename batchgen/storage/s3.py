@@ -24,7 +24,7 @@ class S3(Bucket):
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._reconnect_lock = threading.Lock()
-        self._job_keys = options.pop(aws_keys.OF_JOB, None)
+        self._job_keys = options.pop(aws_keys.JOB_KEYS_OPTION, None)
         self._job_keys_have_expired = False
         super().__init__(options)
 

@@ -45,7 +45,7 @@ _ANSWER_COLUMNS = {
 _REQUEST_FIELDS = {"body", "params", "modelInput", "request"}
 
 
-class NotProduced(UsageError):
+class FieldNotProduced(UsageError):
     """A job uses a field that the job before it does not give."""
 
 
@@ -90,7 +90,7 @@ def first_step(survey: Survey, count: int) -> tuple[dict[str, FieldTree], bool]:
 
 
 def later_step(survey: Survey, given: dict[str, FieldTree], earlier: str) -> dict[str, FieldTree]:
-    """Returns what a job keeps of the `given` fields. Raises NotProduced if it needs any other.
+    """Returns what a job keeps of the `given` fields. Raises FieldNotProduced for any other.
 
     `earlier` names the job that gives them, for the message.
     """
@@ -116,7 +116,9 @@ def later_step(survey: Survey, given: dict[str, FieldTree], earlier: str) -> dic
     if spec.each:
         list_tree = require("input.each", tuple(spec.each.split(".")))
         if list_tree is not None and _ITEMS not in list_tree:
-            raise NotProduced(f"input.each needs a list, and `{spec.each}` of {earlier} is none.")
+            raise FieldNotProduced(
+                f"input.each needs a list, and `{spec.each}` of {earlier} is none."
+            )
         fields["item"] = None if list_tree is None else list_tree[_ITEMS]
         fields["item_index"] = None
     if spec.chunk:
@@ -125,7 +127,7 @@ def later_step(survey: Survey, given: dict[str, FieldTree], earlier: str) -> dic
     for key, path in _used_paths(job, renderer):
         require(key, path)
     if not (job.request.makes_requests or spec.splits_records or renderer.prompts.audio_field):
-        raise NotProduced(
+        raise FieldNotProduced(
             f"The rows of {earlier} hold no prompt. Add a template, such as "
             'request.prompt: "{{ text }}".'
         )
@@ -165,7 +167,7 @@ def check_against_input(survey: Survey) -> None:
         try:
             later_step(survey, merged(*trees), "the earlier job")
             return
-        except NotProduced:
+        except FieldNotProduced:
             if count == SCAN_SIZES[-1]:
                 raise
 
@@ -214,7 +216,7 @@ def _not_produced(
     siblings: dict[str, FieldTree],
     fields: dict[str, FieldTree],
     earlier: str,
-) -> NotProduced:
+) -> FieldNotProduced:
     """The last name of `path` is not among `siblings`. `fields` is the tree of a whole row."""
     *parent, name = path
     owners = [owner for owner in ("input", "answer") if name in (fields.get(owner) or ())]
@@ -227,7 +229,7 @@ def _not_produced(
     lead = f"`{'.'.join(parent)}` has" if parent else "Its rows have"
     names = [sibling[:60] for sibling in siblings if sibling != _ITEMS]
     shown = ", ".join(names[:_MAX_NAMES_SHOWN]) or "nothing"
-    return NotProduced(
+    return FieldNotProduced(
         f"{key} uses `{'.'.join(path)}`, which {earlier} does not produce.{hint}\n{lead}: {shown}."
     )
 

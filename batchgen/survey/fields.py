@@ -14,7 +14,7 @@ from batchgen.render.template_limits import Runaway
 from batchgen.sources.job_results import open_output, output_named_by
 from batchgen.spec.job import InputSpec, Job
 from batchgen.spec.paths import HUB
-from batchgen.survey import slips
+from batchgen.survey import request_mistakes
 from batchgen.survey.chain_fields import check_against_input
 from batchgen.survey.record import SurveyedRecord
 from batchgen.survey.sampling import first_records
@@ -46,9 +46,9 @@ def check_fields(survey: Survey) -> None:
     """Reads until it has seen every field that the job needs, which is usually one record."""
     job = survey.job
     has_where = survey.renderer.where is not None
-    slips.check_settings(job)
+    request_mistakes.check_settings(job)
     check_program(job)
-    slips.check_braces(survey)
+    request_mistakes.check_braces(survey)
     check_against_input(survey)
     may_be_empty = _follows_jobs(survey)
     if has_where:

@@ -60,7 +60,7 @@ def with_sharing(job: Job, model: str) -> dict[str, Any]:
     size, arguments = MODELS[model], dict(job.engine.args)
     config = {"num_attention_heads": 1, "head_dim": size.cache_bytes_per_token // 4 or 1}
     config |= {"num_hidden_layers": 1, "max_position_embeddings": 131_072}
-    spec = sharing.settled(
+    spec = sharing.decide_sharing(
         EngineSpec(),
         ModelFacts(None, config, int(size.weight_bytes)),
         sharing.Host(1, _GPU_BYTES, os.cpu_count() or 1),

@@ -44,7 +44,7 @@ def test_a_replica_that_can_never_fit_is_refused_and_one_that_may_is_waited_for(
         placed([HEAD], [(EIGHT, 4)], tensor_parallel_size=16)
     with pytest.raises(BatchgenError, match="GPU of type A100"):
         placed([EIGHT], accelerator_type="A100")
-    assert placed([HEAD], [(EIGHT, 4)], tensor_parallel_size=8).wanted == "8 GPU"
+    assert placed([HEAD], [(EIGHT, 4)], tensor_parallel_size=8).resources_text == "8 GPU"
     assert placed([HEAD], wait_for_nodes=True).gpus == 1
     assert "room for 8 of 9" in placed([EIGHT], replicas=9).warning
 

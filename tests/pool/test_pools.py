@@ -172,7 +172,7 @@ def test_a_job_never_falls_back_on_another_jobs_aws_keys(monkeypatch):
     )
     Context(Job(**BASE), first).enter()
     jobs = [Context(Job(**BASE), keys).join() for keys in (second, {})]
-    with_keys, without = (job.output.storage_options[aws_keys.OF_JOB] for job in jobs)
+    with_keys, without = (job.output.storage_options[aws_keys.JOB_KEYS_OPTION] for job in jobs)
     assert os.environ[aws_keys.NAMES[0]] == "a-key"
     assert aws_keys.login_for(with_keys, have_expired=False)["key"] == "b-key"
     for variables, have_expired in ((without, False), (with_keys, True)):

@@ -41,13 +41,15 @@ H100, LONG = Host(1, 80 * GIB, 16), Load(1e6, 256)
 )
 def test_auto_shares_a_gpu_only_where_it_pays(change, sharers):
     given = {"spec": EngineSpec(), "model": SMALL, "host": H100, "load": LONG} | change
-    spec = sharing.settled(given["spec"], given["model"], given["host"], lambda: given["load"])
+    spec = sharing.decide_sharing(
+        given["spec"], given["model"], given["host"], lambda: given["load"]
+    )
     assert spec.sharers == sharers
     assert spec.args == given["spec"].args or sharers > 1
 
 
 def test_each_replica_gets_a_stated_cache_within_its_share():
-    spec = sharing.settled(EngineSpec(replicas_per_gpu=3), SMALL, H100, pytest.fail)
+    spec = sharing.decide_sharing(EngineSpec(replicas_per_gpu=3), SMALL, H100, pytest.fail)
     assert spec.args["kv_cache_memory_bytes"] == pytest.approx(24 * GIB - 2.5e9 - 6 * GIB)
 
 
@@ -71,4 +73,7 @@ def test_the_key_takes_auto_or_a_count(tmp_path):
 
 def test_a_service_counts_as_a_long_job():
     served = Survey(Job(model="m", output="state"), [])
-    assert sharing.settled(EngineSpec(), SMALL, H100, lambda: sharing.load_of(served)).sharers == 4
+    assert (
+        sharing.decide_sharing(EngineSpec(), SMALL, H100, lambda: sharing.load_of(served)).sharers
+        == 4
+    )

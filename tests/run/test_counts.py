@@ -8,7 +8,7 @@ import batchgen
 from batchgen.cli.invocation import Invocation
 from batchgen.cli.text import summary_text
 from batchgen.render import windows
-from batchgen.results import repeats
+from batchgen.results import repeated_ids
 from batchgen.sources.files import list_input
 from batchgen.state.documents import Cursor
 from tests.support.in_process import submit
@@ -18,7 +18,7 @@ from tests.support.offline import COMPLETION_MODEL
 
 @pytest.mark.parametrize("in_memory", [1 << 20, 7])
 def test_repeated_ids_are_counted_across_files_and_runs(tmp_path, monkeypatch, in_memory):
-    monkeypatch.setattr(repeats, "_IDS_IN_MEMORY", in_memory)
+    monkeypatch.setattr(repeated_ids, "_IDS_IN_MEMORY", in_memory)
     job = make_job(tmp_path, prompts(40) + prompts(2))
     assert submit(job).records.repeated_ids == 2
     write_jsonl(tmp_path / "in/b.jsonl", prompts(3))

@@ -365,5 +365,5 @@ def test_bad_keys_are_refused_and_not_shown(monkeypatch, given):
 
 def test_with_no_keys_one_is_made(monkeypatch):
     keys = Keys()
-    assert keys.team_of(f"Bearer {keys.made_up}") == "default"
+    assert keys.team_of(f"Bearer {keys.generated_key}") == "default"
     assert keys.team_of("Bearer ") is keys.team_of("Bearer None") is keys.team_of("") is None

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from batchgen.prepare.steps import run_step
+from batchgen.prepare.work_items import run_work_item
 from batchgen.records import Result
 from batchgen.render import windows
 from batchgen.replica.tasks import OpenTask
@@ -66,7 +66,8 @@ def test_it_adopts_the_windows_of_an_attempt_that_cut_them_elsewhere(tmp_path, m
     )
     ledger = Ledger(output)
     first, second = (
-        run_step(job, output, ledger.scope, ledger.preparation.ready_steps()[0]) for _ in range(2)
+        run_work_item(job, output, ledger.scope, ledger.preparation.ready_items()[0])
+        for _ in range(2)
     )
     monkeypatch.setattr(windows, "WINDOW_RECORDS", 2)
     adopted = [next(first)]

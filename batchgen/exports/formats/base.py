@@ -13,7 +13,7 @@ from batchgen.jsontext import JsonObject
 from batchgen.state.documents import JobState
 
 
-class Options(NamedTuple):
+class FormatOptions(NamedTuple):
     """Holds `--columns`, and the options of `--format chat`."""
 
     prompt: str | None = None
@@ -32,7 +32,7 @@ class Format(ABC):
     needs_requests = False  # so its rows come with the column `reading.REQUEST`
     filters_rows = False  # so `accepts` is asked about each row
 
-    def __init__(self, state: JobState, columns: Columns, options: Options) -> None:
+    def __init__(self, state: JobState, columns: Columns, options: FormatOptions) -> None:
         self.columns = columns
 
     @staticmethod
@@ -41,7 +41,7 @@ class Format(ABC):
         return asked
 
     @staticmethod
-    def check_options(options: Options) -> None:
+    def check_options(options: FormatOptions) -> None:
         """Refuses the options that this format cannot follow."""
         if options.prompt or options.answer or options.system or options.messages:
             raise UsageError("--messages, --prompt, --answer and --system need --format chat.")

@@ -10,7 +10,7 @@ from batchgen import jsontext
 from batchgen.errors import UsageError
 from batchgen.exports import dialogues
 from batchgen.exports.columns import Columns
-from batchgen.exports.formats.base import Options
+from batchgen.exports.formats.base import FormatOptions
 from batchgen.exports.formats.jsonl import JsonLines
 from batchgen.jsontext import JsonObject
 from batchgen.records import InvalidRecord
@@ -37,7 +37,7 @@ class Chats(JsonLines):
     filters_rows = True
     has_columns = False
 
-    def __init__(self, state: JobState, columns: Columns, options: Options) -> None:
+    def __init__(self, state: JobState, columns: Columns, options: FormatOptions) -> None:
         super().__init__(state, columns, options)
         if options.messages and options.prompt:
             raise UsageError("--messages and --prompt both say what was asked. Leave one out.")
@@ -70,7 +70,7 @@ class Chats(JsonLines):
         return ["ok"]
 
     @staticmethod
-    def check_options(options: Options) -> None:
+    def check_options(options: FormatOptions) -> None:
         """The options that other formats refuse are this one's own."""
 
     def add_filter_columns(self, rows: pa.Table) -> pa.Table:

@@ -14,7 +14,7 @@ import pyarrow as pa
 from batchgen import jsontext
 from batchgen.errors import UsageError, missing_extra
 from batchgen.exports.columns import Columns
-from batchgen.exports.formats.base import Format, Options
+from batchgen.exports.formats.base import Format, FormatOptions
 from batchgen.exports.originals import OriginalCell, OriginalCells, Workbook
 from batchgen.jsontext import JsonObject
 from batchgen.results.ancestry import splits_records
@@ -34,7 +34,7 @@ class Xlsx(Format):
     max_rows = 1_048_575  # below the header
     workbooks: Sequence[Workbook] = ()  # that the job read
 
-    def __init__(self, state: JobState, columns: Columns, options: Options) -> None:
+    def __init__(self, state: JobState, columns: Columns, options: FormatOptions) -> None:
         super().__init__(state, columns, options)
         self._rows_are_records = not (splits_records(state) or columns.is_chained)
         # For each column that shows a field of the input, this has that field.

@@ -12,11 +12,11 @@ from batchgen.prepare.readers import read_group
 from batchgen.spec.job import Job
 from batchgen.state.documents import Cursor, Manifest, Scope
 from batchgen.state.output import Output
-from batchgen.state.preparation import OpenGroup, Step
+from batchgen.state.preparation import OpenGroup, WorkItem
 
 
-def run_step(
-    job: Job, output: Output, scope: Scope, item: Step, replicas: int | None = None
+def run_work_item(
+    job: Job, output: Output, scope: Scope, item: WorkItem, replicas: int | None = None
 ) -> Iterator[Manifest]:
     """Yields each window's stored manifest. If another attempt stored one first, it is adopted."""
 
