@@ -145,6 +145,7 @@ class Worker:
                 await _until_cancelled()
             await asyncio.sleep(pause_s)
             self._is_waiting_to_start = False
+            await self._send_report()
         self._loop.add(self._active)
         error = await asyncio.shield(self._active.failure)
         raise error
@@ -323,10 +324,13 @@ class Worker:
         )
 
     def _starting_s(self) -> float | None:
-        starting_since = self._loop.host.starting_since
-        if self._is_waiting_to_start or starting_since is None:
+        """A start may block this process at once, so it is reported from when it is due."""
+        host = self._loop.host
+        if self._is_waiting_to_start or host.is_reserving:
             return None
-        return time.monotonic() - starting_since
+        if host.starting_since is not None:
+            return time.monotonic() - host.starting_since
+        return None if host.engine else 0
 
 
 async def _with_timeout(call: Awaitable[object]) -> object:

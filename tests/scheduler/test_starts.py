@@ -4,6 +4,7 @@ import pytest
 
 from batchgen.errors import BatchgenError, Failure
 from batchgen.scheduler import starts
+from batchgen.scheduler.scheduler import Scheduler
 from tests.support.in_process import submit
 from tests.support.jobs import assert_each_once, make_job, prompts, rows_of
 
@@ -41,6 +42,19 @@ def test_a_failed_start_is_tried_again_a_few_times(tmp_path, monkeypatch, then, 
     monkeypatch.setattr(starts, "FIRST_PAUSE_S", 1)
     submit(unreliable(tmp_path, ["work", "fail", then], replicas=2), None)
     assert len(list(tmp_path.glob("start-*"))) == 1 + tries
+
+
+def test_the_scheduler_times_a_start_from_before_it_could_block_its_replica(tmp_path, monkeypatch):
+    join = Scheduler.join
+    times = []
+
+    async def noting_join(scheduler, slot, actor, report):
+        times.append(report.starting_s)
+        return await join(scheduler, slot, actor, report)
+
+    monkeypatch.setattr(Scheduler, "join", noting_join)
+    submit(unreliable(tmp_path, ["work"], replicas=1), None)
+    assert times == [0]
 
 
 def test_replicas_whose_nodes_have_yet_to_come_are_waited_for_a_while():
