@@ -58,7 +58,7 @@ def test_so_does_a_tokenizer_in_a_folder_of_its_own(tmp_path):
 
 @pytest.mark.parametrize("name", ["model.safetensors", "chat_template.jinja"])
 def test_so_does_the_folder_that_a_launched_server_loads(tmp_path, model, name):
-    engine = {"type": "openai", "command": ["serve", f"--model={model}", "{port}"]}
+    engine = {"type": "openai", "command": ["echo", f"--model={model}", "{port}"]}
     assert_noticed(tmp_path, model / name, engine)
 
 

@@ -47,7 +47,7 @@ def test_equal_bodies_of_different_kinds_are_different_requests(tmp_path):
 
 
 OWN = {"type": "tests.support.in_process:Echo", "args": {"size": "small"}}
-COMMAND = {"type": "openai", "command": ["serve", "small", "{port}"]}
+COMMAND = {"type": "openai", "command": ["echo", "small", "{port}"]}
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ COMMAND = {"type": "openai", "command": ["serve", "small", "{port}"]}
     [
         (OWN, {}, "engine.type"),
         (OWN, OWN | {"args": {"size": "large"}}, "engine.args"),
-        (COMMAND, COMMAND | {"command": ["serve", "large", "{port}"]}, "engine.command"),
+        (COMMAND, COMMAND | {"command": ["echo", "large", "{port}"]}, "engine.command"),
         (
             {"type": "sagemaker", "endpoint_name": "a"},
             {"type": "sagemaker", "endpoint_name": "b"},
@@ -122,7 +122,7 @@ def test_a_server_that_lists_another_model_is_refused_whatever_it_replies(tmp_pa
     [
         OWN | {"args": {"accessToken": "${GIVEN}"}},
         OWN | {"args": {"pass": {"phrase": "${GIVEN}"}}},
-        COMMAND | {"command": ["serve", "--header", "X-Team: ${GIVEN}", "{port}"]},
+        COMMAND | {"command": ["echo", "--header", "X-Team: ${GIVEN}", "{port}"]},
     ],
 )
 def test_variables_are_stored_as_they_were_written(tmp_path, monkeypatch, engine):

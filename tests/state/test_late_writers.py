@@ -36,7 +36,7 @@ def test_its_journal_is_not_taken_for_a_later_rounds(tmp_path):
     job = make_job(tmp_path, prompts(3))
     submit(job, Cutting)
     late = late_writer(Output.open(job.output))
-    late.save(*late.take_unsaved())
+    late.save(late.take_unsaved())
     retry(job, truncated=True)
     assert_each_once(job, prompts(3))
 
