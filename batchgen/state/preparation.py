@@ -86,6 +86,11 @@ class Preparation:
     def add_exchange(self, exchange: Exchange) -> None:
         self.exchanges[exchange.snapshot] = exchange
         self._open_stage(exchange.snapshot, exchange.stage, range(len(exchange.merges)))
+        # A run that was thought dead may have stored this stage's manifests before we knew of it.
+        for group in range(len(exchange.merges)):
+            key = exchange.snapshot, exchange.stage, group
+            if key in self.manifests:
+                self._advance(key)
 
     def add_manifest(self, manifest: Manifest) -> bool:
         """Returns whether the manifest is new."""

@@ -18,7 +18,9 @@ from batchgen.prepare import snapshots
 from batchgen.render import windows
 from batchgen.replica import publisher
 from batchgen.state import lease
+from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
+from batchgen.state.preparation import Preparation
 from tests.support.faults import Faulty, Memory, Recording
 from tests.support.in_process import retry, submit
 from tests.support.jobs import make_job, prompts, write_jsonl
@@ -165,6 +167,18 @@ def test_a_sync_that_is_killed_pays_for_no_kept_answer_again(tmp_path, order):
         assert [after[one["id"]]["row"] for one in records] == list(range(len(records)))
         for id_ in (one["id"] for one in FIRST[1:]):
             assert after[id_]["finished_at"] == before[id_]["finished_at"]
+
+
+def test_merges_that_are_known_before_their_exchange_are_not_waited_for(tmp_path):
+    job, store = new_job(tmp_path, "job"), Memory()
+    run(job, store)
+    ledger = Ledger(Output(job.output.path, store))
+    late = Preparation(ledger.snapshots, exchanges=[])
+    for windows_of_item in ledger.preparation.manifests.values():
+        for manifest in windows_of_item.values():
+            late.add_manifest(manifest)
+    late.add_exchange(ledger.preparation.exchanges[1])
+    assert late.is_done
 
 
 mishaps = st.tuples(
