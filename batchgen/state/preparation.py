@@ -86,11 +86,6 @@ class Preparation:
     def add_exchange(self, exchange: Exchange) -> None:
         self.exchanges[exchange.snapshot] = exchange
         self._open_stage(exchange.snapshot, exchange.stage, range(len(exchange.merges)))
-        # A run that was thought dead may have stored this stage's manifests before we knew of it.
-        for group in range(len(exchange.merges)):
-            key = exchange.snapshot, exchange.stage, group
-            if key in self.manifests:
-                self._advance(key)
 
     def add_manifest(self, manifest: Manifest) -> bool:
         """Returns whether the manifest is new."""
@@ -229,8 +224,12 @@ class Preparation:
         return {manifest.group: manifest.counted for manifest in self.of_stage(snapshot, COUNTING)}
 
     def _open_stage(self, snapshot: int, stage: int, groups: Iterable[int]) -> None:
+        """A run that was thought dead may have stored some of the stage's manifests already."""
         for group in groups:
             self._open[snapshot, stage][group] = _Position(0, Cursor())
+            key = snapshot, stage, group
+            if key in self.manifests:
+                self._advance(key)
 
 
 def piece_starts(pieces: dict[int, Piece], counts: dict[int, Cursor | None]) -> dict[int, Cursor]:
