@@ -8,6 +8,7 @@ from batchgen.render.providers.openai_body import (
     function_tool,
     named_tool_choice,
     schema_format,
+    take_messages,
     with_prefill,
 )
 
@@ -27,13 +28,7 @@ _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 def translate(request: Fields) -> JsonObject:
     request.skip("anthropic_version", "cache_control", *_BOOKKEEPING)
     request.skip_if("thinking", {"type": "disabled"})
-    messages: list[JsonObject] = []
-    if system := request.take_objects("system"):
-        messages += _turn("system", system).messages()
-    for turn in request.take_objects("messages"):
-        role = turn.require("role")
-        messages += _turn(role, turn.take_objects("content")).messages()
-    body: JsonObject = {"messages": messages}
+    body: JsonObject = {"messages": take_messages(request, _turn)}
     body |= request.take_renamed(_SETTINGS)
     body |= _tools(request)
     body |= _format(request)

@@ -9,6 +9,7 @@ from batchgen.render.providers.openai_body import (
     function_tool,
     named_tool_choice,
     schema_format,
+    take_messages,
     with_prefill,
 )
 
@@ -31,13 +32,7 @@ _START_TOKENS = ("<|begin_of_text|>", "<s>", "<\uff5cbegin\u2581of\u2581sentence
 
 def translate_converse(request: Fields) -> JsonObject:
     request.skip("schemaVersion", *_BOOKKEEPING)
-    messages: list[JsonObject] = []
-    if system := request.take_objects("system"):
-        messages += _turn("system", system).messages()
-    for turn in request.take_objects("messages"):
-        role = turn.require("role")
-        messages += _turn(role, turn.take_objects("content")).messages()
-    body: JsonObject = {"messages": messages}
+    body: JsonObject = {"messages": take_messages(request, _turn)}
 
     extra = request.take_object("additionalModelRequestFields")
     config = request.take_object("inferenceConfig")

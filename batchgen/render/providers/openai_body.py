@@ -1,5 +1,6 @@
 """Writes the parts of an OpenAI request body that every translation needs."""
 
+from collections.abc import Callable
 from typing import Any
 
 from batchgen import jsontext
@@ -79,3 +80,16 @@ def with_prefill(body: JsonObject) -> JsonObject:
     if body["messages"] and body["messages"][-1]["role"] == "assistant":
         body |= {"continue_final_message": True, "add_generation_prompt": False}
     return body
+
+
+def take_messages(
+    request: Fields, read_turn: Callable[[str, list[Fields]], Turn]
+) -> list[JsonObject]:
+    """Reads `system` and `messages`, which Anthropic and Bedrock lay out alike."""
+    messages: list[JsonObject] = []
+    if system := request.take_objects("system"):
+        messages += read_turn("system", system).messages()
+    for turn in request.take_objects("messages"):
+        role = turn.require("role")
+        messages += read_turn(role, turn.take_objects("content")).messages()
+    return messages
