@@ -260,7 +260,7 @@ def command_for(
             loaded = load_job(given, overrides, needs_input=needs_input)
         if needs_input and loaded.input.path == [NO_INPUT]:
             raise UsageError("The job has no input. Give it one, or pass data= to submit.")
-        if loaded.engine.is_custom:
+        if any(job.engine.is_custom for job in loaded.with_cheap_job):
             import_paths += _import_paths(given)
         jobs.append(_kept_warm(loaded, keep_warm, address))
     first, *later = jobs
@@ -280,7 +280,7 @@ def _import_paths(job: JobLike) -> list[str]:
 
 
 def _kept_warm(job: Job, seconds: float | None, address: str | None) -> Job:
-    """Returns the job with `engine.keep_warm_s` set to `seconds`, if that is given."""
+    """Returns the job with each engine's `keep_warm_s` set to `seconds`, if that is given."""
     if seconds is not None:
         try:
             seconds = pydantic.TypeAdapter(Quantity).validate_python(seconds, strict=True)
@@ -288,9 +288,14 @@ def _kept_warm(job: Job, seconds: float | None, address: str | None) -> Job:
             raise UsageError(
                 f"--keep-warm takes seconds, 0 or more, and not {seconds!r}."
             ) from None
-        engine = job.engine.model_copy(update={"keep_warm_s": seconds})
-        job = job.model_copy(update={"engine": engine})
-    if job.engine.keep_warm_s and (address or is_ray_job()):
+        warm = {"keep_warm_s": seconds}
+        job = job.model_copy(update={"engine": job.engine.model_copy(update=warm)})
+        if job.cascade:
+            cheap_engine = job.cascade.engine.model_copy(update=warm)
+            cascade = job.cascade.model_copy(update={"engine": cheap_engine})
+            job = job.model_copy(update={"cascade": cascade})
+    keeps_warm = any(engine_job.engine.keep_warm_s for engine_job in job.with_cheap_job)
+    if keeps_warm and (address or is_ray_job()):
         raise UsageError(
             "--keep-warm (engine.keep_warm_s) does not work with --address or in a Ray job: warm "
             "engines live in the private Ray of one machine.\n"

@@ -81,12 +81,15 @@ class Record(msgspec.Struct, frozen=True, gc=False):
     body: bytes
     error_code: str | None = None
     error_message: str | None = None
+    # What a cascade's embedding model reads. If it is None, only the main model may answer.
+    cheap_text: str | None = None
 
     @property
     def size(self) -> int:
         """Estimates its bytes in memory. One emoji makes every character of a text take four."""
         bytes_per_char = 1 if self.input.isascii() else 4
-        return len(self.body) + len(self.input) * bytes_per_char
+        size = len(self.body) + len(self.input) * bytes_per_char
+        return size + len(self.cheap_text) if self.cheap_text else size
 
 
 class Result(msgspec.Struct, gc=False):

@@ -9,6 +9,7 @@ from batchgen.render.chunking import tokenizer_of
 from batchgen.render.condition import takes_failed
 from batchgen.render.renderer import Renderer
 from batchgen.run import claim
+from batchgen.run.cheap_model import check_cheap_model
 from batchgen.run.runner import Runner
 from batchgen.sources.job_results import output_named_by
 from batchgen.spec.fingerprint import fingerprint
@@ -36,6 +37,8 @@ def check_chain(jobs: Sequence[Job], runner: Runner) -> None:
         if position > 0:  # the first job makes this check as it starts
             with naming(survey.job):
                 runner.check(survey.job, survey, None)
+                if survey.job.cascade:
+                    check_cheap_model(survey.job, survey.files, runner)
 
 
 def takes_up_failures(job: Job, later: Sequence[Job]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from batchgen.cli.invocation import Invocation
 from batchgen.cli.text import money, order_text, plain, summary_text
-from batchgen.planning.report import PlanReport, Spot, place_text
+from batchgen.planning.report import CascadePlan, PlanReport, Spot, place_text
 from batchgen.results.summary import Summary
 
 _LEVEL_LABELS = {"ok": "ok     ", "warning": "WARNING", "error": "ERROR  "}
@@ -62,7 +62,19 @@ def _plan_record_lines(report: PlanReport) -> list[str]:
     lines.append(_plan_line("Identical requests", f"{report.identical_requests:,}"))
     order = order_text(report.order, report.order_saving, is_estimate=True)
     lines.append(_plan_line("Order", order))
+    if report.cascade:
+        lines += _plan_cascade_lines(report.cascade)
     return lines
+
+
+def _plan_cascade_lines(cascade: CascadePlan) -> list[str]:
+    if not cascade.sampled:
+        verdict = f"{cascade.records:,} records are too few to gain, so the main model answers all"
+        return [_plan_line("Cascade", verdict)]
+    return [
+        _plan_line("Cascade", f"{cascade.model} reads {cascade.records:,} records"),
+        _plan_line("", f"The main model answers about {cascade.sampled:,}, and those in doubt"),
+    ]
 
 
 def _plan_token_lines(report: PlanReport) -> list[str]:

@@ -116,7 +116,7 @@ def run_handed_over(attached: bool) -> NoReturn:
 def _run(command: Command, show: Printer) -> NoReturn:
     signals.install()
     out, err, log = logs.divert(command.job.name if command.job else command.name)
-    keeps_warm = any(job.engine.keep_warm_s for job in command.jobs)
+    keeps_warm = any(job.engine.keep_warm_s for job in command.engine_jobs)
     session = Session(command.address, command.name, keeps_warm)
     shown: list[str] = []
     try:

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MAX_REPLICAS = 16
 _ORDERS = {"job": "across the whole job", "window": "within windows", "none": "as in the input"}
+_SIDE_STAGES = {"cheap": "asking the cheap model", "audit": "asking the main model for its sample"}
+_MAX_LABELS = 12
+_WIDTH = 100
 _CAUSES = {
     "engine": "the engine",
     "host_cpu": "the host's CPU",
@@ -68,6 +71,9 @@ def progress_line(summary: "Summary") -> str:
         stage = summary.ordering.stage
         left = "" if stage.time_left_s is None else f", {_duration(stage.time_left_s)} left"
         facts.append(f"ordering the job ({stage.name}, {stage.share_done:.0%}{left})")
+    if summary.cascade and summary.cascade.stage:
+        side = summary.cascade.stage
+        facts.append(f"{_SIDE_STAGES[side.name]} ({side.done:,}/{side.total:,})")
     if summary.activity not in (None, "running"):
         facts.append(str(summary.activity))
     if summary.trouble:
@@ -84,6 +90,7 @@ def summary_text(summary: "Summary", invocation: Invocation | None = None) -> st
     if summary.state == "running":
         lines.append(_line("progress", progress_line(summary)))
     lines += _record_lines(summary)
+    lines += _cascade_lines(summary)
     lines += _token_lines(summary)
     lines += _engine_lines(summary)
     lines.append(_line("results", f"{summary.output}/results/"))
@@ -124,6 +131,47 @@ def _record_lines(summary: "Summary") -> list[str]:
         remark = "pending includes answers saved in the journal; those are not run again"
         lines.append(_line("", remark))
     return lines
+
+
+def _cascade_lines(summary: "Summary") -> list[str]:
+    if summary.cascade is None:
+        return []
+    from batchgen.results.cascade import facts_about, percent
+
+    cascade = summary.cascade
+    lines = []
+    for heading, sentence in facts_about(summary):
+        lines += _wrapped(heading, sentence)
+    if not cascade.cheap:
+        return lines
+    if cascade.saved_cost is not None and cascade.saved_cost > 0:
+        lines.append(_line("", f"That is about {money(cascade.saved_cost)} less in all."))
+    tested = {name: label for name, label in cascade.labels.items() if label.tested}
+    recalls = [
+        f"{name} {percent(label.recall or 0)} of {label.audited:,}"
+        for name, label in sorted(tested.items(), key=lambda item: item[1].recall or 0)
+    ]
+    if recalls:
+        lines += _wrapped("recall", f"In the audit: {_first_labels(recalls)}")
+    untested = [
+        name for name, label in cascade.labels.items() if label.promised and not label.tested
+    ]
+    if untested:
+        lines += _wrapped("not tested", f"Too rare in the audit: {_first_labels(untested)}")
+    return lines
+
+
+def _first_labels(labels: list[str]) -> str:
+    text = one_line(", ".join(labels[:_MAX_LABELS]))
+    if len(labels) > _MAX_LABELS:
+        text += f", and {len(labels) - _MAX_LABELS:,} more, which `batchgen report` lists"
+    return text
+
+
+def _wrapped(label: str, text: str) -> list[str]:
+    width = _WIDTH - len(_line("", ""))
+    first, *others = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
+    return [_line(label, first), *(_line("", line) for line in others)]
 
 
 def _token_lines(summary: "Summary") -> list[str]:

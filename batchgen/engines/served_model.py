@@ -6,9 +6,10 @@ from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 
-from batchgen.engines.base import EngineConfig
+from batchgen.engines.base import EngineConfig, Misconfigured
 from batchgen.engines.openai import OpenAIEngine
 from batchgen.records import InvalidRecord, Request
+from batchgen.requests.base import PROBE_TEXT
 from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import Job
 
@@ -45,6 +46,15 @@ async def replying_model(job: Job) -> str | None:
                 model = response.get("model")
                 return str(model) if model else None
     return None
+
+
+async def gives_embeddings(job: Job) -> bool:
+    """Raises as `send` does if the server is in trouble."""
+    async with _connected(job) as engine, asyncio.timeout(_REPLY_TIMEOUT_S):
+        with suppress(InvalidRecord, Misconfigured):
+            body = {"model": job.model.name, "input": PROBE_TEXT}
+            return "data" in await engine.send(Request("embedding", body))
+    return False
 
 
 @asynccontextmanager

@@ -37,6 +37,11 @@ class Command(BaseModel):
         return [self.job, *self.later]
 
     @property
+    def engine_jobs(self) -> list[Job]:
+        """Returns a job for each engine that the command uses. A cascade has two."""
+        return [engine_job for job in self.jobs for engine_job in job.with_cheap_job]
+
+    @property
     def writes_output(self) -> bool:
         return self.name in ("submit", "retry")
 

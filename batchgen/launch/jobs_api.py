@@ -173,7 +173,7 @@ def _submit(cluster: _Cluster, command: Command, name: str, metadata: dict[str, 
 def _modules_to_ship(command: Command) -> list[Path]:
     """Returns batchgen, and the user's own engines that are not installed packages."""
     modules = [PACKAGE]
-    for job in command.jobs:
+    for job in command.engine_jobs:
         if not job.engine.is_custom:
             continue
         with suppress(UsageError):  # the module is not here, so it must be installed on the cluster
@@ -194,7 +194,7 @@ def _copy_module(module: Path, folder: str) -> None:
 def _shipped(command: Command) -> Command:
     """Returns the command as the cluster gets it, with only the secrets that it uses there."""
     environment: dict[str, str] = {}
-    for job in command.jobs:
+    for job in command.engine_jobs:
         environment |= credentials.for_driver(job, command.name)
     if command.job and not credentials.uses_output(command.job, command.name):
         command = command.with_fields(job=_without_output_login(command.job))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from batchgen.errors import BatchgenError, describe
 from batchgen.jsontext import JsonObject
@@ -58,6 +58,15 @@ class Owner(Protocol):
     ) -> Iterator[list[JsonObject] | None]: ...
 
 
+class _Settled(NamedTuple):
+    placement: Placement
+    engine: EngineSpec
+
+
+def _engine_keys(steps: list[Job]) -> list[str]:
+    return [engine_key(job) for step in steps for job in step.with_cheap_job]
+
+
 class Session(ExitStack):
     """Starts Ray only once something needs it. A process has one, and exits when it is closed."""
 
@@ -71,8 +80,8 @@ class Session(ExitStack):
             address = "auto"
         self._address = address or None
         self._owner: Owner | None = None
-        self._placement = Placement(1, {})
-        self._engine: EngineSpec | None = None  # as the latest checks settled it
+        # What the latest checks settled: for a cascade's cheap model, and for any other.
+        self._settled: dict[bool, _Settled] = {}
         self._steps: list[Job] = []  # a chain's current step, and those after it
 
     @property
@@ -110,20 +119,19 @@ class Session(ExitStack):
                 raise finding.error_type(finding.message)
             if finding.level == "warning":
                 warnings.append(finding.message)
-        self._placement = preflight.placement
-        self._engine = preflight.engine
+        self._settled[job.is_cheap_job] = _Settled(preflight.placement, preflight.engine)
         return Readiness(preflight.model.revision, warnings, preflight.versions)
 
     def begin_step(self, job: Job, later: list[Job]) -> None:
         """Engines are kept for the steps that will need them, and for no others."""
         self._steps = [job, *later]
         if self._owner:
-            self._owner.expect(self._step_keys())
+            self._owner.expect(_engine_keys(self._steps))
 
     def start(self, work: Work) -> AbstractContextManager[Pipeline]:
         if self._can_run_in_process(work.job) and work.input_bytes <= SMALL_INPUT_BYTES:
             return in_process.start(work)
-        pool_spec = self.pool_spec(work.job, work.model_revision)
+        pool_spec = self.pool_spec(work.job, work.model_revision, work.next_job)
         return self.connect().start(pool_spec, replace(work, job=pool_spec.context.job))
 
     def preview(self, job: Job, revision: str | None, records: list[Record]) -> list[JsonObject]:
@@ -137,16 +145,23 @@ class Session(ExitStack):
                 return rows
         return []
 
-    def pool_spec(self, job: Job, revision: str | None) -> PoolSpec:
-        """Uses the placement and the engine's settings that the latest `check` chose."""
-        self.connect().expect(self._step_keys())
-        if self.is_private and self._placement.resources:
-            warm.free_devices(except_owner=self._owner)
-        settled = job.model_copy(update={"engine": self._engine or job.engine})
-        return PoolSpec(engine_key(job), revision, self.context(settled), self._placement)
+    def pool_spec(self, job: Job, revision: str | None, next_job: Job | None = None) -> PoolSpec:
+        """Uses the placement and the engine's settings that the latest `check` chose.
 
-    def _step_keys(self) -> list[str]:
-        return [engine_key(job) for job in self._steps]
+        The engine of `next_job` is kept for this run's next pass.
+        """
+        steps = self._steps
+        if job.main_job.cascade:  # its passes are like steps of their own
+            passes = [job, next_job] if next_job else [job]
+            keys = [*map(engine_key, passes), *_engine_keys(steps[1:])]
+        else:
+            keys = _engine_keys(steps)
+        self.connect().expect(keys)
+        placement, engine = self._settled.get(job.is_cheap_job, (Placement(1, {}), job.engine))
+        if self.is_private and placement.resources:
+            warm.free_devices(except_owner=self._owner)
+        settled = job.model_copy(update={"engine": engine})
+        return PoolSpec(engine_key(job), revision, self.context(settled), placement)
 
     def _can_run_in_process(self, job: Job) -> bool:
         """A warm owner goes first, so that the job shares its engines with the others there."""

@@ -1,6 +1,8 @@
 """Works out the most that a job can spend, if each record takes one try."""
 
 from batchgen.jsontext import JsonObject
+from batchgen.planning.cascade import cheap_ceiling
+from batchgen.planning.report import CascadePlan
 from batchgen.planning.totals import Totals
 from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import Job
@@ -20,9 +22,13 @@ def add_to_ceiling(
         totals.unbounded += times
 
 
-def ceiling(job: Job, totals: Totals, has_tokenizer: bool) -> tuple[Spending | None, list[str]]:
+def ceiling(
+    job: Job, totals: Totals, has_tokenizer: bool, cascade: CascadePlan | None = None
+) -> tuple[Spending | None, list[str]]:
     """Returns the most that the job can spend, if that is known, and warnings about it."""
     maximum = Spending(totals.max_prompt_tokens, totals.max_completion_tokens)
+    if cascade and cascade.sampled:  # at worst, both models answer every record
+        maximum += cheap_ceiling(job, totals, cascade.task)
     warnings = _limit_warnings(job, maximum)
     if totals.recordings or job.request.program:  # their tokens cannot be counted
         return None, warnings

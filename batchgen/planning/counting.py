@@ -16,7 +16,7 @@ from batchgen.planning.ceiling import add_to_ceiling, ceiling
 from batchgen.planning.distinct import DistinctSum, hash_of
 from batchgen.planning.field_order import FieldOrders, TemplateAdvice
 from batchgen.planning.repeats import Repeats
-from batchgen.planning.report import MAX_EXAMPLES, PlanReport, Spot
+from batchgen.planning.report import MAX_EXAMPLES, CascadePlan, PlanReport, Spot
 from batchgen.planning.tokens import Tokenizer, TokenizerSource
 from batchgen.planning.totals import Totals
 from batchgen.records import PROGRAM, ErrorCode, InvalidRecord, Record
@@ -74,6 +74,7 @@ class Counts:
         repeats: Repeats,
         order: Order,
         order_saving: float | None,
+        cascade: CascadePlan | None,
     ) -> PlanReport:
         """`order_saving` is an estimate from a sample. Counted tokens replace it."""
         totals = self.totals
@@ -86,10 +87,10 @@ class Counts:
             if order == "job":
                 shared_tokens += round(repeated)
         advice, advice_warnings = self._template_advice(has_tokenizer)
-        maximum, ceiling_warnings = ceiling(job, totals, has_tokenizer)
+        maximum, ceiling_warnings = ceiling(job, totals, has_tokenizer, cascade)
         max_cost = None
         if maximum and job.engine.price_per_million_tokens:
-            max_cost = maximum.cost(job.engine)
+            max_cost = maximum.cost(job)
         return PlanReport(
             files=files,
             records=totals.records,
@@ -114,6 +115,7 @@ class Counts:
             template_advice=advice,
             most_tokens=maximum.tokens if maximum else None,
             most_cost=max_cost,
+            cascade=cascade,
         )
 
     def _input_warnings(self, source: TokenizerSource) -> list[str]:
@@ -174,6 +176,10 @@ def count_window(
         bytes=sum(len(record.body) for record in records),
         recordings=sum(record.kind == "transcription" for record in records if record.body),
     )
+    if job.cascade:
+        texts = [record.cheap_text for record in records if record.cheap_text is not None]
+        counts.totals.cheap_records = len(texts)
+        counts.totals.cheap_bytes = sum(len(text.encode()) for text in texts)
     mergeable = []
     for duplicates, answer in zip(requests, answers, strict=True):
         record = duplicates[0]

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from batchgen.errors import BatchgenError
+from batchgen.planning.cascade import known_task, plan_cascade
 from batchgen.planning.counting import Counts, count_window
 from batchgen.planning.distinct import hash_of
 from batchgen.planning.field_order import NotingRenderer
@@ -41,6 +42,7 @@ def plan_input(
     job: Job, survey: Survey, source: TokenizerSource, connect: Callable[[Job], Context]
 ) -> PlanReport:
     """Calls `connect` for Ray only if the input is large. `job` has its sample as a fraction."""
+    cheap_task = known_task(job)  # first, since it raises for a misspelt model
     urls = [file.url for file in survey.files]
     flat_map: Callable[[Any, list[Any]], Iterator[Any]] = partial(_flat_map_here, job)
     if sum(map(weight, survey.files)) > SMALL_INPUT_BYTES:
@@ -72,7 +74,8 @@ def plan_input(
             total.add(counts)
             index.add(ids, requests)
         repeats = index.repeats(list(file_numbers))
-    return total.report(job, len(urls), source, repeats, order, order_saving)
+    cascade = plan_cascade(job, total.totals, cheap_task) if job.cascade else None
+    return total.report(job, len(urls), source, repeats, order, order_saving, cascade)
 
 
 def _stored_alias(job: Job) -> str | None:

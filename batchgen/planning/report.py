@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from batchgen.planning.field_order import TemplateAdvice
 from batchgen.results.histogram import Bucket
 from batchgen.sources.registry import named_format
+from batchgen.state.cascade import CheapTask
 from batchgen.state.documents import Order
 
 MAX_EXAMPLES = 5
@@ -26,6 +27,16 @@ def place_text(source: str, line: int) -> str:
     if named_format(source) == "xlsx":
         return f"row {line} of {source}"
     return f"{source}:{line}"
+
+
+@dataclass(frozen=True)
+class CascadePlan:
+    """Says what a cascade will do. How much it saves is known only after its audit."""
+
+    model: str
+    task: CheapTask | None  # None if only its server can tell
+    records: int  # that the cheap model may label
+    sampled: int  # that the main model answers first; 0 if there are too few records to gain
 
 
 class PlanReport(BaseModel):
@@ -55,3 +66,4 @@ class PlanReport(BaseModel):
     # The most that the job can spend, at one try for each record. None if an answer has no bound.
     most_tokens: int | None = None
     most_cost: float | None = None  # by `engine.price_per_million_tokens`
+    cascade: CascadePlan | None = None

@@ -25,6 +25,10 @@ class Totals:
     max_completion_tokens: int = 0
     unbounded: int = 0  # requests whose answers may be of any length
 
+    # The records that a cascade's cheap model may label, and the bytes of their texts.
+    cheap_records: int = 0
+    cheap_bytes: int = 0
+
     def add(self, other: "Totals") -> None:
         for field in fields(self):
             setattr(self, field.name, getattr(self, field.name) + getattr(other, field.name))

@@ -1,6 +1,7 @@
 """Runs every check, and lets none stop the rest."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from batchgen.engines.models import ModelFacts
 from batchgen.errors import BatchgenError
@@ -8,6 +9,7 @@ from batchgen.preflight import findings
 from batchgen.preflight.checks import Connector, Preflight, check_writable, inspect_nodes
 from batchgen.preflight.findings import Finding, NodeFacts
 from batchgen.preflight.node import inspect_node
+from batchgen.run.cheap_model import cheap_task
 from batchgen.run.claim import existing_job
 from batchgen.spec.job import EngineSpec, Job
 from batchgen.state.output import Output
@@ -53,6 +55,20 @@ def _examine_job(job: Job, session: Connector) -> Iterator[Finding]:
         yield Finding.of("output", error)
     model_revision = state.model_revision if state else None
     yield from Preflight(session, job).run(survey, model_revision)
+    if job.cascade:
+        yield from _examine_cheap_model(job, survey, session)
+
+
+def _examine_cheap_model(job: Job, survey: Survey, session: Connector) -> Iterator[Finding]:
+    try:
+        task = cheap_task(job)
+    except BatchgenError as error:
+        yield Finding.of("cascade", error)
+        return
+    cheap_job = job.cheap_job(task)
+    yield Finding("ok", "cascade", f"{cheap_job.model.name} is used for its {task} task")
+    for finding in Preflight(session, cheap_job).run(Survey(cheap_job, survey.files), None):
+        yield replace(finding, check="cascade")
 
 
 def _examine_machine(facts: NodeFacts) -> Iterator[Finding]:

@@ -68,13 +68,18 @@ class Prompts:
             source = getattr(request, key) or "{{ " + key + " }}"
             self.paired_template = Template(source, f"request.{key}")
 
+        self.cheap_template: Template | None = None  # for a cascade's embedding model
+        if job.cascade and job.cascade.text:
+            self.cheap_template = Template(job.cascade.text, "cascade.text")
+
         self.audio_field: str | None = None
         if request.task == "transcription":
             self.audio_field = request.audio_field or "audio"
 
     @property
     def templates(self) -> list[Template | Messages]:
-        return [template for template in (self.template, self.paired_template) if template]
+        templates = (self.template, self.paired_template, self.cheap_template)
+        return [template for template in templates if template]
 
     @property
     def fields(self) -> list[str]:
@@ -82,8 +87,9 @@ class Prompts:
         if self._has_program:
             return []
         names = sorted(self.template.fields) if self.template else list(_PROMPT_FIELDS)
-        if self.paired_template:
-            names += sorted(self.paired_template.fields)
+        for other in (self.paired_template, self.cheap_template):
+            if other:
+                names += sorted(other.fields)
         if self.audio_field:
             names.append(self.audio_field)
         return names

@@ -9,6 +9,7 @@ from batchgen.errors import UsageError, suggest
 from batchgen.jsontext import JsonObject
 from batchgen.records import PROGRAM, ErrorCode, InvalidRecord, Record, overlay
 from batchgen.render.cells import CHUNK_FIELDS, ITEM_AND_CHUNK_FIELDS, ITEM_FIELDS, WithCells
+from batchgen.render.cheap_texts import CheapTexts
 from batchgen.render.condition import Condition, takes_failed
 from batchgen.render.field_values import images_in, items_in
 from batchgen.render.parameter_fields import PARAMETER_FIELDS
@@ -55,6 +56,7 @@ class Renderer:
         self.models = RecordModels(job, alias)
         self.prompts = Prompts(job, self.note, lambda: self._non_prompt_fields(self._folder_fields))
         self.template = self.prompts.template
+        self._cheap_texts = CheapTexts(job, self.prompts) if job.cascade else None
         self.where = Condition(spec.where) if spec.where else None
         self.takes_failed = takes_failed(spec)
 
@@ -209,6 +211,11 @@ class Renderer:
                 error_message=str(shown),
             )
             return record, error
+        if self._cheap_texts:
+            text = self._cheap_texts.of(fields, kind, body)
+            return Record(
+                id_, source, row, kept, kind, jsontext.encode(body), cheap_text=text
+            ), None
         return Record(id_, source, row, kept, kind, jsontext.encode(body)), None
 
     def _unparsed_record(self, raw: RawRecord, source: str, row: int) -> Record:

@@ -36,6 +36,7 @@ class Budget:
         """`report` tells the scheduler what has been spent, and ends by calling `update_total`."""
         self._job = job
         self._has_limits = job.limits.is_set
+        self._is_cheap_model = job.is_cheap_job
         self._gpus = gpus
         self._report = report
         self._store = store
@@ -66,16 +67,18 @@ class Budget:
         self._report_lock = asyncio.Lock()
 
     def spent(self) -> Spending:
-        return Spending(
+        spent = Spending(
             prompt_tokens=self._prompt_tokens,
             completion_tokens=self._completion_tokens,
             estimated_tokens=self._estimated_tokens,
             failed_records=self.failed_records,
             gpu_hours=self._gpu_hours,
         )
+        return spent.by_cheap_model() if self._is_cheap_model else spent
 
     def in_flight(self) -> Spending:
-        return self._estimate_of_one_try() * self._tries_in_flight
+        estimate = self._estimate_of_one_try() * self._tries_in_flight
+        return estimate.by_cheap_model() if self._is_cheap_model else estimate
 
     def count_time(self, share: float) -> None:
         """Charges that `share` of the replica's GPUs for the time since the last call."""

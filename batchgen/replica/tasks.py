@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from batchgen import jsontext
 from batchgen.errors import StorageError
 from batchgen.records import PROGRAM, ErrorCode, Result, Status, overlay
+from batchgen.replica import side_passes
 from batchgen.requests.kinds import KINDS
 from batchgen.state import dropping, media_versions, parts, tables, upgrade
 from batchgen.state.documents import Scope, Selection, TaskRef
@@ -80,8 +81,11 @@ class OpenTask:
         self._unsaved_files: TaskFiles = {}
         self._saved_notes = self.notes
 
-        self._records = upgrade.task_records(_read_records(output, ref))
+        self._records = upgrade.task_records(read_records(output, ref))
         self._wanted = dropping.kept(self._records, scope, ref.snapshot)  # a flag for each record
+        if side_pass := scope.side_pass:
+            self._wanted = side_passes.wanted(side_pass, ref)
+            self._records = side_passes.records_for(side_pass, self._records)
         self._retry_params: jsontext.JsonObject = {}
         if old_part and retry:
             self._retry_params = retry.selection.params
@@ -275,14 +279,15 @@ def keep_only_retryable(output: Output, ref: TaskRef) -> int:
 
     They keep their places, because a journal knows a record by its position.
     """
-    records = _read_records(output, ref)
+    records = read_records(output, ref)
     is_retryable = _records_selected(records, parts.read_rows(output, ref.name), ANY_RETRY)
     # `take` makes a null of a null position. Merely masking a value would leave its bytes there.
     positions = pa.array(range(records.num_rows), pa.int64())
     kept_positions = pc.if_else(is_retryable, positions, None)
     for name in _CONTENT_COLUMNS:
-        index = records.schema.get_field_index(name)
-        records = records.set_column(index, name, records[name].take(kept_positions))
+        records = tables.with_columns(records, {name: records[name].take(kept_positions)})
+    if "cheap_text" in records.column_names:  # a retry asks only the main model
+        records = records.drop_columns("cheap_text")
     data = tables.to_bytes(records)
     output.storage.put(output.task_url(ref), data)
     return len(data)
@@ -295,7 +300,7 @@ def size_of(results: Collection[Result]) -> int:
     return _BYTES_PER_RESULT * len(results) + 2 * chars + _BYTES_PER_FLOAT * floats
 
 
-def _read_records(output: Output, ref: TaskRef) -> pa.Table:
+def read_records(output: Output, ref: TaskRef) -> pa.Table:
     data = output.storage.read(output.task_url(ref))
     if data is None:
         raise StorageError(f"{output.task_url(ref)} is missing. Choose a new output.path.")

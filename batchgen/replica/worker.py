@@ -5,6 +5,7 @@ import itertools
 import math
 import operator
 import time
+import uuid
 from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import replace
@@ -49,6 +50,8 @@ class Worker:
         identity: ReplicaStatus,
         node_id: str = "",
     ) -> None:
+        if scope.side_pass:
+            output = output.of_side_pass(scope.side_pass.folder)
         self._job = job
         self._output = output
         self._scheduler = scheduler
@@ -56,6 +59,8 @@ class Worker:
         self._identity = identity
         self._node_id = node_id
         self._lease_number = 0
+        # A replica's id is not enough: it has another worker for each pass of a run.
+        self._spending_name = f"{identity.id}-{uuid.uuid4().hex[:8]}"
         self._driver_heard_at = time.monotonic()
         self.is_superseded = False  # another run has taken the lease
         self._is_waiting_to_start = False  # after a failed start in its slot
@@ -202,7 +207,7 @@ class Worker:
         return self._job.at_commit(state.model_revision if state else None)
 
     async def _store_spending(self, spent: Spending) -> None:
-        url = f"{self._output.spent}/{self._lease_number:08}.{self._identity.id}.json"
+        url = f"{self._output.spent}/{self._lease_number:08}.{self._spending_name}.json"
         await self._storage.run(self._output.storage.put, url, msgspec.json.encode(spent))
 
     # Results.

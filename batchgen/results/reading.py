@@ -82,7 +82,7 @@ def in_input_order(
     The order is that of the job's own files, unless `sort_keys_of` gives the rows another.
     """
     file_numbers = {url: number for number, url in enumerate(sources_in_order(ledger))}
-    tasks = _tasks_by_name(ledger) if with_requests else {}
+    tasks = {task.name: task for task in ledger.tasks()} if with_requests else {}
 
     def keys_in_file_order(rows: pa.Table) -> pa.Array:
         file_starts = map_urls(rows["source"], lambda url: file_numbers[url] * MAX_ROWS_IN_FILE)
@@ -141,14 +141,6 @@ def _current_rows(
         if may_have_dropped:
             rows = rows.filter(dropping.kept(rows, ledger.scope, snapshot_of(name)))
         yield rows.select([column for column in rows.column_names if column in columns])
-
-
-def _tasks_by_name(ledger: Ledger) -> dict[str, TaskRef]:
-    tasks = {}
-    for manifest in ledger.windows():
-        for task in manifest.tasks:
-            tasks[task.name] = task
-    return tasks
 
 
 def _with_requests(

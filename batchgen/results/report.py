@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from batchgen import jsontext
 from batchgen.jsontext import JsonObject
 from batchgen.records import Status
-from batchgen.results import histogram, reading
+from batchgen.results import cascade, histogram, reading
 from batchgen.results.advice import remedies
 from batchgen.results.destination import FileDestination
 from batchgen.results.distributions import distributions_of
@@ -63,6 +63,7 @@ def write_report(
         scores=scores,
         samples=_samples(output, ledger),
         remedies=remedies,
+        cascade_facts=cascade.facts_about(summary) if summary.cascade else [],
     )
     with explaining_full_scratch(), target.file() as file:
         file.write(page.encode())
@@ -75,6 +76,7 @@ def _template(is_chained: bool) -> jinja2.Template:
     )
     environment.filters["number"] = _number_text
     environment.filters["duration"] = lambda seconds: timedelta(seconds=round(seconds))
+    environment.filters["percent"] = cascade.percent
     environment.filters["as_text"] = jsontext.as_text
     environment.filters["fields"] = lambda text: _kept_fields(text, is_chained)
     html = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 import pydantic
 
+from batchgen.results.cascade import cascade_summary
 from batchgen.results.summary import (
     Cuts,
     ErrorExample,
@@ -90,9 +91,13 @@ def with_counts(summary: Summary, ledger: Ledger, unpublished: Tally | None = No
     """Returns the summary with the ledger's counts, plus those of rows that are in no part yet."""
     tally = Tally.sum([ledger.tally, unpublished or Tally()])
     cache_hit_rate = tally.cached_tokens / tally.prompt_tokens if tally.prompt_tokens else None
+    cascade = None
+    if ledger.cascade:
+        cascade = cascade_summary(ledger.cascade, tally, summary.cascade)
     return summary.model_copy(
         update={
             "records": _records(ledger, tally, summary.records.repeated_ids),
+            "cascade": cascade,
             "cuts": Cuts(
                 by_context=tally.cut_by_context,
                 failed_by_limit=tally.failed_by_limit,

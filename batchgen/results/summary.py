@@ -11,6 +11,7 @@ from batchgen.state.tally import Example
 
 State = Literal["running", "succeeded", "completed_with_errors", "interrupted"]
 Cause = Literal["engine", "host_cpu", "reading", "storage", "program"]
+SideStage = Literal["cheap", "audit"]
 
 # The exit code of a job that has a result for every record, of which too many are not `ok`.
 TOO_MANY_NOT_OK = 3
@@ -124,6 +125,8 @@ class Spent(_Model):
     """Of those two, the ones that no engine reported: tries that were cut off, and kills."""
     failed_records: int = 0
     """How often a record that was sent did not end `ok`."""
+    cheap_tokens: int = 0
+    """Of the prompt and completion tokens, those of a cascade's cheap model."""
 
 
 class Paths(_Model):
@@ -161,6 +164,48 @@ class Ordering(_Model):
     is_estimate: bool = True
     """The saving is from a sample, and not counted."""
     stage: Stage | None = None
+
+
+class LabelAudit(_Model):
+    audited: int
+    """The audited records that the main model gave this label."""
+    recall: float | None
+    """The share of them that would have had it if they had not been audited."""
+    tested: bool
+    """There were enough of them to prove the `promised` recall."""
+    promised: float
+
+
+class SideProgress(_Model):
+    """Says how far the cheap model has come with all records, or the main one with its sample."""
+
+    name: SideStage
+    done: int
+    total: int
+
+
+class CascadeSummary(_Model):
+    model: str
+    """The cheap model."""
+    agreement: float
+    confidence: float
+    main: int
+    """The `ok` rows that the main model labelled."""
+    cheap: int
+    """The other `ok` rows."""
+    audits: int
+    """New input has an audit of its own. The figures below are the sums."""
+    audited: int
+    trained: int
+    labels: dict[str, LabelAudit]
+    reason: str | None = None
+    """Why the main model was given all the records that were added last."""
+    saved_tokens: int = 0
+    """An estimate of what the main model would have used for the `cheap` rows."""
+    saved_cost: float | None = None
+    """Those tokens at `engine.price_per_million_tokens`, less all that the cheap model cost."""
+    stage: SideProgress | None = None
+    """Only while the job runs."""
 
 
 class Timings(_Model):
@@ -215,6 +260,7 @@ class Summary(_Model):
     """Records of changed input that the latest run did not have to send again."""
     sync: Sync | None = None
     """Only after a run with `--sync-input` that did not resume an unfinished job."""
+    cascade: CascadeSummary | None = None
     errors: dict[str, int] = {}
     """A count for each error code."""
     error_examples: dict[str, ErrorExample] = {}

@@ -87,7 +87,9 @@ class Account:
         tokens = Spending.estimate(
             round(recent.prompt_tokens * share), round(recent.completion_tokens * share)
         )
-        return tokens + Spending(gpu_hours=recent.gpu_hours * share)
+        hidden = tokens + Spending(gpu_hours=recent.gpu_hours * share)
+        is_by_cheap_model = recent.cheap_tokens or recent.cheap_gpu_hours
+        return hidden.by_cheap_model() if is_by_cheap_model else hidden
 
     def _write(self, total: Spending) -> None:
         if lease.standing(self._output, self._run) is lease.Standing.SUPERSEDED:

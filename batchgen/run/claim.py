@@ -9,7 +9,7 @@ from batchgen.errors import UsageError, listed
 from batchgen.render.condition import takes_failed
 from batchgen.spec.fingerprint import PROGRAM_KEYS, as_written, difference, digest_of, fingerprint
 from batchgen.spec.job import NO_INPUT, InputSpec, Job
-from batchgen.state import lease, upgrade
+from batchgen.state import cascade, lease, upgrade
 from batchgen.state.documents import FORMAT_VERSION, JobState
 from batchgen.state.output import Output
 from batchgen.storage.base import file_at
@@ -61,7 +61,9 @@ def adopt_settings(job: Job, output: Output) -> None:
 def has_no_results(output: Output) -> bool:
     """A job with no result, as after a misspelt model, may be replaced by its correction."""
     storage = output.storage
-    return not (storage.children(output.results) or storage.children(output.journal))
+    if storage.children(output.results) or storage.children(output.journal):
+        return False
+    return not cascade.has_main_answers(output)
 
 
 def establish(job: Job, output: Output, revision: str | None, held: lease.Lease) -> JobState:
@@ -80,6 +82,8 @@ def establish(job: Job, output: Output, revision: str | None, held: lease.Lease)
 
 def _erase_work(output: Output) -> None:
     # The latest documents go first, so that what remains at any moment is still a valid job.
+    for folder in (output.labellings, output.cuts, output.cascade_work, output.audits):
+        output.clear(folder)
     for folder in (output.merges, output.exchanges, output.manifests, output.snapshots):
         for entry in reversed(output.storage.files(folder)):
             output.storage.delete(entry.url)

@@ -60,9 +60,8 @@ def _retryable_tasks(output: Output, ledger: Ledger) -> dict[str, TaskRef]:
     """Returns the tasks that hold a request which a retry may need, by their URLs."""
     last_cleaned = output.cleaned_snapshots()
     tasks = {}
-    for window in ledger.windows():
-        for task in window.tasks:
-            has_requests = task.snapshot > last_cleaned
-            if has_requests and ledger.parts[task.name].tally.selected_by(ANY_RETRY):
-                tasks[output.task_url(task)] = task
+    for task in ledger.tasks():
+        has_requests = task.snapshot > last_cleaned
+        if has_requests and ledger.parts[task.name].tally.selected_by(ANY_RETRY):
+            tasks[output.task_url(task)] = task
     return tasks

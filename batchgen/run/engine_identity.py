@@ -28,7 +28,7 @@ _ADDRESS = "engine.base_url"
 _LISTED_MODEL = "the server's model"
 _MAX_PARTS = 8
 _MAX_NAME_CHARS = 100
-_TRANSIENT_ERRORS = (TryAgain, SlowDown, TimeoutError)
+TRANSIENT_ERRORS = (TryAgain, SlowDown, TimeoutError)
 
 _Digests = frozenset[tuple[str, str]]
 
@@ -121,6 +121,8 @@ def _shown_under(key: str, identity: EngineIdentity) -> dict[str, str]:
 def _compare_replies(job: Job, output: Output, ledger: Ledger, *, needs_name: bool) -> None:
     """Raises if the server names another model than the answers do, or none with `needs_name`."""
     earlier_models = _models_in_answers(output, ledger) - job.model.adapters.keys()
+    if job.cascade:
+        earlier_models.discard(job.cascade.model)
     if not earlier_models:
         return
     model = _replying_model(job)
@@ -132,18 +134,22 @@ def _compare_replies(job: Job, output: Output, ledger: Ledger, *, needs_name: bo
         raise _refusal(output, [change])
 
 
-def _replying_model(job: Job) -> str | None:
-    from batchgen.engines.served_model import replying_model
-
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(_TRANSIENT_ERRORS),
+def at_first_contact(job: Job) -> tenacity.Retrying:
+    """Waits for a server as long as a replica would for one that has never answered."""
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(TRANSIENT_ERRORS),
         stop=tenacity.stop_after_delay(min(health.FIRST_CONTACT_S, job.retry.stall_timeout_s)),
         wait=tenacity.wait_exponential(0.1, max=2),
         reraise=True,
     )
+
+
+def _replying_model(job: Job) -> str | None:
+    from batchgen.engines.served_model import replying_model
+
     try:
-        return retrying(lambda: asyncio.run(replying_model(job)))
-    except _TRANSIENT_ERRORS as error:
+        return at_first_contact(job)(lambda: asyncio.run(replying_model(job)))
+    except TRANSIENT_ERRORS as error:
         raise BatchgenError(
             f"The engine has not answered at {_ADDRESS}. {error}\n"
             "Nothing was changed. Submit the job again when it is back."

@@ -89,8 +89,7 @@ def sources_with_replaced_media(
 ) -> set[str]:
     """Returns the input files with a record whose image or recording changed after its answer."""
     sources = set()
-    tasks = itertools.chain.from_iterable(window.tasks for window in ledger.windows())
-    for task in tasks:
+    for task in ledger.tasks():
         check()
         past = TaskAnswers(output, ledger, task)
         answers = past.ok_among(dropping.kept(past.rows, ledger.scope, task.snapshot))

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from batchgen.errors import Failure
 from batchgen.render.condition import takes_failed
+from batchgen.results import cascade
 from batchgen.results.status import with_counts
 from batchgen.results.summary import (
     Cause,
     Paths,
     Records,
     ReplicaStatus,
+    SideProgress,
     Spent,
     Stage,
     Summary,
@@ -87,15 +89,36 @@ class Progress:
         now = time.monotonic()
         self._note_update(ledger, update, now)
         # A task that has a part already is being retried, and the ledger has counted its rows.
-        new_rows = Tally()
+        new_rows = _labelled_by_cascade(ledger, update)
         retried_rows = 0
         for name, tally in update.unpublished.items():
             if name not in ledger.parts:
                 new_rows.add(tally)
             elif name in ledger.pending:
                 retried_rows += tally.records
-        error = update.failure.message if update.failure else None
+        summary = self._while_running(ledger, update, new_rows)
+        summary.bottleneck = self._bottlenecks.recent()
+        if summary.ordering:
+            summary.ordering.stage = stage
+        if summary.rounds:
+            summary.rounds[-1].pending = max(0, summary.rounds[-1].pending - retried_rows)
+        self._set_recent_rates(summary, now)
+        return summary
 
+    def running_aside(self, ledger: Ledger, update: StatusUpdate, stage: SideProgress) -> Summary:
+        """A side pass's answers are not rows yet, and say nothing of the job's pace."""
+        self._has_worked = True
+        self._updated_at = time.monotonic()
+        self._failed_starts |= dict(update.failed_starts)
+        summary = self._while_running(ledger, update, Tally())
+        assert summary.cascade
+        summary.cascade.stage = stage
+        summary.timings.records_per_s = None
+        summary.timings.tokens_per_s = None
+        return summary
+
+    def _while_running(self, ledger: Ledger, update: StatusUpdate, new_rows: Tally) -> Summary:
+        error = update.failure.message if update.failure else None
         summary = self._current(ledger, new_rows, error)
         summary.state = "running"
         summary.exit_code = None
@@ -103,13 +126,7 @@ class Progress:
         summary.replicas = update.replicas
         summary.activity = _activity(update)
         summary.trouble = _trouble(update.replicas)
-        summary.bottleneck = self._bottlenecks.recent()
-        if summary.ordering:
-            summary.ordering.stage = stage
-        if summary.rounds:
-            summary.rounds[-1].pending = max(0, summary.rounds[-1].pending - retried_rows)
         summary.timings.finished_at = None
-        self._set_recent_rates(summary, now)
         return summary
 
     def ended(
@@ -161,7 +178,10 @@ class Progress:
         spent = self._account.total
         summary.spent = Spent.model_validate(spent, from_attributes=True)
         summary.gpu_hours = spent.gpu_hours
-        summary.cost = spent.cost(self._job.engine)
+        summary.cost = spent.cost(self._job)
+        if ledger.cascade and summary.cascade and self._job.engine.price_per_million_tokens:
+            saving = cascade.saved(ledger.cascade) - spent.cheap_part
+            summary.cascade.saved_cost = saving.cost(self._job)
         summary.engines = self._account.engines()
         summary.warnings += self._start_warnings(error)
         summary.warnings += self._input_warnings(summary.records, ledger)
@@ -244,6 +264,18 @@ class Progress:
             to_retry = summary.rounds[-1].pending if summary.rounds else 0
             records_left = summary.records.pending + to_retry
             timings.time_left_s = round(records_left / timings.records_per_s)
+
+
+def _labelled_by_cascade(ledger: Ledger, update: StatusUpdate) -> Tally:
+    """Counts the answers that wait in journals. A replica reports those of its open tasks."""
+    rows = Tally()
+    for labelling in ledger.cascade.labellings.values() if ledger.cascade else ():
+        for name in labelling.tasks.keys() - ledger.parts.keys():
+            answered = labelling.tasks[name]
+            rows.cheap += answered.cheap
+            if name not in update.unpublished:
+                rows.ok += answered.main + answered.cheap
+    return rows
 
 
 def _task_wait_cause(ledger: Ledger, update: StatusUpdate) -> Cause:

@@ -1,7 +1,6 @@
 """Runs a job once: it checks, takes the lease, lists the input, works and concludes."""
 
 import itertools
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,11 +8,12 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
+from batchgen.cascade.audit import new_audit, unaudited_tasks
+from batchgen.cascade.labelling import save_sample_answers
 from batchgen.errors import (
     BatchgenError,
     Failure,
     LimitError,
-    NoSpaceError,
     OutputBusyError,
     UnreadableFileError,
     UsageError,
@@ -28,20 +28,23 @@ from batchgen.results.status import first_summary, stored_summary
 from batchgen.results.summary import TOO_MANY_NOT_OK, Summary
 from batchgen.run import claim, reuse
 from batchgen.run.account import Account
+from batchgen.run.cascading import AuditRun
+from batchgen.run.cheap_model import CheapModel, check_cheap_model
 from batchgen.run.engine_identity import EngineIdentity, require_same_model
 from batchgen.run.failures import add_sheet_rows, journalled_failures, name_causes
 from batchgen.run.heartbeat import Heartbeat
 from batchgen.run.log_copy import LogCopy
+from batchgen.run.passes import MAX_PASSES_WITHOUT_PROGRESS, NO_PROGRESS, Passes
 from batchgen.run.past_answers import sources_with_replaced_media
 from batchgen.run.progress import Progress
-from batchgen.run.runner import Pipeline, Readiness, Runner, Work
-from batchgen.run.stages import Stages
-from batchgen.run.summary_writer import SummaryWriter, store_summary
+from batchgen.run.runner import Readiness, Runner
+from batchgen.run.summary_writer import store_summary
 from batchgen.run.sweep import leftovers
 from batchgen.run.sync_counts import SyncCounter
 from batchgen.scheduler.messages import StatusUpdate
 from batchgen.spec.job import Job
-from batchgen.state import parts
+from batchgen.state import cascade, parts
+from batchgen.state.cascade import Audit
 from batchgen.state.documents import (
     InputFile,
     JobState,
@@ -62,7 +65,6 @@ from batchgen.survey.fields import check_fields
 from batchgen.survey.notes import first_notes
 from batchgen.survey.survey import Survey, survey_input
 
-_MAX_PASSES_WITHOUT_PROGRESS = 2
 _PUBLISHED_AT_ONCE = 2
 
 
@@ -90,6 +92,9 @@ def run_job(
     """
     log_offset = log.stat().st_size if log else 0
     survey, readiness = _check_before_lease(job, options, output, runner)
+    cheap_model = None
+    if job.cascade and survey and readiness:
+        cheap_model = check_cheap_model(job, survey.files, runner)
     held = Lease.acquire(output)
     with (
         Heartbeat(output, held) as heartbeat,
@@ -112,6 +117,7 @@ def run_job(
             log_copy=log_copy,
             runner=runner,
             readiness=readiness,
+            cheap_model=cheap_model,
             show=show,
         )
         return run.to_end(survey)
@@ -156,26 +162,35 @@ class _Run:
         log_copy: LogCopy,
         runner: Runner,
         readiness: Readiness | None,
+        cheap_model: CheapModel | None,
         show: Callable[[Summary], None],
     ) -> None:
         self._job = job
         self._options = options
         self._output = output
         self._state = state
-        self._lease_number = lease_number
         self._heartbeat = heartbeat
         self._log_copy = log_copy
-        self._runner = runner
         self._readiness = readiness
+        self._cheap_model = cheap_model
         self._show = show
 
         self._ledger = Ledger(output)
         earlier = stored_summary(output) or first_summary(output, state)
         self._account = Account(job, output, lease_number, self._ledger.tally, earlier.gpu_hours)
         self._progress = Progress(job, earlier, self._account)
+        self._passes = Passes(
+            job=job,
+            output=output,
+            lease_number=lease_number,
+            runner=runner,
+            heartbeat=heartbeat,
+            account=self._account,
+            progress=self._progress,
+            show=show,
+        )
         self._is_marked_running = False
         self._unfit_files: dict[str, str] = {}  # those that may replace no rows, with the cause
-        self._passes = 0
         self._sync_counter: SyncCounter | None = None
         if options.sync_input and not (self._ledger.has_work or self._ledger.stale):
             self._sync_counter = SyncCounter(self._ledger)
@@ -247,7 +262,7 @@ class _Run:
         revision = self._state.model_revision
         new_input = new_input or Survey(self._job.at_commit(revision), [])
         survey = new_input.only([*new_input.files, *unread])
-        return self._runner.check(self._job, survey, revision)
+        return self._passes.runner.check(self._job, survey, revision)
 
     def _mark_running(self) -> None:
         """Comes before the first change, so a run with nothing to do leaves the job finished."""
@@ -298,7 +313,12 @@ class _Run:
 
     def _work(self) -> None:
         self._apply_input_changes()
+        if self._job.cascade:
+            self._run_cascade()
         self._run_passes(lambda: self._ledger.has_work, reads_only=False)
+
+    def _read_all_input(self) -> None:
+        self._run_passes(lambda: not self._ledger.preparation.is_done, reads_only=True)
 
     def _run_passes(self, is_needed: Callable[[], bool], *, reads_only: bool) -> None:
         """Passes over what is left. One pass is usually enough, but only storage can tell."""
@@ -307,7 +327,7 @@ class _Run:
             before = self._progress_marker()
             self._check_ready()
             self._mark_running()
-            self._run_pass(reads_only=reads_only)
+            self._passes.run(self._ledger, self._state.model_revision, reads_only=reads_only)
             save_tallies(self._output, self._ledger.parts)
             self._reload_ledger()
             if not reads_only:
@@ -316,8 +336,8 @@ class _Run:
                 passes_without_progress += 1
             else:
                 passes_without_progress = 0
-            if passes_without_progress == _MAX_PASSES_WITHOUT_PROGRESS:
-                raise BatchgenError("The pipeline keeps ending with work left. See the log.")
+            if passes_without_progress == MAX_PASSES_WITHOUT_PROGRESS:
+                raise BatchgenError(NO_PROGRESS)
 
     def _reload_ledger(self) -> None:
         self._ledger = Ledger(self._output, self._ledger.parts)
@@ -343,8 +363,10 @@ class _Run:
         if first is None:
             return []
         self._mark_running()
-        self._run_passes(lambda: not self._ledger.preparation.is_done, reads_only=True)
+        self._read_all_input()
         self._write_activity("finding the answers that can be kept")
+        for audit in self._ledger.cascade.open_audits if self._ledger.cascade else ():
+            save_sample_answers(self._output, audit)
         check = self._heartbeat.raise_if_ended
         carried = reuse.carry_over(self._job.input, self._output, self._ledger, first, check)
         self._progress.set_counts(kept_answers=carried.moved + carried.restored)
@@ -364,61 +386,46 @@ class _Run:
         in_parallel(rewrite_part, ledger.stale.values(), at_once)
         self._reload_ledger()
 
-    def _run_pass(self, *, reads_only: bool) -> None:
-        ledger = self._ledger
-        self._passes += 1
-        tasks = list(ledger.pending.values())
-        if reads_only:
-            tasks.clear()
-        work = Work(
-            job=self._job,
-            model_revision=self._state.model_revision,
-            lease=self._lease_number,
-            scope=ledger.scope,
-            tasks=tasks,
-            expects_tasks=not ledger.preparation.is_done,
-            spent=self._account.total,
-            reads_only=reads_only,
-            pass_number=self._passes,
-            input_bytes=ledger.bytes_left(),
-        )
-        with (
-            SummaryWriter(self._output, self._heartbeat) as writer,
-            self._runner.start(work) as pipeline,
-        ):
-            stages = Stages(self._job, self._output, ledger, pipeline, reads_only=reads_only)
-            try:
-                self._follow(pipeline, stages, writer)
-            except NoSpaceError as error:
-                raise stages.explained(error) from None
-            finally:
-                self._account.close(pipeline.stop())
+    def _run_cascade(self) -> None:
+        """Leaves the tasks with only those records open that the main model must answer."""
+        self._read_all_input()
+        assert self._ledger.cascade
+        audits = self._ledger.cascade.open_audits
+        if unaudited_tasks(self._ledger):
+            audits.append(self._open_audit())
+        for audit in audits:
+            self._check_ready()
+            self._mark_running()
+            audit_run = AuditRun(
+                passes=self._passes,
+                ledger=self._ledger,
+                audit=audit,
+                main_revision=self._state.model_revision,
+                check_cheap_model=self._check_cheap_model,
+                write_activity=self._write_activity,
+            )
+            audit_run.to_end()
+            self._reload_ledger()
 
-    def _follow(self, pipeline: Pipeline, stages: Stages, writer: SummaryWriter) -> None:
-        """Takes the pipeline's updates until the pass ends."""
-        ledger = self._ledger
-        stages.advance()
-        for update in pipeline.updates():
-            sys.stderr.write(update.printed)
-            for manifest in update.manifests:
-                ledger.add_manifest(manifest)
-            for name, part in update.parts.items():
-                ledger.add_part(name, part)
-            if update.manifests and not update.failure:
-                stages.advance()
-            if not stages.has_replicas:
-                update.waiting_for = "no replica is needed yet"
-            has_answered = bool(update.parts) or any(replica.records for replica in update.replicas)
-            self._account.update(update.spent, update.in_flight, has_answered)
-            summary = self._progress.running(ledger, update, stages.current)
-            if update.failure:
-                raise update.failure.error()
-            self._heartbeat.raise_if_ended()
-            self._show(summary)
-            if update.is_finished or not ledger.has_work:
-                return
-            warnings = writer.write_if_due(summary, ledger)
-            self._progress.add_warnings(warnings)
+    def _open_audit(self) -> Audit:
+        self._check_ready()
+        task, readiness = self._check_cheap_model()
+        self._mark_running()
+        check = self._heartbeat.raise_if_ended
+        audit = new_audit(self._output, self._ledger, task, readiness.model_revision, check)
+        return cascade.store_once(self._output, self._output.audits, audit)
+
+    def _check_cheap_model(self, audit: Audit | None = None) -> CheapModel:
+        """An audit that has begun goes on with the task and the commit that it began with."""
+        checked = self._cheap_model
+        if checked is None or (audit and audit.task != checked.task):
+            files = [state.file for state in self._ledger.files()]
+            task = audit.task if audit else None
+            revision = audit.revision if audit else None
+            checked = check_cheap_model(self._job, files, self._passes.runner, task, revision)
+            self._cheap_model = checked
+        self._progress.add_warnings(checked.readiness.warnings)
+        return checked
 
     def _conclude(self) -> Summary:
         output = self._output

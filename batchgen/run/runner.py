@@ -31,6 +31,7 @@ class Work:
     reads_only: bool = False  # tasks are made, and none is handed out
     pass_number: int = 0  # in this run
     input_bytes: float = 0  # about how much of the input the pass has to read or to answer
+    next_job: Job | None = None  # whose engine the run needs after this pass, if it needs one
 
     def start_rules(self, expected: int | None = None) -> StartRules:
         """Replicas that share a GPU load one by one, so the timeout grows with their number."""

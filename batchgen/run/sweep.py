@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import suppress
 
+from batchgen.state.cascade import work_folder
 from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 
@@ -12,7 +13,7 @@ _MAX_STAGED_AGE_S = 600
 
 def leftovers(output: Output, ledger: Ledger) -> list[str]:
     """Returns the files that a job with no work left does not need."""
-    needed = {output.task_url(task) for window in ledger.windows() for task in window.tasks}
+    needed = {output.task_url(task) for task in ledger.tasks()}
     urls = []
     for folder in (output.tasks, output.segments):
         # Names begin with their snapshot's number. A later snapshot's files are a newer run's.
@@ -21,6 +22,8 @@ def leftovers(output: Output, ledger: Ledger) -> list[str]:
             if entry.url not in needed and entry.url < next_snapshot:
                 urls.append(entry.url)
     urls += [entry.url for entry in output.storage.files(output.journal)]
+    for number in ledger.cascade.labellings if ledger.cascade else ():
+        urls += [entry.url for entry in output.storage.files(work_folder(output, number))]
     urls += [entry.url for entry in output.storage.files(output.scratch) if _is_old(entry.url)]
     return urls
 

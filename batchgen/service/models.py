@@ -75,6 +75,8 @@ def _load(file: str, state: str, overrides: Sequence[str]) -> Job:
     _check_keys(file)
     settings = parse_pairs(overrides, "--set") | {"output.path": state}
     job = load_job(file, settings, needs_input=False)
+    if job.cascade:
+        raise UsageError(f"{file} has `cascade`, which the service cannot run. Remove it.")
     request_mistakes.check_settings(job)
     Renderer(job)  # raises for a mistake in `request`, which would otherwise fail every batch
     if job.engine.is_custom:

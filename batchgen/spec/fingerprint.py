@@ -76,6 +76,10 @@ def fingerprint(job: Job) -> dict[str, Any]:
     settings = _model_settings(job.model)
     settings |= _request_settings(job.request)
     settings |= _input_settings(job.input)
+    if job.cascade:
+        # The audit's promise holds whatever the cheap model's engine does, so that may change.
+        for key, value in job.cascade.model_dump(exclude={"engine"}, exclude_none=True).items():
+            settings[f"cascade.{key}"] = value
     for key in DECIDING_ARGS:
         if key in job.engine.args:
             settings[f"engine.args.{key}"] = job.engine.args[key]

@@ -56,6 +56,10 @@ Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(gt=0)]
 Quantity = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Recall = Annotated[float, Field(ge=0, lt=1)]  # 0 asks for no test
+
+DEFAULT_RECALL = 0.8
 
 # This stands for the input of a job that is given its records in Python.
 NO_INPUT = "/(data)"
@@ -613,6 +617,69 @@ _MOVED_ARGS = {
 }
 
 
+class CascadeSpec(Section):
+    short_key = "model"
+
+    model: Text
+    """The cheap model, named as `model.name` is: an embedding model, or a small chat model."""
+    task: Literal["embedding", "chat"] | None = None
+    """`embedding` or `chat`. Default: what the cheap model can do."""
+    engine: EngineSpec = EngineSpec()
+    """The cheap model's engine. It has the keys of `engine`, and is not taken from it."""
+    text: Text | None = None
+    """A template for what an embedding model reads. Default: the fields that the prompt prints."""
+    agreement: Share = 0.95
+    """The least share of the labels that equal the main model's."""
+    confidence: Share = 0.95
+    """How sure the audit must be of that."""
+    recall: Recall | dict[str, Recall] = DEFAULT_RECALL
+    """The least recall of each label that can be tested. `{fraud: 0.95}` must be tested."""
+
+    @field_validator("agreement", "confidence", "recall", mode="wrap")
+    @classmethod
+    def _is_share(
+        cls, value: Any, validate: ValidatorFunctionWrapHandler, info: ValidationInfo
+    ) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            example = "0.8 or {fraud: 0.95}" if info.field_name == "recall" else "0.95"
+            raise ValueError(
+                f"must be a share between 0 and 1, such as {example}. No audit can prove 1"
+            ) from None
+
+    @model_validator(mode="after")
+    def _text_suits_task(self) -> Self:
+        if self.text and self.task == "chat":
+            raise ValueError("has `text`, which only an embedding model reads. Remove it")
+        return self
+
+    @property
+    def named_recalls(self) -> dict[str, float]:
+        """Returns the labels that the audit must test, each with its recall."""
+        return self.recall if isinstance(self.recall, dict) else {}
+
+    def recall_of(self, label: str) -> float:
+        if isinstance(self.recall, dict):
+            return self.recall.get(label, DEFAULT_RECALL)
+        return self.recall
+
+    def check_suits(self, request: RequestSpec) -> None:
+        """Raises ValueError unless each of the job's records gets one label."""
+        if not request.choices or request.task not in ("chat", "completion"):
+            raise ValueError("needs request.choices, the labels that a chat or a completion gives")
+        if request.program:
+            raise ValueError("gives each record one label, and cannot run request.program")
+        if request.params.get("n", 1) != 1:
+            raise ValueError("gives each record one label. Remove request.params.n")
+        for label in self.named_recalls:
+            if label not in request.choices:
+                raise ValueError(
+                    f"has a recall for `{label}`, which is not one of request.choices."
+                    + suggest(label, request.choices)
+                )
+
+
 class RetrySpec(Section):
     max_attempts: Count = 3
     """The most tries for each record, including the first."""
@@ -704,12 +771,15 @@ class Job(Section):
     model: ModelSpec
     request: RequestSpec = RequestSpec()
     engine: EngineSpec = EngineSpec()
+    cascade: CascadeSpec | None = None
+    """A cheap model that labels the records it is sure of. Needs `request.choices`."""
     retry: RetrySpec = RetrySpec()
     optimize: OptimizeSpec = OptimizeSpec()
     limits: LimitsSpec = LimitsSpec()
     notify: NotifySpec | None = None
     output: OutputSpec
     _tenant: Tenant | None = None
+    _main_job: "Job | None" = None  # only the job that `cheap_job` makes has one
 
     @model_validator(mode="before")
     @classmethod
@@ -731,6 +801,18 @@ class Job(Section):
                 "engine.price_per_million_tokens"
             )
         return limits
+
+    @field_validator("cascade")
+    @classmethod
+    def _suits_the_job(cls, spec: CascadeSpec | None, info: ValidationInfo) -> CascadeSpec | None:
+        if spec is None:
+            return None
+        if request := info.data.get("request"):
+            spec.check_suits(request)
+        model = info.data.get("model")
+        if model and spec.model in (model.name, *model.adapters):
+            raise ValueError("names the job's own model. Give it a cheaper one")
+        return spec
 
     @field_validator("engine")
     @classmethod
@@ -757,6 +839,48 @@ class Job(Section):
         names.extend(self.engine.headers_env.values())
         return names
 
+    def cheap_job(self, task: str | None = None, revision: str | None = None) -> "Job":
+        """Returns the job as its cascade's cheap model runs it. `task` is as `cascade.task`."""
+        assert self.cascade
+        request = self.request
+        if (task or self.cascade.task) == "chat":
+            cheap_request = RequestSpec(
+                task=request.task,
+                prompt=request.prompt,
+                params=request.plain_params,  # the credentials are for the main model's server
+                choices=request.choices,
+                probabilities=True,
+                on_overflow=request.on_overflow,
+            )
+        else:
+            prompt = self.cascade.text or request.prompt
+            cheap_request = RequestSpec(task="embedding", prompt=prompt, on_overflow="truncate")
+        sections = {
+            # Chunks are cut once, by the main model's tokenizer.
+            "input": self.input.model_copy(update={"chunk": None}),
+            "model": ModelSpec(name=self.cascade.model, revision=revision),
+            "request": cheap_request,
+            "engine": self.cascade.engine,
+            "cascade": None,
+        }
+        job = self.model_copy(update=sections)
+        job._main_job = self
+        return job
+
+    @property
+    def with_cheap_job(self) -> list["Job"]:
+        """Returns a job for each engine that this one uses."""
+        return [self, self.cheap_job()] if self.cascade else [self]
+
+    @property
+    def is_cheap_job(self) -> bool:
+        return self._main_job is not None
+
+    @property
+    def main_job(self) -> "Job":
+        """Returns the job as the user wrote it, with the prices of both its models."""
+        return self._main_job or self
+
     @property
     def tenant(self) -> Tenant | None:
         return self._tenant
@@ -782,3 +906,5 @@ class Job(Section):
         query = parse_qsl(urlsplit(self.engine.base_url or "").query)
         secrets.remember([value for name, value in query if "version" not in name], secret=True)
         secrets.remember_environment(*self.secret_variables)
+        if self.cascade:
+            self.cheap_job().remember_secrets()

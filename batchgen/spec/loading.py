@@ -24,6 +24,7 @@ Overrides = Mapping[str, Any] | Iterable[str]
 VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 # With `--set`, the values of these keys are text, whatever they look like.
 _TEXT_KEYS = {
+    "cascade.text",
     "input.where",
     "request.prompt",
     "request.query",
@@ -33,6 +34,7 @@ _TEXT_KEYS = {
     "model.revision",
 }
 _DATA_FILE = re.compile(r"\.(jsonl|ndjson|csv|tsv|xlsx|parquet|pq|gz|zst|bz2|xz)$", re.I)
+_REQUIRED_KEYS = ("input", "model", "output")
 _MAX_PROBLEMS_SHOWN = 10
 # People often put these keys in the wrong section.
 _COMMON_PARAMS = ("temperature", "max_tokens", "top_p", "top_k", "stop", "seed", "n")
@@ -68,7 +70,7 @@ def _read_job_file(file: Path) -> tuple[dict[str, Any], dict[KeyPath, int]]:
         if not has_data_suffix:
             raise
         data = None
-    has_job_keys = isinstance(data, dict) and all(key in data for key in SHORT_KEYS)
+    has_job_keys = isinstance(data, dict) and all(key in data for key in _REQUIRED_KEYS)
     if has_data_suffix and not has_job_keys:
         raise UsageError(
             f"{file} holds records, and is not a job file. Write a job.yaml that names it:\n"
@@ -100,7 +102,8 @@ class _Draft(Resolver):
         self._overridden: list[KeyPath] = []
 
     def override(self, key: str, value: Any) -> None:
-        if key in SHORT_KEYS and not isinstance(value, dict):
+        removes_section = value is None and key not in _REQUIRED_KEYS
+        if key in SHORT_KEYS and not isinstance(value, dict) and not removes_section:
             key = f"{key}.{SHORT_KEYS[key]}"
         *parents, last = key.split(".")
         section = yamltext.section_at(self.data, parents)
@@ -128,12 +131,14 @@ class _Draft(Resolver):
             return [self._expand(item, (*path, n)) for n, item in enumerate(value)]
         if not isinstance(value, str) or not VARIABLE.search(value):
             return value
+        if path == ("cascade", "text"):  # a template, as those under `request` are
+            return value
         if path[0] == "request":
             if variable := VARIABLE.search(unmarked(value)):
                 self.warn(path, f"keeps {variable[0]} as text: nothing is expanded under request")
             return value
         text = VARIABLE.sub(lambda match: self._variable(match, path), value)
-        if path[:2] == ("engine", "args"):
+        if _starts_with(_within_cascade(path), ("engine", "args")):
             # Engine arguments have no declared types to turn "8192" back into a number.
             return yamltext.read_value(text)
         return text
@@ -143,7 +148,7 @@ class _Draft(Resolver):
         if escape:
             return match[0].removeprefix("$")
         # These settings are stored, and the variable's name must then stand in for its value.
-        is_stored = path[0] == "engine" or path == ("input", "where")
+        is_stored = _starts_with(_within_cascade(path), ("engine",)) or path == ("input", "where")
         if is_stored and os.environ.get(name):
             secrets.remember_expansion(name, os.environ[name])
         if default is not None:
@@ -208,6 +213,11 @@ def _starts_with(path: KeyPath, prefix: KeyPath) -> bool:
     return path[: len(prefix)] == prefix
 
 
+def _within_cascade(path: KeyPath) -> KeyPath:
+    """The keys of `cascade.engine` mean what those of `engine` do."""
+    return path[1:] if path[0] == "cascade" else path
+
+
 def sections(model: type[Section] = Job, path: KeyPath = ()) -> dict[KeyPath, type[Section]]:
     """Returns every section of a job file, by its key path."""
     by_path = {path: model}
@@ -230,7 +240,8 @@ def _nearest_key(path: KeyPath) -> str:
     if key in _COMMON_PARAMS:
         return f" Did you mean `request.params.{key}`?"
     if key in _COMMON_ENGINE_ARGS:
-        return f" Did you mean `engine.args.{key}`?"
+        engine = "cascade.engine" if path[0] == "cascade" else "engine"
+        return f" Did you mean `{engine}.args.{key}`?"
     if near_miss:
         return near_miss
     for section_path, section in all_sections.items():

@@ -13,7 +13,7 @@ from batchgen.spec.program_source import read_program
 from batchgen.spec.yamltext import KeyPath
 
 # A plain string in place of one of these sections stands for that key of it.
-SHORT_KEYS = {"input": "path", "model": "name", "output": "path"}
+SHORT_KEYS = {"input": "path", "model": "name", "cascade": "model", "output": "path"}
 # Pydantic's context for values that are resolved already, perhaps on another machine.
 RESOLVED = {"resolved": True}
 _SWITCHES = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
@@ -41,14 +41,13 @@ class Resolver:
         self._change(("request", "json_schema"), _read_schema)
         self._read_params()
         self._read_program()
-        type_name = self._section("engine").get("type", DEFAULT_ENGINE_TYPE)
-        if engine_type(str(type_name)).loads_model:
+        if self._loads_model("engine"):
             self._change(("model", "name"), paths.resolve_model)
             self._change(("model", "adapters", "*"), paths.resolve_model)
-            self._change(("engine", "args", "chat_template"), _read_chat_template)
-            self._change(("engine", "args", "*"), _read_switch)
-            for key in ("tool_parser_plugin", "reasoning_parser_plugin"):
-                self._change(("engine", "args", key), _find_plugin)
+            self._read_vllm_args("engine")
+        if self._loads_model("cascade", "engine"):
+            self._change(("cascade", "model"), paths.resolve_model)
+            self._read_vllm_args("cascade", "engine")
         return self.data
 
     def folder_of(self, path: KeyPath) -> Path:
@@ -71,6 +70,17 @@ class Resolver:
                 return {}
             section = value
         return section
+
+    def _loads_model(self, *engine_path: str) -> bool:
+        type_name = self._section(*engine_path).get("type", DEFAULT_ENGINE_TYPE)
+        return engine_type(str(type_name)).loads_model
+
+    def _read_vllm_args(self, *engine_path: str) -> None:
+        args = (*engine_path, "args")
+        self._change((*args, "chat_template"), _read_chat_template)
+        self._change((*args, "*"), _read_switch)
+        for key in ("tool_parser_plugin", "reasoning_parser_plugin"):
+            self._change((*args, key), _find_plugin)
 
     def _read_params(self) -> None:
         given = self._section("request", "params")

@@ -21,6 +21,13 @@ def positions_in(bitmap: bytes) -> Any:
     return np.flatnonzero(bits)
 
 
+def flags_of(bitmap: bytes, count: int) -> Any:
+    """Returns, for each of `count` positions, whether it is in the set."""
+    flags = np.zeros(count, bool)
+    flags[positions_in(bitmap)] = True
+    return flags
+
+
 def positions_not_in(bitmap: bytes, count: int) -> Any:
     """Returns the first `count` positions that are not in the set."""
     taken = positions_in(bitmap)

@@ -293,6 +293,17 @@ class RunRecord(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
+class SidePass:
+    """Has a replica answer some of each task's records, into a folder apart from the results."""
+
+    folder: str
+    wanted: dict[str, bytes]  # by the task's name, a bitmap of its records' positions
+    # For a cascade's cheap model: the kind of request to make of each record, and the model's name.
+    kind: str | None = None
+    model: str | None = None
+
+
+@dataclass(frozen=True)
 class Scope:
     """Holds as much of the job's history as a replica needs to bring a part up to date."""
 
@@ -302,6 +313,8 @@ class Scope:
     # Changes drop only some of a file's rows. They are by the file's URL, and then by snapshot.
     changes: dict[str, dict[int, Change]] = field(default_factory=dict)
     has_scores: bool = True
+    cheap_model: str | None = None  # of the job's cascade
+    side_pass: SidePass | None = None
 
     def last_drop(self, source: str) -> int:
         """Returns the latest snapshot that dropped any of the file's rows, or 0."""

@@ -78,6 +78,16 @@ class Journal:
     ) -> None:
         table = tables.results_table(list(results.values()))
         table = table.append_column("position", pa.array(list(results), pa.int32()))
+        self.append_table(table, notes, calls, files)
+
+    def append_table(
+        self,
+        table: pa.Table,
+        notes: Notes,
+        calls: Calls | None = None,
+        files: TaskFiles | None = None,
+    ) -> None:
+        """`table` has the columns of `tables.results_table`, and then `position`."""
         metadata = {
             "notes": msgspec.json.encode(notes),
             "calls": msgspec.json.encode(calls or {}),

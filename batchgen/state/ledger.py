@@ -11,6 +11,7 @@ import msgspec
 
 from batchgen.records import Status
 from batchgen.state import dropped_answers, parts, upgrade
+from batchgen.state.cascade import read_cascade
 from batchgen.state.documents import (
     READING,
     Change,
@@ -54,7 +55,9 @@ class Ledger:
         self._output = output
         self.snapshots = output.read_all(output.snapshots, Snapshot)
         self.rounds = output.read_all(output.rounds, Round)
-        self.scope = _scope(self.snapshots, self.rounds, output.read_job())
+        state = output.read_job()
+        self.scope = _scope(self.snapshots, self.rounds, state)
+        self.cascade = read_cascade(output, state)
         self.origins = _origins(self.snapshots)  # of other jobs' parts, as last seen
         self.parts = self._read_parts(known or self._cached_parts())
         self.preparation = Preparation(self.snapshots, output.read_all(output.exchanges, Exchange))
@@ -204,6 +207,10 @@ class Ledger:
         for windows in self.preparation.manifests.values():
             yield from windows.values()
 
+    def tasks(self) -> Iterator[TaskRef]:
+        for manifest in self.windows():
+            yield from manifest.tasks
+
     def _files_in(self, snapshot: Snapshot) -> Iterator[FileState]:
         for group in range(len(snapshot.groups)):
             for state in self._files_in_group(snapshot, group):
@@ -284,6 +291,7 @@ def _scope(snapshots: list[Snapshot], rounds: list[Round], state: JobState | Non
         round=rounds[-1] if rounds else None,
         changes=changes,
         has_scores=state is None or state.has_scores,
+        cheap_model=state.settings.get("cascade.model") if state else None,
     )
 
 

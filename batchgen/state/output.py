@@ -54,6 +54,10 @@ class Output:
         self.reuses = f"{url}/_state/reuses"
         self.dropped = f"{url}/_state/dropped"
         self.media = f"{url}/_state/media"
+        self.audits = f"{url}/_state/cascade/audits"
+        self.cuts = f"{url}/_state/cascade/cuts"
+        self.labellings = f"{url}/_state/cascade/labellings"
+        self.cascade_work = f"{url}/_state/cascade/work"
         self.tallies = f"{url}/_state/tallies.json.gz"
         self.scratch = _scratch(url)
 
@@ -68,6 +72,14 @@ class Output:
         chain_output = Output(self.url, self.storage)
         chain_output.leases = f"{self.url}/_state/chains/{key}"
         return chain_output
+
+    def of_side_pass(self, folder: str) -> "Output":
+        """Returns the same job, but with what a replica writes about a task put in `folder`."""
+        side_output = Output(self.url, self.storage)
+        side_output.results = f"{folder}/parts"
+        side_output.journal = f"{folder}/journal"
+        side_output.media = f"{folder}/media"
+        return side_output
 
     def part_url(self, task: str) -> str:
         return f"{self.results}/part-{task}.parquet"

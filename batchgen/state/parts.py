@@ -119,7 +119,7 @@ def _encode(rows: pa.Table, scope: Scope, round_: int, replaced: PartInfo | None
         info = PartInfo(
             snapshot=scope.snapshot,
             round=round_,
-            tally=tally_of(rows),
+            tally=tally_of(rows, scope.cheap_model),
             size=rows.nbytes,
             lineage=replaced.lineage if replaced else uuid.uuid4().hex[:12],
             removed=replaced.removed if replaced else b"",
@@ -154,7 +154,7 @@ def is_refused(rows: pa.Table) -> pa.ChunkedArray:
     return pc.and_(is_status(rows, Status.INVALID), pc.greater(rows["attempts"], 0))
 
 
-def tally_of(rows: pa.Table) -> Tally:
+def tally_of(rows: pa.Table, cheap_model: str | None = None) -> Tally:
     paid_for = pc.invert(rows["deduplicated"])
     tally = Tally(
         ok=_total(is_status(rows, Status.OK)),
@@ -167,6 +167,8 @@ def tally_of(rows: pa.Table) -> Tally:
         completion_tokens=_total(rows["completion_tokens"].filter(paid_for)),
         cached_tokens=_total(rows["cached_tokens"].filter(paid_for)),
     )
+    if cheap_model:
+        tally.cheap = _total(pc.equal(rows["model"], cheap_model))
     _count_cut_answers(rows, tally)
     _count_errors(rows, tally)
     return tally

@@ -44,7 +44,7 @@ _WITHOUT_SCORES = pa.schema([field for field in RESULT_SCHEMA if field.name not 
 # These two schemas have a column for each field of `Result` and of `Record`, in the same order.
 _RESULT = pa.schema([RESULT_SCHEMA.field(name) for name in Result.__struct_fields__])
 _COLUMN_TYPES = {field.name: field.type for field in RESULT_SCHEMA}
-_COLUMN_TYPES |= {"kind": pa.string(), "body": pa.binary()}
+_COLUMN_TYPES |= {"kind": pa.string(), "body": pa.binary(), "cheap_text": pa.string()}
 _RECORD = pa.schema([(name, _COLUMN_TYPES[name]) for name in Record.__struct_fields__])
 
 
@@ -63,6 +63,11 @@ def results_table(results: Sequence[Result]) -> pa.Table:
     return _table(results, _RESULT)
 
 
+def results_in(rows: pa.Table) -> pa.Table:
+    """Returns those columns of a part's rows that `results_table` has."""
+    return rows.select(_RESULT.names).cast(_RESULT)
+
+
 def results_of(table: pa.Table) -> list[Result]:
     columns = [_values_of(table, name) for name in _RESULT.names]
     return [Result(*row) for row in zip(*columns, strict=True)]
@@ -76,6 +81,16 @@ def _values_of(table: pa.Table, name: str) -> list[Any]:
     if name == "finished_at":
         column = column.cast(pa.int64())
     return list(column.to_pylist())
+
+
+def with_columns(table: pa.Table, columns: dict[str, Any]) -> pa.Table:
+    """Replaces some columns. Each takes an Arrow array, or one value for all its rows."""
+    for name, values in columns.items():
+        field = table.schema.field(name)
+        if not isinstance(values, pa.Array | pa.ChunkedArray):
+            values = pa.repeat(pa.scalar(values, field.type), table.num_rows)
+        table = table.set_column(table.schema.get_field_index(name), field, values.cast(field.type))
+    return table
 
 
 def to_bytes(table: pa.Table) -> bytes:

@@ -26,6 +26,7 @@ class Tally:
     truncated: int = 0
     refused: int = 0  # the invalid rows that the engine itself refused
     deduplicated: int = 0
+    cheap: int = 0  # the `ok` rows that a cascade's cheap model labelled
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0

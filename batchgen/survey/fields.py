@@ -10,6 +10,7 @@ from batchgen.records import InvalidRecord
 from batchgen.render.chunking import tokenizer_of
 from batchgen.render.field_values import NotAList, value_at
 from batchgen.render.sandbox import MissingField
+from batchgen.render.template import WHOLE_RECORD
 from batchgen.render.template_limits import Runaway
 from batchgen.sources.job_results import open_output, output_named_by
 from batchgen.spec.job import InputSpec, Job
@@ -58,7 +59,7 @@ def check_fields(survey: Survey) -> None:
     samples_by_fraction = job.input.sample and job.input.sample.fraction
     if samples_by_fraction and not may_be_empty and not first_records(survey, 1):
         raise UsageError("input.sample draws no record. Raise its fraction, or give it a count.")
-    named = _named_fields(job.input)
+    named = _named_fields(job.input) | _fields_of_cheap_text(survey)
     scan = _scan(survey, named)
     if not scan.records and (scan.unreadable or not may_be_empty):
         _refuse_empty(job, scan)
@@ -124,6 +125,14 @@ def _named_fields(spec: InputSpec) -> dict[str, str]:
     if spec.id_column:
         named[spec.id_column] = "input.id_column"
     return named
+
+
+def _fields_of_cheap_text(survey: Survey) -> dict[str, str]:
+    """A record for which `cascade.text` fails is not invalid, so nothing else would show a slip."""
+    template = survey.renderer.prompts.cheap_template
+    if template is None:
+        return {}
+    return dict.fromkeys(template.fields - {WHOLE_RECORD}, template.key)
 
 
 def _scan(survey: Survey, named: dict[str, str]) -> _Scan:

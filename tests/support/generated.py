@@ -3,7 +3,7 @@
 import json
 
 from batchgen.results.summary import Summary
-from batchgen.spec.job import Job
+from batchgen.spec.job import Job, Section
 from batchgen.spec.loading import sections
 from batchgen.state.tables import RESULT_SCHEMA
 from tests.support.jobs import ROOT
@@ -32,7 +32,7 @@ def job_schema():
             ):
                 allow(properties, key, {"type": "string", "pattern": r"\$\{"})
     allow(schema["properties"], "input", TEXT, {"type": "array", "items": TEXT})
-    for key in ("model", "output"):
+    for key in ("model", "cascade", "output"):
         allow(schema["properties"], key, TEXT)
     for key in ("path", "keep", "media_paths"):
         allow(types["InputSpec"], key, TEXT)
@@ -41,9 +41,20 @@ def job_schema():
     return DIALECT | schema
 
 
+def default_of(field):
+    if field.is_required():
+        return "required"
+    is_empty = field.default in (None, {}, []) or isinstance(field.default, Section)
+    if is_empty or "Default:" in field.description:
+        return ""
+    return f"`{json.dumps(field.default)}`"
+
+
 def reference_page():
     lines = [(ROOT / "docs/job-file.md").read_text().partition(TABLE_MARK)[0] + TABLE_MARK]
     for path, section in sections().items():
+        if path[:2] == ("cascade", "engine"):  # it has the keys of `engine`
+            continue
         lines += [
             f"## {'.'.join(path) or 'Top level'}\n",
             "| Key | Default | Meaning |",
@@ -51,13 +62,7 @@ def reference_page():
         ]
         for key, field in section.model_fields.items():
             if field.description:
-                default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
-                shown = (
-                    ""
-                    if field.default in (None, {}, []) or "Default:" in field.description
-                    else default
-                )
-                lines.append(f"| `{key}` | {shown} | {field.description} |")
+                lines.append(f"| `{key}` | {default_of(field)} | {field.description} |")
         lines.append("")
     return "\n".join(lines)
 
