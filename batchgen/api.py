@@ -17,10 +17,10 @@ from batchgen.launch.session import is_ray_job
 from batchgen.planning.report import PlanReport
 from batchgen.results.summary import Summary
 from batchgen.run.given_data import with_data
+from batchgen.run.retries import selection_for
 from batchgen.run.run import RunOptions
 from batchgen.spec.job import NO_INPUT, InputSpec, Job, OutputSpec, Quantity
 from batchgen.spec.loading import Overrides, load_job
-from batchgen.spec.params import round_params
 from batchgen.spec.paths import is_local, resolve
 from batchgen.state.documents import Selection
 from batchgen.state.output import Output
@@ -66,6 +66,8 @@ def retry(
     *,
     truncated: bool = False,
     invalid: bool = False,
+    where: str | None = None,
+    fresh: bool = False,
     params: Mapping[str, Any] | None = None,
     same_model: bool = False,
     address: str | None = None,
@@ -75,9 +77,12 @@ def retry(
     """Runs failed records again.
 
     `truncated` adds the records whose answers were cut, and `invalid` those that the engine
-    refused. `params` override the request parameters for this retry.
+    refused. `where` is an expression that chooses the rows in place of those, `ok` ones too.
+    With `fresh`, a program gets no saved reply. `params` override the request parameters.
     """
-    selection = Selection(truncated, invalid, round_params(params or {}))
+    selection = selection_for(
+        truncated=truncated, invalid=invalid, where=where, fresh=fresh, params=params or {}
+    )
     options = RunOptions(add_input=False, retry=selection, same_model=same_model)
     command = command_for(
         "retry", job, address, keep_warm=keep_warm, options=options, detach=detach

@@ -148,28 +148,41 @@ def submit(
 @_same_model
 @click.option("--truncated", is_flag=True, help="Also those that were cut at max_tokens.")
 @click.option("--invalid", is_flag=True, help="Also those that the engine refused.")
+@click.option("--where", metavar="EXPR", help="The rows for which this is true, `ok` ones too.")
+@click.option("--fresh", is_flag=True, help="Give a program no saved reply: ask the model again.")
 @click.option(
     "--param", "params", multiple=True, metavar="KEY=VALUE", help="A request field for this round."
 )
 @_json
 @_explained
 def retry(
-    truncated: bool, invalid: bool, params: tuple[str, ...], same_model: bool, **options: Any
+    truncated: bool,
+    invalid: bool,
+    where: str | None,
+    fresh: bool,
+    params: tuple[str, ...],
+    same_model: bool,
+    **options: Any,
 ) -> None:
-    """Run failed records again.
+    """Run failed records again, or those that --where chooses.
 
     \b
     Example:
       batchgen retry job.yaml --truncated --param max_tokens=1024
+      batchgen retry job.yaml --where "not answer.passed"
     """
     from batchgen.cli.running import run_command
+    from batchgen.run.retries import selection_for
     from batchgen.run.run import RunOptions
     from batchgen.spec.loading import parse_pairs
-    from batchgen.spec.params import round_params
-    from batchgen.state.documents import Selection
 
-    request_fields = round_params(parse_pairs(params, "--param"))
-    selection = Selection(truncated, invalid, request_fields)
+    selection = selection_for(
+        truncated=truncated,
+        invalid=invalid,
+        where=where,
+        fresh=fresh,
+        params=parse_pairs(params, "--param"),
+    )
     run_options = RunOptions(add_input=False, retry=selection, same_model=same_model)
     run_command("retry", options=run_options, **options)
 
@@ -352,9 +365,9 @@ def logs(where: str, overrides: tuple[str, ...], every_run: bool) -> None:
 @_set
 @_explained
 def clean(where: str, overrides: tuple[str, ...]) -> None:
-    """Remove a finished job's copies of its requests.
+    """Remove a finished job's copies of its requests, and a program's saved replies.
 
-    The results stay, and so do the requests that `retry` may need.
+    The results stay, and so do the requests of the rows that failed, were cut or were refused.
 
     \b
     Example:

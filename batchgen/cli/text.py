@@ -121,6 +121,9 @@ def _record_lines(summary: "Summary") -> list[str]:
         lines.append(_line("", remark))
     remarks = {
         "rows repeat another's id": records.repeated_ids,
+        "rows were made by earlier code; `batchgen retry --where` runs them again": (
+            records.by_earlier_code
+        ),
         "input records have an empty list, and so no row": records.without_items,
         "files were skipped as hidden or not data": summary.skipped_files,
     }

@@ -192,6 +192,11 @@ def _format_class(destination: str, name: str | None, is_folder: bool) -> type[F
     return FORMATS[name]
 
 
+def columns_for_expressions(spec: OutputSpec, job: StoredJob) -> Columns:
+    """Returns the columns that `--where` sees, as in an export to JSON lines."""
+    return _find_columns(spec, job, JsonLines, has_choice=True)
+
+
 def _find_columns(
     spec: OutputSpec, job: StoredJob, format_class: type[Format], has_choice: bool
 ) -> Columns:

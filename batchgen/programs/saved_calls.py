@@ -5,6 +5,8 @@ import msgspec
 from batchgen.jsontext import JsonObject
 from batchgen.records import Result
 
+RUN_PREFIX = "run:"  # begins the key of a `SavedRun`. Any other key is that of an `Outcome`
+
 
 class Outcome(msgspec.Struct):
     """Holds what became of one request. It has nothing of the prompt."""
@@ -15,6 +17,10 @@ class Outcome(msgspec.Struct):
     tokens: tuple[int, int, int]  # the prompt's, the answer's and the cached ones
     model: str | None = None
     prompt_truncated: bool = False
+
+    @property
+    def is_cut(self) -> bool:
+        return self.answer is not None and self.answer["finish_reason"] == "length"
 
     @classmethod
     def of(cls, result: Result) -> "Outcome":

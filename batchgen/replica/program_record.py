@@ -12,7 +12,7 @@ from batchgen import jsontext
 from batchgen.programs.link import Link
 from batchgen.programs.model import Reply
 from batchgen.programs.request_builder import RequestBuilder, with_seed_of_draw
-from batchgen.programs.saved_calls import Outcome, SavedRun
+from batchgen.programs.saved_calls import RUN_PREFIX, Outcome, SavedRun
 from batchgen.records import ErrorCode, InvalidRecord, Result, Status, now_micros
 from batchgen.replica.active_job import ActiveJob, Precaution
 from batchgen.replica.tasks import PendingRequest
@@ -73,12 +73,12 @@ class ProgramRecord:
         self._source = body.pop("source", "")
         self._overrides = body
 
-        self._journal = pending.task.calls.setdefault(pending.position, {})
+        self._journal = pending.task.calls_of(pending.position)
         # The code's digest keeps a mended function from being given what it returned before.
         # Results that were saved without `run:` are never used: unlike calls could share a key.
         code = job.request.program_source
         code_digest = code.digest if code else ""
-        self._run_prefix = f"run:{code_digest}:"
+        self._run_prefix = f"{RUN_PREFIX}{code_digest}:"
 
         self._in_flight: dict[str, PendingRequest] = {}  # by key
         self.stop_reason: StopReason | None = None  # once it has been told to stop
@@ -299,7 +299,7 @@ class ProgramRecord:
         self._cached_tokens += cached_tokens
         if outcome.prompt_truncated:
             self._prompt_truncated = True
-        if outcome.answer and outcome.answer["finish_reason"] == "length":
+        if outcome.answer and outcome.is_cut:
             self._cut_texts.append(outcome.answer["text"])
 
         if self._shared_tokens is None:

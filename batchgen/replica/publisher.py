@@ -60,10 +60,11 @@ class Publisher:
         self, task: OpenTask, requests: list[PendingRequest], results: list[Result]
     ) -> list[Result]:
         """Returns a result for each of their records, with those of their duplicates."""
+        reply_bytes_before = task.replies.size
         rows = task.finish(requests, results)
         progress = self._open[task]
         progress.tally.count(rows)
-        size = size_of(rows)
+        size = size_of(rows) + task.replies.size - reply_bytes_before
         progress.size += size
         self._running_bytes += size
         self._queue_if_complete(task)

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, KeysView, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -13,9 +13,10 @@ from batchgen import jsontext
 from batchgen.errors import StorageError
 from batchgen.records import PROGRAM, ErrorCode, Result, Status, overlay
 from batchgen.replica import side_passes
+from batchgen.replica.kept_replies import KeptReplies
 from batchgen.requests.kinds import KINDS
-from batchgen.state import dropping, media_versions, parts, tables, upgrade
-from batchgen.state.documents import Scope, Selection, TaskRef
+from batchgen.state import bitmaps, dropping, media_versions, parts, replies, tables, upgrade
+from batchgen.state.documents import Round, Scope, Selection, TaskRef
 from batchgen.state.journal import Calls, Journal, Notes
 from batchgen.state.media_versions import Files, TaskFiles
 from batchgen.state.output import Output
@@ -74,7 +75,8 @@ class OpenTask:
 
         self._journal = Journal(output, ref.name, self.round)
         self._results, self.notes = self._journal.replay()
-        self.calls = self._journal.calls  # what each unfinished record's program has been told
+        self._calls = self._journal.calls  # what each unfinished record's program has been told
+        self.replies = KeptReplies(output, ref.name)
         self._files = self._journal.files
         self._unsaved_results: dict[int, Result] = {}
         self._unsaved_calls: Calls = {}
@@ -90,8 +92,11 @@ class OpenTask:
         if old_part and retry:
             self._retry_params = retry.selection.params
             self._old_rows, self._old_part = _current_rows(output, ref, scope, old_part)
-            self._wanted = _records_selected(self._records, self._old_rows, retry.selection)
+            self._wanted = _records_in_round(self._records, self._old_rows, retry, ref)
+            if pc.any(pc.equal(self._records["kind"], PROGRAM)).as_py():
+                self.replies.load_for(retry, set(pc.indices_nonzero(self._wanted).to_pylist()))
         self._require_bodies()
+        self._keep_replies(self._results.keys())
 
         # `start` sets these.
         self._positions: list[int] = []  # of the wanted records
@@ -114,7 +119,7 @@ class OpenTask:
         if self._old_part:
             table_bytes += self._old_rows.nbytes
         body_bytes = sum([len(pending.body) for pending in self.requests])
-        return table_bytes + body_bytes + size_of(self._results.values())
+        return table_bytes + body_bytes + self.replies.size + size_of(self._results.values())
 
     @property
     def results(self) -> list[Result]:
@@ -130,15 +135,19 @@ class OpenTask:
                 finished.update(dict.fromkeys(pending.duplicates, copy))
         self._results.update(finished)
         self._unsaved_results.update(finished)
-        if self.calls:
-            for position in finished:
-                self.calls.pop(position, None)
-                self._unsaved_calls.pop(position, None)
+        if self._calls:
+            self._keep_replies(finished.keys())
         self.left -= len(requests)
         return list(finished.values())
 
+    def calls_of(self, position: int) -> dict[str, str]:
+        """Returns what a record's program has been told so far. `note_call` adds to it."""
+        saved = self._calls.get(position, {})
+        self._calls[position] = self.replies.of_earlier_rounds(position) | saved
+        return self._calls[position]
+
     def note_call(self, position: int, key: str, value: str) -> None:
-        self.calls[position][key] = value
+        self._calls[position][key] = value
         self._unsaved_calls.setdefault(position, {})[key] = value
 
     def note_files(self, pending: PendingRequest, files: Files) -> None:
@@ -167,6 +176,8 @@ class OpenTask:
     def publish(self) -> PartInfo:
         if self._files:
             media_versions.store(self._output, self.ref.name, self.round, self._files)
+        if new_replies := self.replies.of_this_round():
+            replies.store(self._output, self.ref.name, self.round, new_replies)
         info = parts.publish(
             self._output, self.ref.name, self._rows(), self._scope, self.round, self._old_part
         )
@@ -179,6 +190,13 @@ class OpenTask:
     def close(self) -> None:
         """Requests point back at their task, which would leave it to the garbage collector."""
         self.requests = []
+
+    def _keep_replies(self, finished: KeysView[int]) -> None:
+        for position in finished & self._calls.keys():
+            calls = self._calls.pop(position)
+            # A request's key names an image by its path, where another may lie by the next round.
+            if position not in self._files:
+                self.replies.add(position, calls)
 
     def _require_bodies(self) -> None:
         lacks_body = pc.and_(self._wanted, self._records["body"].is_null())
@@ -316,6 +334,13 @@ def _current_rows(
     return rows.filter(is_kept), dropping.with_removed_rows(info, is_kept)
 
 
+def _records_in_round(records: pa.Table, rows: pa.Table, retry: Round, ref: TaskRef) -> pa.Array:
+    if not retry.selection.where:
+        return _records_selected(records, rows, retry.selection)
+    was_chosen = bitmaps.flags_of(retry.positions[ref.name], ref.records)
+    return pc.and_(pa.array(was_chosen), _records_of_rows(records, rows))  # a sync may drop some
+
+
 def _records_selected(records: pa.Table, rows: pa.Table, selection: Selection) -> pa.Array:
     """Returns a flag for each record: whether a retry with that selection runs it again."""
     is_selected = parts.is_status(rows, Status.FAILED)
@@ -323,8 +348,13 @@ def _records_selected(records: pa.Table, rows: pa.Table, selection: Selection) -
         is_selected = pc.or_(is_selected, parts.is_truncated(rows))
     if selection.invalid:
         is_selected = pc.or_(is_selected, parts.is_refused(rows))
-    selected_keys = set(parts.keys_of(rows.filter(is_selected)))
-    return pa.array([key in selected_keys for key in parts.keys_of(records)], pa.bool_())
+    return _records_of_rows(records, rows.filter(is_selected))
+
+
+def _records_of_rows(records: pa.Table, rows: pa.Table) -> pa.Array:
+    """Returns a flag for each record: whether one of the rows is its own."""
+    keys = set(parts.keys_of(rows))
+    return pa.array([key in keys for key in parts.keys_of(records)], pa.bool_())
 
 
 def _merged(old: pa.Table, new: pa.Table) -> pa.Table:

@@ -39,6 +39,8 @@ def remedies(summary: Summary, code: str) -> list[str]:
         return [_NEW_BATCH]
     if code == "timeout" and summary.has_program:
         return [_PROGRAM_TIMEOUT]
+    if code == "program_error":
+        return [_REMEDIES[code], "or, for other replies: batchgen retry JOB --fresh"]
     if code != "bad_output":
         return [_REMEDIES[code]]
     cuts = summary.cuts

@@ -96,7 +96,7 @@ def with_counts(summary: Summary, ledger: Ledger, unpublished: Tally | None = No
         cascade = cascade_summary(ledger.cascade, tally, summary.cascade)
     return summary.model_copy(
         update={
-            "records": _records(ledger, tally, summary.records.repeated_ids),
+            "records": _records(ledger, tally, summary.records),
             "cascade": cascade,
             "cuts": Cuts(
                 by_context=tally.cut_by_context,
@@ -120,7 +120,8 @@ def with_counts(summary: Summary, ledger: Ledger, unpublished: Tally | None = No
     )
 
 
-def _records(ledger: Ledger, tally: Tally, repeated_ids: int) -> Records:
+def _records(ledger: Ledger, tally: Tally, earlier: Records) -> Records:
+    """The counts that only the end of a run makes are taken from the `earlier` ones."""
     return Records(
         total=ledger.total_records,
         ok=tally.ok,
@@ -132,7 +133,8 @@ def _records(ledger: Ledger, tally: Tally, repeated_ids: int) -> Records:
         failed_upstream=sum(origin.not_ok for origin in ledger.origins.values()),
         cut_upstream=sum(origin.left_out for origin in ledger.origins.values()),
         without_items=ledger.without_items,
-        repeated_ids=repeated_ids,
+        repeated_ids=earlier.repeated_ids,
+        by_earlier_code=earlier.by_earlier_code,
     )
 
 
@@ -153,6 +155,8 @@ def _rounds(ledger: Ledger) -> list[RoundSummary]:
             truncated=round_.selection.truncated,
             invalid=round_.selection.invalid,
             params=round_.selection.params,
+            where=round_.selection.where,
+            fresh=round_.selection.fresh,
             records=sum(round_.tasks.values()),
             pending=ledger.left_in_round() if round_ is ledger.rounds[-1] else 0,
         )

@@ -84,6 +84,8 @@ class Records(_Model):
 
     The rows that come from one record of a chain's first input count as one record.
     """
+    by_earlier_code: int = 0
+    """Rows that the program made before its code was last changed. Counted when a job ends."""
 
 
 class Sync(_Model):
@@ -229,6 +231,8 @@ class RoundSummary(_Model):
     truncated: bool
     invalid: bool
     params: dict[str, Any]
+    where: str | None = None
+    fresh: bool = False
     records: int
     pending: int
 

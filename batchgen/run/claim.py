@@ -55,7 +55,10 @@ def adopt_settings(job: Job, output: Output) -> None:
             settings[key] = current.settings[key]
         if key in current.digests:
             digests[key] = current.digests[key]
-    output.update_job(replace(state, settings=settings, digests=digests, unrecorded=[]))
+    adopted = replace(state, settings=settings, digests=digests, unrecorded=[])
+    if any(settings.get(key) != state.settings.get(key) for key in PROGRAM_KEYS):
+        adopted = replace(adopted, code_changed_at=datetime.now(UTC).isoformat())
+    output.update_job(adopted)
 
 
 def has_no_results(output: Output) -> bool:
@@ -143,7 +146,10 @@ def _other_settings_error(output: Output, state: JobState, job: Job, keys: set[s
     changes = [difference(key, state.settings, now) for key in sorted(keys)]
     advice = "Restore the setting, or choose a new output.path."
     if keys <= set(PROGRAM_KEYS):
-        advice += " To run the failed rows with a mended program, use `batchgen retry`."
+        advice += (
+            " To run the failed rows with a mended program, use `batchgen retry`. "
+            "Its --where chooses other rows."
+        )
     return UsageError(
         f"{output.url} holds results made with other settings.\n{listed(changes)}\n"
         f"Nothing was changed. {advice}"

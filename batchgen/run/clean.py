@@ -1,4 +1,4 @@
-"""Removes a finished job's copies of its input, but for the requests that a retry may need."""
+"""Removes a finished job's working files, but for the requests that a retry may need."""
 
 from dataclasses import dataclass
 
@@ -29,7 +29,7 @@ def clean_job(output: Output) -> Cleaned:
                 f"The job in {output.url} is not finished, and needs its requests to resume.\n"
                 "Nothing was changed. Submit it again first."
             )
-        copies = _copies_of_input(output)
+        copies = _working_files(output)
         retryable = _retryable_tasks(output, ledger)
         if heartbeat.is_superseded():
             raise superseded(output)
@@ -49,9 +49,11 @@ def clean_job(output: Output) -> Cleaned:
         return Cleaned(max(0, freed_bytes), kept_requests)
 
 
-def _copies_of_input(output: Output) -> list[Entry]:
+def _working_files(output: Output) -> list[Entry]:
     entries = []
-    for folder in (output.tasks, output.segments, output.journal, output.dropped, output.media):
+    requests = (output.tasks, output.segments, output.media)
+    answers = (output.journal, output.dropped, output.replies, output.cascade_work)
+    for folder in (*requests, *answers):
         entries += output.storage.files(folder)
     return entries
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from batchgen.records import Result, Status
+from batchgen.records import PROGRAM, Result, Status
 from batchgen.sources import media
 from batchgen.spec.job import InputSpec
-from batchgen.state import dropping, media_versions, parts, tables
+from batchgen.state import dropping, media_versions, parts, replies, tables
 from batchgen.state.documents import TaskRef
 from batchgen.state.journal import Journal
 from batchgen.state.ledger import Ledger
@@ -27,6 +27,7 @@ class PastAnswer(NamedTuple):
     body: bytes | None  # None after `clean`
     result: Result
     files: Files
+    replies: bytes = b""  # a program's, packed
 
 
 class TaskAnswers:
@@ -42,6 +43,10 @@ class TaskAnswers:
                 round_: media_versions.load(output, task.name, round_)
                 for round_ in set(self._rounds)
             }
+            self._replies = {}
+            if PROGRAM in self._records["kind"].unique().to_pylist():
+                next_round = len(ledger.rounds) + 1
+                self._replies = replies.load(output, task.name, next_round, range(task.records))
         else:
             journal = Journal(output, task.name, 0)
             results, _ = journal.replay()
@@ -49,6 +54,9 @@ class TaskAnswers:
             self._results = list(results.values())
             self._rounds = [0] * len(results)
             self._files_by_round = {0: journal.files}
+            self._replies = {
+                position: replies.packed(calls) for position, calls in journal.calls.items()
+            }
 
     def ok_among(self, chosen: pa.Array) -> dict[tuple[str, int], PastAnswer]:
         """Returns the `ok` answers of the flagged rows, by their source and row."""
@@ -75,7 +83,8 @@ class TaskAnswers:
                 kind = kinds[position]
                 body = bodies[position]
                 files = self._files_by_round[round_].get(position, {})
-                answers[key] = PastAnswer(id_, fields, kind, body, result, files)
+                kept_replies = self._replies.get(position, b"")
+                answers[key] = PastAnswer(id_, fields, kind, body, result, files, kept_replies)
         return answers
 
 

@@ -75,6 +75,7 @@ class Progress:
         *,
         skipped_files: int | None = None,
         repeated_ids: int | None = None,
+        by_earlier_code: int | None = None,
         kept_answers: int | None = None,
     ) -> None:
         """Takes the counts that the ledger does not have."""
@@ -84,6 +85,8 @@ class Progress:
             self._summary.skipped_files = skipped_files
         if repeated_ids is not None:
             self._summary.records.repeated_ids = repeated_ids
+        if by_earlier_code is not None:
+            self._summary.records.by_earlier_code = by_earlier_code
 
     def running(self, ledger: Ledger, update: StatusUpdate, stage: Stage | None = None) -> Summary:
         now = time.monotonic()

@@ -20,7 +20,7 @@ from batchgen.results.scratch import scratch_database
 from batchgen.run.past_answers import PastAnswer, TaskAnswers, records_of, replaced_files
 from batchgen.sources import media
 from batchgen.spec.job import InputSpec
-from batchgen.state import dropped_answers, dropping
+from batchgen.state import dropped_answers, dropping, replies
 from batchgen.state.documents import TaskRef
 from batchgen.state.dropped_answers import KeyedAnswer
 from batchgen.state.journal import Journal, Notes
@@ -110,7 +110,7 @@ class _AnswerIndex:
             if answer.body:
                 if not self._has_unknown_files(answer.body, answer):
                     key = _key(answer.id, answer.kind, answer.body)
-                    keyed.append(KeyedAnswer(key, answer.result, answer.files))
+                    keyed.append(KeyedAnswer(key, answer.result, answer.files, answer.replies))
             elif self._can_match_fields:
                 key = _key(answer.id, "", answer.fields.encode())
                 keyed.append(KeyedAnswer(key, answer.result, {}))
@@ -189,6 +189,7 @@ def _fill_journal(index: _AnswerIndex, output: Output, ledger: Ledger, task: Tas
     is_kept = dropping.kept(records, ledger.scope, task.snapshot).to_pylist()
     columns = (records[name].to_pylist() for name in ("id", "kind", "body", "input"))
     results = {}
+    calls = {}
     files = {}
     unanswered = 0
     for position, (id_, kind, body, fields) in enumerate(zip(*columns, strict=True)):
@@ -199,10 +200,12 @@ def _fill_journal(index: _AnswerIndex, output: Output, ledger: Ledger, task: Tas
             unanswered += 1
             continue
         results[position] = answer.result
+        if answer.replies:
+            calls[position] = replies.unpacked(answer.replies)
         if answer.files:
             files[position] = answer.files
     if results:
-        Journal(output, task.name, 0).append(results, Notes(), files=files)
+        Journal(output, task.name, 0).append(results, Notes(), calls, files)
     return unanswered
 
 

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +25,7 @@ from batchgen.replica.tasks import drop_stale_rows
 from batchgen.results.repeated_ids import repeated_ids
 from batchgen.results.status import first_summary, stored_summary
 from batchgen.results.summary import TOO_MANY_NOT_OK, Summary
-from batchgen.run import claim, reuse
+from batchgen.run import claim, retries, reuse
 from batchgen.run.account import Account
 from batchgen.run.cascading import AuditRun
 from batchgen.run.cheap_model import CheapModel, check_cheap_model
@@ -48,11 +47,9 @@ from batchgen.state.cascade import Audit
 from batchgen.state.documents import (
     InputFile,
     JobState,
-    Round,
     Selection,
     Snapshot,
     TaskRef,
-    snapshot_of,
 )
 from batchgen.state.input_paths import remember_input
 from batchgen.state.lease import Lease, superseded
@@ -190,6 +187,7 @@ class _Run:
             show=show,
         )
         self._is_marked_running = False
+        self._resumes_killed_run = earlier.state == "running"
         self._unfit_files: dict[str, str] = {}  # those that may replace no rows, with the cause
         self._sync_counter: SyncCounter | None = None
         if options.sync_input and not (self._ledger.has_work or self._ledger.stale):
@@ -275,41 +273,27 @@ class _Run:
         self._write_activity("starting")
 
     def _open_round(self, selection: Selection) -> None:
+        if retries.resumes_latest_round(self._job, self._output, self._ledger, selection):
+            return
         if self._ledger.left_in_round():
-            if self._ledger.rounds[-1].selection == selection:
-                return  # the same command again: it resumes
             self._work()
         self._apply_input_changes()
-        tasks = self._tasks_to_retry(selection)
-        if not tasks:
+        check = self._heartbeat.raise_if_ended
+        chosen = retries.choose_rows(self._job, self._output, self._ledger, selection, check)
+        if chosen.cleaned and not chosen.counts and not self._options.add_input:
+            problem = chosen.problems()[0]
+            raise UsageError(f"{problem}\nNothing was changed. Run them in a new output.path.")
+        self._progress.add_warnings(chosen.problems())
+        if not chosen.counts:
+            if not chosen.problems():
+                self._progress.add_warnings(["There was nothing to retry."])
             return
         self._check_ready()
         self._mark_running()
-        number = len(self._ledger.rounds) + 1
-        round_ = Round(number, selection, tasks, datetime.now(UTC).isoformat())
+        round_ = retries.next_round(self._job, self._ledger, selection, chosen)
         if self._output.add_round(round_) != round_:
             raise superseded(self._output)
         self._reload_ledger()
-
-    def _tasks_to_retry(self, selection: Selection) -> dict[str, int]:
-        """Returns how many rows of each task are selected. Warns if none are, or some are lost."""
-        last_cleaned = self._output.cleaned_snapshots()
-        tasks = {}
-        lost = 0
-        for name, part in self._ledger.parts.items():
-            count = part.tally.selected_by(selection)
-            if snapshot_of(name) <= last_cleaned:
-                lost += count
-            elif count:
-                tasks[name] = count
-        if lost:
-            problem = f"{lost:,} rows cannot be retried: `batchgen clean` removed their requests."
-            if not tasks and not self._options.add_input:
-                raise UsageError(f"{problem}\nNothing was changed. Run them in a new output.path.")
-            self._progress.add_warnings([problem])
-        elif not tasks:
-            self._progress.add_warnings(["There was nothing to retry."])
-        return tasks
 
     def _work(self) -> None:
         self._apply_input_changes()
@@ -433,10 +417,11 @@ class _Run:
         if self._is_marked_running or not output.storage.stat(output.success):
             self._sweep()
         self._require_whole_input()
-        if self._is_marked_running:
+        if self._is_marked_running or self._resumes_killed_run:
             rows = self._ledger.tally.records
             repeats = repeated_ids(output, rows, self._job.input.storage_options)
-            self._progress.set_counts(repeated_ids=repeats)
+            earlier = retries.rows_by_earlier_code(output, self._ledger)
+            self._progress.set_counts(repeated_ids=repeats, by_earlier_code=earlier)
         exit_code = 0
         if warning := _too_many_not_ok(self._ledger, self._job.output.max_failed_fraction):
             exit_code = TOO_MANY_NOT_OK
@@ -453,6 +438,7 @@ class _Run:
             if self._heartbeat.is_superseded():
                 output.storage.delete(output.success)
                 raise superseded(output)
+        retries.mark_round_ended(output, self._ledger)
         return summary
 
     def _require_whole_input(self) -> None:

@@ -80,9 +80,8 @@ def origins_in(root: str, spec: InputSpec) -> dict[str, Origin]:
             f"The job in {root} is not finished, so its results are not yet an input.\n"
             "Nothing was changed. Submit it again, or `batchgen wait` for it."
         )
-    # Only a retry of truncated answers replaces rows that are `ok`.
-    replacing_rounds = [round_.number for round_ in ledger.rounds if round_.selection.truncated]
-    replacing_round = max(replacing_rounds, default=0)
+    replacing = [round_ for round_ in ledger.rounds if round_.selection.may_replace_answers]
+    replacing_round = replacing[-1].number if replacing else 0
     return {
         name: Origin(
             lineage=part.lineage or state.created_at,

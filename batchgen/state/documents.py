@@ -37,6 +37,7 @@ class JobState:
     follows_jobs: bool = True  # if False, it reads another job's output as plain Parquet files
     has_unresolved_settings: bool = False  # paths and parameters may be as they were written
     unrecorded: list[str] = field(default_factory=list)  # settings whose values are not known
+    code_changed_at: str | None = None  # when a retry last took a mended program
 
 
 class Column(Struct, frozen=True, array_like=True):
@@ -266,11 +267,17 @@ class Manifest(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Selection:
-    """Says which rows a retry runs again, besides the failed ones, and with what parameters."""
+    """Says which rows a retry runs again, and how. With no `where`, it runs the failed ones."""
 
     truncated: bool = False
     invalid: bool = False
     params: dict[str, Any] = field(default_factory=dict)
+    where: str | None = None
+    fresh: bool = False  # a program is given no reply from an earlier round
+
+    @property
+    def may_replace_answers(self) -> bool:
+        return self.truncated or bool(self.where)
 
 
 @dataclass(frozen=True)
@@ -281,6 +288,9 @@ class Round:
     selection: Selection
     tasks: dict[str, int]  # the number of selected rows, by the name of their task
     created_at: str
+    # With `where`: by the task's name, a bitmap of the positions of the records that it chose.
+    positions: dict[str, bytes] = field(default_factory=dict)
+    code: str | None = None  # the digest of the job's program, when the round began
 
 
 class RunRecord(Struct, frozen=True):

@@ -11,7 +11,7 @@ import msgspec
 import pyarrow as pa
 
 from batchgen.records import Result
-from batchgen.state import tables
+from batchgen.state import tables, upgrade
 from batchgen.state.media_versions import Files
 from batchgen.state.output import Output
 
@@ -20,6 +20,7 @@ class KeyedAnswer(NamedTuple):
     key: bytes  # a digest of the record's id and request
     result: Result
     files: Files
+    replies: bytes = b""  # a program's, packed
 
 
 def current_number(output: Output) -> int:
@@ -63,11 +64,14 @@ def _encode(answers: list[KeyedAnswer]) -> pa.Table:
     keys = pa.array([answer.key for answer in answers], pa.binary())
     files = pa.array([msgspec.json.encode(answer.files) for answer in answers], pa.binary())
     table = tables.results_table([answer.result for answer in answers])
-    return table.append_column("key", keys).append_column("files", files)
+    replies = pa.array([answer.replies for answer in answers], pa.binary())
+    table = table.append_column("key", keys)
+    return table.append_column("files", files).append_column("replies", replies)
 
 
 def _decode(table: pa.Table) -> list[KeyedAnswer]:
     files = [msgspec.json.decode(data, type=Files) for data in table["files"].to_pylist()]
     keys = table["key"].to_pylist()
     results = tables.results_of(table)
-    return list(map(KeyedAnswer, keys, results, files))
+    replies = upgrade.dropped_replies(table)
+    return list(map(KeyedAnswer, keys, results, files, replies))

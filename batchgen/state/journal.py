@@ -34,7 +34,7 @@ class Journal:
         self._writer = uuid.uuid4().hex[:8]
         self._entry_urls: list[str] = []
         # `replay` fills in these two.
-        self.calls: Calls = {}  # only for the records that have no result yet
+        self.calls: Calls = {}
         self.files: TaskFiles = {}  # the images and recordings in each record's requests
 
     def entries(self) -> list[pa.Table]:
@@ -56,8 +56,6 @@ class Journal:
             notes = msgspec.json.decode(metadata[b"notes"], type=Notes)
             self._add_calls(msgspec.json.decode(metadata.get(b"calls", b"{}"), type=Calls))
             self._add_files(msgspec.json.decode(metadata.get(b"files", b"{}"), type=TaskFiles))
-        for position in results.keys() & self.calls.keys():
-            del self.calls[position]
         return results, notes
 
     def _add_calls(self, calls: Calls) -> None:

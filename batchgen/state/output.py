@@ -47,6 +47,8 @@ class Output:
         self.tasks = f"{url}/_state/tasks"
         self.journal = f"{url}/_state/journal"
         self.rounds = f"{url}/_state/rounds"
+        self.ended_rounds = f"{url}/_state/ended-rounds"
+        self.replies = f"{url}/_state/replies"
         self.leases = f"{url}/_state/leases"
         self.runs = f"{url}/_state/runs"
         self.spent = f"{url}/_state/spent"

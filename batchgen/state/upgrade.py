@@ -10,7 +10,8 @@ Each format, and how it differs from the next:
 2. Blank chunks are records, and each item or chunk with no id gets one of its own. A doubtful
    encoding or header is guessed. Credentials are stored among the parameters. A run's engine
    settings are stored with their variables expanded. `clean` removes whole tasks.
-3. Other libraries turn PDF and Word files into text. Fewer engine arguments are recorded.
+3. Other libraries turn PDF and Word files into text. Fewer engine arguments are recorded. A
+   program's replies are not kept, and tasks have no `cheap_text`.
 
 A job keeps its data when its version is raised, so one folder may hold several formats.
 """
@@ -205,6 +206,13 @@ def result_rows(rows: "pa.Table", columns: Sequence[str] | None = None) -> "pa.T
             field = RESULT_SCHEMA.field(name)
             rows = rows.append_column(field, pa.nulls(rows.num_rows, field.type))
     return rows.select(columns) if columns else rows
+
+
+def dropped_replies(answers: "pa.Table") -> list[bytes]:
+    """Returns the programs' replies of dropped answers, which an earlier sync may not have kept."""
+    if "replies" not in answers.column_names:
+        return [b""] * answers.num_rows
+    return list(answers["replies"].to_pylist())
 
 
 def task_records(records: "pa.Table") -> "pa.Table":
