@@ -9,6 +9,7 @@ import click
 from batchgen.preflight.node import inspect_node
 from benchmarks import (
     bucket,
+    cascade,
     chaos,
     engine,
     memory,
@@ -219,6 +220,24 @@ def measure_sync(folder, records):
 def compare_formats(folder, formats, records, runs):
     """One reader's rate and memory on the same rows in each format."""
     reading.compare(folder, records, formats or _FORMATS, runs)
+
+
+@main.command("cascade")
+@click.argument("table", type=click.Path(exists=True, path_type=Path), required=False)
+@click.option("--records", default=1_000_000, help="Of the generated table.")
+@click.option("--group", multiple=True, help="Labels with this in their name become one.")
+@_runs
+@click.pass_obj
+def measure_cascade(folder, table, records, group, runs):
+    """The share of the records that a cascade gives the main model, at the default settings.
+
+    TABLE is JSONL with `text` and `label`, such as Banking77. Real MiniLM embeds it, and its labels
+    stand in for the main model. With no TABLE, both models are simulated, and memory is measured.
+    """
+    if table:
+        cascade.on_table(folder, table, group, runs)
+    else:
+        cascade.on_generated(folder, records)
 
 
 @main.command("chaos")

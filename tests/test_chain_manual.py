@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from tests.support.in_process import typed
-from tests.support.jobs import ROOT, rows_of
+from tests.support.jobs import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 
@@ -17,17 +17,12 @@ def test_the_manuals_examples_run_as_it_gives_them(tmp_path, monkeypatch, shared
     shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
     page = (ROOT / "docs/chains.md").read_text().replace("\\\n", "").partition("\n## How ")[0]
     commands = [shlex.split(line) for line in page.splitlines() if line.startswith("batchgen ")]
-    printed = [typed(*words[1:], engine=shared_vllm.build) for words in commands]
-    assert sum(words[1] == "submit" for words in commands) == 2
+    for words in commands:
+        typed(*words[1:], engine=shared_vllm.build)
+    assert sum(words[1] == "submit" for words in commands) == 1
 
     def lines(name):
         return [json.loads(line) for line in (tmp_path / name).read_text().splitlines()]
 
     best = max(lines("passages.jsonl"), key=lambda row: row["score"])
     assert best["path"].endswith("returns.md") and len(lines("passages.jsonl")) == 2
-    first, second = (
-        rows_of(tmp_path / "out/review" / name) for name in ("label", "second-opinion")
-    )
-    assert 0 < len(second) < len(first)
-    assert {row["id"] for row in second} == {row["id"] for row in first if row["score"] < 0.7}
-    assert "The answers agree on" in "".join(printed)

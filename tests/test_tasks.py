@@ -1,7 +1,9 @@
 """The commands of the manual's task pages, on real vLLM."""
 
+import csv
 import json
 import re
+import runpy
 import shlex
 import shutil
 
@@ -11,6 +13,7 @@ import pytest
 import batchgen
 from tests.support.in_process import typed
 from tests.support.jobs import ROOT, rows_of
+from tests.support.offline import EMBEDDING_MODEL
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 
@@ -46,6 +49,18 @@ def test_choose_a_prompt(follow):
     assert len(re.findall(r"% +\d+ of 24", printed)) == 3
     assert printed.count("chance (p = ") == 2
     assert len(sheet_of("labels.xlsx")) == 30
+
+
+def test_label_for_less(follow, tmp_path):
+    runpy.run_path("jobs/cascade/make_reviews.py")
+    printed = follow("cascade.md")
+    rows = list(csv.DictReader((tmp_path / "labels.csv").read_text("utf-8-sig").splitlines()))
+    assert [row["id"] for row in rows] == [str(n) for n in range(1, 2401)]
+    assert {row["label"] for row in rows} == {"Positive", "Negative"}
+    cascade = batchgen.status("out/cascade/labels").cascade
+    assert sum(row["model"] == EMBEDDING_MODEL for row in rows) == cascade.cheap > 200
+    assert "at least 95% of the labels" in printed
+    assert "The cascade" in (tmp_path / "labels.html").read_text()
 
 
 def test_extract_from_documents(follow):

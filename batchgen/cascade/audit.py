@@ -57,7 +57,7 @@ def new_audit(
         total += count
         if count:
             members[ref.name] = bitmap
-    rates = promise.sampling_rates(ledger.cascade.spec, task, total)
+    rates = promise.sampling_rates(ledger.cascade.spec, task, total, len(ledger.cascade.choices))
     return Audit(
         number=len(ledger.snapshots),
         task=task,

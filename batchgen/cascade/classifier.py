@@ -11,7 +11,9 @@ class Classifier:
     def __init__(self, vectors: np.ndarray, labels: np.ndarray) -> None:
         """Takes a vector for each training record, and the index of its label."""
         self.dimensions = vectors.shape[1]
-        self._known = _unit_length(vectors)
+        # Some models put all texts close together. Seen from their centre, they are far apart.
+        self._centre = _unit_length(vectors).mean(axis=0)
+        self._known = self._centred(vectors)
         self._labels, columns = np.unique(labels, return_inverse=True)
         targets = np.eye(len(self._labels))[columns]
         regularised = self._kernel(self._known) + _RIDGE * np.eye(len(vectors))
@@ -19,10 +21,13 @@ class Classifier:
 
     def guess(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns each vector's label, and its lead over the next best as the score."""
-        votes = self._kernel(_unit_length(vectors)) @ self._weights
+        votes = self._kernel(self._centred(vectors)) @ self._weights
         ranked = np.sort(votes, axis=1)
         runner_up = ranked[:, -2] if len(self._labels) > 1 else 0
         return self._labels[votes.argmax(axis=1)], ranked[:, -1] - runner_up
+
+    def _centred(self, vectors: np.ndarray) -> np.ndarray:
+        return _unit_length(_unit_length(vectors) - self._centre)
 
     def _kernel(self, vectors: np.ndarray) -> np.ndarray:
         cosines = vectors @ self._known.T

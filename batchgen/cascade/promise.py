@@ -20,6 +20,10 @@ from batchgen.state.cascade import CheapTask, Cut, LabelTest
 
 NO_LABEL = -1
 TRAINING_RECORDS = 1000
+# Many labels need more training, if the table can spare it.
+_TRAINING_RECORDS_PER_LABEL = 20
+_MAX_TRAINING_RECORDS = 2000
+_MAX_EXTRA_TRAINING_SHARE = 0.2
 MIN_RECORDS_TO_TEST_LABEL = 30
 # At a confidence of 0.95, the smallest audit would meet this many wrong labels if there were as
 # many as the promise allows. With fewer, the test could allow hardly any.
@@ -50,9 +54,9 @@ class Findings:
     tiebreaks: np.ndarray  # of equal scores, the lower comes first
 
 
-def sampling_rates(spec: CascadeSpec, task: CheapTask, records: int) -> Rates:
+def sampling_rates(spec: CascadeSpec, task: CheapTask, records: int, labels: int) -> Rates:
     """Returns NO_AUDIT if there are too few records to gain."""
-    training = TRAINING_RECORDS if task == "embedding" else 0
+    training = _training_records(records, labels) if task == "embedding" else 0
     others = max(0, records - training)
     strictness = max(1, math.log(1 - spec.confidence) / math.log(_USUAL_RISK))
     min_audited = strictness * _MIN_EXPECTED_DISAGREEMENTS / (1 - spec.agreement)
@@ -108,6 +112,11 @@ def at_most(hits: int, tries: int, chance: float) -> float:
     log_ratios = np.log((tries - counts + 1) / counts * chance / (1 - chance))
     log_terms = tries * math.log1p(-chance) + np.cumsum([0, *log_ratios])
     return float(np.exp(log_terms).sum())
+
+
+def _training_records(records: int, labels: int) -> float:
+    wanted = min(_TRAINING_RECORDS_PER_LABEL * labels, _MAX_TRAINING_RECORDS)
+    return max(TRAINING_RECORDS, min(wanted, _MAX_EXTRA_TRAINING_SHARE * records))
 
 
 class _LabelRule(NamedTuple):

@@ -29,7 +29,8 @@ def known_task(job: Job) -> CheapTask | None:
 def plan_cascade(job: Job, totals: Totals, task: CheapTask | None) -> CascadePlan:
     assert job.cascade
     records = totals.cheap_records
-    rates = sampling_rates(job.cascade, task or "embedding", records)
+    labels = len(set(job.request.choices or ()))
+    rates = sampling_rates(job.cascade, task or "embedding", records, labels)
     sampled = records * (rates.training + (1 - rates.training) * rates.audit)
     return CascadePlan(job.cascade.model, task, records, round(sampled))
 

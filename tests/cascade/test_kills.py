@@ -29,6 +29,7 @@ def labels_in(store):
 
 
 @pytest.mark.parametrize("task", ["embedding", "chat"])
+@pytest.mark.usefixtures("virtual_clock")
 def test_every_kill_resumes_with_the_same_audit_and_the_same_cut(tmp_path, monkeypatch, task):
     monkeypatch.setattr(promise, "TRAINING_RECORDS", 40)
     monkeypatch.setattr(windows, "WINDOW_RECORDS", 130)

@@ -33,7 +33,7 @@ def table(dice, scoring, error_rate, rare_share=0.0):
 
 def one_audit(dice, spec, main, cheap, scores):
     """Returns the cut, and which records keep the cheap model's label."""
-    rate = promise.sampling_rates(spec, "chat", RECORDS).audit
+    rate = promise.sampling_rates(spec, "chat", RECORDS, len(CHOICES)).audit
     is_audited = dice.random(RECORDS) < rate
     tiebreaks = dice.random(RECORDS)
     found = Findings(*(values[is_audited] for values in (main, cheap, scores, tiebreaks)))
