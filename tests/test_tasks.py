@@ -56,7 +56,7 @@ def test_label_for_less(follow, tmp_path):
     printed = follow("cascade.md")
     rows = list(csv.DictReader((tmp_path / "labels.csv").read_text("utf-8-sig").splitlines()))
     assert [row["id"] for row in rows] == [str(n) for n in range(1, 2401)]
-    assert {row["label"] for row in rows} == {"Positive", "Negative"}
+    assert {row["label"] for row in rows} == {"Good", "Bad"}
     cascade = batchgen.status("out/cascade/labels").cascade
     assert sum(row["model"] == EMBEDDING_MODEL for row in rows) == cascade.cheap > 200
     assert "at least 95% of the labels" in printed

@@ -2,11 +2,13 @@
 
 import io
 import json
+import re
 
 import pyarrow.parquet as pq
 import pytest
 
 from batchgen.cascade import promise
+from batchgen.order import ordering
 from batchgen.render import windows
 from batchgen.state import lease
 from batchgen.state.output import Output
@@ -28,10 +30,19 @@ def labels_in(store):
     return sorted((row["id"], row["text"], row["model"]) for row in rows_in(store, "/results/"))
 
 
+def distinct(states):
+    """Leaves out the writes that no stage looks at, such as the lease's and the summary's."""
+    by_files = {}
+    for objects in states:
+        files = frozenset(url for url in objects if re.search("/(cascade|journal|results)/", url))
+        by_files[files] = Memory(objects)
+    return list(by_files.values())
+
+
 @pytest.mark.parametrize("task", ["embedding", "chat"])
-@pytest.mark.usefixtures("virtual_clock")
 def test_every_kill_resumes_with_the_same_audit_and_the_same_cut(tmp_path, monkeypatch, task):
     monkeypatch.setattr(promise, "TRAINING_RECORDS", 40)
+    monkeypatch.setattr(ordering, "MIN_TASK_REQUESTS", 130)
     monkeypatch.setattr(windows, "WINDOW_RECORDS", 130)
     monkeypatch.setattr(lease, "SILENCE_S", 0)
     records = tickets(260)
@@ -40,9 +51,8 @@ def test_every_kill_resumes_with_the_same_audit_and_the_same_cut(tmp_path, monke
     assert submit(job, first := Models(), Output(job.output.path, whole)).cascade.cheap > 100
     assert len(objects_in(whole, "/results/")) > 1
 
-    stores = [Memory(objects) for objects in whole.states]
-    stores = [store for store in stores if objects_in(store, "/audits/")]
-    assert len(stores) > 20
+    stores = [store for store in distinct(whole.states) if objects_in(store, "/audits/")]
+    assert len(stores) > 15
     for store in stores:
         saved_sample = len(rows_in(store, "/sample/parts/"))
         published = [json.loads(row["input"])["body"] for row in rows_in(store, "/results/")]
