@@ -16,8 +16,8 @@ from tests.support.offline import EMBEDDING_MODEL
 _OTHER = "other"
 _GENERATED_LABELS = [f"topic_{number}" for number in range(10)]
 _DIMENSIONS = 384
-# With this much noise, the best possible classifier is right about nine times in ten.
-_NOISE = 0.24
+# With this much noise, the cheap model alone cannot keep the promise.
+_NOISE = 0.3
 
 
 class Labelled(Engine):

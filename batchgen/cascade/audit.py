@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -11,11 +11,12 @@ import pyarrow as pa
 
 from batchgen.cascade import promise
 from batchgen.replica.tasks import read_records
-from batchgen.state import bitmaps, dropping, parts, tables
+from batchgen.state import bitmaps, dropping, media_versions, parts, tables
 from batchgen.state.cascade import Audit, CheapTask, sample_folder
 from batchgen.state.documents import TaskRef
-from batchgen.state.journal import Journal
+from batchgen.state.journal import Journal, entry_of, tasks_in
 from batchgen.state.ledger import Ledger
+from batchgen.state.media_versions import TaskFiles
 from batchgen.state.output import Output
 from batchgen.storage.base import in_parallel
 
@@ -37,11 +38,13 @@ def unaudited_tasks(ledger: Ledger) -> list[TaskRef]:
     return [task for task in new_tasks if task.name not in ledger.parts]
 
 
-def new_audit(
-    output: Output, ledger: Ledger, task: CheapTask, revision: str | None, check: Check
-) -> Audit:
-    """Covers the `unaudited_tasks`. A record that has kept its answer in a sync is left out."""
-    assert ledger.cascade
+class Members(NamedTuple):
+    by_task: dict[str, bytes]  # as in `Audit`
+    total: int
+
+
+def find_members(output: Output, ledger: Ledger, check: Check) -> Members:
+    """Reads the `unaudited_tasks`. A record that has kept its answer in a sync is left out."""
 
     def members_of(ref: TaskRef) -> tuple[bytes, int]:
         records = read_records(output, ref)
@@ -51,19 +54,25 @@ def new_audit(
         return bitmaps.packed(np.flatnonzero(is_member)), int(is_member.sum())
 
     refs = unaudited_tasks(ledger)
-    members = {}
+    by_task = {}
     total = 0
     for ref, (bitmap, count) in zip(refs, for_each(members_of, refs, check), strict=True):
         total += count
         if count:
-            members[ref.name] = bitmap
-    rates = promise.sampling_rates(ledger.cascade.spec, task, total, len(ledger.cascade.choices))
+            by_task[ref.name] = bitmap
+    return Members(by_task, total)
+
+
+def new_audit(ledger: Ledger, members: Members, task: CheapTask, revision: str | None) -> Audit:
+    assert ledger.cascade
+    labels = len(ledger.cascade.choices)
+    rates = promise.sampling_rates(ledger.cascade.spec, task, members.total, labels)
     return Audit(
         number=len(ledger.snapshots),
         task=task,
         revision=revision,
         salt=new_salt(),
-        members=members,
+        members=members.by_task,
         training_rate=rates.training,
         audit_rate=rates.audit,
     )
@@ -127,6 +136,30 @@ def audited_tasks(output: Output, ledger: Ledger, audit: Audit, check: Check) ->
 
     refs = [ref for ref in ledger.tasks() if ref.name in audit.members]
     return [task for task in for_each(audited, refs, check) if task.members]
+
+
+class PartialSample(NamedTuple):
+    task: TaskRef
+    answers: pa.Table  # as a journal takes them
+    files: TaskFiles
+
+
+def samples_so_far(output: Output, ledger: Ledger) -> Iterator[PartialSample]:
+    """Yields the main model's answers for the open audits, which the job's journals may lack."""
+    if ledger.cascade is None:
+        return
+    for audit in ledger.cascade.open_audits:
+        side_output = output.of_side_pass(sample_folder(output, audit.number))
+        published = parts.list_parts(side_output)
+        journalled = set(tasks_in(side_output))
+        for ref in ledger.tasks():
+            if ref.name in published:
+                answers = with_positions(parts.read_rows(side_output, ref.name))
+                yield PartialSample(ref, answers, media_versions.load(side_output, ref.name, 0))
+            elif ref.name in journalled:
+                journal = Journal(side_output, ref.name, 0)
+                results, _ = journal.replay()
+                yield PartialSample(ref, entry_of(results), journal.files)
 
 
 def with_positions(side_rows: pa.Table) -> pa.Table:

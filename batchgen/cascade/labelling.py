@@ -9,20 +9,20 @@ import numpy as np
 import pyarrow as pa
 
 from batchgen.cascade import promise
-from batchgen.cascade.audit import AuditedTask, Check, for_each, with_positions
+from batchgen.cascade.audit import AuditedTask, Check, for_each, samples_so_far
 from batchgen.cascade.guesses import SURENESS, read_guesses
 from batchgen.records import Status
 from batchgen.replica.tasks import read_records
 from batchgen.state import media_versions, parts, tables
 from batchgen.state.cascade import (
     Answered,
-    Audit,
     Cut,
     Labelling,
     cheap_folder,
     sample_folder,
 )
 from batchgen.state.journal import Journal, Notes
+from batchgen.state.ledger import Ledger
 from batchgen.state.media_versions import TaskFiles
 from batchgen.state.output import Output
 from batchgen.state.tally import Tally
@@ -47,23 +47,10 @@ def fill_journals(output: Output, cut: Cut, tasks: list[AuditedTask], check: Che
     )
 
 
-def save_sample_answers(output: Output, audit: Audit) -> None:
-    """Copies what the main model has answered so far to the job's own journals.
-
-    A sync looks only there for answers that it can keep.
-    """
-    side_output = output.of_side_pass(sample_folder(output, audit.number))
-    published = parts.list_parts(side_output)
-    for name in audit.members:
-        journal = Journal(output, name, 0)
-        if name in published:
-            answers = with_positions(parts.read_rows(side_output, name))
-            journal.append_table(answers, Notes(), files=media_versions.load(side_output, name, 0))
-            continue
-        side_journal = Journal(side_output, name, 0)
-        results, _ = side_journal.replay()
-        if results:
-            journal.append(results, Notes(), files=side_journal.files)
+def save_sample_answers(output: Output, ledger: Ledger) -> None:
+    """Copies the open audits' answers to the job's own journals, where a sync can keep them."""
+    for task, answers, files in samples_so_far(output, ledger):
+        Journal(output, task.name, 0).append_table(answers, Notes(), files=files)
 
 
 def _fill_journal(output: Output, cut: Cut, task: AuditedTask) -> _TaskLabelling:

@@ -178,7 +178,7 @@ def _untested_label(
 
 def _too_little(walk: _Walk, allowed: int, audited: int) -> str | None:
     if allowed < 0:
-        return "the main model failed too many of the audited records for anything to be proved"
+        return "the audit had too few labels to prove anything"
     is_mostly_right = 2 * walk.disagreements < walk.passed
     if walk.passed < _MIN_SURE_SHARE * audited or not is_mostly_right:
         return "the cheap model disagreed with it too often, even where it was surest"

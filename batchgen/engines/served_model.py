@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import Literal
 
 import aiohttp
 
@@ -48,13 +49,17 @@ async def replying_model(job: Job) -> str | None:
     return None
 
 
-async def gives_embeddings(job: Job) -> bool:
-    """Raises as `send` does if the server is in trouble."""
+async def embeds_or_chats(job: Job) -> Literal["embedding", "chat"]:
+    """Returns the first that the server does. If it does neither, it raises as `send` does."""
+    model = {"model": job.model.name}
     async with _connected(job) as engine, asyncio.timeout(_REPLY_TIMEOUT_S):
         with suppress(InvalidRecord, Misconfigured):
-            body = {"model": job.model.name, "input": PROBE_TEXT}
-            return "data" in await engine.send(Request("embedding", body))
-    return False
+            if "data" in await engine.send(Request("embedding", model | {"input": PROBE_TEXT})):
+                return "embedding"
+        probe, *_ = KINDS[job.request.task].probes({})
+        with suppress(InvalidRecord):  # it has the route, and minds only the probe
+            await engine.send(Request(job.request.task, model | probe))
+    return "chat"
 
 
 @asynccontextmanager

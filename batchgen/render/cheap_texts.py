@@ -21,8 +21,10 @@ class CheapTexts:
         self._template = prompts.cheap_template
         if self._template and not self._template.fields:
             raise UsageError('cascade.text prints no field. Write one as in "{{ body }}".')
-        paths = prompts.template.printed_paths if prompts.template else []
-        self._printed_fields = list(dict.fromkeys(".".join(path) for path in paths))
+        self._printed_fields: list[str] = []
+        if prompts.template:
+            names = (".".join(path) for path in prompts.template.printed_paths)
+            self._printed_fields = list(dict.fromkeys(names))
 
     def of(self, fields: JsonObject, kind: str, body: JsonObject) -> str | None:
         """Returns None if only the main model may answer the record."""

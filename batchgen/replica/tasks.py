@@ -20,7 +20,7 @@ from batchgen.state.documents import Round, Scope, Selection, TaskRef
 from batchgen.state.journal import Calls, Journal, Notes
 from batchgen.state.media_versions import Files, TaskFiles
 from batchgen.state.output import Output
-from batchgen.state.tally import PartInfo
+from batchgen.state.tally import PartInfo, Tally
 
 ANY_RETRY = Selection(truncated=True, invalid=True)
 _RECORD_COLUMNS = ["id", "source", "row", "input"]
@@ -178,8 +178,12 @@ class OpenTask:
             media_versions.store(self._output, self.ref.name, self.round, self._files)
         if new_replies := self.replies.of_this_round():
             replies.store(self._output, self.ref.name, self.round, new_replies)
+        rows = self._rows()
+        discarded = None
+        if self._old_part:
+            rows, discarded = _merged(self._old_rows, rows)
         info = parts.publish(
-            self._output, self.ref.name, self._rows(), self._scope, self.round, self._old_part
+            self._output, self.ref.name, rows, self._scope, self.round, self._old_part, discarded
         )
         if info.round >= self.round:
             self._journal.sweep()
@@ -213,8 +217,7 @@ class OpenTask:
             rows = rows.append_column(name, records[name])
         rounds = pa.repeat(pa.scalar(self.round, pa.int32()), rows.num_rows)
         rows = rows.append_column("round", rounds)
-        rows = rows.select(tables.RESULT_SCHEMA.names)
-        return _merged(self._old_rows, rows) if self._old_part else rows
+        return rows.select(tables.RESULT_SCHEMA.names)
 
     def _pending_requests(self) -> list[PendingRequest]:
         """Returns the requests of the wanted records that have no result yet."""
@@ -357,17 +360,19 @@ def _records_of_rows(records: pa.Table, rows: pa.Table) -> pa.Array:
     return pa.array([key in keys for key in parts.keys_of(records)], pa.bool_())
 
 
-def _merged(old: pa.Table, new: pa.Table) -> pa.Table:
-    """New rows replace old ones, except that an error never replaces an answer."""
+def _merged(old: pa.Table, new: pa.Table) -> tuple[pa.Table, Tally]:
+    """New rows replace old ones, but no error replaces an answer. It also counts those errors."""
     old_answers = old.filter(parts.is_status(old, Status.OK))
     answered_keys = set(parts.keys_of(old_answers))
     keys_and_statuses = zip(parts.keys_of(new), new["status"].to_pylist(), strict=True)
     is_taken = [
         status == Status.OK or key not in answered_keys for key, status in keys_and_statuses
     ]
-    new = new.filter(pa.array(is_taken, pa.bool_()))
+    taken_flags = pa.array(is_taken, pa.bool_())
+    discarded = parts.tally_of(new.filter(pc.invert(taken_flags)))
+    new = new.filter(taken_flags)
 
     replaced_keys = set(parts.keys_of(new))
     stays = [key not in replaced_keys for key in parts.keys_of(old)]
     old = old.filter(pa.array(stays, pa.bool_()))
-    return pa.concat_tables([old, new])
+    return pa.concat_tables([old, new]), discarded

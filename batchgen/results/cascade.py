@@ -30,7 +30,7 @@ def cascade_summary(
         audited=sum(cut.audited for cut in cuts),
         trained=sum(cut.trained for cut in cuts),
         labels={label: _label_audit(cascade, label) for label in cascade.choices},
-        reason=cuts[-1].why_not if cuts else None,
+        reason=_reason(cascade),
         saved_tokens=saved(cascade).tokens,
         saved_cost=earlier.saved_cost if earlier else None,
     )
@@ -43,6 +43,18 @@ def saved(cascade: Cascade) -> Spending:
         prompt_tokens=sum(labelling.saved_prompt_tokens for labelling in labellings),
         completion_tokens=sum(labelling.saved_completion_tokens for labelling in labellings),
     )
+
+
+def _reason(cascade: Cascade) -> str | None:
+    if not cascade.cuts:
+        return None
+    cut = cascade.cuts[max(cascade.cuts)]
+    labelling = cascade.labellings.get(cut.number)
+    if cut.why_not or labelling is None:
+        return cut.why_not
+    if any(answered.cheap for answered in labelling.tasks.values()):
+        return None
+    return "the records repeat each other, so its answers to the sample covered the easy ones"
 
 
 def _label_audit(cascade: Cascade, label: str) -> LabelAudit:

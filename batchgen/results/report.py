@@ -63,7 +63,7 @@ def write_report(
         scores=scores,
         samples=_samples(output, ledger),
         remedies=remedies,
-        cascade_facts=cascade.facts_about(summary) if summary.cascade else [],
+        facts_about_cascade=cascade.facts_about,
     )
     with explaining_full_scratch(), target.file() as file:
         file.write(page.encode())

@@ -10,7 +10,7 @@ import numpy as np
 
 from batchgen.cascade import guesses, labelling
 from batchgen.cascade.audit import AuditedTask, audited_tasks
-from batchgen.errors import BatchgenError, Misconfigured, UsageError
+from batchgen.errors import BatchgenError, Misconfigured, PoisonRecordsError, UsageError
 from batchgen.results.summary import SideProgress, SideStage
 from batchgen.run.cheap_model import about_cheap_model
 from batchgen.run.passes import MAX_PASSES_WITHOUT_PROGRESS, NO_PROGRESS, Passes, SideWork
@@ -18,8 +18,12 @@ from batchgen.spec.job import Job
 from batchgen.state import bitmaps, cascade, parts
 from batchgen.state.cascade import Audit, Cut, Labelling
 from batchgen.state.documents import SidePass
+from batchgen.state.lease import superseded
 from batchgen.state.ledger import Ledger
 from batchgen.state.spending import enforce_limits
+
+# Their subclasses are about a limit, storage or the lease, whichever model is at work.
+_ENGINE_ERRORS = (BatchgenError, Misconfigured, PoisonRecordsError, UsageError)
 
 
 @dataclass
@@ -53,6 +57,8 @@ class AuditRun:
             done = labelling.fill_journals(output, cut, tasks, check)
         check()
         cascade.store_once(output, output.labellings, done)
+        if self.passes.heartbeat.is_superseded():  # the newer run may be reading these
+            raise superseded(output)
         output.clear(cascade.work_folder(output, number))
 
     def _find_cut(self, tasks: list[AuditedTask]) -> Cut:
@@ -76,8 +82,10 @@ class AuditRun:
             self.check_cheap_model(audit)
         try:
             self._run_to_end(cheap_job, audit.revision, side_pass, "cheap")
-        except (Misconfigured, UsageError) as error:
-            raise about_cheap_model(error) from None
+        except BatchgenError as error:
+            if type(error) in _ENGINE_ERRORS:
+                raise about_cheap_model(error) from None
+            raise
 
     def _ask_main_model(self, tasks: list[AuditedTask]) -> None:
         wanted = {}
@@ -118,6 +126,6 @@ class AuditRun:
 def _too_few(number: int, tasks: list[AuditedTask]) -> Cut:
     records = sum(len(bitmaps.positions_in(task.members)) for task in tasks)
     if not records:
-        return Cut(number, why_not="none of them has a text for the cheap model to read")
+        return Cut(number, why_not="none of them was left for the cheap model to read")
     why_not = f"{records:,} records are too few: proving anything would take most of them"
     return Cut(number, why_not=why_not)

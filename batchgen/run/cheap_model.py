@@ -41,9 +41,8 @@ def check_cheap_model(
 
 def about_cheap_model(error: BatchgenError) -> BatchgenError:
     """Checks and engines speak of the job's own keys, so this says which ones they mean here."""
-    first_line, newline, rest = str(error).partition("\n")
     advice = "For that model, the keys to check are cascade.model, cascade.task and cascade.engine."
-    error.args = (f"The cascade's cheap model: {first_line}{newline}{rest}\n{advice}",)
+    error.args = (f"The cascade's cheap model: {error}\n{advice}",)
     return error
 
 
@@ -58,17 +57,17 @@ def cheap_task(job: Job) -> CheapTask:
         facts = models.look_up(cheap_job)
         return "embedding" if facts.only_embeds or facts.has_modules else "chat"
     if cheap_job.engine.base_url:
-        return "embedding" if _server_embeds(cheap_job) else "chat"
+        return _task_of_server(job.cheap_job("chat"))
     raise UsageError(
         "What it can do is not known before its engine starts. "
         "Set cascade.task to embedding or chat."
     )
 
 
-def _server_embeds(cheap_job: Job) -> bool:
-    from batchgen.engines.served_model import gives_embeddings
+def _task_of_server(cheap_job: Job) -> CheapTask:
+    from batchgen.engines.served_model import embeds_or_chats
 
     try:
-        return at_first_contact(cheap_job)(lambda: asyncio.run(gives_embeddings(cheap_job)))
+        return at_first_contact(cheap_job)(lambda: asyncio.run(embeds_or_chats(cheap_job)))
     except TRANSIENT_ERRORS as error:
         raise BatchgenError(f"Its server has not answered. {error}") from None

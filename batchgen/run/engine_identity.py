@@ -1,6 +1,7 @@
 """Refuses an engine that may serve another model than the one which gave the job's answers."""
 
 import asyncio
+import itertools
 import json
 import shlex
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from urllib.parse import urlsplit
 
 import tenacity
 
+from batchgen.cascade.audit import samples_so_far
 from batchgen.engines import model_digests
 from batchgen.engines.base import SlowDown, TryAgain
 from batchgen.errors import BatchgenError, UsageError, listed
@@ -163,6 +165,8 @@ def _models_in_answers(output: Output, ledger: Ledger) -> set[str]:
     if not tables:
         for task in journal.tasks_in(output)[:_MAX_PARTS]:
             tables += journal.Journal(output, task, 0).entries()
+    for sample in itertools.islice(samples_so_far(output, ledger), _MAX_PARTS):
+        tables.append(sample.answers)
     models: set[str] = set()
     for table in tables:
         models.update(model for model in table["model"].unique().to_pylist() if model)

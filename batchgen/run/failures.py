@@ -4,6 +4,9 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
+import pyarrow as pa
+
+from batchgen.cascade.audit import samples_so_far
 from batchgen.errors import BatchgenError, LimitError, listed
 from batchgen.render.windows import read_windows
 from batchgen.results.summary import Summary
@@ -18,24 +21,44 @@ from batchgen.state.tally import Tally
 
 def journalled_failures(output: Output, ledger: Ledger) -> Tally:
     """Counts the failed records that are in no part yet."""
-    failures = Tally()
+    failures = {}  # by the task's name
+    for task, answers, _ in samples_so_far(output, ledger):
+        failures[task.name] = _failures_in(journal.as_rows(output, task, answers))
     unpublished = ledger.pending.keys() - ledger.parts.keys()
     for name in unpublished.intersection(journal.tasks_in(output)):
-        rows = journal.rows_in(output, ledger.pending[name])
-        failed_rows = rows.filter(rows["error_code"].is_valid())
-        failures.add(parts.tally_of(failed_rows))
-    return failures
+        failures[name] = _failures_in(journal.rows_in(output, ledger.pending[name]))
+    return Tally.sum(failures.values())
+
+
+def _failures_in(rows: pa.Table) -> Tally:
+    return parts.tally_of(rows.filter(rows["error_code"].is_valid()))
+
+
+def discarded_errors(ledger: Ledger) -> list[str]:
+    """Returns a warning if the latest retry failed on rows that were `ok`, and so still are."""
+    in_round = [part for part in ledger.parts.values() if part.round == len(ledger.rounds)]
+    discarded = Tally.sum(part.discarded for part in in_round if part.discarded)
+    if not discarded.records:
+        return []
+    return [
+        f"The retry failed on {discarded.records:,} rows, which keep their earlier answers.\n"
+        f"{listed(_causes(discarded))}"
+    ]
 
 
 def name_causes(error: LimitError, tally: Tally) -> None:
     """Lists the error codes under the first line of the message, the commonest first."""
+    first_line, _, advice = str(error).partition("\n")
+    sections = [first_line, listed(_causes(tally)), advice]
+    error.args = ("\n".join(section for section in sections if section),)
+
+
+def _causes(tally: Tally) -> list[str]:
     causes = []
     for code, count in Counter(tally.errors).most_common():
         example = " ".join(tally.examples[code].message.split())
         causes.append(f"{count:,} {code}, such as: {example}")
-    first_line, _, advice = str(error).partition("\n")
-    sections = [first_line, listed(causes), advice]
-    error.args = ("\n".join(section for section in sections if section),)
+    return causes
 
 
 def add_sheet_rows(summary: Summary, job: Job, ledger: Ledger) -> None:

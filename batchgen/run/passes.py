@@ -51,9 +51,12 @@ class Passes:
     _idle_since: float = 0
 
     def run(self, ledger: Ledger, revision: str | None, *, reads_only: bool) -> None:
+        tasks = list(ledger.pending.values())
+        if reads_only:
+            tasks.clear()
         work = replace(
             self._next_work(self.job, revision, ledger),
-            tasks=[] if reads_only else list(ledger.pending.values()),
+            tasks=tasks,
             expects_tasks=not ledger.preparation.is_done,
             reads_only=reads_only,
         )

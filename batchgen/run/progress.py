@@ -272,7 +272,9 @@ class Progress:
 def _labelled_by_cascade(ledger: Ledger, update: StatusUpdate) -> Tally:
     """Counts the answers that wait in journals. A replica reports those of its open tasks."""
     rows = Tally()
-    for labelling in ledger.cascade.labellings.values() if ledger.cascade else ():
+    if ledger.cascade is None:
+        return rows
+    for labelling in ledger.cascade.labellings.values():
         for name in labelling.tasks.keys() - ledger.parts.keys():
             answered = labelling.tasks[name]
             rows.cheap += answered.cheap

@@ -56,7 +56,7 @@ def selection_for(
             raise UsageError(
                 "--where chooses the rows by itself, so it takes neither --truncated nor "
                 "--invalid.\nWrite them into it, as in: finish_reason == 'length' or "
-                "status == 'invalid'"
+                "status == 'invalid'. For a program's cut replies, add --fresh."
             )
     return Selection(truncated, invalid, round_params(params), where, fresh)
 
@@ -99,6 +99,14 @@ def resumes_latest_round(job: Job, output: Output, ledger: Ledger, selection: Se
         return True
     # Its rows may still match, though each has been run again. A kill must not pay for them twice.
     return bool(selection.where) and not output.storage.stat(_end_mark(output, latest))
+
+
+def rows_given_up(ledger: Ledger, selection: Selection) -> int:
+    """Another `--where` replaces an unfinished one, which may have been a costly slip."""
+    earlier_where = ledger.rounds[-1].selection.where if ledger.rounds else None
+    if earlier_where and selection.where and earlier_where != selection.where:
+        return ledger.left_in_round()
+    return 0
 
 
 def mark_round_ended(output: Output, ledger: Ledger) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from batchgen.cascade.audit import new_audit, unaudited_tasks
+from batchgen.cascade.audit import find_members, new_audit, unaudited_tasks
 from batchgen.cascade.labelling import save_sample_answers
 from batchgen.errors import (
     BatchgenError,
@@ -30,7 +30,7 @@ from batchgen.run.account import Account
 from batchgen.run.cascading import AuditRun
 from batchgen.run.cheap_model import CheapModel, check_cheap_model
 from batchgen.run.engine_identity import EngineIdentity, require_same_model
-from batchgen.run.failures import add_sheet_rows, journalled_failures, name_causes
+from batchgen.run.failures import add_sheet_rows, discarded_errors, journalled_failures, name_causes
 from batchgen.run.heartbeat import Heartbeat
 from batchgen.run.log_copy import LogCopy
 from batchgen.run.passes import MAX_PASSES_WITHOUT_PROGRESS, NO_PROGRESS, Passes
@@ -188,6 +188,7 @@ class _Run:
         )
         self._is_marked_running = False
         self._resumes_killed_run = earlier.state == "running"
+        self._new_files: list[InputFile] = []  # that this run has added
         self._unfit_files: dict[str, str] = {}  # those that may replace no rows, with the cause
         self._sync_counter: SyncCounter | None = None
         if options.sync_input and not (self._ledger.has_work or self._ledger.stale):
@@ -227,6 +228,7 @@ class _Run:
     def _add_snapshot(self, survey: Survey, snapshot: Snapshot) -> None:
         if snapshot.groups:
             new_input = survey.only(itertools.chain.from_iterable(snapshot.groups))
+            self._new_files = new_input.files
             self._check_ready(new_input)
             self._progress.add_warnings(new_input.listing_notes + first_notes(new_input))
             snapshot = arranged(new_input, snapshot, self._ledger.snapshots)
@@ -275,7 +277,8 @@ class _Run:
     def _open_round(self, selection: Selection) -> None:
         if retries.resumes_latest_round(self._job, self._output, self._ledger, selection):
             return
-        if self._ledger.left_in_round():
+        given_up = retries.rows_given_up(self._ledger, selection)
+        if self._ledger.left_in_round() and not given_up:
             self._work()
         self._apply_input_changes()
         check = self._heartbeat.raise_if_ended
@@ -284,7 +287,10 @@ class _Run:
             problem = chosen.problems()[0]
             raise UsageError(f"{problem}\nNothing was changed. Run them in a new output.path.")
         self._progress.add_warnings(chosen.problems())
-        if not chosen.counts:
+        if given_up:
+            warning = f"The unfinished retry was given up, with {given_up:,} rows left."
+            self._progress.add_warnings([warning])
+        elif not chosen.counts:
             if not chosen.problems():
                 self._progress.add_warnings(["There was nothing to retry."])
             return
@@ -349,8 +355,7 @@ class _Run:
         self._mark_running()
         self._read_all_input()
         self._write_activity("finding the answers that can be kept")
-        for audit in self._ledger.cascade.open_audits if self._ledger.cascade else ():
-            save_sample_answers(self._output, audit)
+        save_sample_answers(self._output, self._ledger)
         check = self._heartbeat.raise_if_ended
         carried = reuse.carry_over(self._job.input, self._output, self._ledger, first, check)
         self._progress.set_counts(kept_answers=carried.moved + carried.restored)
@@ -374,10 +379,10 @@ class _Run:
         """Leaves the tasks with only those records open that the main model must answer."""
         self._read_all_input()
         assert self._ledger.cascade
-        audits = self._ledger.cascade.open_audits
         if unaudited_tasks(self._ledger):
-            audits.append(self._open_audit())
-        for audit in audits:
+            opened = self._open_audit()
+            self._ledger.cascade.audits[opened.number] = opened
+        for audit in self._ledger.cascade.open_audits:
             self._check_ready()
             self._mark_running()
             audit_run = AuditRun(
@@ -392,21 +397,25 @@ class _Run:
             self._reload_ledger()
 
     def _open_audit(self) -> Audit:
+        assert self._job.cascade
         self._check_ready()
-        task, readiness = self._check_cheap_model()
         self._mark_running()
-        check = self._heartbeat.raise_if_ended
-        audit = new_audit(self._output, self._ledger, task, readiness.model_revision, check)
+        members = find_members(self._output, self._ledger, self._heartbeat.raise_if_ended)
+        # A chat model needs the fewest records. With too few even for that, neither is checked.
+        audit = new_audit(self._ledger, members, self._job.cascade.task or "chat", revision=None)
+        if audit.audit_rate:
+            task, readiness = self._check_cheap_model()
+            audit = new_audit(self._ledger, members, task, readiness.model_revision)
         return cascade.store_once(self._output, self._output.audits, audit)
 
     def _check_cheap_model(self, audit: Audit | None = None) -> CheapModel:
         """An audit that has begun goes on with the task and the commit that it began with."""
         checked = self._cheap_model
         if checked is None or (audit and audit.task != checked.task):
-            files = [state.file for state in self._ledger.files()]
             task = audit.task if audit else None
             revision = audit.revision if audit else None
-            checked = check_cheap_model(self._job, files, self._passes.runner, task, revision)
+            runner = self._passes.runner
+            checked = check_cheap_model(self._job, self._new_files, runner, task, revision)
             self._cheap_model = checked
         self._progress.add_warnings(checked.readiness.warnings)
         return checked
@@ -416,7 +425,13 @@ class _Run:
         self._raise_if_superseded()
         if self._is_marked_running or not output.storage.stat(output.success):
             self._sweep()
-        self._require_whole_input()
+        if self._is_marked_running and self._options.retry:
+            self._progress.add_warnings(discarded_errors(self._ledger))
+        try:
+            self._require_whole_input()
+        except UnreadableFileError:
+            retries.mark_round_ended(output, self._ledger)
+            raise
         if self._is_marked_running or self._resumes_killed_run:
             rows = self._ledger.tally.records
             repeats = repeated_ids(output, rows, self._job.input.storage_options)

@@ -22,8 +22,9 @@ def leftovers(output: Output, ledger: Ledger) -> list[str]:
             if entry.url not in needed and entry.url < next_snapshot:
                 urls.append(entry.url)
     urls += [entry.url for entry in output.storage.files(output.journal)]
-    for number in ledger.cascade.labellings if ledger.cascade else ():
-        urls += [entry.url for entry in output.storage.files(work_folder(output, number))]
+    if ledger.cascade:
+        for number in ledger.cascade.labellings:
+            urls += [entry.url for entry in output.storage.files(work_folder(output, number))]
     urls += [entry.url for entry in output.storage.files(output.scratch) if _is_old(entry.url)]
     return urls
 

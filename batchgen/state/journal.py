@@ -74,9 +74,7 @@ class Journal:
         calls: Calls | None = None,
         files: TaskFiles | None = None,
     ) -> None:
-        table = tables.results_table(list(results.values()))
-        table = table.append_column("position", pa.array(list(results), pa.int32()))
-        self.append_table(table, notes, calls, files)
+        self.append_table(entry_of(results), notes, calls, files)
 
     def append_table(
         self,
@@ -85,7 +83,7 @@ class Journal:
         calls: Calls | None = None,
         files: TaskFiles | None = None,
     ) -> None:
-        """`table` has the columns of `tables.results_table`, and then `position`."""
+        """`table` has the columns that `entry_of` gives."""
         metadata = {
             "notes": msgspec.json.encode(notes),
             "calls": msgspec.json.encode(calls or {}),
@@ -102,16 +100,27 @@ class Journal:
         in_parallel(self._output.storage.delete, self._entry_urls)
 
 
+def entry_of(results: dict[int, Result]) -> pa.Table:
+    """Returns the results as a table, with each one's `position` in its task."""
+    table = tables.results_table(list(results.values()))
+    return table.append_column("position", pa.array(list(results), pa.int32()))
+
+
 def rows_in(output: Output, task: TaskRef) -> pa.Table:
     """Returns the results of a task's first round so far, with their `id`, `source` and `row`."""
     results, _ = Journal(output, task.name, round_=0).replay()
-    task_data = output.storage.read(output.task_url(task)) if results else None
+    return as_rows(output, task, entry_of(results))
+
+
+def as_rows(output: Output, task: TaskRef, entry: pa.Table) -> pa.Table:
+    """Gives each result its record's `id`, `source` and `row`, in place of its `position`."""
+    task_data = output.storage.read(output.task_url(task)) if entry.num_rows else None
     if task_data:
-        rows = tables.results_table(list(results.values()))
-        records = tables.from_bytes(task_data).take(list(results))
+        records = tables.from_bytes(task_data).take(entry["position"])
     else:
-        rows = tables.results_table([])
+        entry = entry_of({})
         records = tables.task_table([])
+    rows = entry.drop_columns("position")
     for column in ("id", "source", "row"):
         rows = rows.append_column(column, records[column])
     return rows

@@ -83,13 +83,19 @@ def explaining_damage(url: str) -> Iterator[None]:
 
 
 def publish(
-    output: Output, task: str, rows: pa.Table, scope: Scope, round_: int, over: PartInfo | None
+    output: Output,
+    task: str,
+    rows: pa.Table,
+    scope: Scope,
+    round_: int,
+    over: PartInfo | None,
+    discarded: Tally | None = None,
 ) -> PartInfo:
     """Creates the task's part, or replaces the version that `over` describes.
 
     Returns the info of the part that is then stored, which is another writer's if that one won.
     """
-    data = _encode(rows, scope, round_, over)
+    data = _encode(rows, scope, round_, over, discarded)
     url = output.part_url(task)
     if over is None:
         output.storage.create(url, data)
@@ -101,7 +107,9 @@ def publish(
     return read_info(output, entry)
 
 
-def _encode(rows: pa.Table, scope: Scope, round_: int, replaced: PartInfo | None) -> bytes:
+def _encode(
+    rows: pa.Table, scope: Scope, round_: int, replaced: PartInfo | None, discarded: Tally | None
+) -> bytes:
     """Returns the Parquet file of these rows, with their PartInfo in its footer."""
     rows = rows.select(tables.result_schema(scope.has_scores).names)
     rows = rows.sort_by([("source", "ascending"), ("row", "ascending")])
@@ -123,6 +131,7 @@ def _encode(rows: pa.Table, scope: Scope, round_: int, replaced: PartInfo | None
             size=rows.nbytes,
             lineage=replaced.lineage if replaced else uuid.uuid4().hex[:12],
             removed=replaced.removed if replaced else b"",
+            discarded=discarded,
         )
         writer.add_key_value_metadata({_INFO_KEY: msgspec.json.encode(info)})
     data: bytes = sink.getvalue().to_pybytes()

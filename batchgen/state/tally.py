@@ -95,4 +95,5 @@ class PartInfo(msgspec.Struct, frozen=True):
     size: int = 0  # of its rows in memory, or 0 if that is not known
     lineage: str = ""  # a random id, made when it is first written and kept when it is rewritten
     removed: bytes = b""  # a bitmap of the rows dropped from it, by the positions they first had
+    discarded: Tally | None = None  # the errors of its round, where a row kept its earlier answer
     version: str = ""  # of the stored file; filled in on reading

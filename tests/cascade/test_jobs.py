@@ -8,7 +8,7 @@ import pytest
 
 import batchgen
 from batchgen.cascade import promise
-from batchgen.errors import LimitError, UsageError
+from batchgen.errors import LimitError, Misconfigured, UsageError
 from batchgen.run.clean import clean_job
 from batchgen.state.output import Output
 from tests.cascade.support import (
@@ -19,6 +19,7 @@ from tests.cascade.support import (
     cascade_job,
     reply_to,
     tickets,
+    true_label,
 )
 from tests.support.in_process import retry, submit, typed
 from tests.support.jobs import job_file, rows_of, write_jsonl
@@ -120,6 +121,44 @@ def test_identical_requests_get_one_label_from_one_model(tmp_path):
     assert len({(row["id"][:-2], row["model"], row["text"]) for row in rows}) == 600
     assert set(models.sent["large"].values()) == set(models.sent["small"].values()) == {1}
     assert summary.cascade.saved_tokens == 5 * summary.cascade.cheap // 3 > 0
+
+
+def test_a_table_of_few_distinct_requests_says_why_nothing_was_saved(tmp_path):
+    records = [record | {"id": f"{record['id']}-{n}"} for n in range(100) for record in tickets(6)]
+    job = cascade_job(tmp_path, records, request={"params": {"temperature": 0}})
+    summary = submit(job, Models(guess=lambda text: (true_label(text), 1.0)))
+    assert summary.cascade.cheap == 0 and "repeat each other" in summary.cascade.reason
+
+
+def test_a_stop_at_too_many_failures_of_the_sample_names_their_cause(tmp_path):
+    job = cascade_job(tmp_path, tickets(800), limits={"max_failed_records": 3})
+    with pytest.raises(LimitError, match="bad_request, such as: Refused"):
+        submit(job, Models(refuses=lambda model, text: model == "large"))
+
+
+def test_another_model_cannot_take_over_after_the_audit_has_begun(tmp_path, server):
+    def job_on(url, **limits):
+        engine = {"type": "openai", "base_url": url, "max_concurrency": 1}
+        return cascade_job(tmp_path, tickets(800), engine=engine, limits=limits)
+
+    with pytest.raises(LimitError):
+        submit(job_on(server.url, max_tokens=4500), Models())
+    server.script = lambda body, tries: reply_to(body) | {"model": "another"}
+    with pytest.raises(UsageError, match="replies named `large` then, `another` now"):
+        submit(job_on(server.url.replace("127.0.0.1", "localhost")), Models())
+
+
+def test_a_wrong_key_is_not_taken_for_a_chat_model_and_a_few_records_need_no_key(tmp_path, server):
+    server.script = lambda body, tries: error(401, "Expired")
+    cascade = {"engine": {"type": "openai", "base_url": server.url}}
+    job = cascade_job(tmp_path, tickets(5), None, cascade=cascade)
+    with pytest.raises(Misconfigured, match="cheap model: HTTP 401"):
+        submit(job, Models())
+    server.script = lambda body, tries: reply_to(body)
+    submit(job, Models())
+    server.script = lambda body, tries: error(401, "Expired")
+    write_jsonl(tmp_path / "in/b.jsonl", tickets(5, first=5))
+    assert submit(job, Models()).records.ok == 10
 
 
 def test_new_input_gets_an_audit_of_its_own(tmp_path):

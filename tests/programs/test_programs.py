@@ -287,7 +287,7 @@ def test_a_mended_program_is_taken_by_retry_alone(tmp_path):
     with pytest.raises(UsageError, match=r"(?s)request.program's code.*batchgen retry"):
         submit(mended := program_job(tmp_path, source))
     retry(mended, engines := Engines())
-    assert [row["text"] for row in rows_of(mended)] == ["60", "6", "3"] and engines.sent == ["p0"]
+    assert [row["text"] for row in rows_of(mended)] == ["60", "6", "3"] and engines.sent == []
     assert submit(mended, pytest.fail).records.ok == 3
 
 

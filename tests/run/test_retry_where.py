@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import batchgen
+from batchgen.errors import LimitError
 from batchgen.render import windows
 from batchgen.state import lease
 from batchgen.state.output import Output
@@ -57,6 +58,7 @@ def test_only_the_chosen_rows_run_again_and_an_error_replaces_no_answer(tmp_path
         ("re: p5", 0),
     ]
     assert "1 rows cannot be retried: no request could be made" in printed
+    assert "The retry failed on 1 rows, which keep their earlier answers" in printed
     assert batchgen.status(job).rounds[0].where == "stars > 3"
 
     typed("retry", job, "--where", "stars > 3")
@@ -78,6 +80,17 @@ def test_a_wrong_expression_changes_nothing(tmp_path, options, said):
     assert said in typed("retry", tmp_path / "job.yaml", *options, engine=engines, code=2)
     assert not engines.starts and (tmp_path / "out/_SUCCESS").exists()
     assert not batchgen.status(job).rounds
+
+
+def test_another_where_gives_up_an_unfinished_one(tmp_path):
+    submit(make_job(tmp_path, prompts(40)))
+    job = make_job(tmp_path, limits={"max_tokens": 220}, engine={"max_concurrency": 1})
+    with pytest.raises(LimitError):
+        retry(job, where="true")
+    summary = retry(make_job(tmp_path), engines := Engines(), where="false")
+    assert not engines.sent and summary.state == "succeeded"
+    assert "was given up, with 40 rows left" in summary.warnings[0]
+    assert submit(job).records.ok == 40
 
 
 def test_after_clean_it_says_that_the_requests_are_gone(tmp_path):
