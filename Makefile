@@ -21,7 +21,7 @@ CPU_BUILD := --override requirements/cpu-overrides.txt \
 	$(if $(LOCAL_TORCH),--find-links $(PIP_FIND_LINKS),--torch-backend cpu)
 PINNED := -c requirements/constraints.txt
 
-.PHONY: quickstart test test-fast lint wheel-check schemas pins
+.PHONY: quickstart test test-fast test-real lint wheel-check schemas pins
 
 ifeq ($(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu),gpu)
 QUICKSTART := .venv-gpu
@@ -40,6 +40,13 @@ test: lint wheel-check .venv-airflow/.done .tools/vllm-gpu/.done .tools/minio/.d
 
 test-fast: .venv/.dev
 	$(BIN)/pytest -q -m "not slow" -n auto --maxprocesses 4 --dist worksteal
+
+# Each of these files installs one real system, and adds its target to REAL_SYSTEMS.
+include $(wildcard tests/real/*.mk)
+
+test-real: .venv/.dev $(REAL_SYSTEMS)
+	$(BIN)/python -m tests.support.offline
+	$(BIN)/pytest --durations 10 tests/real
 
 lint: .venv/.dev
 	$(BIN)/ruff check
