@@ -99,11 +99,12 @@ _ERROR_TYPES = {
 
 
 class Stopped(KeyboardInterrupt):
-    """The process received SIGINT or SIGTERM."""
+    """The process received a signal to stop. With a `reason`, it has sent that itself."""
 
-    def __init__(self, signal_number: int) -> None:
+    def __init__(self, signal_number: int, reason: str | None = None) -> None:
         super().__init__(signal_number)
-        self.exit_code = 128 + signal_number  # as a shell reports a signal
+        self.reason = reason
+        self.exit_code = 1 if reason else 128 + signal_number  # as a shell reports a signal
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,8 @@ class Failure:
             return cls(str(error), error.exit_code, nearest.__name__, limits)
         if isinstance(error, KeyboardInterrupt):
             message = "Stopped, with finished records saved. Run the same command to resume."
+            if isinstance(error, Stopped) and error.reason:
+                message = f"{error.reason}\n{message}"
             return cls(message, getattr(error, "exit_code", _SIGINT_EXIT_CODE))
         trace = "".join(traceback.format_exception(error)).rstrip()
         return cls(redact(f"{describe(error)}\n{trace}"))

@@ -154,6 +154,7 @@ def _carry_out(
         sys.path.extend(command.import_paths)
         with signals.held():
             return run_as_ray_job(command, relay)
+    session.refuse_misuse_of_slurm()
     if command.detach:
         return child.detach(command)
     activity = _FIRST_ACTIVITIES[command.name]

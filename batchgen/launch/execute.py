@@ -8,7 +8,7 @@ from pathlib import Path
 
 from batchgen.chain.driver import run_chain
 from batchgen.chain.stored import Ending
-from batchgen.errors import Failure, OutputBusyError, Stopped, UsageError
+from batchgen.errors import Failure, OutputBusyError, UsageError
 from batchgen.launch import signals
 from batchgen.launch.commands import Command, Outcome
 from batchgen.launch.notify import notify
@@ -81,7 +81,7 @@ def _execute_chain(command: Command, session: Session, show: Show, log: Path) ->
 
 def _cause(error: BaseException) -> BaseException:
     """Inside a call to Ray, a signal comes back as a plain KeyboardInterrupt."""
-    return Stopped(signals.received) if signals.received else error
+    return signals.stopped(signals.received) if signals.received else error
 
 
 def _execute_and_notify(command: Command, session: Session, show: Show, log: Path) -> Outcome:

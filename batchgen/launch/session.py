@@ -1,4 +1,4 @@
-"""Chooses where a command's work runs: in this process, on a Ray of its own, or on a warm one."""
+"""Chooses where a command's work runs: in this process, on a Ray of its own, or on another."""
 
 import os
 import socket
@@ -9,10 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from batchgen.errors import BatchgenError, describe
+from batchgen.errors import BatchgenError, UsageError, describe
 from batchgen.jsontext import JsonObject
 from batchgen.launch import signals, warm
 from batchgen.launch.private_ray import private_ray
+from batchgen.launch.slurm import allocation
+from batchgen.launch.slurm.cluster import slurm_ray
 from batchgen.pool import credentials, in_process
 from batchgen.pool.context import Context
 from batchgen.pool.placement import Placement, Resources
@@ -79,6 +81,8 @@ class Session(ExitStack):
         if not address and is_ray_job():
             address = "auto"
         self._address = address or None
+        self._starts_slurm_nodes = self._address is None and allocation.spans_machines()
+        self._node_warnings: list[str] = []
         self._owner: Owner | None = None
         # What the latest checks settled: for a cascade's cheap model, and for any other.
         self._settled: dict[bool, _Settled] = {}
@@ -86,7 +90,8 @@ class Session(ExitStack):
 
     @property
     def is_private(self) -> bool:
-        return self._address is None
+        """Tells whether all the work runs on this machine."""
+        return self._address is None and not self._starts_slurm_nodes
 
     def connect(self) -> Owner:
         self._find_warm_owner()
@@ -103,9 +108,9 @@ class Session(ExitStack):
         if job.engine.is_custom:
             import_paths = [os.path.abspath(path) for path in sys.path]
         variables = credentials.for_workers(job, self._command)
-        if not self.is_private:
+        if self._address:
             return Context(job, variables, import_paths)
-        # A private Ray's workers get this process's AWS keys, home and working folder.
+        # The workers of a Ray that this process starts get its AWS keys, home and working folder.
         variables |= {name: os.environ[name] for name in aws_keys.NAMES if name in os.environ}
         variables["HOME"] = str(Path.home())
         return Context(job, variables, import_paths, folder=os.getcwd())
@@ -119,8 +124,22 @@ class Session(ExitStack):
                 raise finding.error_type(finding.message)
             if finding.level == "warning":
                 warnings.append(finding.message)
-        self._settled[job.is_cheap_job] = _Settled(preflight.placement, preflight.engine)
+        placement = preflight.placement
+        if self._starts_slurm_nodes:
+            placement = self._away_from_head(placement)
+        self._settled[job.is_cheap_job] = _Settled(placement, preflight.engine)
+        warnings += self._node_warnings
         return Readiness(preflight.model.revision, warnings, preflight.versions)
+
+    def refuse_misuse_of_slurm(self) -> None:
+        if self._address is None:
+            allocation.refuse_several_tasks()
+        if self._starts_slurm_nodes and self._keeps_warm:
+            raise UsageError(
+                "--keep-warm (engine.keep_warm_s) does not work across the nodes of a Slurm "
+                "allocation.\nNothing was changed. Leave it out, or set it to 0. The steps of a "
+                "chain share their engines without it."
+            )
 
     def begin_step(self, job: Job, later: list[Job]) -> None:
         """Engines are kept for the steps that will need them, and for no others."""
@@ -163,6 +182,12 @@ class Session(ExitStack):
         settled = job.model_copy(update={"engine": engine})
         return PoolSpec(engine_key(job), revision, self.context(settled), placement)
 
+    def _away_from_head(self, placement: Placement) -> Placement:
+        """A replica that reserves nothing could land on the head, which may be a login node."""
+        nodes = self.connect().live_nodes()
+        heads = [node_id for node_id, resources in nodes.items() if not resources.get("CPU")]
+        return replace(placement, unfit=(*placement.unfit, *heads))
+
     def _can_run_in_process(self, job: Job) -> bool:
         """A warm owner goes first, so that the job shares its engines with the others there."""
         if not (self.is_private and job.engine.is_one_client):
@@ -178,7 +203,9 @@ class Session(ExitStack):
         os.environ.update(RAY_ENVIRONMENT)
         with signals.deferred():
             try:
-                if self._address is None:
+                if self._starts_slurm_nodes:
+                    self._node_warnings = self.enter_context(slurm_ray())
+                elif self._address is None:
                     self.enter_context(private_ray())
                 else:
                     self._join(self._address)

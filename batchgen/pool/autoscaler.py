@@ -18,6 +18,7 @@ from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 from ray.experimental import internal_kv
 
 from batchgen.pool import cluster
+from batchgen.pool.interruptible import interruptible
 from batchgen.pool.node_watch import AutoscalerStatus
 from batchgen.pool.placement import Growth, Resources
 
@@ -30,12 +31,13 @@ def growth() -> Growth | None:
     """Returns the kinds of node that may be added, or None if it grows by unknown kinds."""
     head = _head_node()
     if head == ray.get_runtime_context().get_node_id():
-        return _growth_on_head()
+        return interruptible(_growth_on_head)()
     pending = cluster.submit(_growth_on_head, num_cpus=0, scheduling_strategy=cluster.on_node(head))
     kinds: Growth | None = cluster.result(pending, _TIMEOUT_S)
     return kinds
 
 
+@interruptible
 def status() -> AutoscalerStatus:
     """Reads the reports of both versions of the autoscaler. Only one of them is running."""
     reply = worker.global_worker.gcs_client.get_cluster_status(timeout_s=_TIMEOUT_S)

@@ -8,6 +8,7 @@ from ray._private.state import state as ray_state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from batchgen.errors import BatchgenError, Failure, describe
+from batchgen.pool.interruptible import interruptible
 from batchgen.pool.placement import Placement, Resources
 
 Value = TypeVar("Value")
@@ -25,10 +26,18 @@ ENGINE_ENVIRONMENT = {
 }
 
 
+@interruptible
 def live_nodes() -> dict[str, Resources]:
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
+@interruptible
+def free_resources() -> dict[str, Resources]:
+    """Returns what each node has that nothing has reserved."""
+    return dict(ray_state.available_resources_per_node())
+
+
+@interruptible
 def draining_nodes() -> set[str]:
     """Returns the nodes that an autoscaler, or a spot warning passed on to Ray, will take away."""
     return set(ray_state.get_draining_nodes())
@@ -71,6 +80,7 @@ def restart_actor(actor: Any) -> None:
     ray.kill(actor, no_restart=False)
 
 
+@interruptible
 def submit(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """Starts the function as a Ray task, with Ray's `options`. `result` waits for it."""
     task = ray.remote(_value_or_failure).options(max_retries=0, **options)

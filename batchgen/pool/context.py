@@ -22,7 +22,7 @@ class Context:
         import_paths: Sequence[str] = (),
         folder: str | None = None,
     ) -> None:
-        """Only a private Ray, whose workers are on this machine, is given a `folder`."""
+        """Only a Ray that batchgen has started is given a `folder`."""
         self.job = job
         self.is_private = folder is not None
         self._folder = folder

@@ -40,8 +40,9 @@ class RayOwner:
             pools.invite(pool, run, PreviewVisit(pool_spec.context.join, records))
             node_watch = NodeWatch(pool_spec.placement, autoscaler.status)
             while (outcome := ray.get(pool.dispatcher.outcome.remote(run, POLL_S))) is None:
-                if pool.execution and pool.execution.error:
-                    raise BatchgenError(f"The replica failed. {describe(pool.execution.error)}")
+                for execution in pool.executions:
+                    if execution.error:
+                        raise BatchgenError(f"The replica failed. {describe(execution.error)}")
                 node_watch.check()
                 yield None
         except ray.exceptions.RayError as error:

@@ -15,6 +15,8 @@ from batchgen.pool import autoscaler, cluster
 from batchgen.pool.actor import JobVisit
 from batchgen.pool.context import Context
 from batchgen.pool.execution import Execution, dataset_of
+from batchgen.pool.growth import GrowthWatch
+from batchgen.pool.interruptible import interruptible
 from batchgen.pool.node_watch import NodeWatch
 from batchgen.pool.pool_spec import PoolSpec
 from batchgen.pool.pools import Pools
@@ -77,6 +79,8 @@ class RayPipeline:
         self._readers: list[Execution] = []
         self._reader_threads: list[threading.Thread] = []
         self._node_watch: NodeWatch | None = None  # once replicas have been asked for
+        self._growth_watch = GrowthWatch(placement, cluster.free_resources)
+        self._pool_size = placement.replicas  # as the run's scheduler knows it
 
     def __enter__(self) -> Self:
         return self
@@ -101,6 +105,10 @@ class RayPipeline:
             return
         if not any(node.get("CPU") for node in cluster.live_nodes().values()):
             self.start_replicas()  # only their nodes will have CPUs for the readers
+        self._start_readers(items)
+
+    @interruptible
+    def _start_readers(self, items: list[WorkItem]) -> None:
         pickled_items = dataset_of([pickle.dumps(item) for item in items])
         readers = pickled_items.map_batches(
             prepare_step,
@@ -127,6 +135,8 @@ class RayPipeline:
             for execution in self._executions():
                 if execution.error and not update.failure:
                     update.failure = Failure(f"The pipeline failed. {describe(execution.error)}")
+            if self._node_watch and not update.failure:
+                self._grow_onto_new_nodes(update)
             if self._placement.resources:
                 update.waiting_for = (
                     f"waiting for a replica to start with {self._placement.resources_text}"
@@ -150,11 +160,19 @@ class RayPipeline:
             raise BatchgenError(f"The Ray cluster was lost. {describe(error)}") from None
         return update
 
+    def _grow_onto_new_nodes(self, update: StatusUpdate) -> None:
+        running = len(update.replicas)
+        size = self._growth_watch.wanted_size(self._pool.size, running, update.open_tasks)
+        if size > self._pool_size:
+            self._pool_size = size
+            self._handle.call_scheduler("grow", size)
+            self._pools.grow(self._pool, size)
+
     def _executions(self) -> list[Execution]:
         """The pool's replicas count only once this run has asked for them."""
         executions = list(self._readers)
-        if self._node_watch and self._pool.execution:
-            executions.append(self._pool.execution)
+        if self._node_watch:
+            executions += self._pool.executions
         return executions
 
     def _is_running(self) -> bool:

@@ -43,6 +43,7 @@ class Placement:
     room: int | None = None  # how many replicas the cluster can ever hold, if that is known
     unfit: tuple[str, ...] = ()  # the ids of nodes on which a replica would not start
     awaits_autoscaler: bool = False  # the cluster has one, whose kinds of node are unknown
+    fills_cluster: bool = False  # the job names no number, so it also takes the nodes that join
     unshared: "Placement | None" = None  # to fall back on, if `auto` chose to share GPUs
 
     @property
@@ -70,9 +71,13 @@ class Placement:
         """Returns how many replicas these nodes can hold."""
         return _count_fitting(self.per_node, nodes) // self.stages
 
-    def fits_on(self, nodes: dict[str, Resources]) -> bool:
+    def room_on(self, nodes: dict[str, Resources]) -> int:
+        """Is like `replicas_on`, but takes the nodes by id, and leaves out the unfit ones."""
         usable = [node for node_id, node in nodes.items() if node_id not in self.unfit]
-        return self.replicas_on(usable) >= 1
+        return self.replicas_on(usable)
+
+    def fits_on(self, nodes: dict[str, Resources]) -> bool:
+        return self.room_on(nodes) >= 1
 
 
 def place(spec: EngineSpec, capacity: Capacity, *, vllm_is_cpu_build: bool) -> Placement:
@@ -90,9 +95,10 @@ def place(spec: EngineSpec, capacity: Capacity, *, vllm_is_cpu_build: bool) -> P
     if not max_room and not may_grow_further:
         raise _no_room(spec, resources, possible_nodes)
 
+    holds_device = bool(resources.keys() - {"CPU", "memory"})
     if spec.replicas:
         replicas = spec.replicas.max
-    elif resources.keys() - {"CPU", "memory"}:  # it holds a device, so fill the cluster's
+    elif holds_device:
         replicas = max(1, single.replicas_on(capacity.nodes))
     else:
         replicas = 1
@@ -101,6 +107,7 @@ def place(spec: EngineSpec, capacity: Capacity, *, vllm_is_cpu_build: bool) -> P
         replicas=replicas,
         warning=_warning(spec, resources, max_room, may_grow_further),
         room=None if may_grow_further else max_room,
+        fills_cluster=holds_device and not spec.replicas,
         awaits_autoscaler=capacity.growth is None and not spec.wait_for_nodes,
     )
 

@@ -70,12 +70,17 @@ class Pools:
     def invite(self, pool: Pool, run: str, visit: Any) -> None:
         """Has the pool's replicas work for the run, and starts them if it is the first."""
         pool.dispatcher.invite.remote(run, visit, pool.is_kept)
-        if pool.execution is None:
+        if not pool.executions:
             self.tidy()
             self.wait_until_gone(pool.spec.placement.resources)
             with self._lock:
-                if pool.execution is None:
+                if not pool.executions:
                     pool.start_replicas()
+
+    def grow(self, pool: Pool, size: int) -> None:
+        """Several runs on one pool may each see the same new node."""
+        with self._lock:
+            pool.grow_to(size)
 
     def detach(self, pool: Pool, run: str, keep_warm_s: float) -> None:
         has_engines = pool.close_run(run)

@@ -1,9 +1,10 @@
-"""Spares a private Ray four processes that serve a cluster's autoscaler and dashboard.
+"""Changes what Ray has no setting for, by replacing private names. A name that has moved is left.
 
-They take a third of the CPU of a start. Ray has no setting for them, so this replaces private
-names. Where one has moved, its process starts as usual.
+A private Ray is spared four processes that serve a cluster's autoscaler and dashboard. They take a
+third of the CPU of a start.
 """
 
+import types
 import uuid
 from typing import Any
 
@@ -19,7 +20,7 @@ def without_data_services() -> None:
     from ray.data._internal import stats
     from ray.data._internal.execution import streaming_executor
 
-    _replace(streaming_executor, create_cluster_autoscaler=_OneMachine)
+    _replace(streaming_executor, create_cluster_autoscaler=_FixedCluster)
     _replace(
         getattr(stats, "_StatsManager", None),
         register_dataset_to_stats_actor=_nothing,
@@ -29,7 +30,15 @@ def without_data_services() -> None:
     )
 
 
-class _OneMachine:
+def allow_nodes_on_loopback() -> None:
+    """The setting that keeps Ray on loopback also makes `ray start` refuse to join a cluster."""
+    from ray.scripts import scripts
+
+    settings = vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True}
+    _replace(scripts, ray_constants=types.SimpleNamespace(**settings))
+
+
+class _FixedCluster:
     """Stands in for Ray Data's autoscaler."""
 
     def __init__(self, *_: Any, **__: Any) -> None:

@@ -60,6 +60,7 @@ class StatusUpdate:
     replicas: list[ReplicaStatus] = field(default_factory=list)
     unpublished: dict[str, Tally] = field(default_factory=dict)
     restarts: int = 0
+    open_tasks: int = 0  # that wait or run
     is_finished: bool = False  # every task has been reported done
     failure: Failure | None = None
     no_replica_starts: bool = False  # the failure is that no replica could start its engine

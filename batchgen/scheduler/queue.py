@@ -30,7 +30,7 @@ class TaskQueue:
     """
 
     def __init__(self, pool_size: int) -> None:
-        self._pool_size = pool_size
+        self.pool_size = pool_size
         self._unfinished: dict[str, _Task] = {}
 
         # The tasks that can be handed out.
@@ -144,7 +144,7 @@ class TaskQueue:
     def _reserve(self, replica: str, ahead: int) -> None:
         """Reserves no more than its share, so that replicas which start later can read ahead."""
         reserved = self._reserved_for[replica]
-        other_replicas = self._pool_size - 1
+        other_replicas = self.pool_size - 1
         while len(reserved) < ahead and len(self._waiting) > len(reserved) * other_replicas:
             name, task = self._waiting.popitem(last=False)
             task.reserved_for = replica

@@ -211,6 +211,11 @@ class Scheduler:
         self._expects_tasks = False
         self._wake_driver_if_finished()
 
+    async def grow(self, pool_size: int) -> None:
+        self._failed_starts.expect_more(pool_size - self._pool_size)
+        self._pool_size = pool_size
+        self._queue.pool_size = pool_size
+
     async def drain(self, nodes: set[str]) -> None:
         """Has the replicas on these nodes, which are about to go, save their work and leave."""
         for name, replica in self._replicas.items():
@@ -231,6 +236,7 @@ class Scheduler:
         update = self._update
         self._update = StatusUpdate(restarts=update.restarts)
         update.is_finished = self._is_finished()
+        update.open_tasks = len(self._queue)
         update.spent = self._spent
         update.in_flight = self._in_flight
         for report in live_reports:

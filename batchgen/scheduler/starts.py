@@ -30,6 +30,9 @@ class FailedStarts:
         self._latest_failure: Failure | None = None
         self._latest_failure_at = 0.0
 
+    def expect_more(self, replicas: int) -> None:
+        self._expected += replicas
+
     def is_failing(self, slot: str) -> bool:
         """Tells whether the slot's latest start failed."""
         return slot in self._failing_slots

@@ -19,7 +19,7 @@ BASE = {"input": "in", "model": "m", "output": "out"}
 class Idle:
     """Stands for a pool whose engines have loaded."""
 
-    is_lost, warm_until, ending, execution = False, 0.0, None, "running"
+    is_lost, warm_until, ending, executions = False, 0.0, None, ("running",)
 
     def __init__(self, pool_spec, is_kept):
         self.spec, self.is_kept, self.runs = pool_spec, is_kept, {}

@@ -66,6 +66,18 @@ class SlowAtFirst(Unreliable):
         return answer(request.body)
 
 
+class Placed(SlowAtFirst):
+    """Answers with its Slurm node, its GPUs, and how often its job has been requeued."""
+
+    async def start(self):
+        pass
+
+    async def send(self, request):
+        await super().send(request)
+        names = ("SLURMD_NODENAME", "CUDA_VISIBLE_DEVICES", "SLURM_RESTART_COUNT")
+        return answer(request.body, " ".join(os.environ.get(name, "0") for name in names))
+
+
 class Repeating(Engine):
     async def send(self, request):
         return answer(request.body, prompt_of(request.body))

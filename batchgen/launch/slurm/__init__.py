@@ -1,0 +1,1 @@
+"""Runs a command on all the nodes of a Slurm allocation."""
