@@ -19,6 +19,7 @@ from tests.support.jobs import ROOT, wait_for
 PROGRAMS = ROOT / ".tools/slurm/usr"
 NODES = ("n1", "n2", "n3")
 _LIBRARIES = next(PROGRAMS.glob("lib/*-linux-gnu"), PROGRAMS)
+_OWN_PROGRAMS = ("bash", "sleep", "munged", "slurmctld", "slurmscriptd", "slurmd")
 _POLL_S = 0.5
 # As the first process of its namespace, the shell reaps the orphans.
 _INIT = "ip link set lo up && ip addr add {address} dev lo && echo up && sleep infinity & wait"
@@ -47,7 +48,7 @@ PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 MinJobAge=3600
 {nodes}
-PartitionName=low Nodes=ALL Default=YES PriorityTier=1 GraceTime=20
+PartitionName=low Nodes=ALL Default=YES PriorityTier=1 GraceTime=10
 PartitionName=high Nodes=ALL PriorityTier=2 PreemptMode=off
 """
 
@@ -118,7 +119,7 @@ class Slurm:
             try:
                 is_inside = os.readlink(f"/proc/{process.pid}/ns/pid") == namespace
                 name = process.name()
-                if is_inside and name not in ("bash", "sleep", "munged", "slurmctld", "slurmd"):
+                if is_inside and name not in _OWN_PROGRAMS:
                     found.append(" ".join(process.cmdline()) or name)
             except (OSError, psutil.Error):
                 continue

@@ -56,16 +56,23 @@ def assert_stopped_cleanly(job):
     assert lease.latest_holder(Output.open(batchgen.load_job(job).output)).released
 
 
+def wait_until_only_the_script_is_left(slurm):
+    def others():
+        commands = slurm.processes_of_jobs()
+        return [one for one in commands if ".batch]" not in one and "slurm_script" not in one]
+
+    wait_for(lambda: not others(), 40)
+
+
 def test_the_script_uses_two_nodes_and_resumes_after_a_warning_and_a_preemption(slurm, tmp_path):
     job = slow_job(tmp_path)
-    job_id = slurm.sbatch("--gpus-per-node=1", SCRIPT, job)
-    wait_for_replicas(job, 2)
+    job_id = slurm.sbatch("--gpus-per-node=2", SCRIPT, job)
+    wait_for_replicas(job, 4)
     slurm.run("scancel", "--batch", "--signal=USR1", job_id)  # as two minutes before the limit
     wait_for(lambda: slurm.field_of(job_id, "Restarts") == "1")
     assert_stopped_cleanly(job)
     slurm.start_requeued(job_id)
 
-    # An exclusive job gets all of its nodes' GPUs.
     wait_for_replicas(job, 4)
     urgent = slurm.sbatch("--partition=high", "--nodes=3", "--exclusive", "--wrap=true")
     assert slurm.wait_until_ended(urgent) == "COMPLETED"
@@ -76,7 +83,8 @@ def test_the_script_uses_two_nodes_and_resumes_after_a_warning_and_a_preemption(
     assert slurm.wait_until_ended(job_id) == "COMPLETED", slurm.printed_by(job_id)
     places = places_of(job)
     assert {requeues for _, _, requeues in places} == {"0", "1", "2"}
-    assert len({node for node, _, requeues in places if requeues == "0"}) == 2
+    first_gpus = {(node, gpu) for node, gpu, requeues in places if requeues == "0"}
+    assert len(first_gpus) == 4
     wait_for(lambda: not slurm.processes_of_jobs(), 20)
 
 
@@ -106,12 +114,7 @@ def test_a_lost_node_costs_only_its_share_and_no_process_outlives_the_command(sl
     hurry(job)
     wait_for((tmp_path / "done").exists)
     assert {place[:2] for place in places_of(job)} >= {("n1", "0"), ("n1", "1")}
-
-    def is_only_the_script_left():
-        return all("slurm" in command for command in slurm.processes_of_jobs())
-
-    wait_for(is_only_the_script_left, 60)
-    assert not [command for command in slurm.processes_of_jobs() if "batchgen" in command]
+    wait_until_only_the_script_is_left(slurm)
 
 
 @pytest.mark.parametrize("signalling", [["--signal=USR1"], []], ids=["warning to steps", "cancel"])
@@ -123,6 +126,15 @@ def test_a_signal_that_is_not_for_the_script_alone_stops_it_cleanly(slurm, tmp_p
     slurm.wait_until_ended(job_id)
     assert_stopped_cleanly(job)
     wait_for(lambda: not slurm.processes_of_jobs(), 20)
+
+
+def test_a_killed_driver_leaves_no_process_on_any_node(slurm, tmp_path):
+    job = slow_job(tmp_path)
+    script = f"batchgen submit {job} & echo $! > {tmp_path}/pid; sleep 600"
+    slurm.sbatch("--nodes=2", "--gpus-per-node=1", f"--wrap={script}")
+    wait_for_replicas(job, 2)
+    slurm.run("bash", "-c", f"kill -KILL $(cat {tmp_path}/pid)")
+    wait_until_only_the_script_is_left(slurm)
 
 
 def test_under_salloc_it_runs_on_the_node_and_under_srun_it_says_how(slurm, tmp_path):

@@ -17,13 +17,11 @@ import psutil
 
 from tests.support.jobs import ROOT, free_port, started, wait_for
 
-# The setting that keeps Ray on loopback also makes its command line refuse a second node.
 # No option keeps a head from starting Ray Client's server, which no test uses.
 _RAY_ON_LOOPBACK = """
-import types
 from ray.scripts import scripts
-settings = vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True}
-scripts.ray_constants = types.SimpleNamespace(**settings)
+from batchgen.pool.private_ray_patches import allow_nodes_on_loopback
+allow_nodes_on_loopback()
 scripts.get_ray_client_dependency_error = lambda: ImportError()
 scripts.main()
 """
@@ -160,10 +158,13 @@ class Cluster:
         options += ["--deadline-remaining-seconds", "120"]
         subprocess.run(["ray", "drain-node", *options], env=self.environment, check=True)
 
+    def head_processes(self, name):
+        family = psutil.Process(self._nodes[0].pid).children(recursive=True)
+        return [process for process in family if process.name() == name]
+
     def raylets(self):
         """Those that the autoscaler has started."""
-        family = psutil.Process(self._nodes[0].pid).children(recursive=True)
-        return [p for p in family if p.name() == "raylet" and p.ppid() != self._nodes[0].pid]
+        return [p for p in self.head_processes("raylet") if p.ppid() != self._nodes[0].pid]
 
     def load(self):
         """What the autoscaler sees."""

@@ -28,7 +28,7 @@ def go_offline():
     # Ray asks the cloud metadata addresses for its provider unless it finds this file.
     Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     for name in list(os.environ):
-        if name.startswith(("AWS_", "GOOGLE_")) or name == "RAY_ADDRESS":
+        if name.startswith(("AWS_", "GOOGLE_", "SLURM")) or name == "RAY_ADDRESS":
             del os.environ[name]
     os.environ.update(
         HOME=home,

@@ -76,13 +76,18 @@ def gpus_by_node() -> dict[str, int]:
 
 
 def gpus_by_node_list(details: str, job_id: str) -> list[tuple[str, int]]:
-    """Reads `scontrol --details show job`. For one job of an array, it may print the others too."""
+    """Reads what `scontrol --details show job` has printed."""
     found = []
-    for record in re.split(r"^JobId=", details, flags=re.M):
-        if record.startswith(f"{job_id} "):
-            for node_list, resources in _NODES_LINE.findall(record):
-                found.append((node_list, sum(map(int, _GPU_COUNT.findall(resources)))))
+    for node_list, resources in _NODES_LINE.findall(_record_of(details, job_id)):
+        found.append((node_list, sum(map(int, _GPU_COUNT.findall(resources)))))
     return found
+
+
+def is_in_grace_time() -> bool:
+    """Tells whether Slurm has chosen the job for preemption, and has yet to end it."""
+    job_id = os.environ["SLURM_JOB_ID"]
+    record = _record_of(_scontrol("show", "job", job_id), job_id)
+    return "JobState=RUNNING" in record and bool(re.search(r"\bPreemptTime=\d", record))
 
 
 def address_seen_by(nodes: list[str]) -> str:
@@ -100,6 +105,12 @@ def address_seen_by(nodes: list[str]) -> str:
             return str(probe.getsockname()[0])
     except OSError as error:
         raise BatchgenError(f"There is no route to the node {node}. {describe(error)}") from None
+
+
+def _record_of(printed: str, job_id: str) -> str:
+    """Asked about one job of an array, `scontrol` may print the others too."""
+    records = re.split(r"^JobId=", printed, flags=re.M)
+    return next((record for record in records if record.startswith(f"{job_id} ")), "")
 
 
 def _is_in_step(environment: Mapping[str, str]) -> bool:
