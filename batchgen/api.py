@@ -15,6 +15,7 @@ from batchgen.launch.child import run_in_child
 from batchgen.launch.commands import Command
 from batchgen.launch.session import is_ray_job
 from batchgen.planning.report import PlanReport
+from batchgen.results.listing import find_jobs
 from batchgen.results.summary import Summary
 from batchgen.run.given_data import with_data
 from batchgen.run.retries import selection_for
@@ -24,6 +25,7 @@ from batchgen.spec.loading import Overrides, load_job
 from batchgen.spec.paths import is_local, resolve
 from batchgen.state.documents import Selection
 from batchgen.state.output import Output
+from batchgen.storage.opening import storage_for
 
 if TYPE_CHECKING:
     import pyarrow.dataset
@@ -98,6 +100,18 @@ def plan(job: JobLike, *, address: str | None = None) -> PlanReport:
 def status(where: JobLike | Sequence[JobLike]) -> Summary:
     """Returns the summary. `where` is a job, a job file or an output folder, or a chain of them."""
     return status_of(steps_of(where))
+
+
+def list_jobs(folder: str | os.PathLike[str]) -> list[Summary]:
+    """Returns the summaries of the jobs at or under a folder or a bucket's prefix, by path.
+
+    It warns of each job or folder that it cannot read, and leaves that out.
+    """
+    root = resolve(os.fspath(folder), Path.cwd())
+    listing = find_jobs(storage_for(root, {}), root)
+    for warning in listing.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return listing.jobs
 
 
 def wait(where: JobLike | Sequence[JobLike]) -> Summary:

@@ -24,7 +24,7 @@ _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON obj
 _address = click.option(
     "--address",
     help="http(s)://HOST:8265 for the Ray Jobs API, or `auto` for the cluster this runs in. "
-    "Default: a private Ray on this machine.",
+    "Default: this machine, or the Slurm allocation that this runs in.",
 )
 _detach = click.option("--detach", is_flag=True, help="Return once the job has started.")
 _keep_warm = click.option(
@@ -104,6 +104,8 @@ def submit(
     **options: Any,
 ) -> None:
     """Run a job to its end, or resume it.
+
+    In a Slurm allocation, it uses all the nodes. Run it once, from the batch script.
 
     Several jobs are a chain: all are checked first, and then run in order. The chain stops at the
     first job whose exit code is not 0. It goes on after code 3 if a later job takes up the failed
@@ -259,6 +261,8 @@ def serve(**options: Any) -> None:
     Each file is a job file with no input or output. BATCHGEN_API_KEYS names the teams and their
     keys, as in search=KEY1,ads=KEY2. With none, it makes a key and prints it.
 
+    BATCHGEN_ADMIN_KEY names a key that reads every team's figures from /metrics.
+
     \b
     Example:
       batchgen serve model.yaml --state s3://acme/batches/
@@ -315,6 +319,38 @@ def status(
     steps = steps_of(where, overrides)
     summary = watch(steps) if follows else status_of(steps)
     click.echo(summary.to_json() if as_json else status_text(summary, where, overrides))
+
+
+@main.command("list")
+@click.argument("folder", type=click.Path(readable=False))
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list of their summaries.")
+@_explained
+def list_jobs(folder: str, as_json: bool) -> None:
+    """Show the jobs at or under a folder or a bucket's prefix.
+
+    It reads their summaries, and none of their results.
+
+    \b
+    Example:
+      batchgen list s3://acme/answers/
+    """
+    from pathlib import Path
+
+    from batchgen.cli.listing import listing_text
+    from batchgen.cli.text import one_line, plain
+    from batchgen.results.listing import find_jobs
+    from batchgen.spec.paths import resolve
+    from batchgen.storage.opening import storage_for
+
+    root = resolve(folder, Path.cwd())
+    listing = find_jobs(storage_for(root, {}), root)
+    if as_json:
+        summaries = [job.model_dump(mode="json") for job in listing.jobs]
+        click.echo(json.dumps(summaries, indent=2))
+    else:
+        click.echo(listing_text(listing.jobs, root, folder))
+    for warning in listing.warnings:
+        click.echo(f"Warning: {plain(one_line(warning))}", err=True)
 
 
 @main.command()

@@ -12,7 +12,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from batchgen.chain.status import Step, wait_for
-from batchgen.cli.text import plain, progress_line, summary_text
+from batchgen.cli.text import forecast_text, plain, progress_line, summary_text
 from batchgen.results.summary import Summary
 
 _BAR_WIDTH = 20
@@ -92,6 +92,10 @@ class ProgressDisplay(ExitStack):
             if kind not in self._warning_kinds:
                 self._warning_kinds.add(kind)
                 self._announce(f"Warning: {plain(warning)}")
+        for forecast in summary.limit_forecasts:
+            if forecast.key not in self._warning_kinds:
+                self._warning_kinds.add(forecast.key)
+                self._announce(forecast_text(summary, forecast))
 
     def _print_progress_if_due(self, summary: Summary, now: float) -> None:
         """A line is due at intervals, and whenever the job begins to do something else."""

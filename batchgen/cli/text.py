@@ -11,9 +11,12 @@ from batchgen.results import advice
 
 if TYPE_CHECKING:
     from batchgen.launch.warm import WarmEngine
-    from batchgen.results.summary import ErrorExample, Summary
+    from batchgen.results.summary import ErrorExample, LimitForecast, Summary
 
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# The last range stands for the bytes of a file's name that are not UTF-8, and cannot be printed.
+_CONTROL_CHARACTER = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 _MAX_REPLICAS = 16
 _ORDERS = {"job": "across the whole job", "window": "within windows", "none": "as in the input"}
 _SIDE_STAGES = {"cheap": "asking the cheap model", "audit": "asking the main model for its sample"}
@@ -57,7 +60,7 @@ def progress_line(summary: "Summary") -> str:
     timings = summary.timings
     may_grow = "" if summary.input_fully_read else "+"
     facts = [f"{records.total - records.pending:,}/{records.total:,}{may_grow} records"]
-    if summary.rounds and summary.rounds[-1].pending:
+    if summary.is_retrying:
         facts.append(f"{summary.rounds[-1].pending:,} to retry")
     if not_ok := records.invalid + records.failed:
         facts.append(f"{not_ok:,} not ok")
@@ -67,6 +70,9 @@ def progress_line(summary: "Summary") -> str:
         facts.append(f"{timings.tokens_per_s:,.0f} tokens/s")
     if timings.time_left_s is not None:
         facts.append(f"{_duration(timings.time_left_s)} left")
+    if summary.limit_forecasts:
+        first = summary.limit_forecasts[0]
+        facts.append(f"limits.{first.key} in {_duration(first.time_left_s)}")
     if summary.ordering and summary.ordering.stage:
         stage = summary.ordering.stage
         left = "" if stage.time_left_s is None else f", {_duration(stage.time_left_s)} left"
@@ -96,9 +102,25 @@ def summary_text(summary: "Summary", invocation: Invocation | None = None) -> st
     lines.append(_line("results", f"{summary.output}/results/"))
     lines += _advice_lines(summary, invocation.submit_arguments)
     lines += [f"Warning: {warning}" for warning in summary.warnings]
+    lines += [forecast_text(summary, forecast) for forecast in summary.limit_forecasts]
     if summary.error:
         lines.append(summary.error)
     return plain("\n".join(lines))
+
+
+def forecast_text(summary: "Summary", forecast: "LimitForecast") -> str:
+    from batchgen.state.spending import amount
+
+    limit = f"limits.{forecast.key} ({amount(forecast.limit)})"
+    needed = amount(float(f"{forecast.needed:.3g}"))
+    if summary.state != "running":
+        return f"The whole job would need about {needed} for {limit}."
+    records = "the rows to retry" if summary.is_retrying else "the records"
+    return (
+        f"Warning: {limit} will stop the job in about {_duration(forecast.time_left_s)}, at "
+        f"{min(forecast.share_done, 0.99):.0%} of {records}. The whole job would need about "
+        f"{needed}. Finished records are kept: to go on, raise the limit and run it again."
+    )
 
 
 def _line(label: str, value: str) -> str:

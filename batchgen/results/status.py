@@ -49,11 +49,12 @@ def read_status(output: Output, *, is_known_over: bool = False) -> Summary:
     ledger = Ledger(output)
     summary = with_counts(stored or first_summary(output, state), ledger)
     if summary.state == "running" or ledger.has_work or ledger.stale:
-        return _as_interrupted(summary)
+        return as_interrupted(summary)
     return summary
 
 
-def _as_interrupted(summary: Summary) -> Summary:
+def as_interrupted(summary: Summary) -> Summary:
+    """Returns the summary of a run that was killed."""
     return summary.model_copy(
         update={
             "state": "interrupted",
@@ -62,6 +63,7 @@ def _as_interrupted(summary: Summary) -> Summary:
             "activity": None,
             "replicas": [],
             "trouble": None,
+            "limit_forecasts": [],
             "timings": summary.timings.model_copy(update={"time_left_s": None}),
         }
     )

@@ -131,6 +131,20 @@ class Spent(_Model):
     """Of the prompt and completion tokens, those of a cascade's cheap model."""
 
 
+class LimitForecast(_Model):
+    """Names a limit that the job will reach before its end, at its recent pace."""
+
+    key: str
+    """Under `limits`, such as `max_cost`."""
+    limit: float
+    needed: float
+    """About what the whole job would use, with all that it has used so far."""
+    share_done: float
+    """About what share of the records will be done by then; in a retry, of the rows it runs."""
+    time_left_s: float
+    """Until the limit is reached."""
+
+
 class Paths(_Model):
     """Counts how many records reached vLLM each way, in the latest run that had work to do."""
 
@@ -286,12 +300,19 @@ class Summary(_Model):
     gpu_hours: float = 0
     cost: float | None = None
     """Of `spent` and `gpu_hours`, at the latest run's prices."""
+    limit_forecasts: list[LimitForecast] = []
+    """The earliest is first. Once the run has ended, only a limit that stopped it is here."""
     engines: list[dict[str, str]] = []
     """The settings of each engine that has answered, earliest first."""
     versions: dict[str, str] = {}
     ray_job_id: str | None = None
     address: str | None = None
     """The `--address` of the latest run."""
+
+    @property
+    def is_retrying(self) -> bool:
+        """Tells whether a retry has rows left to run."""
+        return bool(self.rounds and self.rounds[-1].pending)
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=2)

@@ -12,6 +12,7 @@ from batchgen.results import cascade
 from batchgen.results.status import with_counts
 from batchgen.results.summary import (
     Cause,
+    LimitForecast,
     Paths,
     Records,
     ReplicaStatus,
@@ -23,9 +24,11 @@ from batchgen.results.summary import (
 )
 from batchgen.run.account import Account
 from batchgen.run.bottleneck import Bottlenecks
+from batchgen.run.limit_watch import LimitWatch
 from batchgen.scheduler.messages import StatusUpdate
 from batchgen.spec.job import Job
 from batchgen.state.ledger import Ledger
+from batchgen.state.spending import limits_reached
 from batchgen.state.tally import Tally
 
 _RATE_SPAN_S = 60
@@ -53,6 +56,7 @@ class Progress:
             "warnings": [],
             "kept_answers": 0,
             "sync": None,
+            "limit_forecasts": [],
         }
         self._summary = earlier.model_copy(deep=True, update=of_this_run)
         self._began = time.monotonic()
@@ -63,6 +67,7 @@ class Progress:
         self._failed_starts: dict[str, Failure] = {}  # by node
         self._samples: deque[_Sample] = deque()
         self._bottlenecks = Bottlenecks(job)
+        self._limit_watch: LimitWatch | None = None
 
     def add_warnings(self, warnings: list[str]) -> None:
         self._summary.warnings = list(dict.fromkeys([*self._summary.warnings, *warnings]))
@@ -106,6 +111,7 @@ class Progress:
         if summary.rounds:
             summary.rounds[-1].pending = max(0, summary.rounds[-1].pending - retried_rows)
         self._set_recent_rates(summary, now)
+        summary.limit_forecasts = self._forecast_limits(ledger, update, summary)
         return summary
 
     def running_aside(self, ledger: Ledger, update: StatusUpdate, stage: SideProgress) -> Summary:
@@ -149,6 +155,7 @@ class Progress:
         timings = summary.timings
         if summary.state == "interrupted":
             timings.finished_at = None
+            summary.limit_forecasts = self._forecasts_come_true()
             if summary.spent.failed_records:
                 summary.bottleneck = None  # speed is not what such a job lacks
         elif self._has_worked or not timings.finished_at:
@@ -159,6 +166,29 @@ class Progress:
             timings.records_per_s = self._records_done() / span_s
             timings.tokens_per_s = self._tokens_done() / span_s
         return summary
+
+    def _forecast_limits(
+        self, ledger: Ledger, update: StatusUpdate, summary: Summary
+    ) -> list[LimitForecast]:
+        if not (self._job.limits.is_set and ledger.preparation.is_done and ledger.pending):
+            return []
+        spent = self._account.total
+        # Each pass has a ledger of its own, and other work to do.
+        if self._limit_watch is None or self._limit_watch.ledger is not ledger:
+            self._limit_watch = LimitWatch(self._job, ledger, spent)
+        self._limit_watch.update(summary, update, spent)
+        return self._limit_watch.forecasts
+
+    def _forecasts_come_true(self) -> list[LimitForecast]:
+        """They say how far to raise the limits that have stopped the job."""
+        if self._limit_watch is None:
+            return []
+        reached = limits_reached(self._job, self._account.total)
+        return [
+            forecast.model_copy(update={"time_left_s": 0})
+            for forecast in self._limit_watch.forecasts
+            if forecast.key in reached
+        ]
 
     def _note_update(self, ledger: Ledger, update: StatusUpdate, now: float) -> None:
         self._has_worked = True

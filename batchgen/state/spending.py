@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
@@ -89,8 +89,17 @@ class Spending(Struct, frozen=True):
         """Returns the larger of the two in each field."""
         return self._combine(other, max)
 
+    def at_most(self, other: "Spending") -> "Spending":
+        """Returns the smaller of the two in each field."""
+        return self._combine(other, min)
+
     def _combine(self, other: "Spending", operation: Callable[[Any, Any], Any]) -> "Spending":
         return Spending(*map(operation, astuple(self), astuple(other)))
+
+
+class Usage(NamedTuple):
+    limit: float
+    used: float
 
 
 def limits_reached(job: Job, spent: Spending) -> dict[str, float]:
@@ -101,6 +110,11 @@ def limits_reached(job: Job, spent: Spending) -> dict[str, float]:
 def exceeds_share(job: Job, spent: Spending, share: float) -> bool:
     """Tells whether `spent` is more than that share of any limit."""
     return any(used > limit * share for _, limit, used in _usage(job, spent))
+
+
+def usage_of(job: Job, spent: Spending) -> dict[str, Usage]:
+    """Returns what `spent` uses of each key that is set under `limits`."""
+    return {key: Usage(limit, used) for key, limit, used in _usage(job, spent)}
 
 
 def _usage(job: Job, spent: Spending) -> list[tuple[str, float, float]]:

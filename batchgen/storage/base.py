@@ -33,6 +33,9 @@ class Storage(Protocol):
     def children(self, folder: str) -> list[str]:
         """Returns the names directly in `folder`."""
 
+    def subfolders(self, folder: str) -> list[str]:
+        """Returns the names of the folders directly in `folder`, and of links to folders."""
+
     def stat(self, url: str) -> Entry | None:
         """Describes a file, or returns None if there is no such file."""
 

@@ -55,6 +55,15 @@ class Bucket(ABC):
             return [name.rstrip("/") for name in names if name]
         return []
 
+    def subfolders(self, folder: str) -> list[str]:
+        with suppress(FileNotFoundError):
+            infos = self._call("list", folder, lambda: self._fs.ls(folder, detail=True))
+            start = folder.partition("://")[2] + "/"
+            paths = (info["name"] for info in infos if info["type"] == "directory")
+            names = (path.removeprefix(start) for path in paths if path.startswith(start))
+            return [name.rstrip("/") for name in names if name.rstrip("/")]
+        return []
+
     def stat(self, url: str) -> Entry | None:
         with suppress(FileNotFoundError):
             return self._entry(self._call("read", url, lambda: self._info(url)))

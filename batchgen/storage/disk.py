@@ -1,5 +1,6 @@
 """Stores files on a local or shared file system."""
 
+import errno
 import fcntl
 import os
 import shutil
@@ -32,6 +33,11 @@ class Disk:
     def children(self, folder: str) -> list[str]:
         with _explained("list", folder), suppress(*_ABSENT):
             return os.listdir(folder)
+        return []
+
+    def subfolders(self, folder: str) -> list[str]:
+        with _explained("list", folder), suppress(*_ABSENT), os.scandir(folder) as children:
+            return [child.name for child in children if _is_folder(child)]
         return []
 
     def stat(self, url: str) -> Entry | None:
@@ -107,6 +113,14 @@ def _sync(path: str) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _is_folder(child: os.DirEntry[str]) -> bool:
+    try:
+        return child.is_dir()
+    except OSError as error:
+        # A link to itself leads nowhere. Any other may be a folder, which then fails by itself.
+        return error.errno != errno.ELOOP
 
 
 def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[Entry]:

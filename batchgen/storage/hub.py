@@ -79,6 +79,10 @@ class Hub:
         below = (entry.url.removeprefix(f"{folder}/") for entry in self.files(folder))
         return list({path.partition("/")[0] for path in below})
 
+    def subfolders(self, folder: str) -> list[str]:
+        below = (entry.url.removeprefix(f"{folder}/") for entry in self.files(folder))
+        return list({path.partition("/")[0] for path in below if "/" in path})
+
     def stat(self, url: str) -> Entry | None:
         path = HubPath.parse(url)
         if not path.inner:
