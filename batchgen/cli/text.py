@@ -113,13 +113,19 @@ def forecast_text(summary: "Summary", forecast: "LimitForecast") -> str:
 
     limit = f"limits.{forecast.key} ({amount(forecast.limit)})"
     needed = amount(float(f"{forecast.needed:.3g}"))
+    need = f"The whole job would need {'over' if forecast.stage else 'about'} {needed}"
     if summary.state != "running":
-        return f"The whole job would need about {needed} for {limit}."
-    records = "the rows to retry" if summary.is_retrying else "the records"
+        return f"{need} for {limit}."
+    if forecast.stage:
+        work = _SIDE_STAGES[forecast.stage]
+    elif summary.is_retrying:
+        work = "the rows to retry"
+    else:
+        work = "the records"
     return (
-        f"Warning: {limit} will stop the job in about {_duration(forecast.time_left_s)}, at "
-        f"{min(forecast.share_done, 0.99):.0%} of {records}. The whole job would need about "
-        f"{needed}. Finished records are kept: to go on, raise the limit and run it again."
+        f"Warning: {limit} will stop the job in about {_duration(forecast.time_left_s)}, "
+        f"{min(forecast.share_done, 0.99):.0%} of the way through {work}. {need}. "
+        "Its work is kept: to go on, raise the limit and run the same command."
     )
 
 

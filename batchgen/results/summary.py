@@ -143,6 +143,10 @@ class LimitForecast(_Model):
     """About what share of the records will be done by then; in a retry, of the rows it runs."""
     time_left_s: float
     """Until the limit is reached."""
+    stage: SideStage | None = None
+    """The stage of a cascade in which that will be. `needed` and `share_done` then go only to its
+    end, because the work after it is not known yet.
+    """
 
 
 class Paths(_Model):

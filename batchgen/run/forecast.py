@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from batchgen.results.summary import LimitForecast
+from batchgen.results.summary import LimitForecast, SideStage
 from batchgen.spec.job import Job
 from batchgen.state.spending import Spending, usage_of
 
@@ -45,10 +45,11 @@ class Standing:
 
     spent: Spending  # in all its runs
     left: Workload
-    total_records: int  # in a retry, those that it runs again
+    total_records: int  # in a retry or a cascade's stage, only those that it runs
     in_flight: int
     whole: Span  # since the pass began
     recent: Span  # the later half of the time since its first answer
+    stage: SideStage | None
 
 
 def forecast_limits(job: Job, now: Standing, warned: Collection[str] = ()) -> list[LimitForecast]:
@@ -57,14 +58,14 @@ def forecast_limits(job: Job, now: Standing, warned: Collection[str] = ()) -> li
     The keys that have been `warned` of need only the likely estimate, so that none flickers.
     """
     recent = now.recent
-    if not (recent.done.records > 0 and recent.done.bytes > 0):
+    if not all(span.done.records > 0 and span.done.bytes > 0 for span in (now.whole, recent)):
         return []
     if now.left.records <= now.in_flight:  # a limit does not stop what has been sent
         return []
     low_rest = _low_rest(now.whole, now).at_most(_low_rest(recent, now))
-    low = usage_of(job, now.spent + low_rest)
-    likely = usage_of(job, now.spent + _likely_rest(recent, now.left))
-    of_late = usage_of(job, recent.spent)
+    low = usage_of(job, now.spent + _as_charged(low_rest, now))
+    likely = usage_of(job, now.spent + _as_charged(_likely_rest(recent, now.left), now))
+    of_late = usage_of(job, _as_charged(recent.spent, now))
 
     forecasts = []
     for key, (limit, used) in usage_of(job, now.spent).items():
@@ -79,9 +80,14 @@ def forecast_limits(job: Job, now: Standing, warned: Collection[str] = ()) -> li
             needed=likely[key].used,
             share_done=round(1 - records_left_then / max(now.total_records, now.left.records), 4),
             time_left_s=round(spans_to_limit * recent.seconds),
+            stage=now.stage,
         )
         forecasts.append(forecast)
     return sorted(forecasts, key=lambda forecast: (forecast.share_done, forecast.time_left_s))
+
+
+def _as_charged(spending: Spending, now: Standing) -> Spending:
+    return spending.by_cheap_model() if now.stage == "cheap" else spending
 
 
 def _likely_rest(span: Span, left: Workload) -> Spending:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from batchgen.errors import StorageError
-from batchgen.results.summary import LimitForecast, Summary
+from batchgen.results.summary import LimitForecast, SideProgress, Summary
 from batchgen.run.forecast import Span, Standing, Workload, forecast_limits
 from batchgen.scheduler.messages import StatusUpdate
 from batchgen.spec.job import Job
@@ -36,13 +36,18 @@ class LimitWatch:
     such as an answer that a sync has kept, is expected as often as it has been seen.
     """
 
-    def __init__(self, job: Job, ledger: Ledger, spent: Spending) -> None:
+    def __init__(
+        self, job: Job, ledger: Ledger, spent: Spending, side: SideProgress | None
+    ) -> None:
+        """`side` is given for one of a cascade's side passes."""
         self._job = job
-        self.ledger = ledger
+        self._ledger = ledger
+        self._stage = side.name if side else None
         self.forecasts: list[LimitForecast] = []
 
         self._began = time.monotonic()
         self._spent_at_start = spent
+        self._side_at_start = side
         self._left_at_start = _records_to_answer(ledger)  # by task
         self._first: _Sample | None = None
 
@@ -57,7 +62,14 @@ class LimitWatch:
         self._bytes_per_record = thread.submit(_record_sizes, job, list(ledger.pending.values()))
         thread.shutdown(wait=False)
 
+    def is_for(self, ledger: Ledger, side: SideProgress | None) -> bool:
+        """Each pass has a ledger of its own, except that a cascade's side passes share one."""
+        stage = side.name if side else None
+        return ledger is self._ledger and stage == self._stage
+
     def update(self, summary: Summary, update: StatusUpdate, spent: Spending) -> None:
+        for name in update.parts:
+            self._left.pop(name, None)
         now = time.monotonic()
         if now - self._sampled_at < _INTERVAL_S or not self._bytes_per_record.done():
             return
@@ -69,38 +81,45 @@ class LimitWatch:
         if not working:
             return
         self._note_answers(update)
-        latest = _Sample(now, self._workload(self._left), spent, self._working_gpu_hours)
+        side = summary.cascade.stage if summary.cascade else None
+        latest = _Sample(now, self._workload(self._left, side), spent, self._working_gpu_hours)
         self._keep_recent(latest)
         recent = _span(self._recent[0], latest)
         if recent.seconds < _MIN_RECENT_S:
             return
-        if self._first is None:
-            left = self._workload(self._left_at_start)
-            self._first = _Sample(self._began, left, self._spent_at_start, 0)
         standing = Standing(
             spent=spent,
             left=latest.left,
-            total_records=_total_records(summary),
+            total_records=side.total if side else _total_records(summary),
             in_flight=sum(replica.in_flight for replica in update.replicas),
-            whole=_span(self._first, latest),
+            whole=_span(self._first_sample(), latest),
             recent=recent,
+            stage=self._stage,
         )
         warned = [forecast.key for forecast in self.forecasts]
         self.forecasts = forecast_limits(self._job, standing, warned)
 
+    def _first_sample(self) -> _Sample:
+        """It is made late, because the records' sizes are not known at the start."""
+        if self._first is None:
+            left = self._workload(self._left_at_start, self._side_at_start)
+            self._first = _Sample(self._began, left, self._spent_at_start, 0)
+        return self._first
+
     def _note_answers(self, update: StatusUpdate) -> None:
         """A dead replica's answers are in the journal, so what is left of a task never grows."""
-        self._left = {
-            name: left for name, left in self._left.items() if name in self.ledger.pending
-        }
-        for name in update.unpublished.keys() & self._left.keys():
-            unanswered = _rows_to_publish(self.ledger, name) - update.unpublished[name].records
+        for name in update.unpublished.keys() & self._left.keys() & self._ledger.pending.keys():
+            unanswered = _rows_to_publish(self._ledger, name) - update.unpublished[name].records
             self._left[name] = min(self._left[name], unanswered)
 
-    def _workload(self, records: dict[str, int]) -> Workload:
+    def _workload(self, by_task: dict[str, int], side: SideProgress | None) -> Workload:
         sizes = self._bytes_per_record.result()
-        size = sum(count * sizes[name] for name, count in records.items())
-        return Workload(sum(records.values()), size)
+        records = sum(by_task.values())
+        size = sum(count * sizes[name] for name, count in by_task.items())
+        if side is None or not records:
+            return Workload(records, size)
+        wanted = side.total - side.done  # a side pass answers only some of its tasks' records
+        return Workload(wanted, size * wanted / records)
 
     def _keep_recent(self, latest: _Sample) -> None:
         """Keeps samples from the later half of the time since the first answer."""

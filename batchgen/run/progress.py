@@ -124,6 +124,7 @@ class Progress:
         summary.cascade.stage = stage
         summary.timings.records_per_s = None
         summary.timings.tokens_per_s = None
+        summary.limit_forecasts = self._forecast_limits(ledger, update, summary)
         return summary
 
     def _while_running(self, ledger: Ledger, update: StatusUpdate, new_rows: Tally) -> Summary:
@@ -173,9 +174,9 @@ class Progress:
         if not (self._job.limits.is_set and ledger.preparation.is_done and ledger.pending):
             return []
         spent = self._account.total
-        # Each pass has a ledger of its own, and other work to do.
-        if self._limit_watch is None or self._limit_watch.ledger is not ledger:
-            self._limit_watch = LimitWatch(self._job, ledger, spent)
+        side = summary.cascade.stage if summary.cascade else None
+        if self._limit_watch is None or not self._limit_watch.is_for(ledger, side):
+            self._limit_watch = LimitWatch(self._job, ledger, spent, side)
         self._limit_watch.update(summary, update, spent)
         return self._limit_watch.forecasts
 

@@ -95,8 +95,8 @@ def test_a_limit_is_foretold_early_with_its_time_its_share_and_the_need(tmp_path
 
     forecast.needed, forecast.share_done, forecast.time_left_s = 8012.3, 0.5, 75
     said = (
-        "Warning: limits.max_tokens (4,000) will stop the job in about 1 min 15 s, at 50% of the "
-        "records. The whole job would need about 8,010."
+        "Warning: limits.max_tokens (4,000) will stop the job in about 1 min 15 s, 50% of the way "
+        "through the records. The whole job would need about 8,010."
     )
     assert said in summary_text(first)
     assert as_interrupted(first).limit_forecasts == []
@@ -130,7 +130,7 @@ def test_a_retry_is_judged_by_the_rows_that_it_runs(tmp_path):
     (forecast,) = warned[0].limit_forecasts
     assert forecast.needed == pytest.approx(2400 * TOKENS, rel=0.03)
     assert forecast.share_done == pytest.approx(0.5, abs=0.05)
-    assert "of the rows to retry" in summary_text(warned[0])
+    assert "through the rows to retry" in summary_text(warned[0])
     assert_ends_unwarned(limited(tmp_path, max_tokens=2410 * TOKENS), **options)
 
 
@@ -179,15 +179,31 @@ def test_a_cascade_s_cheap_rows_are_not_charged_to_the_main_model(tmp_path, monk
 
     def job(records, max_tokens):
         limits = {"max_tokens": max_tokens}
-        cascade = {"agreement": 0.99}
-        return cascade_job(tmp_path, records, cascade=cascade, engine=ENGINE, limits=limits)
+        return cascade_job(tmp_path, records, engine=ENGINE, limits=limits)
 
-    warned = warnings_until_stopped(job(tickets(3000), 3950 * TOKENS), BothModels)
+    warned = warnings_until_stopped(job(tickets(3000), 3500 * TOKENS), BothModels)
     (forecast,) = warned[0].limit_forecasts
+    assert forecast.stage is None
     last = assert_ends_unwarned(job(None, round(forecast.needed * 1.02)), BothModels)
     assert last.cascade.cheap > 1500
-    print(forecast, last.cascade, last.spent, warned[0].records)
     assert forecast.needed == pytest.approx(spent_tokens(last), rel=0.02)
+
+
+def test_a_limit_that_the_cheap_model_will_reach_is_foretold_at_its_prices(tmp_path):
+    class BothModels(Slow):
+        def reply(self, body):
+            return reply_to(body)
+
+    def priced(price):
+        return ENGINE | {"price_per_million_tokens": {"prompt": price, "completion": price}}
+
+    sections = {"engine": priced(1e8), "cascade": {"engine": priced(1e6)}}
+    job = cascade_job(tmp_path, tickets(1600), limits={"max_cost": 800 * TOKENS}, **sections)
+    first, *_ = warnings_until_stopped(job, BothModels)
+    (forecast,) = first.limit_forecasts
+    assert forecast.needed == pytest.approx(1600 * TOKENS, rel=0.05)
+    assert forecast.share_done == pytest.approx(0.5, abs=0.03)
+    assert "through asking the cheap model. The whole job would need over" in summary_text(first)
 
 
 class MadeUpRun:
