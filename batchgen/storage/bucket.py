@@ -56,13 +56,16 @@ class Bucket(ABC):
         return []
 
     def subfolders(self, folder: str) -> list[str]:
-        with suppress(FileNotFoundError):
+        try:
             infos = self._call("list", folder, lambda: self._fs.ls(folder, detail=True))
-            start = folder.partition("://")[2] + "/"
-            paths = (info["name"] for info in infos if info["type"] == "directory")
-            names = (path.removeprefix(start) for path in paths if path.startswith(start))
-            return [name.rstrip("/") for name in names if name.rstrip("/")]
-        return []
+        except FileNotFoundError as error:
+            if self._is_missing_bucket(error):
+                raise UsageError(f"Cannot list {folder}: the bucket does not exist.") from None
+            return []
+        start = folder.partition("://")[2] + "/"
+        paths = (info["name"] for info in infos if info["type"] == "directory")
+        names = (path.removeprefix(start).rstrip("/") for path in paths if path.startswith(start))
+        return [name for name in names if name]
 
     def stat(self, url: str) -> Entry | None:
         with suppress(FileNotFoundError):
@@ -115,6 +118,10 @@ class Bucket(ABC):
     @abstractmethod
     def _is_access_denied(self, error: BaseException) -> bool:
         """Tells whether the credentials were missing, or the store refused them."""
+
+    def _is_missing_bucket(self, error: FileNotFoundError) -> bool:
+        """Not every library tells a missing bucket from an empty prefix."""
+        return False
 
     def _find(self, folder: str, prefix: str) -> dict[str, Info]:
         return dict(self._fs.find(folder, detail=True, prefix=prefix))

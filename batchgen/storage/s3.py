@@ -149,6 +149,9 @@ class S3(Bucket):
             return True
         return super()._is_transient(error)
 
+    def _is_missing_bucket(self, error: FileNotFoundError) -> bool:
+        return _code(error) == "NoSuchBucket"
+
     def _is_conflict(self, error: Exception) -> bool:
         # A 409 means that another conditional write is under way: that is retried.
         status = _status(error)

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 import batchgen
 from batchgen.cli.main import main
-from batchgen.errors import AccessDeniedError, StorageError
+from batchgen.errors import AccessDeniedError, StorageError, UsageError
 from batchgen.results.listing import find_jobs
 from batchgen.results.status import PRESUMED_DEAD_S, stored_summary
 from batchgen.run.summary_writer import store_summary
@@ -266,3 +266,14 @@ def test_on_a_real_bucket(minio, bucket, finished):
     assert [summary["output"] for summary in json.loads(printed)] == folders
     assert len(find_jobs(storage, bucket).jobs) == 3
     assert find_jobs(storage, f"{bucket}/ru").jobs == []
+    with pytest.raises(UsageError, match="bucket does not exist"):
+        find_jobs(storage, "s3://no-such-bucket/runs")
+
+
+@pytest.mark.slow
+def test_on_gcs(gcs, finished):
+    storage = storage_for("gs://prompts", gcs)
+    folders = ["gs://prompts/a", "gs://prompts/team/b"]
+    for folder in folders:
+        storage.put(f"{folder}/summary.json", (finished / "summary.json").read_bytes())
+    assert [job.output for job in find_jobs(storage, "gs://prompts").jobs] == folders
