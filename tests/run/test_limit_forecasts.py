@@ -186,7 +186,8 @@ def test_a_cascade_s_cheap_rows_are_not_charged_to_the_main_model(tmp_path, monk
     assert forecast.stage is None
     last = assert_ends_unwarned(job(None, round(forecast.needed * 1.02)), BothModels)
     assert last.cascade.cheap > 1500
-    assert forecast.needed == pytest.approx(spent_tokens(last), rel=0.02)
+    needs = [summary.limit_forecasts[0].needed for summary in warned]
+    assert needs == pytest.approx([spent_tokens(last)] * len(needs), abs=20 * TOKENS)
 
 
 def test_a_limit_that_the_cheap_model_will_reach_is_foretold_at_its_prices(tmp_path):
