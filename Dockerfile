@@ -32,6 +32,10 @@ ENV HOME=/home/vllm \
 USER 2000:0
 WORKDIR /home/vllm
 
+# Without this file, Ray's head asks the cloud metadata addresses for its provider, even with its
+# usage reports off.
+RUN echo 'provider: {type: local}' > "$HOME/ray_bootstrap_config.yaml"
+
 # The base image's entrypoint starts a server.
 ENTRYPOINT []
 CMD ["batchgen", "--help"]

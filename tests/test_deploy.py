@@ -29,29 +29,19 @@ from tests.support.jobs import (
     wait_for,
     write_jsonl,
 )
+from tests.support.manifests import (
+    DOCKERFILE,
+    MANIFESTS,
+    RAY_JOBS,
+    image_home_files,
+    objects_in,
+    pods_created_for,
+    pods_in,
+)
 
 BIN = Path(sys.executable).parent
-DOCKERFILE = (ROOT / "Dockerfile").read_text()
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 PINS = dict(re.findall(r"^([\w-]+)==(\S+)", (ROOT / "requirements/gpu.txt").read_text(), re.M))
-RAY_JOBS = ["rayjob-eks.yaml", "rayjob-gke.yaml"]
-MANIFESTS = sorted(file.name for file in (ROOT / "deploy/kubernetes").iterdir())
-
-
-def objects_in(manifest):
-    found = yaml.safe_load_all((ROOT / "deploy/kubernetes" / manifest).read_text())
-    return {item["kind"]: item for item in found}
-
-
-def pods_in(objects):
-    """The pod that runs the command comes first, and the one with the GPUs last."""
-    if "CronJob" in objects:
-        return [objects["CronJob"]["spec"]["jobTemplate"]["spec"]["template"]["spec"]]
-    if "Deployment" in objects:
-        return [objects["Deployment"]["spec"]["template"]["spec"]]
-    cluster = objects["RayJob"]["spec"]["rayClusterSpec"]
-    groups = [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
-    return [group["template"]["spec"] for group in groups]
 
 
 def volume_at(pod, path):
@@ -69,6 +59,10 @@ def test_base_image_is_the_pinned_vllm():
 
 def test_image_does_not_run_as_root():
     assert int(re.findall(r"^USER (\d+)", DOCKERFILE, re.M)[-1]) > 0
+
+
+def test_image_keeps_rays_head_from_calling_the_metadata_addresses():
+    assert yaml.safe_load(image_home_files()["ray_bootstrap_config.yaml"])["provider"]
 
 
 def test_pins_meet_the_projects_requirements():
@@ -90,9 +84,19 @@ def test_copied_files_are_in_the_build_context():
 def test_manifest_meets_the_kubernetes_schema(manifest):
     """No package ships KubeRay's schema, so a RayJob is checked as the pods that it holds."""
     objects = objects_in(manifest)
-    pods = [{"apiVersion": "v1", "kind": "Pod", "spec": pod} for pod in pods_in(objects)]
+    pods = [{"apiVersion": "v1", "kind": "Pod", "spec": pod} for pod in pods_created_for(objects)]
     for item in [item for kind, item in objects.items() if kind != "RayJob"] + pods:
         kubernetes_validate.validate({"metadata": {"name": "pod"}} | item, "1.35", strict=True)
+
+
+@pytest.mark.parametrize("manifest", MANIFESTS)
+def test_every_pod_asks_for_what_the_restricted_level_demands(manifest):
+    for pod in pods_created_for(objects_in(manifest)):
+        assert pod["securityContext"]["runAsNonRoot"] is True
+        assert pod["securityContext"]["seccompProfile"] == {"type": "RuntimeDefault"}
+        for container in pod["containers"]:
+            assert container["securityContext"]["allowPrivilegeEscalation"] is False
+            assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
 
 
 @pytest.mark.parametrize("manifest", MANIFESTS)

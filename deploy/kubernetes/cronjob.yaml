@@ -43,13 +43,14 @@ spec:
         spec:
           restartPolicy: Never
           serviceAccountName: batchgen-hourly
-          securityContext: {runAsNonRoot: true}
+          securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
           terminationGracePeriodSeconds: 60
           tolerations:
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
           containers:
             - name: batchgen
               image: registry.example.com/batchgen:0.1.0
+              securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
               command: [batchgen, submit, /etc/batchgen/job.yaml]
               env:
                 - name: HF_TOKEN

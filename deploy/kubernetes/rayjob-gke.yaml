@@ -35,17 +35,32 @@ spec:
   # Each retry gets a new cluster, and resumes from the bucket.
   backoffLimit: 2
   shutdownAfterJobFinishes: true
+  # This pod hands the entrypoint to the head. A `restricted` namespace refuses KubeRay's default one.
+  submitterPodTemplate:
+    spec:
+      restartPolicy: Never
+      securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
+      containers:
+        - name: submitter
+          image: registry.example.com/batchgen:0.1.0
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+          resources:
+            requests: {cpu: 500m, memory: 200Mi}
+            limits: {cpu: "1", memory: 1Gi}
   rayClusterSpec:
     rayVersion: "2.61.0"
     # Ray's head does not start without a token. KubeRay 1.5.1 or later makes one for every pod.
     authOptions: {mode: token}
     enableInTreeAutoscaling: true
+    # KubeRay adds the autoscaler to the head's pod, as a second container.
+    autoscalerOptions:
+      securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
     headGroupSpec:
       rayStartParams: {num-gpus: "0"}
       template:
         spec:
           serviceAccountName: batchgen
-          securityContext: {runAsNonRoot: true}
+          securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
           # The driver runs here, so not on a spot node.
           affinity:
             nodeAffinity:
@@ -56,6 +71,7 @@ spec:
           containers:
             - name: head
               image: registry.example.com/batchgen:0.1.0
+              securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
               env:
                 - name: HF_TOKEN
                   valueFrom:
@@ -81,7 +97,7 @@ spec:
         template:
           spec:
             serviceAccountName: batchgen
-            securityContext: {runAsNonRoot: true}
+            securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
             nodeSelector:
               cloud.google.com/gke-spot: "true"
               cloud.google.com/gke-accelerator: nvidia-h100-80gb
@@ -91,6 +107,7 @@ spec:
             containers:
               - name: worker
                 image: registry.example.com/batchgen:0.1.0
+                securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
                 env:
                   - name: HF_TOKEN
                     valueFrom:

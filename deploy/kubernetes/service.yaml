@@ -32,13 +32,14 @@ spec:
       labels: {app: batchgen-serve}
     spec:
       serviceAccountName: batchgen-serve
-      securityContext: {runAsNonRoot: true}
+      securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
       terminationGracePeriodSeconds: 60
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: batchgen
           image: registry.example.com/batchgen:0.1.0
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           command:
             [batchgen, serve, /etc/batchgen/llama.yaml, --state, "s3://acme/batches/", --host, 0.0.0.0]
           ports: [{name: http, containerPort: 8000}]
