@@ -215,9 +215,11 @@ def _no_room(spec: EngineSpec, resources: Resources, nodes: list[Resources]) -> 
             "Ask for less, or add a node. "
             "If nodes will join later, set engine.wait_for_nodes: true."
         )
+    lack = f"more than {_in_words(largest)}"
+    if spec.accelerator_type and not largest[ACCELERATOR_PREFIX + spec.accelerator_type]:
+        lack = "that type of GPU"
     return BatchgenError(
-        f"A replica needs {_in_words(resources)}, "
-        f"but no node has more than {_in_words(largest)}.\n{advice}"
+        f"A replica needs {_in_words(resources)}, but no node has {lack}.\n{advice}"
     )
 
 
@@ -225,8 +227,7 @@ def _in_words(resources: Resources) -> str:
     phrases = []
     for name, amount in resources.items():
         if name.startswith(ACCELERATOR_PREFIX):
-            article = "a" if amount else "no"
-            phrases.append(f"{article} GPU of type {name.removeprefix(ACCELERATOR_PREFIX)}")
+            phrases.append(f"a GPU of type {name.removeprefix(ACCELERATOR_PREFIX)}")
         else:
             phrases.append(f"{amount:g} {name}")
     return " and ".join(phrases)

@@ -18,7 +18,7 @@ import psutil
 from tests.support.jobs import ROOT, free_port, started, wait_for
 
 # No option keeps a head from starting Ray Client's server, which no test uses.
-_RAY_ON_LOOPBACK = """
+RAY_ON_LOOPBACK = """
 from ray.scripts import scripts
 from batchgen.pool.private_ray_patches import allow_nodes_on_loopback
 allow_nodes_on_loopback()
@@ -26,7 +26,7 @@ scripts.get_ray_client_dependency_error = lambda: ImportError()
 scripts.main()
 """
 # Ray's defaults spend CPU on workers that no test uses, and on reports that none reads.
-_THRIFTY = {
+THRIFTY = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_memory_monitor_refresh_ms": "0",
@@ -67,7 +67,7 @@ class Cluster:
         programs = Path(sys.executable).parent
         self.environment = {
             **inherited,
-            **_THRIFTY,
+            **THRIFTY,
             "HOME": str(self.home),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
@@ -259,7 +259,7 @@ class Cluster:
         cache = Path(tempfile.mkdtemp(prefix="cache", dir=self._folder))
         command = [
             *prefix,
-            *(sys.executable, "-c", _RAY_ON_LOOPBACK, "start", "--block", "--disable-usage-stats"),
+            *(sys.executable, "-c", RAY_ON_LOOPBACK, "start", "--block", "--disable-usage-stats"),
             "--object-store-memory=100000000",
             "--min-worker-port=0",
             "--max-worker-port=0",

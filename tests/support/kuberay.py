@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.cluster import _RAY_ON_LOOPBACK, _THRIFTY
+from tests.support.cluster import RAY_ON_LOOPBACK, THRIFTY
 from tests.support.jobs import ROOT, free_port, is_listening, wait_for
 from tests.support.kubernetes import pod_object
 from tests.support.manifests import image_environment, image_home_files, pods_created_for
@@ -159,7 +159,7 @@ class KubeRay(ExitStack):
             "RAY_CLOUD_INSTANCE_ID": node_type,
             "RAY_NODE_TYPE_NAME": group_name,
         }
-        command = [sys.executable, "-c", _RAY_ON_LOOPBACK, "start", *_flags(params | given_params)]
+        command = [sys.executable, "-c", RAY_ON_LOOPBACK, "start", *_flags(params | given_params)]
         self._processes.append(self._run(container, command, variables))
         # KubeRay 1.5 probes the first, and later ones the second.
         for path in ("api/local_raylet_healthz", "api/healthz"):
@@ -187,7 +187,7 @@ class KubeRay(ExitStack):
     def _run(self, container, command, variables):
         home = self._new_home(container["name"])
         environment = {
-            **_THRIFTY,
+            **THRIFTY,
             **{name: os.environ[name] for name in _OFFLINE},
             **image_environment(),
             **{entry["name"]: entry.get("value", "secret") for entry in container.get("env", [])},
