@@ -10,7 +10,7 @@ import msgspec
 
 from batchgen.service.documents import Batch, new_id
 from benchmarks import measure
-from tests.service.support import CHAT, as_file, client, line, lines, model_file
+from tests.service.support import ADMIN_KEY, CHAT, as_file, client, line, lines, model_file
 from tests.support.jobs import job_file, write_jsonl
 from tests.support.service import start_service
 
@@ -92,13 +92,24 @@ def history(folder):
         for _ in range(count):
             batch = Batch(new_id("batch_"), "search", CHAT, "file", 0, 0, 0, status="completed")
             (ended / f"{batch.id}.json").write_bytes(msgspec.json.encode(batch))
-        began, pages = time.monotonic(), []
-        with _service(folder, f"history-{count}", _INSTANT) as (_, mine):
-            mine.batches.list()
-            start_s = time.monotonic() - began
-            for _ in range(9):
-                began = time.monotonic()
+        for start in ("the first start, which counts them,", "the next start"):
+            began = time.monotonic()
+            with _service(folder, f"history-{count}", _INSTANT) as (_, mine):
                 mine.batches.list()
-                pages.append(time.monotonic() - began)
-        page_ms = 1000 * statistics.median(pages)
-        print(f"{count:,} stored batches: a start of {start_s:.1f} s, a page in {page_ms:.0f} ms")
+                start_s = time.monotonic() - began
+                page_ms = _median_ms(mine.batches.list)
+                with httpx.Client(headers={"Authorization": f"Bearer {ADMIN_KEY}"}) as admin:
+                    scrape_ms = _median_ms(admin.get, mine.base_url.join("/metrics"))
+            print(
+                f"{count:,} stored batches: {start} takes {start_s:.1f} s, "
+                f"a page {page_ms:.0f} ms, and a scrape {scrape_ms:.0f} ms"
+            )
+
+
+def _median_ms(call, *arguments):
+    seconds = []
+    for _ in range(9):
+        began = time.monotonic()
+        call(*arguments)
+        seconds.append(time.monotonic() - began)
+    return 1000 * statistics.median(seconds)

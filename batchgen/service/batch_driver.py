@@ -11,10 +11,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from batchgen.errors import (
-    BatchgenError,
     Failure,
     LimitError,
     NoSpaceError,
@@ -26,12 +26,22 @@ from batchgen.replica import publisher
 from batchgen.results.summary import Summary
 from batchgen.run.run import RunOptions, run_job
 from batchgen.service import queueing
-from batchgen.service.documents import Batch, Counts, Ending, Problem, Refusal, Status
+from batchgen.service.costs import cost_of
+from batchgen.service.documents import (
+    NOT_RUN_BY_ENDING,
+    Batch,
+    Counts,
+    Ending,
+    Problem,
+    Refusal,
+    Status,
+)
+from batchgen.service.engine_states import EngineStates, RunStopped, RunWatch
 from batchgen.service.engines import Engines
-from batchgen.service.metrics import TeamMetrics
 from batchgen.service.models import Models
 from batchgen.service.results import open_input, write_results
 from batchgen.service.store import Store
+from batchgen.service.totals import Totals
 from batchgen.service.validation import ValidationResult, validate
 from batchgen.service.webhooks import Webhooks
 
@@ -45,23 +55,23 @@ _LARGE_BYTES = 16 << 20
 _STOP_POLL_S = 0.02
 # An answer that has been counted is in the journal after this many of the journal's intervals.
 _INTERVALS_UNTIL_SAVED = 1.25
-# What a request that never ran is told, by how its batch ended.
-_NOT_RUN_BY_ENDING: dict[Ending, Problem] = {
-    "cancelled": Problem("batch_cancelled", "The batch was cancelled before this request ran."),
-    "expired": Problem("batch_expired", "The batch expired before this request ran."),
-}
 _SERVER_ERROR = Problem(
     "server_error", "The model could not run the batch. The service's log says why."
 )
 _ENGINE_CRASH = Problem("engine_crash", "Several requests of the batch have crashed the engine.")
+# What a batch may wait for. The cause of an engine's trouble is for the log alone.
+_ENGINE_DOWN = Problem(
+    "engine_down",
+    "The model's engine is down or does not answer. The answers so far are kept, and the service "
+    "is trying again. If this lasts, tell its operator.",
+)
+_ENGINE_STARTING = Problem("engine_starting", "The model's engine is starting.")
+_DISK_FULL = Problem("disk_full", "The service's disk is too full. Delete files to make room.")
+_QUEUED = Problem("queued", "The batch is in the model's queue.")
 
 _Phase = Callable[[Batch], None]
 
 log = logging.getLogger(__name__)
-
-
-class _Interrupted(BatchgenError):
-    """The service has stopped the run."""
 
 
 @dataclass
@@ -73,6 +83,7 @@ class _Progress:
     must_yield: bool = False  # another model is to have the GPUs
     is_answered: bool = False  # every request has its row
     failure: Problem | None = None
+    lacks_room: bool = False  # at its latest try
     tries: int = 0  # of any phase, that have failed in a row
     failed_runs: int = 0
     not_before: float = 0  # the time of the next try
@@ -81,12 +92,12 @@ class _Progress:
 
     def note_failure(self, error: Exception) -> None:
         """Sets when to try again. A batch that only lacks room waits for it until it expires."""
-        lacks_room = isinstance(error, NoSpaceError)
-        max_pause_s = _MAX_PAUSE_FOR_ROOM_S if lacks_room else _MAX_PAUSE_S
+        self.lacks_room = isinstance(error, NoSpaceError)
+        max_pause_s = _MAX_PAUSE_FOR_ROOM_S if self.lacks_room else _MAX_PAUSE_S
         pause_s = FIRST_PAUSE_S * 2 ** min(self.tries, _MAX_DOUBLINGS)
         self.not_before = time.time() + min(pause_s, max_pause_s)
         self.tries += 1
-        if self.run and not lacks_room:
+        if self.run and not self.lacks_room:
             self.failed_runs += 1
             if self.failed_runs >= MAX_FAILED_RUNS:
                 self.failure = _SERVER_ERROR
@@ -94,14 +105,13 @@ class _Progress:
 
 
 class BatchDriver:
-    def __init__(
-        self, store: Store, models: Models, engines: Engines, webhooks: Webhooks, teams: set[str]
-    ) -> None:
+    def __init__(self, store: Store, models: Models, engines: Engines, webhooks: Webhooks) -> None:
         self._store = store
         self._models = models
         self._engines = engines
         self._webhooks = webhooks
-        self.metrics = {team: TeamMetrics(team) for team in teams}
+        self.totals = Totals(store)
+        self.engine_states = EngineStates(engines.is_loaded)
         self.changed = threading.Event()  # set when `advance` has something to do
         self._progress: dict[str, _Progress] = {}
         self._rotation = queueing.ModelRotation(engines.fit_together)
@@ -125,6 +135,23 @@ class BatchDriver:
                 raise Refusal(409, f"A batch that is {batch.status} cannot be cancelled.")
         self.changed.set()
         return batch
+
+    def waiting_for(self, batch: Batch) -> Problem | None:
+        """Says why a batch that is in progress gets no answers now."""
+        job = self._models.by_name.get(batch.model or "")
+        progress = self._progress.get(batch.id) or _Progress()
+        if job is None or batch.status != "in_progress" or self._ending_of(batch, progress):
+            return None
+        engine_state = self.engine_states.state_of(job.model.name)
+        if progress.lacks_room:
+            return _DISK_FULL
+        if engine_state == "down":
+            return _ENGINE_DOWN
+        if not progress.run:
+            return _QUEUED
+        if engine_state == "starting":
+            return _ENGINE_STARTING
+        return None
 
     def advance(self) -> None:
         """Starts whatever is due. Call it from one thread, on `changed` and every second or so."""
@@ -255,25 +282,18 @@ class BatchDriver:
     def _run(self, batch: Batch) -> None:
         progress = self._progress[batch.id]
         progress.counts = None  # the run that counted them may not have saved their answers
-
-        def on_summary(summary: Summary) -> None:
-            if summary.state != "running":
-                return
-            self._count(batch.id, summary)
-            ending = self._ending_of(self._store.open[batch.id], progress)
-            if ending or progress.must_yield or self._is_stopping:
-                raise _Interrupted("The service stopped this run.")
-            self._store.reserve.require_room_to_run()
-
         input_bytes = batch.input_bytes or 0
         try:
             job = self._models.job_of(batch, self._store.content_url(batch.input_file_id))
             output = self._store.job_output(batch.id)
             self._store.reserve.require_room_to_start(output, input_bytes)
+            progress.lacks_room = False
             runner = self._engines.runner(job.model.name, input_bytes)
-            run_job(job, RunOptions(), output, runner, on_summary)
+            is_server = bool(job.engine.base_url)
+            with self.engine_states.watching(job.model.name, is_server=is_server) as watch:
+                run_job(job, RunOptions(), output, runner, partial(self._follow, batch.id, watch))
             progress.is_answered = True
-        except _Interrupted:
+        except RunStopped:
             pass
         except LimitError as error:
             first_line = str(error).partition("\n")[0]  # the rest is advice for a command's user
@@ -283,6 +303,18 @@ class BatchDriver:
         except UsageError as error:
             log.warning("%s cannot run. %s", batch.id, error)
             progress.failure = _SERVER_ERROR
+
+    def _follow(self, id_: str, watch: RunWatch, summary: Summary) -> None:
+        """Takes each summary of a run, and raises to stop that run."""
+        if summary.state != "running":
+            return
+        progress = self._progress[id_]
+        self.engine_states.see(watch, summary, time.monotonic())
+        self._count(id_, summary)
+        ending = self._ending_of(self._store.open[id_], progress)
+        if ending or progress.must_yield or self._is_stopping:
+            raise RunStopped("The service stopped this run.")
+        self._store.reserve.require_room_to_run()
 
     def _count(self, id_: str, summary: Summary) -> None:
         """Shows counts once their answers can be read, and stores them, so that they never fall."""
@@ -319,18 +351,21 @@ class BatchDriver:
             if ending == "completed":
                 batch = self._update(batch.id, "finalizing")
         assert ending
-        cause = _NOT_RUN_BY_ENDING.get(ending) or progress.failure or _SERVER_ERROR
+        cause = NOT_RUN_BY_ENDING.get(ending) or progress.failure or _SERVER_ERROR
         counts = write_results(self._store, batch, cause)
+        job = self._models.by_name.get(batch.model or "")
+        cost = cost_of(self._store.job_output(batch.id), job, counts)
         problems = []
         if ending == "failed":
             problems.append(cause)
         with self._store.lock:
             if self._store.open[batch.id].status == "cancelling" and ending != "cancelled":
                 return  # a cancel has been accepted meanwhile, so it must end as cancelled
-            self._update(batch.id, ending, counts=counts, problems=problems)
+            self._update(batch.id, ending, counts=counts, cost=cost, problems=problems)
 
     def _close(self, batch: Batch) -> None:
         self._store.tidy(batch)
+        self.totals.count(batch)
         self._webhooks.announce(batch)
         self._store.close(batch)
 
@@ -343,6 +378,4 @@ class BatchDriver:
         self._store.save(batch)
         if batch.has_ended:
             log.info("%s of %s: %s", id_, batch.team, status)
-            if batch.team in self.metrics:
-                self.metrics[batch.team].count_ended(batch)
         return batch

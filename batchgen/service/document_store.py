@@ -51,5 +51,12 @@ class DocumentStore(Generic[Document]):
                 )
             return list(self._ids[team])
 
+    def teams(self) -> list[str]:
+        return self._state.storage.children(self._folder)
+
+    def urls(self) -> list[str]:
+        """Returns those of every team."""
+        return [self._url(team, id_) for team in self.teams() for id_ in self.ids(team)]
+
     def _url(self, team: str, id_: str) -> str:
         return f"{self._folder}/{team}/{id_}.json"

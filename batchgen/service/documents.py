@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import Counter
 from secrets import token_hex
 from typing import Literal, get_args
 
@@ -64,9 +65,17 @@ class Problem(Struct, frozen=True):
     line: int | None = None
 
 
+# What a request that never ran is told, if its batch was stopped. It has not failed.
+NOT_RUN_BY_ENDING: dict[Status, Problem] = {
+    "cancelled": Problem("batch_cancelled", "The batch was cancelled before this request ran."),
+    "expired": Problem("batch_expired", "The batch expired before this request ran."),
+}
+
+
 class Counts(Struct):
     completed: int = 0
-    failed: int = 0
+    failed: int = 0  # the lines of the error file
+    not_run: int = 0  # of those, the requests that were still open when the batch ended
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -77,6 +86,11 @@ class Counts(Struct):
         if self.completed < other.completed or self.failed < other.failed:
             return False
         return self.completed + self.failed > other.completed + other.failed
+
+
+class Cost(Struct, frozen=True):
+    amount: float = 0  # in the currency of the model file's prices
+    gpu_hours: float = 0
 
 
 class Batch(Struct):
@@ -95,6 +109,7 @@ class Batch(Struct):
     total: int = 0
     counts: Counts = msgspec.field(default_factory=Counts)
     problems: list[Problem] = []
+    cost: Cost | None = None  # known only once the batch has ended
 
     @property
     def has_ended(self) -> bool:
@@ -115,11 +130,14 @@ class Batch(Struct):
         self.status = status
         self.reached.setdefault(status, int(time.time()))
 
-    def as_json(self) -> JsonObject:
+    def as_json(self, waiting_for: Problem | None = None) -> JsonObject:
         counts = self.counts
         output_file_id, error_file_id = self.result_ids
         times = {f"{status}_at": self.reached.get(status) for status in _TIMED_STATUSES}
         problems = {"object": "list", "data": msgspec.to_builtins(self.problems)}
+        wait = None
+        if waiting_for:
+            wait = {"code": waiting_for.code, "message": waiting_for.message}
         return {
             "id": self.id,
             "object": "batch",
@@ -132,11 +150,8 @@ class Batch(Struct):
             "output_file_id": output_file_id if counts.completed else None,
             "error_file_id": error_file_id if counts.failed else None,
             "errors": problems if self.problems else None,
-            "request_counts": {
-                "total": self.total,
-                "completed": counts.completed,
-                "failed": counts.failed,
-            },
+            "waiting_for": wait,
+            "request_counts": self._request_counts(),
             "usage": {
                 "input_tokens": counts.input_tokens,
                 "input_tokens_details": {"cached_tokens": counts.cached_tokens},
@@ -148,6 +163,45 @@ class Batch(Struct):
             "expires_at": self.expires_at,
             **times,
         }
+
+    def _request_counts(self) -> dict[str, int]:
+        """OpenAI's clients expect an error file exactly when `failed` is above zero.
+
+        So `failed` counts all that file's lines, and another key says how many did not fail.
+        """
+        counts = self.counts
+        shown = {"total": self.total, "completed": counts.completed, "failed": counts.failed}
+        if self.status in NOT_RUN_BY_ENDING and counts.not_run:
+            shown[self.status] = counts.not_run
+        return shown
+
+
+class Figures(Struct, frozen=True):
+    """Sums up a team's ended batches on one model."""
+
+    team: str
+    model: str
+    batches: dict[str, int] = {}  # by status
+    requests: dict[str, int] = {}  # by outcome
+    tokens: dict[str, int] = {}  # by kind
+    cost: float = 0
+    gpu_hours: float = 0
+
+    def __add__(self, other: "Figures") -> "Figures":
+        return Figures(
+            team=self.team,
+            model=self.model,
+            batches=dict(Counter(self.batches) + Counter(other.batches)),
+            requests=dict(Counter(self.requests) + Counter(other.requests)),
+            tokens=dict(Counter(self.tokens) + Counter(other.tokens)),
+            cost=self.cost + other.cost,
+            gpu_hours=self.gpu_hours + other.gpu_hours,
+        )
+
+
+class StoredTotals(Struct, frozen=True):
+    figures: list[Figures]
+    counted: set[str]  # the batches that the figures include, of those that may still be open
 
 
 class Refusal(Exception):

@@ -24,6 +24,8 @@ class Engines(Protocol):
 
     def fit_together(self, models: list[str]) -> bool: ...
 
+    def is_loaded(self, model: str) -> bool: ...
+
     def tidy(self) -> None:
         """Releases the engines that have been idle for their `keep_warm_s`."""
 
@@ -71,6 +73,10 @@ class RayEngines:
             return True
         nodes = self._session.connect().live_nodes()
         return fit_together(reserving, list(nodes.values()))
+
+    def is_loaded(self, model: str) -> bool:
+        pools = [pool for pool in self._pools.current if pool.execution and not pool.is_lost]
+        return any(pool.spec.context.job.model.name == model for pool in pools)
 
     def tidy(self) -> None:
         self._pools.tidy()

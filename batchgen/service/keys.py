@@ -1,4 +1,4 @@
-"""Knows which team a key belongs to. Only digests of the keys are kept."""
+"""Knows which team a key belongs to, and which is the admin key. It keeps only their digests."""
 
 import hashlib
 import os
@@ -9,13 +9,16 @@ from batchgen import secrets
 from batchgen.errors import UsageError
 
 VARIABLE = "BATCHGEN_API_KEYS"
+ADMIN_VARIABLE = "BATCHGEN_ADMIN_KEY"
+_KEY = re.compile(r"[!-~]+")
 _ENTRY = re.compile(r"\s*([A-Za-z0-9][\w.-]{0,63})\s*=\s*([!-~]+)\s*", re.ASCII)
 
 
 class Keys:
     def __init__(self) -> None:
-        """Takes the variable out of the environment, so that no engine or worker inherits it."""
+        """Takes the variables out of the environment, so that no engine or worker inherits them."""
         given = os.environ.pop(VARIABLE, "").strip()
+        admin_key = os.environ.pop(ADMIN_VARIABLE, None)
         self.generated_key = None if given else f"sk-{token_urlsafe(32)}"
         self._teams: dict[bytes, str] = {}  # by the key's digest
         text = given or f"default={self.generated_key}"
@@ -24,6 +27,9 @@ class Keys:
             if has_any_entry and not entry.strip():  # a stray comma
                 continue
             self._add(number, entry)
+        self._admin_digest: bytes | None = None
+        if admin_key is not None:
+            self._set_admin_key(admin_key.strip())
 
     def _add(self, number: int, entry: str) -> None:
         match = _ENTRY.fullmatch(entry)
@@ -38,15 +44,37 @@ class Keys:
         if first_team != team:
             raise UsageError(f"Two teams in {VARIABLE} have the same key. Give each its own.")
 
+    def _set_admin_key(self, key: str) -> None:
+        advice = f'Make one with: export {ADMIN_VARIABLE}="$(openssl rand -hex 32)"'
+        if not key:
+            raise UsageError(f"{ADMIN_VARIABLE} is empty. Unset it, or give it a key.\n{advice}")
+        secrets.remember(key, secret=True)
+        if not _KEY.fullmatch(key):
+            raise UsageError(
+                f"{ADMIN_VARIABLE} may hold only printable ASCII, with no spaces.\n{advice}"
+            )
+        if _digest(key) in self._teams:
+            raise UsageError(
+                f"{ADMIN_VARIABLE} is the same as a team's key in {VARIABLE}, so that team would "
+                f"see every team's figures. Give it a key of its own.\n{advice}"
+            )
+        self._admin_digest = _digest(key)
+
     @property
     def teams(self) -> set[str]:
         return set(self._teams.values())
 
     def team_of(self, authorization: str) -> str | None:
-        scheme, _, key = authorization.partition(" ")
-        if scheme.lower() != "bearer":
-            return None
-        return self._teams.get(_digest(key.strip()))
+        return self._teams.get(_digest(_bearer_key(authorization)))
+
+    def is_admin(self, authorization: str) -> bool:
+        return _digest(_bearer_key(authorization)) == self._admin_digest
+
+
+def _bearer_key(authorization: str) -> str:
+    """Returns an empty key, which is nobody's, for any other scheme."""
+    scheme, _, key = authorization.partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
 
 
 def _digest(key: str) -> bytes:

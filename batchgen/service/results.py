@@ -83,6 +83,7 @@ def _write_lines(
         for row in _rows_not_run(store, batch, is_done, not_run):
             errors.write(unanswered_line(row))
             counts.failed += 1
+            counts.not_run += 1
     return counts
 
 

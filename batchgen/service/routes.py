@@ -18,11 +18,13 @@ from starlette.requests import ClientDisconnect
 
 from batchgen import jsontext
 from batchgen.errors import BatchgenError, NoSpaceError
+from batchgen.jsontext import JsonObject
 from batchgen.service import uploads
 from batchgen.service.batch_driver import BatchDriver
 from batchgen.service.bodies import NewBatch, NewFile, read_body, with_nested_expiry
 from batchgen.service.documents import Batch, File, Refusal, new_id
 from batchgen.service.keys import Keys
+from batchgen.service.metrics import Metrics
 from batchgen.service.models import Models
 from batchgen.service.result_lines import error_body
 from batchgen.service.results import lines_so_far
@@ -43,7 +45,12 @@ log = logging.getLogger(__name__)
 
 
 async def _team_of(request: Request) -> str:
-    team: str | None = request.app.state.keys.team_of(request.headers.get("authorization", ""))
+    keys: Keys = request.app.state.keys
+    authorization = request.headers.get("authorization", "")
+    if keys.is_admin(authorization):
+        message = "The admin key is only for GET /metrics. Send a team's key."
+        raise Refusal(403, message, code="insufficient_permissions")
+    team = keys.team_of(authorization)
     if team is None:
         raise Refusal(401, "Send a valid key as: Authorization: Bearer KEY", code="invalid_api_key")
     return team
@@ -56,6 +63,7 @@ def build_app(keys: Keys, models: Models, store: Store, batch_driver: BatchDrive
     app = FastAPI(openapi_url=None)
     app.state.keys = keys
     started_at = int(time.time())
+    metrics = Metrics(keys.teams, models, store, batch_driver)
     for kind in (Refusal, HTTPException, RequestValidationError, BatchgenError, ClientDisconnect):
         app.add_exception_handler(kind, _error_response)
     _add_file_routes(app, store)
@@ -74,8 +82,11 @@ def build_app(keys: Keys, models: Models, store: Store, batch_driver: BatchDrive
         return {"object": "list", "data": data}
 
     @app.get("/metrics")
-    async def metrics(team: Team) -> Response:
-        text = batch_driver.metrics[team].text(list(store.open.values()))
+    async def get_metrics(request: Request) -> Response:
+        if keys.is_admin(request.headers.get("authorization", "")):
+            text = metrics.of_service()
+        else:
+            text = metrics.of_team(await _team_of(request))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     return app
@@ -126,10 +137,10 @@ def _add_file_routes(app: FastAPI, store: Store) -> None:
         limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
         order: Literal["asc", "desc"] = "desc",
     ) -> Any:
-        def fetch(id_: str) -> File | None:
+        def fetch(id_: str) -> JsonObject | None:
             file = store.file(team, id_)
             if file and (purpose is None or file.purpose == purpose):
-                return file
+                return file.as_json()
             return None
 
         ids = _ids_after(store.files.ids(team), after, newest_first=order == "desc")
@@ -168,6 +179,14 @@ def _add_file_routes(app: FastAPI, store: Store) -> None:
 
 
 def _add_batch_routes(app: FastAPI, store: Store, batch_driver: BatchDriver) -> None:
+    def shown(batch: Batch) -> JsonObject:
+        return batch.as_json(batch_driver.waiting_for(batch))
+
+    def response_with(batch: Batch | None) -> JSONResponse:
+        if batch is None:
+            raise Refusal(404, "There is no such batch.", "id")
+        return JSONResponse(shown(batch))
+
     def create(team: str, body: NewBatch, idempotency_key: str | None) -> Batch:
         with store.lock:
             id_ = new_id("batch_")
@@ -198,28 +217,26 @@ def _add_batch_routes(app: FastAPI, store: Store, batch_driver: BatchDriver) -> 
     async def create_batch(request: Request, team: Team) -> Response:
         body = read_body(NewBatch, await _json_of(request))
         idempotency_key = request.headers.get("idempotency-key") or body.idempotency_key
-        return _batch_response(await run_in_threadpool(create, team, body, idempotency_key))
+        return response_with(await run_in_threadpool(create, team, body, idempotency_key))
 
     @app.get("/v1/batches")
     def list_batches(
         team: Team, after: str | None = None, limit: Annotated[int, Query(ge=1, le=1000)] = 20
     ) -> Any:
+        def fetch(id_: str) -> JsonObject | None:
+            batch = store.batch(team, id_)
+            return shown(batch) if batch else None
+
         ids = _ids_after(store.batch_ids(team), after, newest_first=True)
-        return _page(ids, lambda id_: store.batch(team, id_), limit)
+        return _page(ids, fetch, limit)
 
     @app.get("/v1/batches/{id_}")
     def get_batch(id_: str, team: Team) -> Response:
-        return _batch_response(store.batch(team, id_))
+        return response_with(store.batch(team, id_))
 
     @app.post("/v1/batches/{id_}/cancel")
     def cancel_batch(id_: str, team: Team) -> Response:
-        return _batch_response(batch_driver.cancel(team, id_))
-
-
-def _batch_response(batch: Batch | None) -> JSONResponse:
-    if batch is None:
-        raise Refusal(404, "There is no such batch.", "id")
-    return JSONResponse(batch.as_json())
+        return response_with(batch_driver.cancel(team, id_))
 
 
 async def _json_of(request: Request) -> Any:
@@ -243,17 +260,17 @@ def _ids_after(ids: list[str], after: str | None, *, newest_first: bool) -> Iter
     return ids[start:]
 
 
-def _page(ids: Iterable[str], fetch: Callable[[str], File | Batch | None], limit: int) -> Response:
+def _page(ids: Iterable[str], fetch: Callable[[str], JsonObject | None], limit: int) -> Response:
     """Lists the first `limit` documents. An id for which `fetch` returns None is left out."""
     wanted = limit + 1  # one more, to learn whether there is another page
     remaining = iter(ids)
-    documents: list[File | Batch] = []
+    documents: list[JsonObject] = []
     while len(documents) < wanted:
         next_ids = list(itertools.islice(remaining, min(wanted, _MAX_FETCHES_AT_ONCE)))
         if not next_ids:
             break
         documents += [document for document in in_parallel(fetch, next_ids) if document]
-    data = [document.as_json() for document in documents[:limit]]
+    data = documents[:limit]
     page = {
         "object": "list",
         "data": data,

@@ -48,7 +48,7 @@ class Service:
         with self._holding_state() as heartbeat:
             engines = connect(self.models)
             store = Store(self.models.state)
-            batch_driver = BatchDriver(store, self.models, engines, self._webhooks, self.keys.teams)
+            batch_driver = BatchDriver(store, self.models, engines, self._webhooks)
             app = build_app(self.keys, self.models, store, batch_driver)
             server = _start_server(app, listener)
             stopping = threading.Event()

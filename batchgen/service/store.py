@@ -16,6 +16,7 @@ import msgspec
 from batchgen.errors import NoSpaceError
 from batchgen.service.document_store import DocumentStore
 from batchgen.service.documents import BATCH_ID, FILE_ID, Batch, File, Refusal
+from batchgen.service.file_sizes import FileSizes
 from batchgen.service.reserve import Reserve
 from batchgen.spec.job import OutputSpec
 from batchgen.spec.paths import is_local
@@ -30,24 +31,25 @@ class Store:
         self._spec = spec
         self._state = Output.open(spec)
         self.storage = self._state.storage
-        self._url = self._state.url
+        self.url = self._state.url
         self.files = DocumentStore(self._state, "files", File, FILE_ID)
         self.ended = DocumentStore(self._state, "ended", Batch, BATCH_ID)
         # These include ended ones that have yet to be announced and tidied up.
         self.open: dict[str, Batch] = {}
-        for batch in self._state.read_all(f"{self._url}/open", Batch):
+        for batch in self._state.read_all(f"{self.url}/open", Batch):
             self.open[batch.id] = self.ended.get(batch.team, batch.id) or batch
         self.lock = threading.RLock()  # is held to change a batch, or which files are in use
         # The names in `expiries/`, once they have been listed. Each is TIME~TEAM~FILE_ID.
         self._expiries: list[str] | None = None
         self._scratch = self._fresh_scratch()
         self.reserve = Reserve(self._state)
+        self.file_sizes = self._list_file_sizes()
 
     def content_url(self, file_id: str) -> str:
-        return f"{self._url}/contents/{file_id}.jsonl"
+        return f"{self.url}/contents/{file_id}.jsonl"
 
     def job_output(self, batch_id: str) -> Output:
-        spec = self._spec.model_copy(update={"path": f"{self._url}/batches/{batch_id}"})
+        spec = self._spec.model_copy(update={"path": f"{self.url}/batches/{batch_id}"})
         return Output.open(spec)
 
     @contextmanager
@@ -58,7 +60,7 @@ class Store:
     def add_file(self, team: str, file: File, content: Path) -> None:
         if file.expires_at:
             name = f"{file.expires_at:012}~{team}~{file.id}"
-            self.storage.put(f"{self._url}/expiries/{name}", b"")
+            self.storage.put(f"{self.url}/expiries/{name}", b"")
             with self.lock:
                 if self._expiries is not None:
                     bisect.insort(self._expiries, name)
@@ -69,6 +71,7 @@ class Store:
             if not self.files.get(team, file.id):  # then nobody could delete these bytes
                 self.storage.delete(self.content_url(file.id))
             raise
+        self.file_sizes.put(team, file.id, file.bytes)
 
     def file(self, team: str, id_: str) -> File | None:
         file = self.files.get(team, id_)
@@ -90,9 +93,10 @@ class Store:
                 if not any(self.files.get(team, other) for other in others):
                     self._remove_job(batch.id)
             self.files.delete(team, file.id)
+            self.file_sizes.delete(team, file.id)
 
     def remove_expired_files(self) -> None:
-        folder = f"{self._url}/expiries"
+        folder = f"{self.url}/expiries"
         with self.lock:
             if self._expiries is None:
                 names = self.storage.children(folder)
@@ -131,7 +135,7 @@ class Store:
     def id_for(self, team: str, key: str, parameters: bytes, new_id: str) -> str:
         """Returns the id of the batch that has this idempotency key. A new key gets `new_id`."""
         name = hashlib.sha256(f"{team}/{key}".encode()).hexdigest()
-        url = f"{self._url}/idempotency/{name}.json"
+        url = f"{self.url}/idempotency/{name}.json"
         digest = hashlib.sha256(parameters).hexdigest()
         id_, stored_digest = self._state.create_once(url, [new_id, digest])
         if stored_digest != digest:
@@ -144,7 +148,7 @@ class Store:
         if batch.has_ended:
             self.ended.put(batch.team, batch.id, batch)
         else:
-            self.storage.put(f"{self._url}/open/{batch.id}.json", msgspec.json.encode(batch))
+            self.storage.put(f"{self.url}/open/{batch.id}.json", msgspec.json.encode(batch))
         self.open[batch.id] = batch
 
     def tidy(self, batch: Batch) -> None:
@@ -161,8 +165,17 @@ class Store:
                 self.storage.delete(self.content_url(id_))
 
     def close(self, batch: Batch) -> None:
-        self.storage.delete(f"{self._url}/open/{batch.id}.json")
+        self.storage.delete(f"{self.url}/open/{batch.id}.json")
         self.open.pop(batch.id, None)
+
+    def _list_file_sizes(self) -> FileSizes:
+        """Listings are enough, so a long history costs no read for each file."""
+        contents = {entry.url: entry.size for entry in self.storage.files(f"{self.url}/contents")}
+        sizes = FileSizes()
+        for team in self.files.teams():
+            for id_ in self.files.ids(team):
+                sizes.put(team, id_, contents.get(self.content_url(id_), 0))
+        return sizes
 
     def _is_in_use(self, file_id: str) -> bool:
         return any(
@@ -178,7 +191,7 @@ class Store:
 
     def _fresh_scratch(self) -> str:
         """Returns an empty folder. Its name is fixed, so what a killed service left is removed."""
-        if is_local(self._url):
+        if is_local(self.url):
             folder = f"{self._state.scratch}/files"
         else:
             folder = f"{tempfile.gettempdir()}/batchgen-{os.getuid()}-{self._bucket_digest()}"
@@ -191,7 +204,7 @@ class Store:
         """Takes in the endpoint, since two stores may each have a bucket of this name."""
         options = self._spec.storage_options
         parts = [
-            self._url,
+            self.url,
             options.get("endpoint_url"),
             options.get("client_kwargs", {}).get("endpoint_url"),
             os.environ.get("AWS_ENDPOINT_URL"),

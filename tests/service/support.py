@@ -6,8 +6,10 @@ import threading
 from contextlib import ExitStack, contextmanager, suppress
 from unittest import mock
 
+import httpx
 import openai
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from batchgen.replica import publisher
 from batchgen.service import batch_driver, webhooks
@@ -22,6 +24,7 @@ from tests.support.server import prompt_of
 
 CHAT = "/v1/chat/completions"
 KEYS = {"search": "key-of-search", "ads": "key-of-ads"}
+ADMIN_KEY = "key-of-the-admin"
 KEYS_TEXT = ",".join(f"{team}={key}" for team, key in KEYS.items())
 
 
@@ -91,6 +94,32 @@ def client(port, team="search"):
     )
 
 
+class Scrape:
+    def __init__(self, port, key=ADMIN_KEY):
+        headers = {"Authorization": f"Bearer {KEYS.get(key, key)}"}
+        reply = httpx.get(f"http://127.0.0.1:{port}/metrics", headers=headers)
+        self.text = reply.raise_for_status().text
+        families = text_string_to_metric_families(self.text)
+        self.samples = [sample for family in families for sample in family.samples]
+
+    def __call__(self, name, **labels):
+        """Sums the samples that have these labels."""
+        named = [one for one in self.samples if one.name == f"batchgen_{name}"]
+        values = [one.value for one in named if labels.items() <= one.labels.items()]
+        assert values, self.text
+        return sum(values)
+
+    @property
+    def counters(self):
+        return sorted(line for line in self.text.splitlines() if "_total{" in line)
+
+    @property
+    def engine_state(self):
+        states = [one for one in self.samples if one.name == "batchgen_engine_state"]
+        (state,) = (one.labels["state"] for one in states if one.value)
+        return state
+
+
 class LocalEngines:
     def __init__(self, stack, models, engine, fit):
         jobs = models.jobs.items()
@@ -99,6 +128,9 @@ class LocalEngines:
 
     def runner(self, model, input_bytes):
         return _Runner(None, shared=self._pools[model])
+
+    def is_loaded(self, model):
+        return self._pools[model].is_running
 
     def tidy(self):
         pass
@@ -117,7 +149,7 @@ class _Stop(Exception):
 @contextmanager
 def serving(folder, *files, engine=Echo, state=None, fit=True):
     """Yields its port."""
-    with mock.patch.dict("os.environ", BATCHGEN_API_KEYS=KEYS_TEXT):
+    with mock.patch.dict("os.environ", BATCHGEN_API_KEYS=KEYS_TEXT, BATCHGEN_ADMIN_KEY=ADMIN_KEY):
         service = Service(files or [model_file(folder)], state or str(folder / "state"))
     ready, ending, errors = threading.Event(), threading.Event(), []
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.service.support import client, lines, model_file
+from tests.service.support import Scrape, client, lines, model_file
 from tests.support.allowance import Allowance, until_saved
 from tests.support.jobs import assert_gone, family_of, is_alive, make_job, wait_for
 from tests.support.service import start_service
@@ -43,6 +43,9 @@ def test_on_a_bucket_a_kill_loses_nothing_and_idle_engines_go(tmp_path, server, 
         ]
     assert server.seen.total() <= 165 + 8  # those in flight went twice
     wait_for(lambda: not replicas_of(process), 60)
+    scrape = Scrape(port)
+    assert (scrape("requests_total"), scrape.engine_state) == (165, "unloaded")
+    assert scrape("stored_bytes") == sum(file.bytes for file in mine.files.list())
     assert mine.until(mine.create(lines(1))).status == "completed"
     family = family_of(process)
     process.terminate()
