@@ -95,9 +95,15 @@ def _plan_token_lines(report: PlanReport) -> list[str]:
             ceiling += f", costing {money(report.most_cost)}"
         lines.append(_plan_line("At most", f"{ceiling}, at one try for each record"))
     if report.suggested_max_model_len:
-        setting = f"engine.args.max_model_len: {report.suggested_max_model_len}"
-        lines.append(_plan_line("Suggested", setting))
+        lines.append(_plan_line("Suggested", _suggested_context(report)))
     return lines
+
+
+def _suggested_context(report: PlanReport) -> str:
+    length = report.suggested_max_model_len
+    if report.calls_server:
+        return f"a context of {length:,} tokens for each request. Check the server's own limit"
+    return f"engine.args.max_model_len: {length}"
 
 
 def _histogram_lines(report: PlanReport) -> list[str]:

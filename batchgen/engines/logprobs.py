@@ -25,6 +25,9 @@ CHAT_FIELDS = ("messages", "tools", "chat_template", "chat_template_kwargs",
 _TEMPLATE_FIELDS = ("reasoning_effort", "documents")  # which vLLM hands on to the template
 _MAX_CANDIDATES = 128  # that vLLM weighs in one request
 _MAX_CACHED_LABELS = 4096
+_WHAT_HAS_LOGPROBS = (
+    "Use engine.type: vllm, or a recent `vllm serve`. For labels alone, drop `probabilities`."
+)
 
 _tree_of = lru_cache(maxsize=64)(LabelTree)
 
@@ -232,8 +235,32 @@ class ServedLogprobs(LogprobReader):
         self._send = send
 
     async def tokenize(self, body: JsonObject) -> list[int]:
-        reply = await self._tokenize(body)
-        return list(reply["tokens"])
+        try:
+            tokens = (await self._tokenize(body)).get("tokens")
+        except (InvalidRecord, Misconfigured):
+            await self._require_tokenizer(body)
+            raise
+        if not tokens:
+            await self._require_tokenizer(body)
+        return list(tokens or ())
+
+    async def _require_tokenizer(self, body: JsonObject) -> None:
+        """Raises Misconfigured if the server cannot tokenize even a tiny prompt of this kind."""
+        kind = KINDS["chat" if "messages" in body else "completion"]
+        probe = {"model": body["model"]} | kind.probes({})[0]
+        try:
+            prompt = {key: probe[key] for key in ("model", kind.prompt_key)}
+            if (await self._tokenize(prompt)).get("tokens"):
+                return
+            symptom = "It gives no tokens."
+        except (InvalidRecord, Misconfigured) as error:
+            symptom = str(error).partition("\n")[0]
+        # If the model's name, the key or the chat template is what is wrong, this says so.
+        await self._send(Request(kind.name, probe))
+        raise Misconfigured(
+            "The server lacks vLLM's /tokenize route, which probabilities and likelihoods need. "
+            f"{symptom}\n{_WHAT_HAS_LOGPROBS}"
+        )
 
     async def prompt_logprobs(self, fields: JsonObject, ids: list[int]) -> list[float]:
         reply = await self._complete(fields, ids, {"prompt_logprobs": 0})
@@ -279,6 +306,6 @@ def _usage(prompt: int, completion: int, cached: int | None) -> JsonObject:
 
 def _unsupported(parameter: str) -> Misconfigured:
     return Misconfigured(
-        f"The server ignores `{parameter}`, which this request needs.\n"
-        "Use engine.type: vllm, or a recent vLLM server."
+        f"The server ignores `{parameter}`, which probabilities and likelihoods need.\n"
+        + _WHAT_HAS_LOGPROBS
     )

@@ -17,6 +17,7 @@ import aiohttp
 from batchgen import jsontext, secrets
 from batchgen.engines import models, vllm_command
 from batchgen.engines.base import DEFAULT_REQUEST_TIMEOUT_S, Engine, TryAgain
+from batchgen.engines.constraint_support import ConstraintSupport
 from batchgen.engines.logprobs import ServedLogprobs, needs_logprobs
 from batchgen.engines.replies import read_reply
 from batchgen.engines.room import RoomCheck
@@ -124,6 +125,7 @@ class OpenAIEngine(Engine):
         _remember_secrets(address)
         self._set_urls(address)
         self._logprobs = ServedLogprobs(partial(self._post, self._tokenize_url), self.send)
+        self._constraints = ConstraintSupport(self._send_as_is)
         self._room = RoomCheck(self._request, self._models_url, self._tokenize_url)
         self._labels = await asyncio.to_thread(_labels_of, self.config.job)
         if await self._is_vllm_behind_script():
@@ -131,6 +133,9 @@ class OpenAIEngine(Engine):
             self._request_seeds = random.Random(self.config.seed)
 
     async def send(self, request: Request) -> JsonObject:
+        return await self._constraints.send(request)
+
+    async def _send_as_is(self, request: Request) -> JsonObject:
         url = self._urls[request.kind]
         body = KINDS[request.kind].as_sent(request.body)
         try:

@@ -9,6 +9,7 @@ from botocore import exceptions as boto
 
 from batchgen import jsontext
 from batchgen.engines.base import Engine, EngineDied, Misconfigured, SlowDown, TryAgain
+from batchgen.engines.constraint_support import ConstraintSupport
 from batchgen.engines.replies import read_reply
 from batchgen.engines.room import UnknownRoom
 from batchgen.errors import UsageError, describe
@@ -26,6 +27,7 @@ class SageMakerEngine(Engine):
     async def start(self) -> None:
         spec = self.config.engine
         self._exits = AsyncExitStack()
+        self._constraints = ConstraintSupport(self._send_as_is)
         options = AioConfig(
             read_timeout=spec.request_timeout_s or _SOCKET_TIMEOUT_S,
             max_pool_connections=self.capacity() + 1,
@@ -38,6 +40,9 @@ class SageMakerEngine(Engine):
             raise UsageError("SageMaker needs a region. Set engine.region.") from None
 
     async def send(self, request: Request) -> JsonObject:
+        return await self._constraints.send(request)
+
+    async def _send_as_is(self, request: Request) -> JsonObject:
         if is_open_ended(request):
             raise UnknownRoom(UNKNOWN_ROOM)
         data = jsontext.encode(KINDS[request.kind].as_sent(request.body))

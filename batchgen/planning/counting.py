@@ -116,6 +116,7 @@ class Counts:
             most_tokens=maximum.tokens if maximum else None,
             most_cost=max_cost,
             cascade=cascade,
+            calls_server=job.engine.traits.calls_server,
         )
 
     def _input_warnings(self, source: TokenizerSource) -> list[str]:

@@ -67,3 +67,4 @@ class PlanReport(BaseModel):
     most_tokens: int | None = None
     most_cost: float | None = None  # by `engine.price_per_million_tokens`
     cascade: CascadePlan | None = None
+    calls_server: bool = False  # if so, the context's length is set on the server

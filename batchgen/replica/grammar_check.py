@@ -11,10 +11,6 @@ from batchgen.requests import grammars
 from batchgen.requests.kinds import KINDS
 from batchgen.spec.job import Job
 
-_ODD_WORD = "zq7"
-# A probe takes these from the request.
-_COPIED_FIELDS = ("model", "chat_template_kwargs", "reasoning_effort")
-
 
 class GrammarCheck:
     def __init__(self, job: Job, health: Health) -> None:
@@ -51,7 +47,7 @@ class GrammarCheck:
         problem = (
             f"The engine ignores the grammar in `{fields[-1]}`. vLLM takes one in "
             "structured_outputs.grammar, llama.cpp in `grammar`, and SGLang in `ebnf`. "
-            "Use that name, or request.regex or request.json_schema, which batchgen checks itself."
+            "Use that name, or request.choices or request.json_schema, which batchgen checks."
         )
         params = self._job.request.fields()
         if grammars.fields_in(params) or grammars.fields_in(params.get("extra_body") or {}):
@@ -62,12 +58,12 @@ class GrammarCheck:
         """Returns whether the engine keeps to a grammar in those fields."""
         # The last probe has the request's own length: a model may think before a grammar applies.
         body = KINDS[request.kind].probes(request.body)[-1]
-        body |= {key: request.body[key] for key in _COPIED_FIELDS if key in request.body}
-        probe = Request(request.kind, body | grammars.allowing_only(_ODD_WORD, fields))
+        body |= {key: request.body[key] for key in grammars.PROBE_FIELDS if key in request.body}
+        probe = Request(request.kind, body | grammars.allowing_only(grammars.ODD_WORD, fields))
         await self._health.wait_for_pacer(probe)
         response = await self._health.send_probe(probe)
         result = read_answer(probe, response, attempts=1, truncated=False)
         text = (result.text or "").strip()
         if not text:
             raise TryAgain(f"A test of the engine's grammars got no text. {result.error_message}")
-        return _ODD_WORD.startswith(text)
+        return grammars.ODD_WORD.startswith(text)

@@ -18,6 +18,7 @@ _FENCED = re.compile(
     r"(?P<code>.*)(?P=fence)",
     re.DOTALL,
 )
+_WRAPPER_STARTS = ("`", "~", "<")  # of a code fence, or of thinking
 # A request that has none of these has no constraint.
 FIELDS = answer_schema.FIELDS | {"guided_choice", "guided_regex", "regex"}
 
@@ -37,6 +38,14 @@ class Constraint(ABC):
     def allows_start(self, text: str) -> bool:
         """Tells whether a valid answer can begin with the text."""
         return False
+
+    def rules_out(self, cut_text: str, body: JsonObject) -> bool:
+        """Tells whether an answer that was cut could not have become valid with more tokens."""
+        text = cut_text.lstrip()
+        may_be_wrapped = text.startswith(_WRAPPER_STARTS) or THOUGHT_END in text
+        if may_be_wrapped or _echoed(body):
+            return False
+        return not (self.allows_start(cut_text) or self.allows_start(text))
 
     def mentions(self, text: str) -> bool:
         """Tells whether the constraint itself spells out the text."""
@@ -79,6 +88,10 @@ class Schema(Constraint):
 
     def check(self, text: str) -> Checked:
         return Checked(text, violation=answer_schema.violation(text, self._schema))
+
+    def rules_out(self, cut_text: str, body: JsonObject) -> bool:
+        """The start of a JSON text cannot be checked against a schema."""
+        return False
 
 
 class Choices(Constraint):

@@ -115,7 +115,7 @@ class Generation(Kind):
         for choice, problem in zip(choices, problems, strict=True):
             if not problem:
                 continue
-            if choice.ending.is_cut:
+            if choice.ending.is_cut and not choice.is_ruled_out:
                 problem += " " + (result.error_message or CUT_BY_LIMIT)
             return result.with_error(ErrorCode.BAD_OUTPUT, problem)
         return result

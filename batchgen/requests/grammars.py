@@ -6,6 +6,10 @@ VLLM_FIELD = "structured_outputs"
 # llama.cpp's name, SGLang's, and the one that vLLM had before.
 _OTHER_FIELDS = ("grammar", "ebnf", "guided_grammar")
 FIELDS = frozenset({VLLM_FIELD, *_OTHER_FIELDS})
+# A probe allows only this word, to see whether the engine enforces a constraint.
+ODD_WORD = "zq7"
+# A probe takes these from the request.
+PROBE_FIELDS = ("model", "chat_template_kwargs", "reasoning_effort")
 # The first has no opening quote, so that it finds `guided_grammar` too.
 _KEYS_IN_JSON = (b'grammar":', b'"ebnf":', b'"structural_tag":')
 

@@ -32,6 +32,7 @@ class ReplyChoice:
     text: str | None
     reasoning: str | None
     refusal: str | None
+    is_ruled_out: bool = False  # it was cut, but more tokens would not have made it valid
 
     @classmethod
     def read(cls, message: JsonObject, content: Any, reason: Any) -> "ReplyChoice":
@@ -79,7 +80,8 @@ class ReplyChoice:
         for constraint in constraints:
             checked = constraint.find(self.text, self.reasoning, body)
             if checked.violation:
-                if is_cut:
+                self.is_ruled_out = is_cut and constraint.rules_out(self.text, body)
+                if is_cut and not self.is_ruled_out:
                     return f"The answer was cut before {constraint.when_complete}."
                 return f"The answer {checked.violation}."
             self.text = checked.text

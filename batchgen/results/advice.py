@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from batchgen.spec.engine_types import engine_type
+
 if TYPE_CHECKING:
     from batchgen.results.summary import Summary
 
-_MORE_CONTEXT = "raise engine.args.max_model_len or the server's limit, then: batchgen retry JOB"
 _PROGRAM_TIMEOUT = (
     "mend the program, or raise request.program_timeout_s or engine.request_timeout_s, "
     "then: batchgen retry JOB"
@@ -22,7 +23,6 @@ _REMEDIES = {
     "parse_error": "mend the input, then: batchgen submit JOB --sync-input",
     "missing_field": "fill in the field, then: batchgen submit JOB --sync-input",
     "empty_prompt": "fill in what is blank, then: batchgen submit JOB --sync-input",
-    "context_length": "raise engine.args.max_model_len, then: batchgen retry JOB --invalid",
     "bad_request": "mend them and --sync-input, or: batchgen retry JOB --invalid --param K=V",
     "server_error": "batchgen retry JOB",
     "rate_limited": "lower engine.max_concurrency, then: batchgen retry JOB",
@@ -39,6 +39,8 @@ def remedies(summary: Summary, code: str) -> list[str]:
         return [_NEW_BATCH]
     if code == "timeout" and summary.has_program:
         return [_PROGRAM_TIMEOUT]
+    if code == "context_length":
+        return [f"{_more_context(summary)} --invalid"]
     if code == "program_error":
         return [_REMEDIES[code], "or, for other replies: batchgen retry JOB --fresh"]
     if code != "bad_output":
@@ -49,7 +51,7 @@ def remedies(summary: Summary, code: str) -> list[str]:
     if cuts.failed_by_limit:
         fixes.append(f"batchgen retry JOB {_more_tokens(summary)}")
     if cuts.failed_by_context:
-        fixes.append(_MORE_CONTEXT)
+        fixes.append(_more_context(summary))
     if not_cut:
         fixes.append(_REMEDIES[code])
     return fixes
@@ -63,7 +65,7 @@ def about_cuts(summary: Summary) -> list[tuple[str, str]]:
         causes.append((f"{by_limit:,} cut at max_tokens", command))
     if by_context := summary.cuts.by_context:
         cause = f"{by_context:,} cut by the context or the server's own limit"
-        causes.append((cause, f"{_MORE_CONTEXT} --truncated"))
+        causes.append((cause, f"{_more_context(summary)} --truncated"))
     if summary.is_served:
         return [(cause, f"leave more room for answers, and {_NEW_BATCH}") for cause, _ in causes]
     return causes
@@ -80,6 +82,21 @@ def about_loops(summary: Summary) -> list[str]:
     if summary.cuts.longest >= _MIN_LOOP_TOKENS:
         lines += ["If they repeat themselves, vLLM can stop them. In request.params:", _STOP_LOOPS]
     return lines
+
+
+def _more_context(summary: Summary) -> str:
+    """Where the context's length is set depends on the engine that answered last."""
+    engine = summary.engines[-1] if summary.engines else {}
+    if "engine.type" not in engine:
+        return "raise vLLM's max_model_len or the server's own limit, then: batchgen retry JOB"
+    traits = engine_type(engine["engine.type"])
+    if traits.speaks_vllm:
+        return "raise engine.args.max_model_len, then: batchgen retry JOB"
+    if "engine.command" in engine:  # a changed command might serve another model
+        return "raise the context's length in engine.command, then: batchgen retry JOB --same-model"
+    if traits.calls_server:
+        return "restart the server with a longer context, then: batchgen retry JOB"
+    return "give the engine a longer context, then: batchgen retry JOB"
 
 
 def _more_tokens(summary: Summary) -> str:

@@ -18,6 +18,9 @@ class EngineType:
     own_keys: tuple[str, ...] = ()  # keys under `engine` that other built-in engines refuse
     needs_one_of: tuple[str, ...] = ()  # exactly one of these keys must be set
 
+    # The only `engine.args` that have an effect. None means that the engine itself takes them all.
+    used_args: tuple[str, ...] | None = None
+
     # batchgen finds the model's files, checks them and loads them in the replica.
     loads_model: bool = False
     # It runs large batches on GPUs that batchgen reserves for it, and may share.
@@ -34,6 +37,18 @@ class EngineType:
     has_every_route: bool = True
 
 
+# A server never sees `engine.args`. batchgen reads these to count tokens, for `plan` and chunks.
+_ARGS_FOR_COUNTING = (
+    "max_model_len",
+    "tokenizer",
+    "tokenizer_mode",
+    "tokenizer_revision",
+    "chat_template",
+    "default_chat_template_kwargs",
+    "trust_remote_code",
+    "hf_token",
+)
+
 ENGINE_TYPES = {
     "vllm": EngineType(
         "batchgen.engines.vllm.engine:VllmEngine",
@@ -48,12 +63,14 @@ ENGINE_TYPES = {
         check_settings="batchgen.engines.openai:check_settings",
         own_keys=("base_url", "command", "headers_env"),
         needs_one_of=("base_url", "command"),
+        used_args=_ARGS_FOR_COUNTING,
         calls_server=True,
     ),
     "sagemaker": EngineType(
         "batchgen.engines.sagemaker:SageMakerEngine",
         own_keys=("endpoint_name",),
         needs_one_of=("endpoint_name",),
+        used_args=_ARGS_FOR_COUNTING,
         calls_server=True,
         uses_aws=True,
         has_every_route=False,

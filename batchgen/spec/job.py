@@ -438,7 +438,7 @@ class EngineSpec(Section):
     wait_for_nodes: bool = False
     """If no replica fits the cluster, wait for new nodes even though Ray has no autoscaler."""
     args: dict[str, Any] = Field(default={}, repr=False)
-    """Arguments for vLLM, such as `{max_model_len: 8192}`, or for your own engine."""
+    """Arguments for vLLM, such as `{max_model_len: 8192}`, or your engine. A server gets none."""
     base_url: str | None = None
     """For `openai`: the server's address, such as `http://127.0.0.1:8000/v1`."""
     command: Annotated[list[str], Field(min_length=1)] | None = Field(default=None, repr=False)
@@ -561,6 +561,12 @@ class EngineSpec(Section):
     @property
     def traits(self) -> EngineType:
         return engine_type(self.type)
+
+    @property
+    def unused_args(self) -> list[str]:
+        """Returns the names under `args` that have no effect with this type of engine."""
+        used = self.traits.used_args
+        return [] if used is None else [name for name in self.args if name not in used]
 
     @property
     def only_calls_server(self) -> bool:

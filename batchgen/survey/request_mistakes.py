@@ -1,4 +1,4 @@
-"""Refuses a new job whose `request` would send what its author cannot have meant.
+"""Refuses a new job whose settings would not do what their author must have meant.
 
 A job that has begun is not checked: its settings may not change, and it must still resume.
 """
@@ -11,7 +11,7 @@ from batchgen.errors import UsageError
 from batchgen.requests.kinds import KINDS
 from batchgen.requests.known_parameters import meant_by
 from batchgen.sources.names import normal
-from batchgen.spec.job import Job
+from batchgen.spec.job import EngineSpec, Job
 from batchgen.spec.literal import unmarked
 from batchgen.spec.loading import VARIABLE
 from batchgen.survey.survey import Survey
@@ -44,6 +44,22 @@ class Braces(NamedTuple):
 def check_settings(job: Job) -> None:
     _check_parameter_names(job)
     _check_variables(job)
+    _check_engine_args(job.engine, "engine")
+    if job.cascade:
+        _check_engine_args(job.cascade.engine, "cascade.engine")
+
+
+def _check_engine_args(engine: EngineSpec, section: str) -> None:
+    if not engine.unused_args:
+        return
+    unused = ", ".join(f"{section}.args.{name}" for name in engine.unused_args)
+    used = ", ".join(engine.traits.used_args or ())
+    where = f"in {section}.command" if engine.command else "where the server is started"
+    raise UsageError(
+        f"{unused} would do nothing: a server is not given {section}.args.\n"
+        f"Remove that, and set it {where}. A request's parameters go in request.params.\n"
+        f"With type: {engine.type}, batchgen reads only these, to count tokens: {used}."
+    )
 
 
 def _check_parameter_names(job: Job) -> None:

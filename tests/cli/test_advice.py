@@ -15,8 +15,10 @@ from batchgen.cli.main import main
 from batchgen.cli.text import progress_line, summary_text
 from batchgen.errors import UsageError
 from batchgen.replica import settling
+from batchgen.results.advice import remedies
 from batchgen.spec.job import InputSpec, Job, OutputSpec
-from tests.support.in_process import submit
+from tests.support import dialects
+from tests.support.in_process import submit, typed
 from tests.support.jobs import (
     ON_RAY,
     cli,
@@ -43,11 +45,11 @@ def served(folder, server, records, **sections):
             3,
             "length",
             None,
-            "max_model_len or the server's limit, then: batchgen retry JOB --truncated",
+            "the server with a longer context, then: batchgen retry JOB --truncated",
         ),
         (0, 0, "length", None, None),
         (8, 8, "length", {"type": "object"}, "retry JOB --param max_tokens=16"),
-        (8, 3, "length", {"type": "object"}, "raise engine.args.max_model_len"),
+        (8, 3, "length", {"type": "object"}, "restart the server with a longer context"),
         (8, 3, "stop", {"type": "object"}, "--param temperature=0.7"),
     ],
 )
@@ -58,6 +60,31 @@ def test_advice_fits_the_cause(tmp_path, server, limit, written, reason, schema,
     text = summary_text(submit(served(tmp_path, server, prompts(2), request=request), None))
     suggested = [line for line in text.splitlines() if "batchgen retry" in line]
     assert [advice in line for line in suggested] == [True] * bool(advice)
+
+
+def test_a_long_prompt_on_a_server_gets_no_advice_about_engine_args(tmp_path, server):
+    engine = dialects.engine_for(dialects.LlamaCpp(), server, None)
+    job = job_file(tmp_path, [{"prompt": "word " * 300}], engine=engine)
+    printed = typed("submit", job, code=3)
+    typed("report", job, tmp_path / "report.html")
+    for text in (printed, (tmp_path / "report.html").read_text()):
+        assert "restart the server with a longer context" in text
+        assert "max_model_len" not in text
+
+
+@pytest.mark.parametrize(
+    ("engine", "fix"),
+    [
+        ({"engine.type": "vllm"}, "raise engine.args.max_model_len"),
+        ({"engine.type": "sagemaker"}, "restart the server"),
+        ({"engine.type": "openai", "engine.command": "serve"}, "JOB --same-model --invalid"),
+        ({"engine.type": "own:Engine"}, "give the engine a longer context"),
+    ],
+)
+def test_a_longer_context_is_asked_for_where_the_engine_has_it(tmp_path, engine, fix):
+    summary = submit(make_job(tmp_path, prompts(1))).model_copy(update={"engines": [engine]})
+    (remedy,) = remedies(summary, "context_length")
+    assert fix in remedy
 
 
 def test_a_suggested_command_keeps_its_options_and_hides_their_secrets(tmp_path):

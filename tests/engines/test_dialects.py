@@ -34,6 +34,8 @@ def run(folder, server, records, retry=None, **engine):
         (*dialects.TgiOnNeuron().overloaded(), SlowDown),
         (*dialects.RayServe().overloaded(), SlowDown),
         (500, dialects.RayServe().overloaded()[1], SlowDown),
+        (*dialects.RayServe().unknown_model("llama"), Misconfigured),
+        (*dialects.LlamaCpp().too_long(300), InvalidRecord),
         (424, {"error": "Request failed during generation", "error_type": "generation"}, TryAgain),
         (*dialects.TensorRt().refusal("CUDA error: an illegal memory access"), TryAgain),
         (*dialects.TensorRt().refusal("top_p must be at most 1"), InvalidRecord),
@@ -46,7 +48,7 @@ def run(folder, server, records, retry=None, **engine):
 )
 def test_an_error_is_understood(status, body, kind):
     with pytest.raises(kind):
-        read_reply(status, json.dumps(body).encode())
+        read_reply(status, (body if isinstance(body, str) else json.dumps(body)).encode())
 
 
 def test_replies_that_hold_no_answer_are_errors(tmp_path, virtual_clock, server):
@@ -119,6 +121,7 @@ def test_the_key_is_sent_and_never_shown(tmp_path, server, monkeypatch):
     ("name", "dialect"),
     [
         ("ray-serve-llm", dialects.RayServe),
+        ("llama-cpp", dialects.LlamaCpp),
         ("tensorrt-llm", dialects.TensorRt),
         ("tgi-neuron", dialects.TgiOnNeuron),
         ("sagemaker", dialects.SageMaker),

@@ -182,6 +182,13 @@ def test_a_label_that_was_cut_names_max_tokens():
     assert (result.status, result.error_message[-17:]) == ("failed", "Raise max_tokens.")
 
 
+@pytest.mark.parametrize("body", [YES_NO, {"structured_outputs": {"regex": "yes|no"}}])
+@pytest.mark.parametrize(("said", "is_curable"), [("Well,", False), (" ye", True), ("```", True)])
+def test_max_tokens_is_blamed_only_if_more_could_help(body, said, is_curable):
+    message = chat(choice(said, "length"), max_tokens=1, **body).error_message
+    assert ("max_tokens" in message, "may ignore" in message) == (is_curable, not is_curable)
+
+
 @pytest.mark.parametrize(
     ("request_", "record"),
     [

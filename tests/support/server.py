@@ -50,6 +50,7 @@ class Server:
     def __init__(self, port=0):
         self.script = lambda body, tries: None
         self.models = lambda: web.Response(status=404)  # answers GET /v1/models
+        self.routes = {}  # by path, what answers a POST's body in place of `script`
         self.delay = 0.0
         self.seen = Counter()
         self.bodies = []
@@ -95,6 +96,8 @@ class Server:
 
     async def _handle(self, request):
         body = await request.json()
+        if route := self.routes.get(request.path):
+            return route(body)
         prompt, self.headers = str(prompt_of(body)), request.headers
         if prompt != WARM_UP:
             self.seen[prompt] += 1
