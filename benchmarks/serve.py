@@ -99,7 +99,7 @@ def history(folder):
                 start_s = time.monotonic() - began
                 page_ms = _median_ms(mine.batches.list)
                 with httpx.Client(headers={"Authorization": f"Bearer {ADMIN_KEY}"}) as admin:
-                    scrape_ms = _median_ms(admin.get, mine.base_url.join("/metrics"))
+                    scrape_ms = _median_ms(admin.get, str(mine.base_url.join("/metrics")))
             print(
                 f"{count:,} stored batches: {start} takes {start_s:.1f} s, "
                 f"a page {page_ms:.0f} ms, and a scrape {scrape_ms:.0f} ms"
