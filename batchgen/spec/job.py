@@ -566,7 +566,9 @@ class EngineSpec(Section):
     def unused_args(self) -> list[str]:
         """Returns the names under `args` that have no effect with this type of engine."""
         used = self.traits.used_args
-        return [] if used is None else [name for name in self.args if name not in used]
+        if used is None:
+            return []
+        return [name for name in self.args if name not in used]
 
     @property
     def only_calls_server(self) -> bool:

@@ -4,12 +4,13 @@ import json
 
 import pytest
 
+from batchgen.engines.registry import build_engine
 from batchgen.errors import Misconfigured, UsageError
-from tests.cascade.support import assert_promise_kept, cascade_job, cheap_answer, tickets
+from tests.cascade.support import Models, cascade_job, tickets, wrong_rows
 from tests.support import dialects
 from tests.support.in_process import submit
 from tests.support.jobs import make_job, rows_of
-from tests.support.server import WARM_UP, Server, answer, error, prompt_of
+from tests.support.server import answer, error, prompt_of
 
 LABELS = ["billing", "late delivery", 'the "other" kind']
 RECORDS = [{"prompt": f"This is {label}."} for label in LABELS]
@@ -110,18 +111,15 @@ def test_a_programs_choices(tmp_path, job_on):
 
 
 def test_a_cascades_main_model_gives_bare_labels(tmp_path, server):
-    embedder = Server()
-    embedder.script = lambda body, _: cheap_answer(body) if body["input"] != WARM_UP else None
-    cascade = {"agreement": 0.8, "engine": {"type": "openai", "base_url": embedder.url}}
+    def engine_for(config):
+        return Models()(config) if config.model.name == "small" else build_engine(config)
+
     engine = dialects.engine_for(ObjectsOnly(), server, None)
-    records = tickets(3000)
-    job = cascade_job(tmp_path, records, "embedding", cascade=cascade, engine=engine)
-    try:
-        summary = submit(job, None)
-    finally:
-        embedder.stop()
-    assert summary.cascade.cheap and summary.cascade.audited
-    assert_promise_kept(job, summary, records)
+    job = cascade_job(tmp_path, tickets(300), cascade={"agreement": 0.8}, engine=engine)
+    summary = submit(job, engine_for)
+    assert summary.cascade.audited and summary.records.ok == 300
+    of_main_model = [row for row in rows_of(job) if row["model"] == "large"]
+    assert of_main_model and not wrong_rows(of_main_model)
 
 
 def test_an_outage_is_not_taken_for_a_lack_of_support(virtual_clock, job_on):

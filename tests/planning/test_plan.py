@@ -71,6 +71,15 @@ def test_the_advice_needs_no_tokenizer_and_something_to_share(tmp_path):
     assert planned(tmp_path, asked(240, 1), **sections).template_advice is None
 
 
+def test_a_server_is_suggested_a_context_and_not_an_engine_argument(tmp_path):
+    engine = {"type": "openai", "base_url": "http://127.0.0.1:9/v1", "args": {"max_model_len": 64}}
+    records = [{"prompt": "word " * 100}]
+    report = planned(tmp_path, records, engine=engine, request={"params": {"max_tokens": 8}})
+    text = result_text("plan", report.model_dump(), None)
+    assert report.too_long == 1
+    assert "Check the server's own limit" in text and "engine.args" not in text
+
+
 def test_a_sum_over_distinct_things_is_close_in_fixed_memory():
     dice, total = random.Random(0), DistinctSum()
     hashes = [dice.getrandbits(64) - 2**63 for _ in range(200_000)]
