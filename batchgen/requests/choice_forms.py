@@ -9,7 +9,7 @@ from batchgen.requests.constraints import Schema
 
 _CHOICE_FIELDS = ("structured_outputs", "guided_choice")
 _GRAMMAR_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
-# For the quotes, braces and white space around a label. SmolLM2 on llama.cpp takes 10.
+# For the quotes, braces and white space around a label.
 _JSON_TOKENS = 24
 _KEY = "label"
 

@@ -10,8 +10,11 @@ import aiohttp
 import psutil
 import pytest
 
+from batchgen.engines import constraint_support
 from batchgen.engines.server import Server
-from tests.support.jobs import ROOT, cli, job_file, rows_of
+from batchgen.requests.choice_forms import AsJsonObject, AsJsonString
+from tests.support.in_process import submit
+from tests.support.jobs import ROOT, cli, job_file, make_job, rows_of
 from tests.support.offline import CHAT_MODEL
 
 pytestmark = pytest.mark.slow
@@ -97,6 +100,16 @@ def test_a_chat_a_schema_choices_and_a_long_prompt_through_a_command(tmp_path, g
     assert "engine.command" in printed and "--same-model --invalid" in printed
     cli("retry", job_with(context=512), "--same-model", "--invalid")
     assert [row["status"] for row in rows_of(tmp_path / "out")] == ["ok"] * len(records)
+
+
+@pytest.mark.parametrize("form", [AsJsonString(), AsJsonObject()])
+def test_choices_as_a_schema_give_a_bare_label(tmp_path, engine, monkeypatch, form):
+    """It would be sent a grammar, so that is taken away: other servers take only a schema."""
+    monkeypatch.setattr(constraint_support, "CHOICE_FORMS", [form])
+    request = {"choices": LABELS[2:], "params": GREEDY | {"max_tokens": 4}}
+    submit(make_job(tmp_path, [QUESTION], engine=engine, request=request), engine=None)
+    (row,) = rows_of(tmp_path / "out")
+    assert (row["status"], row["text"]) == ("ok", LABELS[2])
 
 
 def test_choices_for_a_completion(tmp_path, engine):
