@@ -12,6 +12,8 @@ EngineState = Literal["unloaded", "starting", "running", "idle", "down"]
 
 # An engine that turns requests away, and answers none for this long, is down and not just busy.
 MAX_SILENCE_S = 15.0
+# A refusal comes at once, so an engine that has held requests for this long has accepted them.
+MAX_REFUSAL_S = 3.0
 
 
 class RunStopped(BatchgenError):
@@ -19,6 +21,21 @@ class RunStopped(BatchgenError):
 
 
 _NOT_THE_ENGINES_FAULT = (RunStopped, LimitError, PoisonRecordsError, StorageError)
+
+
+class _Spell:
+    """Measures how long something has been true without a break."""
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+
+    def length_s(self, now: float, *, goes_on: bool) -> float:
+        if not goes_on:
+            self._since = None
+            return 0
+        if self._since is None:
+            self._since = now
+        return now - self._since
 
 
 class RunWatch:
@@ -29,7 +46,8 @@ class RunWatch:
         self._is_server = is_server
         self._answers = 0
         self._restarts = 0
-        self._silent_since: float | None = None
+        self._holding = _Spell()
+        self._silence = _Spell()
         self._has_died = False
         self.has_begun = False
         self.is_down = False
@@ -52,13 +70,12 @@ class RunWatch:
         elif has_restarted:
             self._has_died = True
 
+        # A replica still counts as throttled for a while after the refusals have ended.
+        has_accepted = self._holding.length_s(now, goes_on=has_requests) >= MAX_REFUSAL_S
         is_turned_away = bool(replicas) and all(map(self._is_turned_away, replicas))
-        has_sent = summary.records.total > 0
-        if has_new_answers or not (is_turned_away and has_sent):
-            self._silent_since = None
-        elif self._silent_since is None:
-            self._silent_since = now
-        is_silent = self._silent_since is not None and now - self._silent_since >= MAX_SILENCE_S
+        has_work = summary.records.total > 0
+        gets_nowhere = has_work and is_turned_away and not (has_new_answers or has_accepted)
+        is_silent = self._silence.length_s(now, goes_on=gets_nowhere) >= MAX_SILENCE_S
 
         self.has_begun = True
         self.is_down = self._has_died or is_silent

@@ -60,9 +60,16 @@ def test_an_engine_runs_while_any_replica_does():
 
 
 def test_a_server_that_is_busy_but_answers_is_not_down():
-    busy = WARM | {"is_throttled": True, "in_flight": 1}
+    busy = WARM | {"is_throttled": True}
     summaries = [summary_of(busy | {"records": count}) for count in (1, 2, 3, 3, 3)]
     assert states_after(summaries) == ["running"] * 4 + ["down"]
+
+
+def test_a_server_is_back_once_it_holds_a_request_however_slow_the_answer():
+    refusing = summary_of(WARM | {"is_throttled": True})
+    holding = summary_of(WARM | {"is_throttled": True, "in_flight": 1})
+    summaries = [refusing, refusing, holding, holding, holding, holding]
+    assert states_after(summaries) == ["running", "down", "down"] + ["running"] * 3
 
 
 @pytest.mark.parametrize(
@@ -84,7 +91,8 @@ def waits_for(code):
 @pytest.mark.parametrize("outage", ["start", "errors", "refusals"])
 def test_a_batch_says_that_its_engine_is_down_until_it_is_back(tmp_path, monkeypatch, outage):
     monkeypatch.setattr(batch_driver, "MAX_FAILED_RUNS", 100)
-    monkeypatch.setattr(engine_states, "MAX_SILENCE_S", 0.2)
+    monkeypatch.setattr(engine_states, "MAX_SILENCE_S", 1)
+    monkeypatch.setattr(engine_states, "MAX_REFUSAL_S", 0.2)
     is_down, is_back, may_end = threading.Event(), threading.Event(), threading.Event()
 
     class Fragile(Engine):
