@@ -102,3 +102,7 @@ class Engine(ABC):
     def recomputed_tokens(self) -> int:
         """Returns how many tokens it has computed a second time, for lack of room in its cache."""
         return 0
+
+    def summary_warnings(self) -> list[str]:
+        """Returns what it has found out that the user should see, in the job's summary."""
+        return []

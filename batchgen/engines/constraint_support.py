@@ -5,7 +5,6 @@ server is first sent a tiny request in each form, which allows only one odd word
 """
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from enum import Enum, auto
@@ -24,8 +23,6 @@ from batchgen.requests.likelihood import choices_in
 from batchgen.requests.reply_choice import ReplyChoice
 from batchgen.secrets import is_credential
 
-log = logging.getLogger(__name__)
-
 Send = Callable[[Request], Awaitable[JsonObject]]
 
 # The second is for a model that reasons before a constraint applies.
@@ -35,6 +32,10 @@ _REGEX_FIELDS = ("guided_regex", "regex")  # the names that an older vLLM and SG
 _IGNORES_REGEX = (
     "The server does not enforce a regex, which batchgen sends in vLLM's `structured_outputs`. "
     "Use `json_schema` or `choices` in its place, or a grammar in the server's own parameter."
+)
+_IGNORES_ALL = (
+    "The server enforces neither choices, a regex, a grammar nor a JSON schema. An answer that "
+    "does not keep to request.choices or request.regex by itself is `bad_output`."
 )
 
 
@@ -48,6 +49,7 @@ class ConstraintSupport:
     def __init__(self, send: Send) -> None:
         """`send` sends a request as it is."""
         self._send = send
+        self.warnings: list[str] = []
         self._lock = asyncio.Lock()
         # By the kind of request, and the names of the fields that its probe depends on.
         self._known: dict[tuple[str, ...], ChoiceForm | None] = {}
@@ -84,7 +86,7 @@ class ConstraintSupport:
             if await self._try(request, {}, form) is _Verdict.ENFORCED:
                 return form
         # The model may keep to the constraint because its prompt says so.
-        log.warning("The server enforces neither choices nor a regex. Each answer is checked.")
+        self.warnings = [_IGNORES_ALL]
         return None
 
     async def _try(

@@ -42,6 +42,9 @@ class SageMakerEngine(Engine):
     async def send(self, request: Request) -> JsonObject:
         return await self._constraints.send(request)
 
+    def summary_warnings(self) -> list[str]:
+        return self._constraints.warnings
+
     async def _send_as_is(self, request: Request) -> JsonObject:
         if is_open_ended(request):
             raise UnknownRoom(UNKNOWN_ROOM)

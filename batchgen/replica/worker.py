@@ -128,6 +128,7 @@ class Worker:
             starting_s=self._starting_s(),
             nodes=(self._node_id, *self._loop.host.nodes),
             rates=active.rates.measure(active.queue.sent),
+            warnings=self._engine.summary_warnings(),
         )
 
     # Its work.
@@ -327,6 +328,12 @@ class Worker:
             trouble=active.errors.describe(active.max_in_flight),
             is_throttled=active.errors.is_throttled,
         )
+
+    def _engine_warnings(self) -> list[str]:
+        engine = self._loop.host.engine
+        if engine is None:
+            return []
+        return engine.summary_warnings()
 
     def _starting_s(self) -> float | None:
         """A start may block this process at once, so it is reported from when it is due."""

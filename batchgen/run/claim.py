@@ -14,6 +14,8 @@ from batchgen.state.documents import FORMAT_VERSION, JobState
 from batchgen.state.output import Output
 from batchgen.storage.base import file_at
 
+_ARGS_PREFIX = "engine.args."
+
 
 def existing_job(job: Job, output: Output, *, allows_new_program: bool = False) -> JobState | None:
     """Returns the job in the folder, or None if the folder is free for this one.
@@ -138,7 +140,15 @@ def _changed_keys(state: JobState, job: Job) -> set[str]:
             is_same = stored[key] == current[key]
         if not is_same:
             changed.add(key)
-    return changed
+    return {key for key in changed if _has_effect(key, job)}
+
+
+def _has_effect(key: str, job: Job) -> bool:
+    """A begun job may drop an engine argument that its server was never given."""
+    used_args = job.engine.traits.used_args
+    if used_args is None or not key.startswith(_ARGS_PREFIX):
+        return True
+    return key.removeprefix(_ARGS_PREFIX) in used_args
 
 
 def _other_settings_error(output: Output, state: JobState, job: Job, keys: set[str]) -> UsageError:

@@ -128,6 +128,7 @@ class Progress:
         return summary
 
     def _while_running(self, ledger: Ledger, update: StatusUpdate, new_rows: Tally) -> Summary:
+        self.add_warnings(sorted(update.warnings))
         error = update.failure.message if update.failure else None
         summary = self._current(ledger, new_rows, error)
         summary.state = "running"

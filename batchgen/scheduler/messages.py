@@ -38,6 +38,7 @@ class Report:
     nodes: tuple[str, ...] = ("",)  # Ray's ids: its own node's, and those that its engine spans
     rates: dict[Rate, float] = field(default_factory=dict)
     printed: str = ""  # by the job's program, since the report before
+    warnings: list[str] = field(default_factory=list)  # of its engine
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class StatusUpdate:
     no_replica_starts: bool = False  # the failure is that no replica could start its engine
     waiting_for: str | None = None
     printed: str = ""
+    warnings: set[str] = field(default_factory=set)
     failed_starts: list[tuple[str, Failure]] = field(default_factory=list)  # each with its node
     spent: Spending = field(default_factory=Spending)
     in_flight: Spending = field(default_factory=Spending)

@@ -266,6 +266,7 @@ class Scheduler:
 
     def _take_report(self, report: Report) -> None:
         self._update.printed += report.printed
+        self._update.warnings.update(report.warnings)
         replica = self._replicas.get(report.status.id)
         if replica is None:
             return

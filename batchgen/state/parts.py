@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from msgspec.structs import replace
 
 from batchgen.errors import StorageError
-from batchgen.records import CUT_BY_CONTEXT, Status
+from batchgen.records import CUT_BY_CONTEXT, CUT_BY_LIMIT, Status
 from batchgen.state import tables, upgrade
 from batchgen.state.documents import Scope
 from batchgen.state.output import Output
@@ -196,7 +196,9 @@ def _count_cut_answers(rows: pa.Table, tally: Tally) -> None:
     tally.failed_by_context = by_context.num_rows - tally.cut_by_context
 
     by_limit = cut.filter(pc.invert(is_by_context))
-    tally.failed_by_limit = _total(is_status(by_limit, Status.FAILED))
+    # An answer that had gone wrong before its cut would fail with any limit.
+    needs_more_tokens = pc.ends_with(by_limit["error_message"], CUT_BY_LIMIT).fill_null(False)
+    tally.failed_by_limit = _total(pc.and_(is_status(by_limit, Status.FAILED), needs_more_tokens))
     tally.longest_cut = pc.max(by_limit["completion_tokens"]).as_py() or 0
     paid_for = by_limit.filter(pc.invert(by_limit["deduplicated"]))
     tally.cut_tokens = _total(paid_for["completion_tokens"])

@@ -47,6 +47,9 @@ spec:
             - name: BATCHGEN_API_KEYS
               valueFrom:
                 secretKeyRef: {name: batchgen-keys, key: keys}
+            - name: BATCHGEN_ADMIN_KEY
+              valueFrom:
+                secretKeyRef: {name: batchgen-keys, key: admin, optional: true}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: hugging-face, key: token}

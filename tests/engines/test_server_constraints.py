@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import batchgen
 from batchgen.engines.registry import build_engine
 from batchgen.errors import Misconfigured, UsageError
 from tests.cascade.support import Models, cascade_job, tickets, wrong_rows
@@ -140,6 +141,14 @@ def test_a_server_that_enforces_nothing_has_its_answers_checked(job_on, server):
     job = job_on(dialects.Tgi, [{"prompt": "yes"}, {"prompt": "maybe"}], choices=["yes", "no"])
     server.script = lambda body, _: answer(body, prompt_of(body))
     assert texts_of(job) == ["yes", "bad_output"]
+    assert "enforces neither choices" in batchgen.status(job).warnings[0]
+
+
+def test_more_tokens_are_not_advised_for_an_answer_that_began_wrongly(job_on, server):
+    job = job_on(dialects.Tgi, [{"prompt": "a"}], choices=["yes", "no"], params={"max_tokens": 2})
+    server.script = lambda body, _: answer(body, "Well, I", "length")
+    assert texts_of(job) == ["bad_output"]
+    assert batchgen.status(job).cuts.failed_by_limit == 0
 
 
 @pytest.mark.parametrize("dialect", [dialects.LlamaCpp, ObjectsOnly])

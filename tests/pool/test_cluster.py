@@ -226,7 +226,8 @@ def test_one_job_and_a_true_exit_code_whatever_the_scheduler_does(
     job = job_file(
         tmp_path,
         [*prompts(3000), {"prompt": ""}],
-        engine=engine | {"args": {"padding": secrets.token_hex(150_000)}},  # no variable holds it
+        engine=engine
+        | {"args": {"chat_template": secrets.token_hex(150_000)}},  # no variable holds it
         output=output,
         name="scheduled",
     )

@@ -35,6 +35,14 @@ def test_a_setting_is_stored_as_it_was_written(tmp_path, monkeypatch, key):
     assert "another-value" not in str(refusal.value)
 
 
+def test_a_begun_job_may_drop_an_argument_that_its_server_never_saw(tmp_path):
+    submit(make_job(tmp_path, prompts(1), engine={"args": {"dtype": "half"}}))
+    with pytest.raises(UsageError, match=r"engine\.args\.dtype"):
+        submit(make_job(tmp_path))
+    server = {"type": "openai", "base_url": "http://127.0.0.1:9/v1"}
+    assert submit(make_job(tmp_path, engine=server)).records.ok == 1
+
+
 def test_the_same_value_may_be_written_out_later(tmp_path):
     submit(make_job(tmp_path, prompts(3), **SECTIONS["input.where"]))
     secrets._expanded.clear()
