@@ -128,7 +128,7 @@ class Worker:
             starting_s=self._starting_s(),
             nodes=(self._node_id, *self._loop.host.nodes),
             rates=active.rates.measure(active.queue.sent),
-            warnings=self._engine.summary_warnings(),
+            warnings=self._engine_warnings(),
         )
 
     # Its work.

@@ -75,7 +75,7 @@ class RayEngines:
         return fit_together(reserving, list(nodes.values()))
 
     def is_loaded(self, model: str) -> bool:
-        pools = [pool for pool in self._pools.current if pool.execution and not pool.is_lost]
+        pools = [pool for pool in self._pools.current if pool.executions and not pool.is_lost]
         return any(pool.spec.context.job.model.name == model for pool in pools)
 
     def tidy(self) -> None:

@@ -67,7 +67,7 @@ def share_of_machine(environment: Mapping[str, str] = os.environ) -> Share | Non
 def gpus_by_node() -> dict[str, int]:
     """Returns the allocation's nodes, each with the number of GPUs that it has there."""
     job_id = os.environ["SLURM_JOB_ID"]
-    nodes = {}
+    nodes: dict[str, int] = {}
     for node_list, gpus in gpus_by_node_list(_scontrol("--details", "show", "job", job_id), job_id):
         nodes |= dict.fromkeys(_scontrol("show", "hostnames", node_list).split(), gpus)
     if not nodes:
