@@ -21,6 +21,7 @@ from batchgen.launch.commands import OUTCOME_MARK, STARTED_MARK, Command, Outcom
 from batchgen.launch.execute import execute
 from batchgen.launch.jobs_api import run_as_ray_job
 from batchgen.launch.session import Session
+from batchgen.launch.slurm import allocation
 from batchgen.results.summary import Summary
 
 # What a terminal shows until a command has a summary.
@@ -117,7 +118,10 @@ def _run(command: Command, show: Printer) -> NoReturn:
     signals.install()
     out, err, log = logs.divert(command.job.name if command.job else command.name)
     keeps_warm = any(job.engine.keep_warm_s for job in command.engine_jobs)
-    session = Session(command.address, command.name, keeps_warm)
+    # A server's client needs no other node, and may find its server only from this one.
+    engines = [job.engine for job in command.engine_jobs]
+    needs_nodes = not engines or any(not engine.is_one_client for engine in engines)
+    session = Session(command.address, command.name, keeps_warm, needs_nodes=needs_nodes)
     shown: list[str] = []
     try:
         outcome = _carry_out(command, session, err, log, shown)
@@ -132,6 +136,8 @@ def _run(command: Command, show: Printer) -> NoReturn:
         with suppress(OSError):  # nobody is reading; the exit code still holds
             show(outcome, out, err, "\n".join(shown))
         session.close()
+        if signals.received:
+            allocation.wait_for_preemption()
     finally:
         # Ray's threads would hold up a normal exit for seconds.
         os._exit(outcome.exit_code)

@@ -38,7 +38,7 @@ def serve(
     signals.install()
     out, err, log = logs.divert("serve")
     _log_to(err)
-    session = Session(address, "serve")
+    session = Session(address, "serve", needs_nodes=False)
     exit_code = 0
 
     def connect(models: Models) -> RayEngines:

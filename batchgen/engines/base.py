@@ -103,6 +103,6 @@ class Engine(ABC):
         """Returns how many tokens it has computed a second time, for lack of room in its cache."""
         return 0
 
-    def summary_warnings(self) -> list[str]:
-        """Returns what it has found out that the user should see, in the job's summary."""
+    def summary_warnings(self, job: Job) -> list[str]:
+        """Returns sentences for that job's summary. Several jobs may share the engine."""
         return []

@@ -11,7 +11,7 @@ from enum import Enum, auto
 
 from batchgen.engines.base import Misconfigured, TryAgain
 from batchgen.jsontext import JsonObject
-from batchgen.records import LENGTH_KEYS, InvalidRecord, Request
+from batchgen.records import LENGTH_KEYS, ErrorCode, InvalidRecord, Request
 from batchgen.requests import grammars
 from batchgen.requests.answer_schema import schema_of
 from batchgen.requests.base import NoAnswer
@@ -22,6 +22,7 @@ from batchgen.requests.kinds import KINDS
 from batchgen.requests.likelihood import choices_in
 from batchgen.requests.reply_choice import ReplyChoice
 from batchgen.secrets import is_credential
+from batchgen.spec.job import Job
 
 Send = Callable[[Request], Awaitable[JsonObject]]
 
@@ -49,7 +50,7 @@ class ConstraintSupport:
     def __init__(self, send: Send) -> None:
         """`send` sends a request as it is."""
         self._send = send
-        self.warnings: list[str] = []
+        self._enforces_nothing = False
         self._lock = asyncio.Lock()
         # By the kind of request, and the names of the fields that its probe depends on.
         self._known: dict[tuple[str, ...], ChoiceForm | None] = {}
@@ -69,6 +70,11 @@ class ConstraintSupport:
         _unwrap_labels(response, form)
         return response
 
+    def warnings_for(self, job: Job) -> list[str]:
+        if self._enforces_nothing and (job.request.choices or job.request.regex):
+            return [_IGNORES_ALL]
+        return []
+
     async def _form_for(self, request: Request, constraint: JsonObject) -> ChoiceForm | None:
         """Returns the form that the server needs for choices, or None to change nothing."""
         names = (*constraint[grammars.VLLM_FIELD], *constraint, _length_key(request))
@@ -86,7 +92,7 @@ class ConstraintSupport:
             if await self._try(request, {}, form) is _Verdict.ENFORCED:
                 return form
         # The model may keep to the constraint because its prompt says so.
-        self.warnings = [_IGNORES_ALL]
+        self._enforces_nothing = True
         return None
 
     async def _try(
@@ -120,7 +126,9 @@ class ConstraintSupport:
                 return await self._send(probe)
             except InvalidRecord:
                 return None
-            except (TryAgain, Misconfigured):
+            except (TryAgain, Misconfigured) as error:
+                if isinstance(error, TryAgain) and error.code is ErrorCode.TIMEOUT:
+                    raise  # a server that is slow to build a grammar has not refused it
                 # Some servers refuse with a 500 or a 404. One that is down fails this too.
                 await self._send(plain)
         return None

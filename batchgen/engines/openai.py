@@ -159,8 +159,8 @@ class OpenAIEngine(Engine):
             message = f"No reply in {self._timeout_s:g} s (engine.request_timeout_s)."
             raise TryAgain(message, code=ErrorCode.TIMEOUT) from None
 
-    def summary_warnings(self) -> list[str]:
-        return self._constraints.warnings
+    def summary_warnings(self, job: Job) -> list[str]:
+        return self._constraints.warnings_for(job)
 
     async def list_models(self) -> Any:
         async with self._request("GET", self._models_url) as reply:

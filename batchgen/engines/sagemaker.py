@@ -17,6 +17,7 @@ from batchgen.jsontext import JsonObject
 from batchgen.records import ErrorCode, InvalidRecord, Request
 from batchgen.requests.completion import UNKNOWN_ROOM, is_open_ended
 from batchgen.requests.kinds import KINDS
+from batchgen.spec.job import Job
 from batchgen.storage import aws_keys
 
 _MAX_BODY_BYTES = 6 << 20
@@ -42,8 +43,8 @@ class SageMakerEngine(Engine):
     async def send(self, request: Request) -> JsonObject:
         return await self._constraints.send(request)
 
-    def summary_warnings(self) -> list[str]:
-        return self._constraints.warnings
+    def summary_warnings(self, job: Job) -> list[str]:
+        return self._constraints.warnings_for(job)
 
     async def _send_as_is(self, request: Request) -> JsonObject:
         if is_open_ended(request):

@@ -73,15 +73,21 @@ class Session(ExitStack):
     """Starts Ray only once something needs it. A process has one, and exits when it is closed."""
 
     def __init__(
-        self, address: str | None, command: str = "submit", keeps_warm: bool = False
+        self,
+        address: str | None,
+        command: str = "submit",
+        keeps_warm: bool = False,
+        *,
+        needs_nodes: bool = True,
     ) -> None:
+        """Without `needs_nodes`, it keeps to this machine even in a Slurm allocation."""
         super().__init__()
         self._command = command
         self._keeps_warm = keeps_warm
         if not address and is_ray_job():
             address = "auto"
         self._address = address or None
-        self._starts_slurm_nodes = self._address is None and allocation.spans_machines()
+        self._starts_slurm_nodes = needs_nodes and not address and allocation.spans_machines()
         self._node_warnings: list[str] = []
         self._owner: Owner | None = None
         # What the latest checks settled: for a cascade's cheap model, and for any other.
@@ -92,6 +98,10 @@ class Session(ExitStack):
     def is_private(self) -> bool:
         """Tells whether all the work runs on this machine."""
         return self._address is None and not self._starts_slurm_nodes
+
+    @property
+    def shares_environment(self) -> bool:
+        return self._address is None
 
     def connect(self) -> Owner:
         self._find_warm_owner()

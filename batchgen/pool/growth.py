@@ -17,10 +17,12 @@ class GrowthWatch:
     def __init__(
         self,
         placement: Placement,
+        read_nodes: Callable[[], dict[str, Resources]],
         read_free: Callable[[], dict[str, Resources]],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._placement = placement
+        self._read_nodes = read_nodes
         self._read_free = read_free
         self._clock = clock
         self._polled_at = clock()
@@ -34,6 +36,8 @@ class GrowthWatch:
             return size
         self._polled_at = now
         room = running + self._placement.room_on(self._read_free())
+        if room > size:  # a replica that spans nodes may be running, and hold no GPU yet
+            room = min(room, self._placement.room_on(self._read_nodes()))
         steady_room = min(room, self._earlier_room)
         self._earlier_room = room
         return max(size, min(steady_room, open_tasks))

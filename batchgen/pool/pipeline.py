@@ -79,7 +79,7 @@ class RayPipeline:
         self._readers: list[Execution] = []
         self._reader_threads: list[threading.Thread] = []
         self._node_watch: NodeWatch | None = None  # once replicas have been asked for
-        self._growth_watch = GrowthWatch(placement, cluster.free_resources)
+        self._growth_watch = GrowthWatch(placement, cluster.live_nodes, cluster.free_resources)
         self._pool_size = placement.replicas  # as the run's scheduler knows it
 
     def __enter__(self) -> Self:

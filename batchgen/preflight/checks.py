@@ -37,10 +37,14 @@ class Cluster(Protocol):
 
 
 class Connector(Protocol):
-    """Leads to the cluster. A private one is a Ray that batchgen starts on this machine."""
+    """Leads to the cluster. A private one is a Ray on this machine alone."""
 
     @property
     def is_private(self) -> bool: ...
+
+    @property
+    def shares_environment(self) -> bool:
+        """Tells whether the nodes have this process's Python and variables, as Slurm's do."""
 
     def connect(self) -> Cluster: ...
 
@@ -49,6 +53,7 @@ class ThisMachine:
     """Stands for the cluster in the checks of a job that may need no Ray."""
 
     is_private = True
+    shares_environment = True
 
     def connect(self) -> Cluster:
         return self
@@ -80,7 +85,7 @@ class Preflight:
         """The quickest checks come first, and Ray is started last."""
         job = self._job
         traits = job.engine.traits
-        runs_here = self._connector.is_private
+        runs_here = self._connector.shares_environment
         try:
             if runs_here:
                 _check_engine_settings(job)

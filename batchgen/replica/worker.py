@@ -333,7 +333,7 @@ class Worker:
         engine = self._loop.host.engine
         if engine is None:
             return []
-        return engine.summary_warnings()
+        return engine.summary_warnings(self._job)
 
     def _starting_s(self) -> float | None:
         """A start may block this process at once, so it is reported from when it is due."""

@@ -15,12 +15,17 @@
 # Go on if a node fails, unless it is the first.
 #SBATCH --no-kill
 
+this_job=$SLURM_JOB_ID
+if [[ $SLURM_ARRAY_TASK_ID ]]; then # the plain id may mean the whole array
+    this_job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+fi
+
 stop_and_requeue() {
     kill -USR1 "$driver"
     wait "$driver"
     code=$?
     if ((code > 128)); then # it was stopped, and had not ended by itself
-        scontrol requeue "$SLURM_JOB_ID"
+        scontrol requeue "$this_job"
     fi
     exit "$code"
 }

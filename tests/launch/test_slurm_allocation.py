@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from batchgen.errors import UsageError
 from batchgen.launch.slurm import allocation
 from tests.support.jobs import cli, job_file, prompts
 
@@ -28,11 +29,13 @@ JobId=7 ArrayJobId=7 ArrayTaskId=1 JobName=b.sh
         (BATCH | {"SLURM_JOB_NUM_NODES": "1"}, False),
         (TWO_NODES, True),
         (TWO_NODES | {"SLURM_STEP_ID": "0"}, False),
+        (TWO_NODES | {"SLURM_STEP_ID": "5"}, True),  # of the job that submitted this one
         (TWO_NODES | {"SLURM_STEP_ID": "4294967290"}, True),  # the shell of `salloc`, on a node
         ({"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "1"}, True),  # and on a login node
     ],
 )
-def test_which_allocations_need_a_step_on_each_node(environment, spans):
+def test_which_allocations_need_a_step_on_each_node(monkeypatch, environment, spans):
+    monkeypatch.setattr(allocation, "step_exists", lambda name: name == "7.0")
     assert allocation.spans_machines(environment) == spans
 
 
@@ -54,11 +57,25 @@ def test_each_nodes_gpus_are_read_for_this_job_of_an_array_alone():
     assert allocation.gpus_by_node_list(DETAILS, "7") == [("n[1-2]", 2), ("n3", 3), ("n4", 0)]
 
 
+def test_an_interactive_shell_of_several_tasks_is_not_refused(monkeypatch):
+    monkeypatch.setattr(allocation, "step_exists", lambda name: True)
+    step = BATCH | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "8"}
+    allocation.refuse_several_tasks(step | {"SLURM_PTY_PORT": "40000"})
+    with pytest.raises(UsageError, match="8 times"):
+        allocation.refuse_several_tasks(step)
+
+
+@pytest.mark.slow
+def test_a_servers_client_stays_on_this_machine(tmp_path, server):
+    job = job_file(tmp_path, prompts(1), engine={"type": "openai", "base_url": server.url})
+    assert "1 of 1 ok" in cli("submit", job, env=os.environ | TWO_NODES | {"PATH": ""}).stdout
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "options", "code", "said"),
     [
-        ({"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}, [], 2, "with no `srun`"),
+        ({"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "PATH": ""}, [], 2, "with no `srun`"),
         ({}, ["--keep-warm", "9"], 2, "does not work across the nodes"),
         ({"PATH": ""}, [], 1, "unset SLURM_JOB_ID"),
     ],

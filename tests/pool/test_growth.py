@@ -12,11 +12,12 @@ from batchgen.pool.placement import Capacity, place
 from batchgen.spec.job import EngineSpec
 
 
-def sizes(free_gpus, *, running=2, open_tasks=100, **engine):
+def sizes(free_gpus, *, running=2, open_tasks=100, all_gpus=10, **engine):
     """Returns the size that a pool of two wants after each poll, with so many GPUs free."""
     placement = place(EngineSpec(**engine), Capacity([{"GPU": 2}]), vllm_is_cpu_build=False)
     now = SimpleNamespace(s=0, free=0)
-    watch = GrowthWatch(placement, lambda: {"new": {"GPU": now.free}}, lambda: now.s)
+    nodes = {"all": {"GPU": all_gpus}}
+    watch = GrowthWatch(placement, lambda: nodes, lambda: {"new": {"GPU": now.free}}, lambda: now.s)
     wanted = []
     for now.free in free_gpus:
         now.s += 2
@@ -34,6 +35,10 @@ def test_it_leaves_a_node_that_was_added_for_another_job():
 
 def test_a_node_that_replaces_a_lost_one_adds_no_replica():
     assert sizes([2, 2], running=0) == [2, 2]
+
+
+def test_the_free_gpus_of_its_own_failing_replicas_are_not_new_ones():
+    assert sizes([2, 2], all_gpus=2) == [2, 2]
 
 
 def test_it_grows_no_further_than_its_tasks_or_its_own_number():

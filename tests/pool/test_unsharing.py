@@ -1,7 +1,5 @@
 """If `replicas_per_gpu: auto` shares a GPU and no sharer starts, one replica gets it whole."""
 
-from types import SimpleNamespace
-
 from batchgen.pool import pools
 from batchgen.pool.context import Context
 from batchgen.pool.pool_spec import PoolSpec
@@ -21,7 +19,7 @@ def checked_pool_spec(folder, monkeypatch, **engine):
     monkeypatch.setattr(checks, "inspect_nodes", lambda *_: [node])
     monkeypatch.setattr(checks.models, "look_up", lambda *_: SMALL)
     monkeypatch.setattr(pools, "Pool", Idle)
-    preflight = checks.Preflight(SimpleNamespace(is_private=True), job)
+    preflight = checks.Preflight(checks.ThisMachine(), job)
     list(preflight.run(survey_input(job), None))
     settled = job.model_copy(update={"engine": preflight.engine})
     return PoolSpec("key", None, Context(settled), preflight.placement)

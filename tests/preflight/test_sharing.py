@@ -1,5 +1,4 @@
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -59,7 +58,7 @@ def test_a_run_is_placed_by_what_was_settled(tmp_path, monkeypatch):
     monkeypatch.setattr(checks, "inspect_nodes", lambda *_: [node])
     node = checks.Node("n", {"CPU": 32, "GPU": 2}, facts)
     monkeypatch.setattr(checks.models, "look_up", lambda *_: SMALL)
-    preflight = checks.Preflight(SimpleNamespace(is_private=True), job)
+    preflight = checks.Preflight(checks.ThisMachine(), job)
     list(preflight.run(survey_input(job), None))
     assert (preflight.placement.replicas, preflight.placement.gpus) == (4, 0.5)
     assert preflight.engine.args["kv_cache_memory_bytes"] > 20 * GIB

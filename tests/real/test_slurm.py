@@ -91,6 +91,8 @@ def test_the_script_uses_two_nodes_and_resumes_after_a_warning_and_a_preemption(
 def test_two_jobs_share_nodes_and_each_keeps_to_its_own_gpus(slurm, tmp_path):
     jobs = [slow_job(tmp_path / "across"), slow_job(tmp_path / "within")]
     across = ["--nodelist=n1,n2", "--nodes=2", "--gpus-per-node=1"]
+    # These come along when a job is submitted from inside another's step.
+    across.append("--export=ALL,SLURM_STEP_ID=0,SLURM_STEP_NUM_TASKS=4")
     job_ids = [slurm.sbatch(*across, f"--wrap=batchgen submit {jobs[0]}")]
     wait_for_replicas(jobs[0], 2)
     job_ids.append(slurm.sbatch("--nodelist=n1", "--gpus=1", f"--wrap=batchgen submit {jobs[1]}"))

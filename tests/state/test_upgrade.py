@@ -209,6 +209,8 @@ def test_equal_bodies_of_different_kinds_are_separate_requests(tmp_path):
 
 def test_no_other_file_goes_by_a_version_or_speaks_of_an_earlier_format():
     """Others may stamp a new document with FORMAT_VERSION, and no more."""
+    # One is for a job's output folder, and the other for the service's own state.
+    upgrades = [ROOT / "batchgen/state/upgrade.py", ROOT / "batchgen/service/upgrade.py"]
     knowledge = re.compile(
         r"""[."']format_version|[<>=!]= FORMAT_VERSION|[<>] FORMAT_VERSION|FORMAT_VERSION [<>]"""
         r"|\b[Ff]ormats? \d\b|first_release|\b(earlier|older|previous) (release|format)"
@@ -216,7 +218,7 @@ def test_no_other_file_goes_by_a_version_or_speaks_of_an_earlier_format():
     found = [
         f"{path.relative_to(ROOT)}: {line.strip()}"
         for path in (ROOT / "batchgen").rglob("*.py")
-        if path != ROOT / "batchgen/state/upgrade.py"
+        if path not in upgrades
         for line in path.read_text().splitlines()
         if knowledge.search(line)
     ]

@@ -2,9 +2,13 @@
 
 import os
 import re
+import shutil
 import socket
 import subprocess
+import time
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 from batchgen.errors import BatchgenError, UsageError, describe
@@ -12,6 +16,7 @@ from batchgen.errors import BatchgenError, UsageError, describe
 # Slurm numbers the steps that `srun` starts from 0. A shell that `salloc` starts has a huge number.
 _MAX_STEP_ID = 0xFFFFFFF0
 _TIMEOUT_S = 120
+_PREEMPTION_POLL_S = 5
 _NODES_LINE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES=(\S*)", re.M)
 _GPU_COUNT = re.compile(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)(?=[(,]|$)")
 _ANY_PORT = 9
@@ -40,7 +45,8 @@ def refuse_several_tasks(environment: Mapping[str, str] = os.environ) -> None:
     if "SLURM_JOB_ID" not in environment or not _is_in_step(environment):
         return
     tasks = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
-    if tasks > 1:
+    is_typed_in_shell = "SLURM_PTY_PORT" in environment  # as after `srun -n8 --pty bash`
+    if tasks > 1 and not is_typed_in_shell:
         raise UsageError(
             f"srun has started batchgen {tasks} times. It must run once, and then uses every node "
             "by itself.\nNothing was changed. In the batch script, write `batchgen submit JOB` "
@@ -83,7 +89,16 @@ def gpus_by_node_list(details: str, job_id: str) -> list[tuple[str, int]]:
     return found
 
 
-def is_in_grace_time() -> bool:
+def wait_for_preemption() -> None:
+    """Slurm requeues a preempted job only if it ends the job itself. One that exits has failed."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return
+    with suppress(BatchgenError):
+        while _is_in_grace_time():
+            time.sleep(_PREEMPTION_POLL_S)
+
+
+def _is_in_grace_time() -> bool:
     """Tells whether Slurm has chosen the job for preemption, and has yet to end it."""
     job_id = os.environ["SLURM_JOB_ID"]
     record = _record_of(_scontrol("show", "job", job_id), job_id)
@@ -115,7 +130,19 @@ def _record_of(printed: str, job_id: str) -> str:
 
 def _is_in_step(environment: Mapping[str, str]) -> bool:
     step = environment.get("SLURM_STEP_ID", "")
-    return step.isdigit() and int(step) <= _MAX_STEP_ID
+    if not step.isdigit() or int(step) > _MAX_STEP_ID:
+        return False
+    return step_exists(f"{environment['SLURM_JOB_ID']}.{step}")
+
+
+@cache
+def step_exists(name: str) -> bool:
+    """A job that was submitted from inside a step has that step's variables, but not the step."""
+    if not shutil.which("scontrol"):  # as in a container
+        return True
+    with suppress(BatchgenError):
+        return "StepId=" in _scontrol("show", "step", name)
+    return False
 
 
 def _scontrol(*arguments: str) -> str:

@@ -24,7 +24,6 @@ _LATECOMERS_S = 60
 _START_TIMEOUT_S = 600
 _EXIT_TIMEOUT_S = 10
 _POLL_S = 0.1
-_PREEMPTION_POLL_S = 5
 # `srun` would take these from the batch script, and give the step a task's share of its node.
 _TASK_VARIABLES = (
     "SLURM_CPU_BIND",
@@ -53,15 +52,6 @@ def slurm_ray() -> Iterator[list[str]]:
             yield steps.wait_for_nodes()
         finally:
             steps.close()
-    if steps.were_signalled:
-        _wait_for_preemption()
-
-
-def _wait_for_preemption() -> None:
-    """Slurm requeues a preempted job only if it ends the job itself. One that exits has failed."""
-    with suppress(BatchgenError):
-        while allocation.is_in_grace_time():
-            time.sleep(_PREEMPTION_POLL_S)
 
 
 def srun_command(name: str, gpus: int, head_address: str) -> list[str]:
@@ -113,7 +103,6 @@ class _Steps:
         self._head_address = head_address
         self._steps: list[_Step] = []
         self._is_watching = False
-        self.were_signalled = False  # and have stopped the run for it
 
     def start(self, name: str, gpus: int) -> None:
         command = srun_command(name, gpus, self._head_address)
@@ -135,7 +124,7 @@ class _Steps:
             )
         self._is_watching = True
         self._stop_if_no_node_is_left()
-        return [f"Ray has not started on the node {name}. See the log." for name in missing]
+        return [f"Ray did not start in time on the node {name}. See the log." for name in missing]
 
     def close(self) -> None:
         """Waits for the nodes to end their processes, so that the next step finds the GPUs free."""
@@ -156,7 +145,6 @@ class _Steps:
         if not all(step.is_signalled or step.has_ended for step in self._steps):
             return
         if any(step.is_signalled and not step.has_ended for step in self._steps):
-            self.were_signalled = True
             os.kill(os.getpid(), signal.SIGTERM)
         else:
             signals.stop_because("Ray has ended on every node of the allocation. See the log.")
