@@ -13,7 +13,7 @@ from batchgen.cascade.audit import AuditedTask, audited_tasks
 from batchgen.errors import BatchgenError, Misconfigured, PoisonRecordsError, UsageError
 from batchgen.results.summary import SideProgress, SideStage
 from batchgen.run.cheap_model import about_cheap_model
-from batchgen.run.passes import MAX_PASSES_WITHOUT_PROGRESS, NO_PROGRESS, Passes, SideWork
+from batchgen.run.passes import Passes, SideWork, repeat_until_done
 from batchgen.spec.job import Job
 from batchgen.state import bitmaps, cascade, parts
 from batchgen.state.cascade import Audit, Cut, Labelling
@@ -99,24 +99,20 @@ class AuditRun:
     def _run_to_end(
         self, job: Job, revision: str | None, side_pass: SidePass, stage: SideStage
     ) -> None:
-        """One pass is usually enough, but only storage can tell."""
         counts = {
             name: len(bitmaps.positions_in(bitmap)) for name, bitmap in side_pass.wanted.items()
         }
         total = sum(counts.values())
-        passes_without_progress = 0
-        left = self._unpublished(side_pass)
-        while left:
+
+        def run_pass() -> None:
             enforce_limits(job, self.passes.account.total)
+            left = self._unpublished(side_pass)
             refs = [ref for ref in self.ledger.tasks() if ref.name in left]
             done = total - sum(counts[name] for name in left)
             progress = SideProgress(name=stage, done=done, total=total)
             self.passes.run_aside(self.ledger, SideWork(job, revision, side_pass, refs, progress))
-            left_before = left
-            left = self._unpublished(side_pass)
-            passes_without_progress = passes_without_progress + 1 if left == left_before else 0
-            if passes_without_progress == MAX_PASSES_WITHOUT_PROGRESS:
-                raise BatchgenError(NO_PROGRESS)
+
+        repeat_until_done(run_pass, lambda: self._unpublished(side_pass))
 
     def _unpublished(self, side_pass: SidePass) -> set[str]:
         side_output = self.passes.output.of_side_pass(side_pass.folder)

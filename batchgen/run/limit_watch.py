@@ -156,13 +156,8 @@ def _span(first: _Sample, last: _Sample) -> Span:
 def _records_to_answer(ledger: Ledger) -> dict[str, int]:
     """Leaves out the labels that a cascade has put in the tasks' journals."""
     counts = {name: _rows_to_publish(ledger, name) for name in ledger.pending}
-    if ledger.cascade is None:
-        return counts
-    unpublished = counts.keys() - ledger.parts.keys()
-    for labelling in ledger.cascade.labellings.values():
-        for name in labelling.tasks.keys() & unpublished:
-            answered = labelling.tasks[name]
-            counts[name] -= answered.main + answered.cheap
+    for name, answered in ledger.labelled_ahead():
+        counts[name] -= answered.main + answered.cheap
     return counts
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from batchgen.errors import NoSpaceError
+from batchgen.errors import BatchgenError, NoSpaceError
 from batchgen.results.summary import SideProgress, Summary
 from batchgen.run.account import Account
 from batchgen.run.heartbeat import Heartbeat
@@ -20,8 +20,26 @@ from batchgen.state.ledger import Ledger
 from batchgen.state.output import Output
 from batchgen.state.spending import Spending
 
-MAX_PASSES_WITHOUT_PROGRESS = 2
-NO_PROGRESS = "The pipeline keeps ending with work left. See the log."
+_MAX_PASSES_WITHOUT_PROGRESS = 2
+
+
+def repeat_until_done(run_pass: Callable[[], None], what_is_left: Callable[[], object]) -> None:
+    """One pass is usually enough, but only storage can tell.
+
+    `what_is_left` returns a value that changes with any progress, and is false at the end.
+    """
+    passes_without_progress = 0
+    left = what_is_left()
+    while left:
+        run_pass()
+        left_before = left
+        left = what_is_left()
+        if left == left_before:
+            passes_without_progress += 1
+        else:
+            passes_without_progress = 0
+        if passes_without_progress == _MAX_PASSES_WITHOUT_PROGRESS:
+            raise BatchgenError("The pipeline keeps ending with work left. See the log.")
 
 
 @dataclass(frozen=True)

@@ -304,14 +304,10 @@ class Progress:
 def _labelled_by_cascade(ledger: Ledger, update: StatusUpdate) -> Tally:
     """Counts the answers that wait in journals. A replica reports those of its open tasks."""
     rows = Tally()
-    if ledger.cascade is None:
-        return rows
-    for labelling in ledger.cascade.labellings.values():
-        for name in labelling.tasks.keys() - ledger.parts.keys():
-            answered = labelling.tasks[name]
-            rows.cheap += answered.cheap
-            if name not in update.unpublished:
-                rows.ok += answered.main + answered.cheap
+    for name, answered in ledger.labelled_ahead():
+        rows.cheap += answered.cheap
+        if name not in update.unpublished:
+            rows.ok += answered.main + answered.cheap
     return rows
 
 

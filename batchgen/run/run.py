@@ -33,7 +33,7 @@ from batchgen.run.engine_identity import EngineIdentity, require_same_model
 from batchgen.run.failures import add_sheet_rows, discarded_errors, journalled_failures, name_causes
 from batchgen.run.heartbeat import Heartbeat
 from batchgen.run.log_copy import LogCopy
-from batchgen.run.passes import MAX_PASSES_WITHOUT_PROGRESS, NO_PROGRESS, Passes
+from batchgen.run.passes import Passes, repeat_until_done
 from batchgen.run.past_answers import sources_with_replaced_media
 from batchgen.run.progress import Progress
 from batchgen.run.runner import Readiness, Runner
@@ -311,10 +311,7 @@ class _Run:
         self._run_passes(lambda: not self._ledger.preparation.is_done, reads_only=True)
 
     def _run_passes(self, is_needed: Callable[[], bool], *, reads_only: bool) -> None:
-        """Passes over what is left. One pass is usually enough, but only storage can tell."""
-        passes_without_progress = 0
-        while is_needed():
-            before = self._progress_marker()
+        def run_pass() -> None:
             self._check_ready()
             self._mark_running()
             self._passes.run(self._ledger, self._state.model_revision, reads_only=reads_only)
@@ -322,12 +319,8 @@ class _Run:
             self._reload_ledger()
             if not reads_only:
                 self._apply_input_changes()
-            if self._progress_marker() == before:
-                passes_without_progress += 1
-            else:
-                passes_without_progress = 0
-            if passes_without_progress == MAX_PASSES_WITHOUT_PROGRESS:
-                raise BatchgenError(NO_PROGRESS)
+
+        repeat_until_done(run_pass, lambda: self._progress_marker() if is_needed() else None)
 
     def _reload_ledger(self) -> None:
         self._ledger = Ledger(self._output, self._ledger.parts)

@@ -11,7 +11,7 @@ import msgspec
 
 from batchgen.records import Status
 from batchgen.state import dropped_answers, parts, upgrade
-from batchgen.state.cascade import read_cascade
+from batchgen.state.cascade import Answered, read_cascade
 from batchgen.state.documents import (
     READING,
     Change,
@@ -149,6 +149,14 @@ class Ledger:
             if info.tally.records:
                 by_snapshot[snapshot_of(name)].add(info.tally)
         return by_snapshot[max(by_snapshot)] if by_snapshot else Tally()
+
+    def labelled_ahead(self) -> Iterator[tuple[str, Answered]]:
+        """Yields each task that has no part yet, and a cascade's answers in its journal."""
+        if self.cascade is None:
+            return
+        for labelling in self.cascade.labellings.values():
+            for name in labelling.tasks.keys() - self.parts.keys():
+                yield name, labelling.tasks[name]
 
     def left_in_round(self) -> int:
         """Returns how many rows the latest round has yet to replace."""
