@@ -122,12 +122,26 @@ def test_a_lost_node_costs_only_its_share_and_no_process_outlives_the_command(sl
 @pytest.mark.parametrize("signalling", [["--signal=USR1"], []], ids=["warning to steps", "cancel"])
 def test_a_signal_that_is_not_for_the_script_alone_stops_it_cleanly(slurm, tmp_path, signalling):
     job = slow_job(tmp_path)
-    job_id = slurm.sbatch("--nodes=2", "--gpus-per-node=1", f"--wrap=batchgen submit {job}")
+    job_id = slurm.sbatch("--nodes=2", "--gpus-per-node=1", f"--wrap=exec batchgen submit {job}")
     wait_for_replicas(job, 2)
     slurm.run("scancel", *signalling, job_id)
     slurm.wait_until_ended(job_id)
     assert_stopped_cleanly(job)
     wait_for(lambda: not slurm.processes_of_jobs(), 20)
+
+
+def test_a_run_resumes_after_its_shell_was_cancelled(slurm, tmp_path):
+    """SIGTERM ends a shell with no trap, and Slurm then kills what it started, without a wait."""
+    job = slow_job(tmp_path)
+    options = ["--nodes=2", "--gpus-per-node=1", f"--wrap=batchgen submit {job}"]
+    job_id = slurm.sbatch(*options)
+    wait_for_replicas(job, 2)
+    slurm.run("scancel", job_id)
+    wait_for(lambda: not slurm.processes_of_jobs(), 40)
+    hurry(job)
+    job_id = slurm.sbatch(*options)
+    assert slurm.wait_until_ended(job_id) == "COMPLETED", slurm.printed_by(job_id)
+    assert {node for node, _, _ in places_of(job)} == {"n1", "n2"}
 
 
 def test_a_killed_driver_leaves_no_process_on_any_node(slurm, tmp_path):
