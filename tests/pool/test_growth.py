@@ -55,9 +55,14 @@ def test_a_call_that_blocks_signals_is_still_interrupted():
         os.kill(os.getpid(), signal.SIGINT)
         done.wait()
 
-    with pytest.raises(KeyboardInterrupt):
-        deaf()
-    done.set()
+    # A suite that a shell runs in the background starts with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            deaf()
+    finally:
+        done.set()
+        signal.signal(signal.SIGINT, inherited)
 
 
 def test_a_head_that_never_answers_is_named_before_ray_ends_the_process(monkeypatch):

@@ -23,9 +23,9 @@ class Unshareable(Segfaulting):
         return answer(request.body, os.environ.get(prompt_of(request.body), "unset"))
 
 
-def _shared_pool_spec(session, job, revision):
+def _shared_pool_spec(session, job, revision, next_job=None):
     """Gives what the checks would on a large GPU."""
-    pool_spec = _real_pool_spec(session, job, revision)
+    pool_spec = _real_pool_spec(session, job, revision, next_job)
     engine = job.engine.model_copy(update={"replicas_per_gpu": 2})
     half = {"GPU": pool_spec.placement.gpus / 2}
     placement = replace(
