@@ -119,6 +119,8 @@ def _write_stack_on_exit(trace_fd: int) -> None:
     os._exit = exit_with_trace  # type: ignore[assignment]
     faulthandler.enable(trace_fd, all_threads=False)
     faulthandler.register(signal.SIGUSR1, trace_fd)
+    # Under Slurm, a replica has this signal blocked, and its children inherit that.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
 
 
 if __name__ == "__main__":

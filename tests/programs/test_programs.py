@@ -9,6 +9,7 @@ import pytest
 import batchgen
 from batchgen.engines import EngineDied, InvalidRecord, TryAgain
 from batchgen.errors import Misconfigured, UsageError
+from batchgen.launch import signals
 from batchgen.replica import program_processes, publisher
 from batchgen.replica.programs import records_to_begin
 from batchgen.state.output import Output
@@ -155,6 +156,17 @@ def test_a_function_that_misbehaves_fails_its_own_record(tmp_path, monkeypatch, 
         assert row["error_message"].startswith(f"{tmp_path}/mine.py:{line}: "), what
         assert cause in row["error_message"]
     assert engines.starts == 1 and engines.sent.count("p0") == 1
+
+
+@pytest.mark.slow
+def test_under_slurm_a_frozen_function_still_names_its_line(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    job = program_job(tmp_path, MISBEHAVING, [{"prompt": "freezes"}], program_timeout_s=1)
+    with signals.warning_hidden_from_children():
+        monkeypatch.delenv("SLURM_JOB_ID")  # the run needs only the blocked signal
+        submit(job, Engines())
+    (row,) = rows_of(job)
+    assert row["error_message"].startswith(f"{tmp_path}/mine.py:16: ")
 
 
 def test_waiting_for_the_model_is_not_the_programs_time(tmp_path):
