@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
+from batchgen import signals
 from batchgen.chain.checks import check_chain, naming, takes_up_failures
 from batchgen.chain.stored import Ending, StoredChain, Submission
 from batchgen.errors import BatchgenError, Failure, OutputBusyError
@@ -18,20 +19,14 @@ from batchgen.state.output import Output
 RunStep = Callable[[Job, list[Job], Callable[[Summary], None]], Ending]
 
 
-def run_chain(
-    jobs: list[Job],
-    runner: Runner,
-    run_step: RunStep,
-    explain: Callable[[BaseException], Failure] = Failure.of,
-) -> Ending:
-    """`explain` words an error that comes before the first step or between two."""
+def run_chain(jobs: list[Job], runner: Runner, run_step: RunStep) -> Ending:
     with _ChainLease(jobs) as chain_lease:
         try:
             check_chain(jobs, runner)
             chain_lease.begin()
             ending = _run_steps(jobs, run_step, chain_lease)
         except (Exception, KeyboardInterrupt) as error:
-            failure = explain(error)
+            failure = Failure.of(signals.cause_of(error))
             ending = Ending(failure.exit_code, failure.message, failure.error_type)
         chain_lease.end(ending)
         return ending

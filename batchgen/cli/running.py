@@ -9,14 +9,14 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NoReturn, Protocol, TextIO
 
-from batchgen import secrets
+from batchgen import secrets, signals
 from batchgen.api import command_for
 from batchgen.cli.invocation import Invocation
 from batchgen.cli.outcomes import result_text
 from batchgen.cli.progress import ProgressDisplay
 from batchgen.cli.text import plain
 from batchgen.errors import BatchgenError, UsageError
-from batchgen.launch import child, handover, logs, signals
+from batchgen.launch import child, handover, logs
 from batchgen.launch.commands import OUTCOME_MARK, STARTED_MARK, Command, Outcome
 from batchgen.launch.execute import execute
 from batchgen.launch.jobs_api import run_as_ray_job

@@ -5,9 +5,10 @@ import logging
 import os
 from typing import NoReturn, TextIO
 
+from batchgen import signals
 from batchgen.cli.text import plain
 from batchgen.errors import Failure, UsageError, missing_extra
-from batchgen.launch import logs, signals
+from batchgen.launch import logs
 from batchgen.launch.session import Session
 from batchgen.secrets import redact
 

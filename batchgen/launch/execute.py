@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
+from batchgen import signals
 from batchgen.chain.driver import run_chain
 from batchgen.chain.stored import Ending
-from batchgen.errors import Failure, OutputBusyError, UsageError
-from batchgen.launch import signals
+from batchgen.errors import OutputBusyError, UsageError
 from batchgen.launch.commands import Command, Outcome
 from batchgen.launch.notify import notify
 from batchgen.launch.session import Session
@@ -57,7 +57,7 @@ def _execute_chain(command: Command, session: Session, show: Show, log: Path) ->
         step_outcomes.append(outcome)
         return Ending(outcome.exit_code, outcome.error, outcome.error_type)
 
-    ending = run_chain(command.jobs, session, run_step, lambda error: Failure.of(_cause(error)))
+    ending = run_chain(command.jobs, session, run_step)
     outcome = Outcome(**asdict(ending))
     warnings = [step.warning for step in step_outcomes]
 
@@ -79,11 +79,6 @@ def _execute_chain(command: Command, session: Session, show: Show, log: Path) ->
     return outcome
 
 
-def _cause(error: BaseException) -> BaseException:
-    """Inside a call to Ray, a signal comes back as a plain KeyboardInterrupt."""
-    return signals.stopped(signals.received) if signals.received else error
-
-
 def _execute_and_notify(command: Command, session: Session, show: Show, log: Path) -> Outcome:
     """Carries out a command for one job, turns an error into an Outcome, and tells the webhook."""
     latest: Summary | None = None
@@ -103,7 +98,7 @@ def _execute_and_notify(command: Command, session: Session, show: Show, log: Pat
         signals.check()
         outcome = _dispatch(command, session, remember_and_show, log)
     except (Exception, KeyboardInterrupt) as error:
-        outcome = Outcome.of_error(_cause(error))
+        outcome = Outcome.of_error(signals.cause_of(error))
         if latest and latest.state == "interrupted":
             outcome.result = latest.model_dump(mode="json")
     # A command that found the output busy has not run. The run that holds it tells the webhook.

@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from batchgen import signals
 from batchgen.engines.registry import find_module
 from batchgen.errors import BatchgenError, OutputBusyError, UsageError, describe
-from batchgen.launch import signals
 from batchgen.launch.child import ENTRYPOINT
 from batchgen.launch.commands import OUTCOME_MARK, STARTED_MARK, Command, Outcome
 from batchgen.launch.handover import Package

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 import tenacity
 
+from batchgen import signals
 from batchgen.errors import BatchgenError, UsageError, describe
-from batchgen.launch import signals
 from batchgen.launch.child import parse_outcome
 from batchgen.launch.commands import Outcome
 

@@ -12,8 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from batchgen import processes
-from batchgen.launch import signals
+from batchgen import processes, signals
 from batchgen.launch.slurm.allocation import Share, share_of_machine
 from batchgen.pool.private_ray_patches import without_cluster_services
 from batchgen.storage.space import no_space

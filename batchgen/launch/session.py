@@ -9,9 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from batchgen import signals
 from batchgen.errors import BatchgenError, UsageError, describe
 from batchgen.jsontext import JsonObject
-from batchgen.launch import signals, warm
+from batchgen.launch import warm
 from batchgen.launch.private_ray import private_ray
 from batchgen.launch.slurm import allocation
 from batchgen.launch.slurm.cluster import slurm_ray

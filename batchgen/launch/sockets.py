@@ -15,8 +15,8 @@ from typing import Any
 import psutil
 from filelock import FileLock
 
+from batchgen import signals
 from batchgen.errors import BatchgenError, Failure
-from batchgen.launch import signals
 from batchgen.launch.python_path import PACKAGE, python_path
 from batchgen.pool.pool_spec import file_versions
 from batchgen.storage import aws_keys

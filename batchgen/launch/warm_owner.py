@@ -17,8 +17,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from batchgen import signals
 from batchgen.errors import BatchgenError, Failure
-from batchgen.launch import logs, signals, sockets
+from batchgen.launch import logs, sockets
 from batchgen.launch.session import Session
 from batchgen.launch.warm import WarmEngine
 from batchgen.pool.placement import Resources

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import BinaryIO, Self
 
+from batchgen import signals
 from batchgen.errors import Failure, StorageError, UsageError
 from batchgen.run.periodic import Periodic
 from batchgen.secrets import redact
@@ -38,7 +39,8 @@ class LogCopy:
     def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
         self._ending.set()
         if error:
-            self._copy(f"{Failure.of(error).message}\n")
+            failure = Failure.of(signals.cause_of(error))
+            self._copy(f"{failure.message}\n")
         elif self._has_begun.is_set():
             self._copy("Every record has a result.\n")
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from batchgen import signals
 from batchgen.cascade.audit import find_members, new_audit, unaudited_tasks
 from batchgen.cascade.labelling import save_sample_answers
 from batchgen.errors import (
@@ -476,7 +477,7 @@ class _Run:
             name_causes(error, Tally.sum([self._ledger.tally, failures]))
         if self._is_marked_running and not self._heartbeat.is_superseded():
             self._output.storage.delete(self._output.success)
-            cause = Failure.of(error)
+            cause = Failure.of(signals.cause_of(error))
             summary = self._progress.ended(self._ledger, cause.exit_code, cause.message, failures)
             if isinstance(error, LimitError):  # any other end, such as a signal, must be prompt
                 self._add_sheet_rows(summary)

@@ -7,6 +7,7 @@ import threading
 import pytest
 
 import batchgen
+from batchgen import signals
 from batchgen.errors import Stopped
 from batchgen.launch import session
 from batchgen.launch.session import Session
@@ -119,3 +120,21 @@ def test_a_signal_ends_a_run_whose_event_loop_is_blocked(tmp_path):
         unblocked.set()
         signal.signal(signal.SIGUSR1, usual)
     assert batchgen.status(job).exit_code == 143
+
+
+@pytest.mark.parametrize(("reason", "code"), [(None, 143), ("Every node has gone.", 1)])
+def test_the_summary_names_a_signal_that_ray_turned_into_ctrl_c(
+    tmp_path, monkeypatch, reason, code
+):
+    def as_in_a_call_to_ray(summary):
+        if summary.state == "running":
+            monkeypatch.setattr(signals, "received", signal.SIGTERM)
+            monkeypatch.setattr(signals, "_reason", reason)
+            raise KeyboardInterrupt
+
+    job = make_job(tmp_path, prompts(1))
+    with pytest.raises(KeyboardInterrupt):
+        submit(job, show=as_in_a_call_to_ray)
+    summary = batchgen.status(job)
+    assert (summary.state, summary.exit_code) == ("interrupted", code)
+    assert summary.error.startswith(reason or "Stopped")

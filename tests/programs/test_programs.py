@@ -7,9 +7,9 @@ import json
 import pytest
 
 import batchgen
+from batchgen import signals
 from batchgen.engines import EngineDied, InvalidRecord, TryAgain
 from batchgen.errors import Misconfigured, UsageError
-from batchgen.launch import signals
 from batchgen.replica import program_processes, publisher
 from batchgen.replica.programs import records_to_begin
 from batchgen.state.output import Output

@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from batchgen import signals
 from batchgen.errors import BatchgenError
-from batchgen.launch import signals
 from batchgen.launch.private_ray import private_ray
 from batchgen.launch.python_path import python_path
 from batchgen.launch.slurm import allocation, node

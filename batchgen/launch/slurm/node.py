@@ -11,7 +11,7 @@ import sys
 
 import psutil
 
-from batchgen.launch import signals
+from batchgen import signals
 from batchgen.launch.private_ray import OBJECT_STORE_BYTES, ray_folder, temporary_home
 from batchgen.launch.slurm.allocation import share_of_machine
 from batchgen.pool.private_ray_patches import allow_nodes_on_loopback

@@ -38,6 +38,11 @@ def stopped(number: int) -> Stopped:
     return Stopped(number, _reason)
 
 
+def cause_of(error: BaseException) -> BaseException:
+    """Inside a call to Ray, any signal comes back as a plain KeyboardInterrupt."""
+    return stopped(received) if received else error
+
+
 def stop_because(reason: str) -> None:
     """Lets another thread end the run, with that message and the exit code of an unfinished job."""
     global _reason
