@@ -31,6 +31,7 @@ from tests.service.support import (
     serving,
 )
 from tests.support.jobs import ROOT, wait_for
+from tests.support.server import prompt_of
 
 
 def stored_bytes(folder):
@@ -307,7 +308,20 @@ def test_teams_share_an_engine_equally_and_a_small_batch_passes_a_large_one(tmp_
 def test_models_that_do_not_fit_together_alternate(tmp_path, monkeypatch):
     monkeypatch.setattr(queueing, "TIME_SLICE_S", 0.5)
     files = model_file(tmp_path), model_file(tmp_path, "other")
-    engines = Engines(lambda body: None if "q0" in engines.sent else asyncio.sleep(600))
+    gpus_freed = threading.Event()
+
+    async def reply(body):
+        if prompt_of(body) == "q0":  # as on real GPUs, it waits for the other model to leave
+            monkeypatch.setattr(queueing, "TIME_SLICE_S", 600)  # and keeps its turn meanwhile
+            while not gpus_freed.is_set():
+                await asyncio.sleep(0.01)
+        elif "q0" not in engines.sent:
+            try:
+                await asyncio.sleep(600)
+            finally:
+                gpus_freed.set()
+
+    engines = Engines(reply)
     with serving(tmp_path, *files, engine=engines, fit=False) as port:
         first = (mine := client(port)).create(lines(3))
         wait_for(lambda: len(engines.sent) == 3)
