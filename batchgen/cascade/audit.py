@@ -97,6 +97,10 @@ class AuditedTask:
     ref: TaskRef
     members: bytes  # the audit's bitmap, less the records that a later sync has dropped
 
+    @property
+    def member_count(self) -> int:
+        return len(bitmaps.positions_in(self.members))
+
     def draw(self) -> Draw:
         audit = self.audit
         is_member = bitmaps.flags_of(self.members, self.ref.records)

@@ -50,7 +50,7 @@ def judge(job: Job, output: Output, audit: Audit, tasks: list[AuditedTask], chec
         scores=np.concatenate([findings.scores for findings in by_task]),
         tiebreaks=np.concatenate([findings.tiebreaks for findings in by_task]),
     )
-    records = sum(int(task.draw().is_member.sum()) for task in tasks)
+    records = sum(task.member_count for task in tasks)
     choices = guesser.choices
     cut = promise.find_cut(audit.number, job.cascade, choices, found, records, audit.audit_rate)
     if guesser.first_error and (found.cheap_labels == NO_LABEL).mean() > 0.5:

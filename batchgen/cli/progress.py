@@ -102,7 +102,7 @@ class ProgressDisplay(ExitStack):
         interval_s = min(_MAX_INTERVAL_S, max(_MIN_INTERVAL_S, (now - self._began) / 10))
         stage = summary.ordering.stage if summary.ordering else None
         stage_name = stage.name if stage else None
-        side = summary.cascade.stage if summary.cascade else None
+        side = summary.side_progress
         side_name = side.name if side else None
         activity = (summary.activity, stage_name, side_name, bool(summary.trouble))
         if activity != self._printed_activity or now - self._printed_at > interval_s:

@@ -77,8 +77,7 @@ def progress_line(summary: "Summary") -> str:
         stage = summary.ordering.stage
         left = "" if stage.time_left_s is None else f", {_duration(stage.time_left_s)} left"
         facts.append(f"ordering the job ({stage.name}, {stage.share_done:.0%}{left})")
-    if summary.cascade and summary.cascade.stage:
-        side = summary.cascade.stage
+    if side := summary.side_progress:
         facts.append(f"{_SIDE_STAGES[side.name]} ({side.done:,}/{side.total:,})")
     if summary.activity not in (None, "running"):
         facts.append(str(summary.activity))

@@ -210,8 +210,7 @@ def check_program(job: Job) -> None:
     """Raises UsageError if the job has a program that does not import, or has the wrong shape."""
     if not job.request.program:
         return
-    source = job.request.program_source
-    key = (job.request.program, source.digest if source else None)
+    key = (job.request.program, job.request.program_digest)
     if key not in _checked_programs:
         asyncio.run(_load_once(job))
         _checked_programs.add(key)

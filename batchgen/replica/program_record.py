@@ -76,8 +76,7 @@ class ProgramRecord:
         self._journal = pending.task.calls_of(pending.position)
         # The code's digest keeps a mended function from being given what it returned before.
         # Results that were saved without `run:` are never used: unlike calls could share a key.
-        code = job.request.program_source
-        code_digest = code.digest if code else ""
+        code_digest = job.request.program_digest or ""
         self._run_prefix = f"{RUN_PREFIX}{code_digest}:"
 
         self._in_flight: dict[str, PendingRequest] = {}  # by key

@@ -318,5 +318,10 @@ class Summary(_Model):
         """Tells whether a retry has rows left to run."""
         return bool(self.rounds and self.rounds[-1].pending)
 
+    @property
+    def side_progress(self) -> SideProgress | None:
+        """Returns None unless one of a cascade's side passes is running."""
+        return self.cascade.stage if self.cascade else None
+
     def to_json(self) -> str:
         return self.model_dump_json(indent=2)

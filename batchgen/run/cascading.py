@@ -120,7 +120,7 @@ class AuditRun:
 
 
 def _too_few(number: int, tasks: list[AuditedTask]) -> Cut:
-    records = sum(len(bitmaps.positions_in(task.members)) for task in tasks)
+    records = sum(task.member_count for task in tasks)
     if not records:
         return Cut(number, why_not="none of them was left for the cheap model to read")
     why_not = f"{records:,} records are too few: proving anything would take most of them"

@@ -145,10 +145,9 @@ def _changed_keys(state: JobState, job: Job) -> set[str]:
 
 def _has_effect(key: str, job: Job) -> bool:
     """A begun job may drop an engine argument that its server was never given."""
-    used_args = job.engine.traits.used_args
-    if used_args is None or not key.startswith(_ARGS_PREFIX):
+    if not key.startswith(_ARGS_PREFIX):
         return True
-    return key.removeprefix(_ARGS_PREFIX) in used_args
+    return job.engine.traits.uses_arg(key.removeprefix(_ARGS_PREFIX))
 
 
 def _other_settings_error(output: Output, state: JobState, job: Job, keys: set[str]) -> UsageError:

@@ -81,7 +81,7 @@ class LimitWatch:
         if not working:
             return
         self._note_answers(update)
-        side = summary.cascade.stage if summary.cascade else None
+        side = summary.side_progress
         latest = _Sample(now, self._workload(self._left, side), spent, self._working_gpu_hours)
         self._keep_recent(latest)
         recent = _span(self._recent[0], latest)

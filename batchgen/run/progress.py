@@ -175,7 +175,7 @@ class Progress:
         if not (self._job.limits.is_set and ledger.preparation.is_done and ledger.pending):
             return []
         spent = self._account.total
-        side = summary.cascade.stage if summary.cascade else None
+        side = summary.side_progress
         if self._limit_watch is None or not self._limit_watch.is_for(ledger, side):
             self._limit_watch = LimitWatch(self._job, ledger, spent, side)
         self._limit_watch.update(summary, update, spent)

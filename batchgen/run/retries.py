@@ -84,7 +84,7 @@ def next_round(job: Job, ledger: Ledger, selection: Selection, chosen: ChosenRow
         tasks=chosen.counts,
         created_at=datetime.now(UTC).isoformat(),
         positions=chosen.positions,
-        code=_code_of(job),
+        code=job.request.program_digest,
     )
 
 
@@ -93,7 +93,7 @@ def resumes_latest_round(job: Job, output: Output, ledger: Ledger, selection: Se
     if not ledger.rounds:
         return False
     latest = ledger.rounds[-1]
-    if latest.selection != selection or latest.code not in (None, _code_of(job)):
+    if latest.selection != selection or latest.code not in (None, job.request.program_digest):
         return False
     if ledger.left_in_round():
         return True
@@ -158,11 +158,6 @@ def _add_records(
     if count:
         chosen.counts[task.name] = count
         chosen.positions[task.name] = bitmaps.packed(np.flatnonzero(can_run))
-
-
-def _code_of(job: Job) -> str | None:
-    source = job.request.program_source
-    return source.digest if source else None
 
 
 def _end_mark(output: Output, round_: Round) -> str:

@@ -70,7 +70,6 @@ class Scheduler:
         spent: Spending | None = None,
         rules: StartRules | None = None,
     ) -> None:
-        self._pool_size = pool_size
         self._stall_timeout_s = stall_timeout_s
         self._restart = restart
         self._clock = clock
@@ -212,8 +211,7 @@ class Scheduler:
         self._wake_driver_if_finished()
 
     async def grow(self, pool_size: int) -> None:
-        self._failed_starts.expect_more(pool_size - self._pool_size)
-        self._pool_size = pool_size
+        self._failed_starts.expect_more(pool_size - self._queue.pool_size)
         self._queue.pool_size = pool_size
 
     async def drain(self, nodes: set[str]) -> None:
@@ -328,7 +326,7 @@ class Scheduler:
             self._fail_start(replica, failure, is_final=True)
             self._free_and_restart(name)
         # It holds on to its bad GPU until every slot has a replica, so that no other is given it.
-        if replica.is_out_of_starts and len(self._name_in_slot) >= self._pool_size:
+        if replica.is_out_of_starts and len(self._name_in_slot) >= self._queue.pool_size:
             self._dismiss(name)
         if silent_s > self._stall_timeout_s and replica.has_loaded:
             self._order_restart(replica, blame=True)

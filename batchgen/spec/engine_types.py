@@ -36,6 +36,9 @@ class EngineType:
     # It has routes for likelihoods, probabilities and transcriptions.
     has_every_route: bool = True
 
+    def uses_arg(self, name: str) -> bool:
+        return self.used_args is None or name in self.used_args
+
 
 # A server never sees `engine.args`. batchgen reads these to count tokens, for `plan` and chunks.
 _ARGS_FOR_COUNTING = (

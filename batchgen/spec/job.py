@@ -332,6 +332,10 @@ class RequestSpec(Section):
             raise ValueError("gives probabilities only for text, and not with image_field")
 
     @property
+    def program_digest(self) -> str | None:
+        return self.program_source.digest if self.program_source else None
+
+    @property
     def makes_requests(self) -> bool:
         """Tells whether the job says what to ask. If not, each record holds its own request."""
         return bool(self.prompt or self.messages or self.program)
@@ -565,10 +569,7 @@ class EngineSpec(Section):
     @property
     def unused_args(self) -> list[str]:
         """Returns the names under `args` that have no effect with this type of engine."""
-        used = self.traits.used_args
-        if used is None:
-            return []
-        return [name for name in self.args if name not in used]
+        return [name for name in self.args if not self.traits.uses_arg(name)]
 
     @property
     def only_calls_server(self) -> bool:

@@ -253,10 +253,9 @@ class Ledger:
     def _recount(self) -> None:
         """Takes the counts from the parts, since no manifest knows what a change has dropped."""
         counts: Counter[int] = Counter()
-        for manifest in self.windows():
-            for task in manifest.tasks:
-                part = self.parts.get(task.name)
-                counts[task.snapshot] += part.tally.records if part else task.records
+        for task in self.tasks():
+            part = self.parts.get(task.name)
+            counts[task.snapshot] += part.tally.records if part else task.records
         unfinished = {snapshot.number for snapshot in self.preparation.unfinished()}
         for number in counts.keys() - unfinished:
             self._records[number] = counts[number]
