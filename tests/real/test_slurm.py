@@ -133,7 +133,8 @@ def test_a_signal_that_is_not_for_the_script_alone_stops_it_cleanly(slurm, tmp_p
 def test_a_run_resumes_after_its_shell_was_cancelled(slurm, tmp_path):
     """SIGTERM ends a shell with no trap, and Slurm then kills what it started, without a wait."""
     job = slow_job(tmp_path)
-    options = ["--nodes=2", "--gpus-per-node=1", f"--wrap=batchgen submit {job}"]
+    options = ["--nodelist=n1,n2", "--nodes=2", "--gpus-per-node=1"]
+    options.append(f"--wrap=batchgen submit {job}")
     job_id = slurm.sbatch(*options)
     wait_for_replicas(job, 2)
     slurm.run("scancel", job_id)
